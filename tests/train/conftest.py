@@ -25,6 +25,12 @@ FAMILIES = {
             "linear_value_head_dim": 8,
         },
     ),
+    "llama_stray_window": ("llama", {"sliding_window": 5}),
+    "qwen2_sliding": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
     "mistral_sliding": ("mistral", {"sliding_window": 5}),
     "gemma3_sliding": (
         "gemma3_text",

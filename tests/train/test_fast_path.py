@@ -21,6 +21,9 @@ SERVED = [
     "qwen3",
     "qwen3_moe",
     "qwen3_5_moe",
+    "mixtral",
+    "llama_stray_window",
+    "qwen2_sliding",
     "mistral_sliding",
     "gemma3_sliding",
 ]

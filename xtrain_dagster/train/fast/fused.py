@@ -1,30 +1,35 @@
-"""Forwards for LoRA, SwiGLU and RMS norm that keep less and pass over memory less."""
+"""Forwards for a decoder's blocks that keep less and pass over memory less."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
-from torch import Tensor, nn
+from torch import Tensor
 
+from xtrain_dagster.train.fast.attention import attend_by_rows
 from xtrain_dagster.train.fast.kernels import Kernels
+from xtrain_dagster.train.fast.lora import is_plain_lora, project
 
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
 
+# Families whose attention is Llama's, but for a window and a norm of each head.
+LLAMA_ATTENTION = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
 # Families whose norm and feed-forward block are Llama's, line for line.
-LLAMA_LIKE = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
+LLAMA_LIKE = (*LLAMA_ATTENTION, "SmolLM3")
 
 
 def fused_forward(module: Any, kernels: Kernels) -> Forward | None:
     """A faster forward for a module whose arithmetic is known, or None."""
     name = type(module).__name__
-    if type(module) is LoraLinear and _is_plain_lora(module):
+    if is_plain_lora(module):
         return partial(_lora, module)
     if takes_kernels(module):
         return partial(_norm, module, kernels)
     if name.removesuffix("MLP") in LLAMA_LIKE and module.config.hidden_act == "silu":
         return partial(_feed_forward, module, kernels)
+    if name.removesuffix("Attention") in LLAMA_ATTENTION:
+        return partial(_attention, module)
     return None
 
 
@@ -32,24 +37,8 @@ def takes_kernels(module: Any) -> bool:
     return type(module).__name__.removesuffix("RMSNorm") in LLAMA_LIKE
 
 
-def _is_plain_lora(layer: LoraLinear) -> bool:
-    dropout = layer.lora_dropout["default"]
-    plain = type(layer.base_layer) is nn.Linear and not layer.lora_variant
-    return plain and isinstance(dropout, nn.Identity)
-
-
-def _lora(layer: LoraLinear, hidden: Tensor) -> Tensor:
-    base = layer.base_layer
-    if layer.disable_adapters or layer.merged:
-        return base(hidden)
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else base.weight.dtype
-    operands = (hidden.flatten(0, -2), base.weight, down, up)
-    output = _Lora.apply(
-        *(each.to(dtype) for each in operands), base.bias, layer.scaling["default"]
-    )
-    return output.unflatten(0, hidden.shape[:-1])
+def _lora(layer: Any, hidden: Tensor) -> Tensor:
+    return project(hidden.flatten(0, -2), layer)[0].unflatten(0, hidden.shape[:-1])
 
 
 def _norm(module: Any, kernels: Kernels, hidden: Tensor) -> Tensor:
@@ -58,32 +47,57 @@ def _norm(module: Any, kernels: Kernels, hidden: Tensor) -> Tensor:
 
 
 def _feed_forward(module: Any, kernels: Kernels, hidden: Tensor) -> Tensor:
-    flat = hidden.flatten(0, -2)
-    inner = kernels.swiglu(module.gate_proj(flat), module.up_proj(flat))
+    inner = kernels.swiglu(*project(hidden.flatten(0, -2), module.gate_proj, module.up_proj))
     return module.down_proj(inner).view(hidden.shape)
 
 
-class _Lora(torch.autograd.Function):
-    """The adapter adds into the frozen layer's output, so no tensor of that size is its own."""
+def _attention(
+    module: Any,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    projected = project(hidden_states.flatten(0, -2), module.q_proj, module.k_proj, module.v_proj)
+    query, key, value = (each.unflatten(1, (-1, module.head_dim)) for each in projected)
+    if hasattr(module, "q_norm"):
+        query, key = module.q_norm(query), module.k_norm(key)
+    cos, sin = (each.flatten(0, -2)[:, None] for each in position_embeddings)
+    query, key = _Rotary.apply(query, cos, sin), _Rotary.apply(key, cos, sin)
+    if hasattr(module, "sliding_window"):
+        options["sliding_window"] = module.sliding_window
+    elif type(module).__name__ == "LlamaAttention":  # It heeds none that its config may carry.
+        options["sliding_window"] = None
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    mixed, _ = attend_by_rows(
+        module,
+        query,
+        key,
+        value,
+        attention_mask,
+        dropout=module.attention_dropout if module.training else 0.0,
+        scaling=module.scaling,
+        **options,
+    )
+    return module.o_proj(mixed.flatten(2)), None
+
+
+class _Rotary(torch.autograd.Function):
+    """Turns each pair of a head's two halves. Its gradient is the same turn backwards."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        down: Tensor,
-        up: Tensor,
-        bias: Tensor | None,
-        scaling: float,
-    ) -> Tensor:
-        narrow = (hidden @ down.T).mul_(scaling)
-        ctx.save_for_backward(hidden, weight, down, up, narrow)
-        ctx.scaling = scaling
-        return nn.functional.linear(hidden, weight, bias).addmm_(narrow, up.T)
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(heads, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, down, up, narrow = ctx.saved_tensors
-        by_narrow = (grad @ up).mul_(ctx.scaling)
-        by_hidden = (grad @ weight).addmm_(by_narrow, down) if ctx.needs_input_grad[0] else None
-        return by_hidden, None, by_narrow.T @ hidden, grad.T @ narrow, None, None
+        cos, sin = ctx.saved_tensors
+        return _turn(grad, cos, sin, -1), None, None
+
+
+def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    turned, half = heads * cos, heads.shape[-1] // 2
+    turned[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-direction)
+    turned[..., half:].addcmul_(heads[..., :half], sin[..., half:], value=direction)
+    return turned
