@@ -49,8 +49,7 @@ def load_definitions(
 def live_release(recipe: str) -> LiveRelease:
     """The release that is live now. An asset that depends on `published_listing` reads this."""
     registry = Registry(Home.from_environment().releases / name_of(Path(recipe)))
-    if (release := registry.snapshot().live) is None:
-        raise UsageError(f"{recipe} has no release yet. Make one with: xtrain run {recipe}")
+    release = registry.usable()
     return LiveRelease(release.number, registry.folder(release.number), release.scores)
 
 

@@ -64,6 +64,11 @@ def as_expected(error: Exception) -> XtrainError:
     return failure
 
 
+def cause_of(error: Exception) -> str:
+    """A library's error in one line, to stand inside a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def is_disk_full(error: BaseException) -> bool:
     return any(
         getattr(cause, "errno", None) in NO_ROOM

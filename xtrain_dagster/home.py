@@ -38,6 +38,10 @@ class Home:
         """What is remembered about each recipe between runs. Losing it loses no result."""
         return self.root / "recipes"
 
+    def last_key(self, recipe: str, stage: str) -> Path:
+        """Lets `xtrain plan` say what has changed since, and keeps the entry from `xtrain gc`."""
+        return self.recipes / recipe / f"{stage}.key"
+
     @property
     def studies(self) -> Path:
         """Each scaling study's ledger: its submissions, their losses and its budget."""

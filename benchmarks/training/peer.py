@@ -39,6 +39,10 @@ def train(name: str, peer: Peer, rows: list[dict[str, list[int]]], folder: str) 
     from trl import SFTConfig, SFTTrainer
 
     on_gpu = torch.cuda.is_available()
+    # xtrain's clock starts after it has checked and warmed up its path, so this one's does too.
+    ids = torch.tensor([rows[0]["input_ids"]], device="cuda" if on_gpu else "cpu")
+    model.to(ids.device)(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    model.zero_grad()
     # These decide what is learned, and are the same for every contender.
     learning = {
         "num_train_epochs": 1,

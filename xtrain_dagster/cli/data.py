@@ -76,9 +76,10 @@ def why(
 
     Example: xtrain data why demo "the VPN drops"
     """
-    from xtrain_dagster.data.trace import recipes_run, trace_rows
+    from xtrain_dagster.data.trace import trace_rows
     from xtrain_dagster.home import Home
     from xtrain_dagster.recipe.catalog import name_of
+    from xtrain_dagster.upkeep.last_used import recipes_run
 
     home, query = Home.from_environment(), plain(words[-1]).strip()
     if len(words) > 2 or not query:

@@ -7,7 +7,6 @@ import typer
 
 from xtrain_dagster.cli.options import Json, RecipeArgument
 from xtrain_dagster.cli.output import print_json, print_table
-from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
     from xtrain_dagster.publish.registry import Registry
@@ -31,13 +30,7 @@ def registry_of(recipe: str) -> "Registry":
 
 def release_folder(recipe: str, number: int | None) -> Path:
     registry = registry_of(recipe)
-    snapshot = registry.snapshot()
-    release = snapshot.live if number is None else snapshot.numbered(number)
-    if release is None:
-        missing = f"yet. Make one with: xtrain run {recipe}" if number is None else f"{number}."
-        raise UsageError(f"{recipe} has no release {missing}")
-    registry.require_weights(snapshot, release)
-    return registry.folder(release.number)
+    return registry.folder(registry.usable(number).number)
 
 
 def releases(recipe: RecipeArgument, as_json: Json = False) -> None:

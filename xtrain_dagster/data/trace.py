@@ -47,10 +47,6 @@ class Trace(Record):
     releases: tuple[int, ...] = ()
 
 
-def recipes_run(home: Home) -> list[str]:
-    return sorted(path.parent.name for path in home.recipes.glob("*/source_rows.key"))
-
-
 def trace_rows(home: Home, recipe: str, query: str) -> Iterator[Trace]:
     """Builds nothing. Only if the last run has no such row does it look in the releases' data."""
     store, registry = Store(home.store), Registry(home.releases / recipe)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -21,6 +20,7 @@ from xtrain_dagster.init.held_out import hold_out
 from xtrain_dagster.init.settings import METHODS, choose, model_for
 from xtrain_dagster.init.survey import Columns, survey
 from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.pipeline.requirements import has_compiler
 from xtrain_dagster.recipe.json_schema import SCHEMA_FILE
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
@@ -159,7 +159,7 @@ def _relative(path: Path, folder: Path) -> str:
 def _why_not_quantized(device: Device) -> str | None:
     if device.torch_name != "cuda":
         return "FP8 weights are faster on a GPU only"
-    if not find_spec("quark") or not shutil.which(os.environ.get("CXX") or "c++"):
+    if not find_spec("quark") or not has_compiler():
         return "it needs the quantize extra and a C++ compiler"
     return None
 

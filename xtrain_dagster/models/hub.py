@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from xtrain_dagster.errors import StageError, UsageError, error_for, may_pass
+from xtrain_dagster.errors import StageError, UsageError, cause_of, error_for, may_pass
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.models.hub_errors import cause_of, refusal
+from xtrain_dagster.models.hub_errors import refusal
 from xtrain_dagster.models.weights import Weights
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]

@@ -20,7 +20,3 @@ def refusal(
     }
     message = next((text for kind, text in messages.items() if isinstance(error, kind)), None)
     return UsageError(f"{field}: {message}") if message else None
-
-
-def cause_of(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -2,7 +2,7 @@
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.errors import UsageError, cause_of
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Model
@@ -25,7 +25,7 @@ def load_tokenizer(weights: Weights, model: Model) -> PreTrainedTokenizerBase:
             folder, trust_remote_code=weights.trust_remote_code
         )
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = cause_of(error)
         raise UsageError(f"Cannot load the tokenizer of {weights.name}: {cause}") from None
     own, wanted = tokenizer.chat_template, model.chat_template
     # A checkpoint's template is the recipe's, after what training put in front of it.

@@ -1,6 +1,8 @@
 """Up-front refusals that stages share."""
 
+import os
 import shlex
+import shutil
 import sys
 from importlib.util import find_spec
 
@@ -14,3 +16,8 @@ def require_extra(module: str, extra: str, needed_by: str) -> None:
         raise UsageError(
             f"{needed_by} needs the {extra} extra, which is not installed. Run: {command}"
         )
+
+
+def has_compiler() -> bool:
+    """The C++ compiler that torch would build an extension with."""
+    return shutil.which(os.environ.get("CXX") or "c++") is not None

@@ -171,8 +171,7 @@ class Run:
         return self.excuse(refused[0]) if refused else None
 
     def last_key_file(self, stage: Stage[Pins]) -> Path:
-        """Lets `xtrain plan` say what has changed since, and keeps the entry from `xtrain gc`."""
-        return self.launch.home.recipes / self.launch.file.name / f"{stage.name}.key"
+        return self.launch.home.last_key(self.launch.file.name, stage.name)
 
     def _choose_start(self, full: Ingredients) -> Start:
         sources, data = self.pins["source_rows"], {name: self.entries[name] for name in DATA}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.errors import PassingError, StageError, UsageError
+from xtrain_dagster.errors import PassingError, StageError, UsageError, cause_of
 from xtrain_dagster.models.weights import weights_in
 from xtrain_dagster.publish.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
 from xtrain_dagster.recipe.train import WarmStart
@@ -72,7 +72,7 @@ class Registry:
                 if path.parent.exists():
                     releases.append(Release.read(path))
         except (OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
+            cause = cause_of(error)
             raise StageError(f"{path} is damaged ({cause}). Restore it from a backup.") from None
         snapshot = Snapshot(releases=tuple(releases), state=state)
         if state.live and not snapshot.live:
@@ -81,6 +81,16 @@ class Registry:
                 "Restore it from a backup."
             )
         return snapshot
+
+    def usable(self, number: int | None = None) -> Release:
+        """The release of that number, by default the live one, if it still has its weights."""
+        snapshot, recipe = self.snapshot(), self.root.name
+        release = snapshot.live if number is None else snapshot.numbered(number)
+        if release is None:
+            missing = f"yet. Make one with: xtrain run {recipe}" if number is None else f"{number}."
+            raise UsageError(f"{recipe} has no release {missing}")
+        self.require_weights(snapshot, release)
+        return release
 
     def live_number(self) -> int | None:
         """For a server that asks often and must stay up: None also if the state is unreadable."""

@@ -1,7 +1,5 @@
 """The `quantized_weights` and `merged_weights` stages. A recipe runs exactly one of them."""
 
-import os
-import shutil
 
 from pydantic import JsonValue
 
@@ -11,7 +9,7 @@ from xtrain_dagster.evaluate.stages import SCORING, THRESHOLDS
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.pipeline.requirements import require_extra
+from xtrain_dagster.pipeline.requirements import has_compiler, require_extra
 from xtrain_dagster.pipeline.stage import Pins, Stage
 from xtrain_dagster.quantize.schemes import choose_scheme
 from xtrain_dagster.recipe.schema import Recipe
@@ -37,7 +35,7 @@ def _why_not_quantized(recipe: Recipe) -> str | None:
 def _pin(launch: Launch) -> ScorePins:
     settings = launch.recipe.quantize
     require_extra("quark", "quantize", f"quantize.scheme {settings.scheme}")
-    if not shutil.which(os.environ.get("CXX") or "c++"):
+    if not has_compiler():
         raise UsageError(
             f"quantize.scheme {settings.scheme} needs a C++ compiler for Quark's kernels. "
             "Install g++ or clang, or set quantize.enabled: false."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from xtrain_dagster.errors import StageError
+from xtrain_dagster.errors import StageError, cause_of
 from xtrain_dagster.evaluate.probes import Probes
 from xtrain_dagster.models.weights import Weights, weights_in
 from xtrain_dagster.publish.release import LISTING, Release
@@ -33,7 +33,7 @@ def open_release(folder: Path) -> Released:
         gate = "quantized_weights" if bundle.quantized else "eval_report"
         probes = Probes.read(folder / "reports" / gate / "probes.json")
     except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = cause_of(error)
         raise StageError(f"The release in {folder} is damaged: {cause}") from None
     weights = weights_in(folder, f"release {listing.number}", listing.weights, listing.base_model)
     return Released(listing, weights, bundle, probes)

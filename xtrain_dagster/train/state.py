@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from xtrain_dagster.errors import StageError
+from xtrain_dagster.errors import StageError, cause_of
 from xtrain_dagster.train.ranks.group import ALONE, Group
 
 FORMAT = 1
@@ -64,7 +64,7 @@ def _fault(path: Path) -> str | None:
             return None
         cause = f"its format is {version}"
     except (OSError, RuntimeError, KeyError, zipfile.BadZipFile, pickle.PickleError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = cause_of(error)
     return f"{path} cannot be used ({cause})"
 
 

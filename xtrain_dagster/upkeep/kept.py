@@ -8,6 +8,7 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.publish.registry import Snapshot
 from xtrain_dagster.publish.release import Release
 from xtrain_dagster.scaling.ledger import study_entries
+from xtrain_dagster.upkeep.last_used import in_use
 
 
 def kept_releases(snapshot: Snapshot, newest: int | None) -> set[int]:
@@ -43,9 +44,7 @@ def needed_entries(
         if release.number in kept[name]
         for pair in release.entries.items()
     ]
-    keys += [(note.stem, note.read_text()) for note in home.recipes.glob("*/*.key")]
-    keys += [("state", note.read_text()) for note in home.recipes.glob("*/checkpoint.begun")]
-    return {home.store / kind / key for kind, key in [*keys, *study_entries(home)]}
+    return {home.store / kind / key for kind, key in [*keys, *in_use(home), *study_entries(home)]}
 
 
 def _folders(weights: Weights | None) -> Iterator[Path]:

@@ -7,10 +7,20 @@ from xtrain_dagster.store.store import Store
 
 def last_entry(home: Home, recipe: str, stage: str) -> Entry | None:
     try:
-        key = (home.recipes / recipe / f"{stage}.key").read_text()
+        key = home.last_key(recipe, stage).read_text()
     except FileNotFoundError:
         return None
     return Store(home.store).get(stage, key)
+
+
+def in_use(home: Home) -> list[tuple[str, str]]:
+    """The kind and key of what every recipe used last, and of the training that it began."""
+    used = [(note.stem, note.read_text()) for note in home.recipes.glob("*/*.key")]
+    return used + [("state", note.read_text()) for note in home.recipes.glob("*/checkpoint.begun")]
+
+
+def recipes_run(home: Home) -> list[str]:
+    return sorted(path.parent.name for path in home.recipes.glob("*/source_rows.key"))
 
 
 def let_go(home: Home, recipe: str) -> None:

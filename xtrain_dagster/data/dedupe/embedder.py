@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from xtrain_dagster.data.dedupe.vectors import Vectors, rounded
 from xtrain_dagster.device import Device
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.errors import UsageError, cause_of
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 
@@ -38,7 +38,7 @@ class Embedder:
                     trust_remote_code=self.weights.trust_remote_code,
                 )
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = cause_of(error)
             raise UsageError(
                 f"data.dedupe.semdedup.model: cannot load {self.weights.name}: {cause}"
             ) from None

@@ -18,6 +18,7 @@ from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.readers.suffixes import READERS, type_suffix
 from xtrain_dagster.data.values import BadFileError, column_name
 from xtrain_dagster.encoding import detect
+from xtrain_dagster.errors import cause_of
 
 BUFFER = 1 << 17
 BINARY = {
@@ -56,7 +57,7 @@ def read_records(raw: Any, name: str, hints: Hints) -> Records:
                 stream = io.BufferedReader(spool, BUFFER)
             yield from resolve_name(f"{__package__}.{READERS[suffix]}")(stream, hints)
         except DAMAGE as error:
-            cause = str(error).partition("\n")[0]
+            cause = cause_of(error)
             raise BadFileError(f"cannot be read; it may be damaged or cut short: {cause}") from None
 
 

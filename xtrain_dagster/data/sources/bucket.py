@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any
 
 from xtrain_dagster.data.sources.pinned import Found, Item
-from xtrain_dagster.errors import UsageError, XtrainError
+from xtrain_dagster.errors import UsageError, XtrainError, cause_of
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.pipeline.requirements import require_extra
 
@@ -88,7 +88,7 @@ def _explained(attempt: str) -> Iterator[None]:
     except FileNotFoundError:
         raise UsageError(f"{attempt}: it does not exist. Check the path.") from None
     except Exception as error:  # Each storage library has errors of its own.
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = cause_of(error)
         raise UsageError(f"{attempt}: {cause}. Check the address and the credentials.") from None
 
 

@@ -8,9 +8,9 @@ from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.row import Kind
 from xtrain_dagster.data.sources import local
 from xtrain_dagster.data.sources.pinned import Found, Item, Listing
-from xtrain_dagster.errors import StageError, UsageError
+from xtrain_dagster.errors import StageError, UsageError, cause_of
 from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.models.hub_errors import cause_of, refusal
+from xtrain_dagster.models.hub_errors import refusal
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile

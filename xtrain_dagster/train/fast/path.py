@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xtrain_dagster.errors import cause_of
 from xtrain_dagster.train.fast.attention import (
     BY_ROWS,
     NotServedError,
@@ -59,7 +60,7 @@ class FastPath:
                 self.leave()
                 if isinstance(error, NotServedError | torch.OutOfMemoryError):
                     raise
-                cause = str(error).strip().partition("\n")[0]
+                cause = cause_of(error)
                 raise NotServedError(f"it does not run there ({cause})") from error
             finally:
                 learner.model.train()
