@@ -13,7 +13,9 @@ from benchmarks.training.race import race
 from benchmarks.training.results import Results
 from benchmarks.training.score import compare_scores
 from benchmarks.training.workload import ROWS, Workload
+from xtrain_dagster import train
 from xtrain_dagster.device import usable_cores
+from xtrain_dagster.hashing import hash_file, hash_value
 from xtrain_dagster.resources.detection import best_device
 
 PARTS = ("race", "score", "memory", "search", "profile")
@@ -46,6 +48,7 @@ def report(options: argparse.Namespace, folder: Path) -> Iterator[str]:
         "scale": options.scale,
         "device": best_device().name,
         "cores": usable_cores(),
+        "trainer": hash_value([*map(hash_file, sorted(Path(*train.__path__).rglob("*.py")))])[:8],
         **{name: version(name) for name in ("torch", "transformers", "peft", "trl")},
     }
     results = Results(folder / "results.json", about, options.minutes)

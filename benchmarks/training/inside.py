@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property, partial
-from importlib.util import find_spec
 from statistics import median
 
 import torch
@@ -23,7 +22,7 @@ from xtrain_dagster.train.memory import DEFAULT_MICRO_BATCH_TOKENS, device_class
 from xtrain_dagster.train.objectives.supervised import Supervised
 from xtrain_dagster.train.path import ModelPath
 from xtrain_dagster.train.plan import Tuning
-from xtrain_dagster.train.tuning import NEVER, attention_backends, choose_tuning
+from xtrain_dagster.train.tuning import NEVER, attention_backends, choose_tuning, has_liger
 
 SAMPLE_TOKENS = 500
 FINALISTS = 2
@@ -79,7 +78,7 @@ class Inside:
     def _grid(self) -> Iterator[Tuning]:
         launch = self.work.launch
         usual = DEFAULT_MICRO_BATCH_TOKENS[device_class(launch.device)]
-        liger = ["liger"] * (launch.device.torch_name == "cuda" and bool(find_spec("liger_kernel")))
+        liger = ["liger"] * has_liger(launch.device)
         choices: dict[str, list[object]] = {
             "kernels": ["eager", "compiled", *liger],
             "attention_backend": [

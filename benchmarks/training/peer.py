@@ -25,8 +25,13 @@ def load(name: str, peer: Peer) -> tuple[Any, Any]:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import is_flash_attn_2_available
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=peer.dtype)
+    # A tuned peer gets the attention kernel that xtrain would take.
+    flash = peer.settings and peer.dtype != "float32" and is_flash_attn_2_available()
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=peer.dtype, attn_implementation="flash_attention_2" if flash else None
+    )
     torch.manual_seed(records.SEED)
     adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))
     return adapted, AutoTokenizer.from_pretrained(name)

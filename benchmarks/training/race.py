@@ -17,8 +17,7 @@ from xtrain_dagster.train.memory import GIB, shape_of
 
 AGREEMENT, DEAR_SECONDS = 1.05, 20
 """The median of three lies between any two, so two dear runs that agree settle it."""
-LOSS_TOLERANCE = {"float32": 0.002, "bfloat16": 0.05}
-PACKED_TOLERANCE = 0.1
+LOSS_TOLERANCE, HALF_TOLERANCE, PACKED_TOLERANCE = 0.002, 0.05, 0.1
 
 
 def race(
@@ -46,7 +45,7 @@ def race(
             f"{rate['xtrain'] / rate[name]:.2f}",
             f"{peak[name] / GIB:.2f}",
             f"{peak['xtrain'] / peak[name]:.2f}",
-            f"{loss_gap(runs['xtrain'][0], each[0], peers.get(name)):.1e}",
+            f"{loss_gap(runs['xtrain'][0], each[0], peers.get(name), work.plan.dtype):.1e}",
         )
         for name, each in runs.items()
     ]
@@ -60,7 +59,7 @@ def race(
     yield from _against_limits(work, ours, peak["xtrain"])
 
 
-def loss_gap(ours: Timed, theirs: Timed, peer: Peer | None) -> float:
+def loss_gap(ours: Timed, theirs: Timed, peer: Peer | None, our_dtype: str) -> float:
     """The most that a step's loss differs, over the mean loss. Stops if the work differed."""
     if peer is None:
         return 0
@@ -70,7 +69,7 @@ def loss_gap(ours: Timed, theirs: Timed, peer: Peer | None) -> float:
     else:
         gap = max(abs(b - a) for a, b in zip(ours.losses, theirs.losses, strict=False))
         gap /= fmean(ours.losses)
-        allowed = LOSS_TOLERANCE[peer.dtype]
+        allowed = LOSS_TOLERANCE if peer.dtype == our_dtype == "float32" else HALF_TOLERANCE
     same = {
         "tokens": ours.tokens == theirs.tokens,
         "trained parameters": ours.trained_parameters == theirs.trained_parameters,

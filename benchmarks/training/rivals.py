@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from benchmarks.training.records import ROWS_PER_STEP, Peer
 from benchmarks.training.results import Results
 from benchmarks.training.workload import Workload
 from xtrain_dagster.train.batches import TokenRow
+from xtrain_dagster.train.tuning import has_liger
 
 SAMPLE_TOKENS = 500
 FEWEST_TOKENS = 100
@@ -60,7 +60,7 @@ def rivals(work: Workload, found: dict[str, dict[str, float]], with_unsloth: boo
     dtype = fastest(found["dtype"])
     best = next(peer for peer in candidates(work) if peer.name == fastest(found["settings"]))
     peers = [Peer("TRL, defaults", dtype), Peer("TRL, tuned", dtype, best.settings)]
-    if work.launch.device.torch_name == "cuda" and find_spec("liger_kernel"):
+    if has_liger(work.launch.device):
         peers.append(Peer("TRL with Liger", dtype, best.settings | {"use_liger_kernel": True}))
     if with_unsloth:
         peers.append(Peer("Unsloth", dtype, {"per_device_train_batch_size": ROWS_PER_STEP}, True))

@@ -149,6 +149,11 @@ class Workload:
     def run_module(self, module: str, *arguments: object, python: str = sys.executable) -> str:
         """What it prints. It gets the threads and variables that xtrain's own worker gets."""
         variables = os.environ | worker_environment(self.launch.recipe, self.launch.device)
+        # One card, as xtrain has. With more, transformers would multiply the batch.
+        cards = (
+            "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in variables else "CUDA_VISIBLE_DEVICES"
+        )
+        variables[cards] = variables.get(cards, "0").partition(",")[0]
         command = [python, "-m", module, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, env=variables)
         if done.returncode:

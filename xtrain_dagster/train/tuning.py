@@ -65,3 +65,7 @@ def attention_backends(recipe: Recipe, device: Device, dtype: Dtype) -> list[Att
         return []
     installed = [backend for backend, package in PACKAGES.items() if find_spec(package)]
     return [backend for backend in installed if backend == "ck" or device.kind == "rocm"]
+
+
+def has_liger(device: Device) -> bool:
+    return device.torch_name == "cuda" and find_spec("liger_kernel") is not None
