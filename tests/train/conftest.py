@@ -30,6 +30,17 @@ FAMILIES = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     ),
+    "olmo2_stray_window": ("olmo2", {"sliding_window": 5}),
+    "qwen2_moe_sliding": (
+        "qwen2_moe",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 5,
+            "num_experts": 4,
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 16,
+        },
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "mistral_sliding": ("mistral", {"sliding_window": 5}),
     "gemma3_sliding": (

@@ -187,3 +187,9 @@ def test_a_plan_is_kept_for_new_rows_and_made_again_for_other_shapes(bench, spee
     assert status({}) == "built"
     assert status({"train.optimizer.lr": 0.5, "data.max_samples": 20}) == "reused"
     assert status({"train.method.r": 4}) == status({"data.seq_len": 128}) == "built"
+
+
+def test_an_attention_kernel_that_does_not_run_leaves_a_plan_without_it(bench, monkeypatch):
+    monkeypatch.setattr("xtrain_dagster.train.tuning.attention_backends", lambda *_: ["aiter"])
+    plan = Plan.read(autotune(bench, {"autotune.budget_seconds": 10}).path / "plan.json")
+    assert {timing.backend for timing in plan.probe_timings} == {"sdpa"}

@@ -13,7 +13,7 @@ from xtrain_dagster.train.fast.path import FastPath
 from xtrain_dagster.train.fast.prefixes import micro_batches
 from xtrain_dagster.train.fast.triangle import attend_in_blocks
 from xtrain_dagster.train.objectives.supervised import Supervised
-from xtrain_dagster.train.path import PlainPath
+from xtrain_dagster.train.path import PlainPath, Targets
 
 SERVED = [
     "llama",
@@ -23,7 +23,9 @@ SERVED = [
     "qwen3_5_moe",
     "mixtral",
     "llama_stray_window",
+    "olmo2_stray_window",
     "qwen2_sliding",
+    "qwen2_moe_sliding",
     "mistral_sliding",
     "gemma3_sliding",
 ]
@@ -138,7 +140,8 @@ def test_a_mixture_whose_router_is_trained_keeps_its_balancing_loss(bench_of):
     assert "its router is trained" in learner.notices[-1]
 
 
-def test_a_variable_length_kernel_is_called_as_flash_attention_documents_it(bench_of, monkeypatch):
+@pytest.mark.parametrize("backend", ["ck", "aiter"])
+def test_a_variable_length_kernel_is_called_as_its_makers_ask(bench_of, monkeypatch, backend):
     def varlen(q, k, v, q_bounds, k_bounds, longest, _, *, softmax_scale, window_size, **options):
         assert options == {"causal": True, "dropout_p": 0.0}
         assert q_bounds.dtype == torch.int32
@@ -150,10 +153,18 @@ def test_a_variable_length_kernel_is_called_as_flash_attention_documents_it(benc
         scores = torch.einsum("qhd,khd->hqk", q, k) * softmax_scale
         return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
 
+    def amd(*inputs, return_lse=False, **options):
+        assert return_lse or not torch.is_grad_enabled()
+        return (varlen(*inputs, **options), None) if return_lse else varlen(*inputs, **options)
+
     bench = bench_of("mistral_sliding")
-    (learner, recipe), rows = learner_for(bench, attention_backend="ck"), uneven_rows(bench.model)
+    (learner, recipe), rows = (
+        learner_for(bench, attention_backend=backend),
+        uneven_rows(bench.model),
+    )
     expected = one_row_at_a_time(learner.model, rows)
-    monkeypatch.setattr("xtrain_dagster.train.fast.path.varlen_kernel", lambda _: varlen)
+    kernel = amd if backend == "aiter" else varlen
+    monkeypatch.setattr("xtrain_dagster.train.fast.attention.resolve_name", lambda _: kernel)
     path = choose_path(learner, recipe)
     assert not learner.notices
     assert_computes(path, rows, expected)
@@ -184,6 +195,16 @@ def test_a_shared_prefix_is_computed_once(bench):
     ]
     metrics = train(bench, {"train.schedule.epochs": 1}, rows).metrics
     assert (metrics["tokens"], metrics["computed_tokens"]) == (8 * 32, 30 + 8)
+
+
+def test_what_attention_keeps_of_a_shared_prefix_counts_towards_recomputing(bench):
+    learner, recipe = learner_for(bench, recompute_above=40)
+    path = choose_path(learner, recipe)
+    rows = [Targets.of_reply([*range(10, 40), 50 + n], [60]) for n in range(8)]
+    path.total_log_probability(rows[:2])
+    assert not learner.has_recomputed
+    path.total_log_probability(rows)
+    assert learner.has_recomputed, "38 tokens, of which attention holds 30 eight times"
 
 
 @given(ROWS)

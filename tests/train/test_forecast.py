@@ -15,6 +15,7 @@ from xtrain_dagster.train.fast.choice import choose_path
 from xtrain_dagster.train.forecast import forecast
 from xtrain_dagster.train.memory import GIB, HEAP_SLACK, estimate_on, shape_of
 from xtrain_dagster.train.path import random_rows
+from xtrain_dagster.train.plan import Plan, ProbeTiming
 from xtrain_dagster.train.stages import CHECKPOINT
 
 QWEN3_8B = {
@@ -96,15 +97,36 @@ def test_a_machine_too_small_for_the_run_still_tells_what_the_recipes_card_needs
         CHECKPOINT.pin(replace(launch, device=CPU.model_copy(update={"memory_bytes": GIB})))
 
 
-def test_time_is_the_tokens_that_training_computes_over_the_plans_rate(bench):
+def test_a_small_micro_batch_pays_the_part_of_a_pass_that_does_not_shrink():
+    timed = [("bfloat16", 64, 9000), ("float32", 64, 564), ("float32", 1000, 1500)]
+    plan = Plan(
+        probe_timings=[
+            ProbeTiming(
+                label=f"{n} tokens, {dtype}", backend="sdpa", median_ms=ms, iterations=2, tokens=n
+            )
+            for dtype, n, ms in timed
+        ],
+        suggested_micro_batch_size=1,
+        dtype="float32",
+        micro_batch_tokens=1000,
+        gradient_checkpointing=False,
+        kernels="eager",
+        tokens_per_second=1000 / 1.5,
+    )
+    assert [*map(plan.seconds_for, (100, 1000, 2000))] == pytest.approx([0.6, 1.5, 3])
+
+
+def test_time_is_that_of_the_tokens_that_training_computes(bench):
     changes = {"autotune.enabled": True, "autotune.budget_seconds": 10, "train.shuffle": False}
     before = forecast(Run(bench.launch(changes), ["checkpoint"]))
     assert before.no_time_because == "autotune_plan and token_shards must be built first"
     results = bench.build("checkpoint", changes)
-    plan, trained = (results[name].output.metrics for name in ("autotune_plan", "checkpoint"))
+    plan = Plan.read(results["autotune_plan"].path / "plan.json")
+    trained = results["checkpoint"].output.metrics
     after = forecast(Run(bench.launch(changes), ["checkpoint"]))
     assert after.steps == trained["steps"]
-    assert after.seconds == pytest.approx(trained["computed_tokens"] / plan["tokens_per_second"])
+    each = plan.seconds_for(trained["computed_tokens"] / trained["steps"])
+    assert after.seconds == pytest.approx(trained["steps"] * each)
 
 
 def test_the_plan_command_gives_memory_for_this_machine_and_the_recipes_card(bench, capsys):

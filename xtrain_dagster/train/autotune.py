@@ -84,14 +84,14 @@ def _in_fastest_dtype(job: Job[PlanPins], probe: Probe) -> ModelPath:
     sizes = estimate_on(job.launch, other)
     fits = sizes is None or sizes.tokens_that_fit(recompute=True) != 0
     path = load(expected)
-    rate = probe.rate(path, tuning) or 0
+    rate = probe.rate(path, path.learner.tuning) or 0
     if job.launch.device.kind != "cpu" or job.recipe.train.precision == "float32" or not fits:
         return path
     if not _may_gain(other, expected, probe):
         return path
     del path
     path = load(other)
-    if (probe.rate(path, tuning, hopeless_below=rate / 2) or 0) > DECISIVE * rate:
+    if (probe.rate(path, path.learner.tuning, hopeless_below=rate / 2) or 0) > DECISIVE * rate:
         return path
     del path
     return load(expected)
@@ -110,7 +110,7 @@ def _may_gain(other: Dtype, expected: Dtype, probe: Probe) -> bool:
 
 def _page(plan: Plan) -> str:
     rows = [
-        (each.label, each.backend, f"{each.tokens / each.median_ms * 1000:,.0f}", each.iterations)
+        (each.label, each.backend, f"{each.rate:,.0f}", each.iterations)
         for each in plan.probe_timings
     ]
     table = markdown.table(("Probe", "Attention", "Tokens a second", "Passes"), rows)

@@ -1,6 +1,8 @@
 """The variables, threads and priority of the processes that train."""
 
+import ctypes
 import os
+import sys
 
 from xtrain_dagster.device import Device, usable_cores
 from xtrain_dagster.errors import UsageError
@@ -16,6 +18,7 @@ ARCH_VARIABLES = {
 VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def worker_environment(recipe: Recipe, device: Device) -> dict[str, str]:
@@ -83,3 +86,11 @@ def apply_nice_level(level: int) -> None:
     """Call it before any thread starts: on Linux each has its own niceness."""
     if level < 0 or level > max(0, os.getpriority(os.PRIO_PROCESS, 0)):
         os.setpriority(os.PRIO_PROCESS, 0, level)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, which must then zero them for every step."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
+        mallopt(M_MMAP_THRESHOLD, 2**30)
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -7,7 +7,9 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
 from xtrain_dagster.hashing import hash_file, hash_value
+from xtrain_dagster.models.load import BASE_QUANTIZATION
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.methods import QLora
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.train.learner import Learner
 from xtrain_dagster.train.precision import weights_dtype
@@ -31,8 +33,8 @@ def export(
         config.base_model_name_or_path, config.revision = base.name, base.commit
         model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
-        if quantization := getattr(learner.base.config, "quantization_config", None):
-            quantization.to_json_file(folder / "base_quantization.json")
+        if isinstance(recipe.train.method, QLora):
+            learner.base.config.quantization_config.to_json_file(folder / BASE_QUANTIZATION)
     else:
         model.to(getattr(torch, weights_dtype(recipe, learner.dtype)))
         model.save_pretrained(folder)

@@ -1,7 +1,6 @@
 """What training will cost: its memory from the config, and more once there are rows and a plan."""
 
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
@@ -56,14 +55,14 @@ def forecast(run: Run) -> Forecast:
         sampled = np.unique(np.linspace(0, steps.per_epoch - 1, SAMPLED_STEPS, dtype=int))
         by_step = [_micro_batch_tokens(steps.rows(step), limit) for step in sampled]
         batches = [tokens for step in by_step for tokens in step]
-        validation, held_out = read_shards(shards.path, "eval"), 0.0
-        if validation:
-            rows = validation.slice(0, VALIDATION_ROWS_SAMPLED).to_pylist()
-            held_out = sum(_micro_batch_tokens(rows, limit)) * len(validation) / len(rows)
         if plan:
-            work = _work(recipe, steps, fmean(map(sum, by_step)), held_out)
-            rate = plan.tokens_per_second * (devices // cores_shared_by)
-            seconds = min(work / rate, recipe.train.max_runtime_seconds or np.inf)
+            step, held_out = sum(map(plan.seconds_for, batches)) / len(by_step), 0.0
+            if validation := read_shards(shards.path, "eval"):
+                rows = validation.slice(0, VALIDATION_ROWS_SAMPLED).to_pylist()
+                held_out = sum(map(plan.seconds_for, _micro_batch_tokens(rows, limit)))
+                held_out *= len(validation) / len(rows)
+            seconds = _seconds(recipe, steps, step, held_out) / (devices // cores_shared_by)
+            seconds = min(seconds, recipe.train.max_runtime_seconds or np.inf)
     memory = []
     if sizes:
         peak = max(sizes.peak(tokens, tokens > tuning.recompute_above) for tokens in batches)
@@ -83,13 +82,13 @@ def _why_no_time(recipe: Recipe, plan: Plan | None, steps: Steps | None) -> str 
     return None
 
 
-def _work(recipe: Recipe, steps: Steps, step_tokens: float, validation_tokens: float) -> float:
-    """In tokens that go forward and backward, which is what the plan has timed."""
+def _seconds(recipe: Recipe, steps: Steps, step: float, validation: float) -> float:
+    """From the seconds that a step's rows and the validation's would take forward and backward."""
     method = recipe.train.method
     forward = 1 / 2 if recipe.train.adapter else 1 / 3
-    trained, validated = steps.total * step_tokens, steps.validations * validation_tokens
+    trained, validated = steps.total * step, steps.validations * validation
     # The reference scores each row once, and KTO scores a stranger's reply beside each row's own.
-    once = min(steps.total, steps.per_epoch) * step_tokens + validation_tokens
+    once = min(steps.total, steps.per_epoch) * step + validation
     if isinstance(method, Kto):
         return trained + forward * (trained + 2 * validated + 2 * once)
     return trained + forward * (validated + once * isinstance(method, Dpo))

@@ -1,8 +1,6 @@
 """The model as it is trained: loaded, adapted and placed on its device."""
 
-import ctypes
 import logging
-import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,12 +18,11 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.methods import QLora
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.train.adapters import lora_config
+from xtrain_dagster.train.environment import keep_freed_memory
 from xtrain_dagster.train.plan import Tuning
 from xtrain_dagster.train.precision import Dtype, weights_dtype
 from xtrain_dagster.train.ranks.group import ALONE, Group
 from xtrain_dagster.train.ranks.spread import Spread
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -124,7 +121,7 @@ def load_learner(
 def prepare_cpu(device: Device, tuning: Tuning) -> None:
     if device.kind == "cpu":
         torch.set_num_threads(tuning.threads)
-        _keep_freed_memory()
+        keep_freed_memory()
 
 
 def attention_implementation(recipe: Recipe, device: Device, dtype: Dtype) -> str:
@@ -159,11 +156,3 @@ def _load_quantized(
         load_model(weights, held).save_pretrained(folder)
         merged = weights.model_copy(update={"folder": Path(folder), "base": None})
         return load_model(merged, held, **options)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, which must then zero them for every step."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt:
-        mallopt(M_MMAP_THRESHOLD, 2**30)
-        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -20,7 +20,7 @@ RUNTIME_BYTES = {"cpu": int(0.55 * GIB), "gpu": 2 * GIB}
 """The libraries themselves; on a GPU, the driver's context and workspaces."""
 USABLE_SHARE = 0.85
 """What a run plans to fill, leaving room for fragmentation and for the estimate's own error."""
-HEAP_SLACK = {"cpu": 1.3, "gpu": 1.0}
+HEAP_SLACK = {"cpu": 1.2, "gpu": 1.0}
 """Resident memory for each byte of activations, as measured: freed blocks leave holes."""
 HEAD_CHUNK_TOKENS = {"cpu": 256, "gpu": 4096}
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
@@ -117,8 +117,8 @@ def estimate_for(recipe: Recipe, shape: Shape, device: Device, dtype: Dtype) -> 
     logits = HEAD_CHUNK_TOKENS[kind] * shape.vocabulary * (4 if width == 4 else 8)
     queries, keys = shape.matrices["q_proj"][2], shape.matrices["k_proj"][2]
     layer = 4 * shape.hidden + 3 * queries + 2 * keys + 3 * shape.active_width
-    if isinstance(train.method, Dora):
-        layer += 3 * (2 * shape.hidden + queries + 2 * keys + 2 * shape.active_width)
+    if isinstance(train.method, Dora):  # It keeps the frozen layer's output and the adapter's.
+        layer += 2 * (2 * shape.hidden + queries + 2 * keys + 2 * shape.active_width)
     tokens = min(DEFAULT_MICRO_BATCH_TOKENS[kind], step_tokens(recipe, device))
     capacity = device.memory_bytes
     if capacity and device.kind == "cpu":
@@ -129,7 +129,7 @@ def estimate_for(recipe: Recipe, shape: Shape, device: Device, dtype: Dtype) -> 
         model = frozen + state + 4 * trained * (world_size(recipe, device) > 1)
     fixed = RUNTIME_BYTES[kind] + model + logits
     kept = int((shape.layers + 1) * layer * width * HEAP_SLACK[kind])
-    recomputed = (shape.layers * shape.hidden + 2 * layer) * width
+    recomputed = int((shape.layers * shape.hidden + 2 * layer) * width * HEAP_SLACK[kind])
     sizes = Estimate(fixed, kept, recomputed, capacity, device.name, tokens, recompute=False)
     # A smaller micro-batch costs less than recomputing, down to a quarter of the usual size.
     recompute = capacity is not None and (sizes.tokens_that_fit(False) or 0) < tokens // 4

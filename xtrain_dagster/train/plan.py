@@ -19,6 +19,10 @@ class ProbeTiming(Record):
     iterations: int
     tokens: int
 
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.median_ms * 1000
+
 
 class Plan(Stored):
     """Only what was measured. What was not is null."""
@@ -38,6 +42,20 @@ class Plan(Stored):
     kernels: KernelSet
     tokens_per_second: float
     """Of the fastest setting timed, forward and backward, on the probe's rows."""
+
+    def seconds_for(self, tokens: int) -> float:
+        """Of one micro-batch, on the line through the chosen probe and the smallest one.
+
+        Part of a pass costs the same at any size, so few tokens go slower than the plan's rate.
+        """
+        probes = [each for each in self.probe_timings if self.dtype in each.label]
+        full = min(probes, key=lambda each: abs(each.rate - self.tokens_per_second))
+        small = min(probes, key=lambda each: each.tokens)
+        if not small.tokens < full.tokens > tokens:
+            return tokens / self.tokens_per_second
+        slope = (full.median_ms - small.median_ms) / 1000 / (full.tokens - small.tokens)
+        slope = min(max(0, slope), 1 / full.rate)
+        return full.median_ms / 1000 - slope * (full.tokens - tokens)
 
 
 class Tuning(Stored):

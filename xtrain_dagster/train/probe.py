@@ -37,7 +37,7 @@ class Probe:
 
     def can_afford(self, tokens: int) -> bool:
         """Two passes, since the first at a new size also pays for its memory."""
-        rates = [each.tokens / each.median_ms * 1000 for each in self.timings]
+        rates = [each.rate for each in self.timings]
         return not rates or 2 * tokens / max(rates) < self.seconds_left
 
     def rate(self, path: ModelPath, tuning: Tuning, hopeless_below: float = 0) -> float | None:

@@ -1,7 +1,6 @@
 """The search for a plan: one setting at a time, each changed for as long as that gains."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from xtrain_dagster.train.memory import (
 from xtrain_dagster.train.path import ModelPath
 from xtrain_dagster.train.plan import Tuning
 from xtrain_dagster.train.probe import Probe
-from xtrain_dagster.train.tuning import NEVER, attention_backends
+from xtrain_dagster.train.tuning import NEVER, attention_backends, has_liger
 
 FEWEST_TOKENS = 64
 WORTHWHILE = 1.03
@@ -89,7 +88,7 @@ class Search:
     def kernels(self) -> None:
         if not isinstance(self.path, FastPath) or not self.path.uses_kernels:
             return
-        if self.device.torch_name == "cuda" and find_spec("liger_kernel"):
+        if has_liger(self.device):
             self._try(kernels="liger")
         if self.probe.seconds_left >= COMPILE_SECONDS:
             self._try(kernels="compiled")
@@ -141,7 +140,7 @@ class Search:
             return False
         to_beat = self.best.rate * gain if self.best else 0
         if (rate := self.probe.rate(self.path, tuning, hopeless_below=to_beat / 2)) is None:
-            self.short_of_memory = True
+            self.short_of_memory |= "micro_batch_tokens" in changes
         elif rate > to_beat:
             self.best = Best(tuning, rate)
             return True

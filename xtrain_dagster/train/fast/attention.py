@@ -1,5 +1,6 @@
 """The layers that mix tokens, run row by row on a padding-free sequence."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
@@ -29,6 +30,8 @@ class NotServedError(Exception):
 
 def varlen_kernel(backend: str) -> Varlen:
     kernel: Varlen = resolve_name(VARLEN_KERNELS[backend])
+    if backend == "aiter":  # It takes no gradient unless it is asked for the log-sum-exp too.
+        return lambda *inputs, **options: kernel(*inputs, **options, return_lse=True)[0]
     return kernel
 
 
@@ -105,7 +108,9 @@ def _attend(
 
 
 def _configured_window(module: Any) -> int | None:
-    """For a model that tells only its mask about the window."""
+    """For a model that tells only its mask about the window. Others heed none in their config."""
+    if not hasattr(sys.modules[type(module).__module__], "create_sliding_window_causal_mask"):
+        return None
     config = getattr(module, "config", None)
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[module.layer_idx] != "sliding_attention":

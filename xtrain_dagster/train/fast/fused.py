@@ -64,10 +64,7 @@ def _attention(
         query, key = module.q_norm(query), module.k_norm(key)
     cos, sin = (each.flatten(0, -2)[:, None] for each in position_embeddings)
     query, key = _Rotary.apply(query, cos, sin), _Rotary.apply(key, cos, sin)
-    if hasattr(module, "sliding_window"):
-        options["sliding_window"] = module.sliding_window
-    elif type(module).__name__ == "LlamaAttention":  # It heeds none that its config may carry.
-        options["sliding_window"] = None
+    all_layers_alike = type(module).__name__.startswith(("Mistral", "Mixtral"))
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
     mixed, _ = attend_by_rows(
         module,
@@ -77,6 +74,9 @@ def _attention(
         attention_mask,
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,
+        sliding_window=getattr(
+            module.config if all_layers_alike else module, "sliding_window", None
+        ),
         **options,
     )
     return module.o_proj(mixed.flatten(2)), None

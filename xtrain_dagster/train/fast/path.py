@@ -31,6 +31,8 @@ TUNED_SHAPES = 8
 """With tuned GEMMs, a micro-batch is rounded up to one of this many sizes."""
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.05}
 """Of the mean difference in log-probability. Rows that see each other differ by far more."""
+ATTENTION_SHARE = 0.15
+"""Of a token's activations, about what attention keeps for each further row that shares it."""
 WARM_UP_TOKENS, WARM_UP_ROW = 200, 50
 """Compiled code depends on the sizes that it first sees, so they are the same in every run."""
 
@@ -51,7 +53,7 @@ class FastPath:
         """Take these settings, if rows get with them what they get alone. Raises NotServedError."""
         learner, asked = self.learner, (tuning.kernels, tuning.attention_backend)
         if asked != self._checked:
-            self._checked = None
+            self._checked, before = None, learner.tuning
             self.leave()
             learner.tuning = tuning.model_copy(update={"recompute_above": NEVER})
             try:
@@ -64,7 +66,7 @@ class FastPath:
                 raise NotServedError(f"it does not run there ({cause})") from error
             finally:
                 learner.model.train()
-                learner.tuning, self.computed_tokens = tuning, 0
+                learner.tuning, self.computed_tokens = before, 0
         learner.tuning, self._checked = tuning, asked
 
     def micro_batches(self, rows: Sequence[Targets]) -> list[list[int]]:
@@ -103,10 +105,13 @@ class FastPath:
         model, learner, warming_up = self.learner.base, self.learner, True
         self._varlen = varlen_kernel(tuning.attention_backend) if tuning.attention_backend else None
         self._fuse(make_kernels(tuning.kernels, may_compile=lambda: warming_up))
-        if tuning.kernels == "compiled":
+        # Another package's kernel may fail on the way back only. Ranks cannot give up one by one.
+        borrowed = (tuning.kernels == "liger" or self._varlen) and learner.group.size == 1
+        if tuning.kernels == "compiled" or borrowed:
             self.enter()
-            rows = random_rows(learner, WARM_UP_TOKENS, WARM_UP_ROW)
-            self.total_log_probability(rows).backward()
+            total = self.total_log_probability(random_rows(learner, WARM_UP_TOKENS, WARM_UP_ROW))
+            if total.requires_grad:
+                total.backward()
             model.zero_grad()
             self.leave()
         warming_up = False
@@ -152,7 +157,8 @@ class FastPath:
         layout = lay_out([row.inputs for row in rows], learner.device, multiple)
         self.computed_tokens += len(layout.input_ids)
         if torch.is_grad_enabled():
-            learner.make_room(len(layout.input_ids))
+            shared = max(0, sum(len(row.inputs) for row in rows) - len(layout.input_ids))
+            learner.make_room(len(layout.input_ids) + int(ATTENTION_SHARE * shared))
         hidden = learner.base.base_model(
             input_ids=layout.input_ids[None],
             position_ids=layout.positions[None],
