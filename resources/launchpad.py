@@ -139,7 +139,7 @@ class Launchpad(dg.ConfigurableResource["Launchpad"]):
                     context.log.info(f"automation.retention freed {swept.bytes / 1e6:,.1f} MB.")
 
     def _check(self, launch: Launch, stages: list[str], gpu: RocmGpu) -> None:
-        check_stage_names(self.force)
+        check_stage_names(self.force, internal_too=True)
         if any(stage.name == "checkpoint" for stage in lineage(stages)):
             gpu.check(launch.recipe, launch.device)
 

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -19,9 +19,11 @@ class Stored(Record):
 
     FORMAT: ClassVar[int] = 1
 
+    def as_stored(self) -> dict[str, Any]:
+        return {"format": self.FORMAT, **json.loads(self.model_dump_json())}
+
     def write(self, path: Path) -> None:
-        fields = {"format": self.FORMAT, **json.loads(self.model_dump_json())}
-        write_atomically(path, json.dumps(fields, indent=2) + "\n")
+        write_atomically(path, json.dumps(self.as_stored(), indent=2) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> Self:

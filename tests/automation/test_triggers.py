@@ -17,6 +17,7 @@ from tests.product import (
 )
 from tests.tiny import write_jsonl
 from xtrain_dagster.automation.attempt import Attempts
+from xtrain_dagster.automation.news import tell_ending
 from xtrain_dagster.automation.stamp import watched
 from xtrain_dagster.home import Home
 from xtrain_dagster.resources.launcher import InProcessLauncher
@@ -188,3 +189,14 @@ def test_a_release_is_told_with_its_scores(released, webhook, monkeypatch):
     ]
     run_here("tiny", overrides={"automation.webhook_env": "HOOK"})
     assert "release 2 is still live" in webhook.texts[1]
+
+
+def test_sending_after_a_rollback_names_the_release_that_is_live(released, webhook):
+    hook, home = {"automation.webhook_env": "HOOK"}, Home.from_environment()
+    run_here("tiny", overrides=hook | {"serve.port": 9001})
+    attempt = Attempts(home, "tiny").last(whole=False)
+    tell_ending(home, "tiny", attempt.model_copy(update={"live": 1}), print)
+    assert [text.partition(".")[0] for text in webhook.texts] == [
+        "tiny: release 2 is live",
+        "tiny: release 1 is live",
+    ]

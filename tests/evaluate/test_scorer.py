@@ -1,6 +1,6 @@
 import shutil
 
-from tests.product import GATED, TEST, gated_recipe
+from tests.product import GATED, TEST, built, gated_recipe, run_here
 from tests.tiny import build_model, write_jsonl
 from xtrain_dagster.evaluate.probes import PROBES, Probes
 from xtrain_dagster.evaluate.scores import SCORES, ModelScores
@@ -62,3 +62,20 @@ def test_edited_baseline_scores_are_never_judged_by(bench):
     stages = bench.build("eval_report", BRIEF)
     assert stages["baseline_report"].status == "built"
     assert stages["eval_report"].output.metrics["tasks"]["topics"]["baseline"] == 0
+
+
+def test_the_live_release_is_scored_with_the_variables_that_it_is_served_with(released):
+    changed = {"model.chat_template_kwargs": {"enable_thinking": False}}
+    lines = scored(released, changed, to="eval_report")
+    assert any("checkpoint" in line for line in lines)
+    assert not any("release 1" in line for line in lines), "its own gate has those scores"
+
+
+def test_the_items_can_be_listed_again(released):
+    def listed_at():
+        (items,) = (released.folder / "home/store/eval_items").glob("*/items.jsonl")
+        return items.stat().st_mtime_ns
+
+    before = listed_at()
+    assert built(run_here("tiny", force=["eval_items"])) == []
+    assert listed_at() > before

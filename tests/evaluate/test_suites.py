@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.tiny import topic_rows, write_jsonl
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.errors import PassingError, UsageError
 from xtrain_dagster.evaluate.pins import pin_items
 from xtrain_dagster.evaluate.scores import SCORES, ModelScores
 from xtrain_dagster.evaluate.suite_scores import windows
@@ -113,3 +113,11 @@ def test_a_long_row_is_scored_in_windows_with_no_token_lost_or_repeated(length):
     assert [each.tokens[n] for each in passages for n in each.targets] == list(range(1, length))
     assert all(len(each.tokens) <= 8 for each in passages)
     assert all(each.targets[0] >= 4 for each in passages[1:])
+
+
+def test_a_suite_that_changes_during_the_run_is_not_kept_under_its_old_hash(bench):
+    launch = bench.launch(suite(bench, topic_rows(5)))
+    pin = pin_items(launch).suites[0]
+    suite(bench, topic_rows(6))
+    with pytest.raises(PassingError, match="changed during the run"):
+        read_suite(pin, launch.recipe.data)

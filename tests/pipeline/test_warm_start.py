@@ -49,6 +49,7 @@ def test_a_warm_start_trains_on_the_new_rows_and_a_replay_and_names_its_parent(r
     stricter = run_here(recipe, overrides={"eval.regression.threshold_pct": 100.5})
     assert stricter.exit_code == 3
     assert "warm_start" not in stricter.stages["checkpoint"].metrics, "it is not tried for ever"
+    assert built(run_here(recipe)) == [], "the usual gate never refused it"
 
 
 @pytest.mark.parametrize("kind", ["dora", "full"])
@@ -123,3 +124,22 @@ def test_a_refused_warm_start_is_followed_by_one_full_retrain(released, monkeypa
     assert "the gate refused the warm start" in outcome.stages["checkpoint"].notices[0]
     assert outcome.stages["published_listing"].metrics["release"] == 3
     assert built(run_here(recipe)) == []
+
+
+def test_a_row_that_joins_the_test_calls_for_a_full_retrain_though_it_has_a_copy(bench):
+    write_jsonl(bench.data / "a.jsonl", [*TRAIN[:20], TRAIN[0]])
+    built(run_here(bench.recipe(QUICK)))
+    write_jsonl(bench.data.parent / "test.jsonl", TRAIN[:1])
+    tested = QUICK | {"eval.suites": [{"name": "own", "path": "test.jsonl"}]}
+    assert "removed or excluded (1," in start_of(bench, tested)
+
+
+def test_mixed_rows_that_no_longer_fit_their_weight_call_for_no_full_retrain(bench):
+    old = write_jsonl(bench.data / "a.jsonl", TRAIN[:20])
+    write_jsonl(bench.data / "b.jsonl", TRAIN[20:40])
+    write_jsonl(bench.data.parent / "general.jsonl", MORE)
+    changes = QUICK | {"data.mix": [{"path": "general.jsonl", "weight": 0.5}]}
+    built(run_here(bench.recipe(changes)))
+    os.utime(old, (0, time.time() - 31 * 86400))
+    write_jsonl(bench.data / "c.jsonl", TRAIN[40:44])
+    assert start_of(bench, changes) == 1

@@ -4,7 +4,7 @@ import pytest
 
 from xtrain_dagster.errors import StageError, UsageError
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.publish.references import references_for
+from xtrain_dagster.publish.references import Packaging, references_for
 from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.publish.release import Judgement, Release, Training
 
@@ -95,5 +95,5 @@ def test_only_weights_that_could_go_live_face_todays_releases(
     add(registry)
     add(registry, references={"live": 1, "champion": 1})
     add(registry, references={"live": 2, "champion": 1})
-    found = references_for(registry.snapshot(), "gate", question, packaging)
+    found = references_for(registry.snapshot(), "gate", question, Packaging(packaging, False))
     assert {role: release.number for role, release in found.items()} == expected

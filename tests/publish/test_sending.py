@@ -271,3 +271,9 @@ def test_retry_after_is_seconds_or_a_date_and_nonsense_is_no_wait():
     ]
     assert [*map(retry_after, headers)] == [7, 86400, 0, 0, 0, 0]
     assert status_error(httpx2.Response(503, headers={"Retry-After": "3"})).retry_after == 3
+
+
+def test_a_validation_set_is_no_judge_of_a_preference_method(world):
+    changes = {"eval.suites": [], "data.eval_split": 0.2, "train.method.kind": "dpo"}
+    outcome = run_here(world.recipe(changes), send=True)
+    assert (outcome.exit_code, "Nothing would judge" in outcome.error) == (2, True)

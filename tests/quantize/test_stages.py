@@ -3,7 +3,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.product import GATED
+from tests.product import GATED, built, gated_recipe, run_here
 from xtrain_dagster.evaluate.probes import PROBES, Probes
 from xtrain_dagster.evaluate.report import Report
 from xtrain_dagster.quantize.calibration import calibration_rows, equal_blocks
@@ -63,3 +63,13 @@ def test_calibration_rows_come_from_all_over_the_training_files(tmp_path):
 
 def test_gptqs_blocks_are_equally_long_and_hold_every_token():
     assert equal_blocks([[1, 2], [3, 4, 5], [6, 7]]) == [[1, 2, 3], [4, 5, 6], [7, 1, 2]]
+
+
+def test_quantizing_can_be_turned_off_again(bench):
+    built(run_here(gated_recipe(bench, FP8)))
+    recipe = gated_recipe(bench)
+    outcome = run_here(recipe)
+    assert "checkpoint" not in built(outcome)
+    assert outcome.stages["published_listing"].metrics["release"] == 2
+    assert Report.read(outcome.stages["eval_report"].path / "report.json").tasks[0].against("live")
+    assert built(run_here(recipe)) == []

@@ -18,7 +18,10 @@ def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
     again = follow_up_at(attempt, attempt.automation)
     if attempt.ending == "released":
         snapshot = Registry(home.releases / recipe).snapshot()
-        text = _released(snapshot.releases[-1], snapshot.releases[-2:-1])
+        # Not always the newest: after a rollback, a run may only have sent an earlier one.
+        release = snapshot.numbered(attempt.live) or snapshot.releases[-1]
+        before = tuple(each for each in snapshot.releases if each.number < release.number)
+        text = _released(release, before[-1:])
     elif attempt.not_live and attempt.live and attempt.not_live < attempt.live:
         text = (
             f"the recipe and data are again those of release {attempt.not_live}, and release "

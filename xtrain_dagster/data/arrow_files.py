@@ -1,7 +1,5 @@
 """Arrow files, written whole or not at all and mapped into memory for reading."""
 
-import os
-import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,21 +7,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xtrain_dagster.files import replacing
+
 Positions = NDArray[np.int64]
 
 
 def write_batches(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with scratch.open("wb") as file:
-            with pa.ipc.new_file(file, schema) as writer:
-                for batch in batches:
-                    writer.write_batch(batch)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with replacing(path) as file, pa.ipc.new_file(file, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
 
 
 def map_table(path: Path) -> pa.Table:

@@ -6,6 +6,9 @@ from xtrain_dagster.data.arrow_files import Positions
 from xtrain_dagster.data.ledger import Drop, Ledger
 from xtrain_dagster.data.wording import fingerprint
 
+SURPLUS = "more than data.mix"
+"""How the detail begins for a row that its source's weight has no room for."""
+
 
 def held_out(ledger: Ledger, positions: Positions, share: float, seed: int) -> Positions:
     """By `data.id_column` where a row has one, and otherwise by its prompt."""
@@ -28,7 +31,7 @@ def apply_weights(
     for number, weight in enumerate(weights):
         field, wanted = f"data.mix[{number}]", round(weight * own_rows)
         rows = shuffled(ledger, ledger.living(ledger.read_from(source=field)), seed, "mix")
-        surplus = Drop("filtered", f"more than {field}.weight takes")
+        surplus = Drop("filtered", f"{SURPLUS}[{number}].weight takes")
         for position in rows[wanted:].tolist():
             ledger.drop(position, surplus)
         if len(rows) < wanted:

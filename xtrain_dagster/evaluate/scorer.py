@@ -22,6 +22,7 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.stage import Job, Reporter
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.record import Stored
+from xtrain_dagster.serve.released import read_bundle
 from xtrain_dagster.store.entry import Ingredients, Output
 
 if TYPE_CHECKING:
@@ -104,10 +105,14 @@ class Scorer:
         return record.read(entry.path / RESULT)
 
     def _model_settings(self, weights: Weights) -> Model:
-        """Trained weights carry the template they were trained with, and are served with."""
+        """Trained weights carry their own template, and a release its own variables too."""
         model = self.job.recipe.model
-        is_baseline = weights == self.job.pins.baseline
-        return model if is_baseline else model.model_copy(update={"chat_template": None})
+        if weights == self.job.pins.baseline:
+            return model
+        release = next((each for each in self.job.references if each.weights == weights), None)
+        served = read_bundle(release.folder) if release else model
+        variables = served.chat_template_kwargs
+        return model.model_copy(update={"chat_template": None, "chat_template_kwargs": variables})
 
     def _subject(self, weights: Weights, note: str) -> "Subject":
         from xtrain_dagster.evaluate.opening import open_subject

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from xtrain_dagster.data.row import Message, Row, with_reply
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.errors import PassingError, UsageError
 from xtrain_dagster.evaluate.answers import UNREADABLE, final_answer, read_json
 from xtrain_dagster.evaluate.items import Item, Task
 from xtrain_dagster.evaluate.metrics import metric_of
 from xtrain_dagster.evaluate.pins import SuitePin
-from xtrain_dagster.hashing import hash_value
+from xtrain_dagster.hashing import hash_file, hash_value
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 
@@ -21,6 +21,8 @@ def read_suite(suite: SuitePin, data: Data) -> tuple[Task, list[Item]]:
     place = f"{suite.path}: suite {suite.name}"
     rows = read_rows(suite.path, data.columns)
     items = [item for row in rows for item in _turns(suite.name, row, data.system_prompt)]
+    if hash_file(suite.path) != suite.sha256:
+        raise PassingError(f"{suite.path} changed during the run. Run it again.")
     if suite.metric != "loss":
         if any(item.reply is None for item in items):
             raise UsageError(f"{place} holds plain text, which only the metric loss can score.")

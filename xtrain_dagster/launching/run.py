@@ -135,11 +135,13 @@ def _require_own_name(outsider: Path, home: Home, folder: Path) -> None:
 
 
 def select_stages(to: str | None, only: Sequence[str], force: Sequence[str]) -> list[str]:
-    check_stage_names([*filter(None, [to]), *only, *force])
+    check_stage_names([*filter(None, [to]), *only])
+    check_stage_names(force, internal_too=True)
     if to and only:
         raise UsageError("Give --to or --only, not both.")
     wanted = only or [stage.name for stage in lineage([to or "published_listing"])]
     selected = [stage.name for stage in asset_stages() if stage.name in wanted]
-    if unselected := [name for name in force if name not in selected]:
+    on_the_way = [stage.name for stage in lineage(selected) if stage.internal]
+    if unselected := [name for name in force if name not in (*selected, *on_the_way)]:
         raise UsageError(f"--force {unselected[0]}: this run does not include that stage.")
     return selected

@@ -77,8 +77,8 @@ def code_version(stage: Stage[Pins], recipe: Recipe) -> str:
     return hash_value([settings_hash(stages, recipe), flatten(recipe, named)])[:12]
 
 
-def check_stage_names(names: Iterable[str]) -> None:
+def check_stage_names(names: Iterable[str], *, internal_too: bool = False) -> None:
     known = [stage.name for stage in asset_stages()]
     for name in names:
-        if name not in known:
+        if name not in (PACKAGES if internal_too else known):
             raise UsageError(f"{name} is not a stage. The stages are {', '.join(known)}.")

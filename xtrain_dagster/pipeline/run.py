@@ -16,9 +16,9 @@ from xtrain_dagster.pipeline.copies import write_copy
 from xtrain_dagster.pipeline.graph import lineage, settings_hash, stage_named
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Job, Pins, Silence, Stage
-from xtrain_dagster.pipeline.warm_start import Question, Start, choose_start, refusal_note
+from xtrain_dagster.pipeline.warm_start import Question, Start, choose_start, note_refusal
 from xtrain_dagster.publish.courier import Courier
-from xtrain_dagster.publish.references import already_judged, references_for
+from xtrain_dagster.publish.references import Packaging, already_judged, references_for
 from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.publish.release import Judgement, Parent
 from xtrain_dagster.receipt.replay import Replay
@@ -60,8 +60,10 @@ class Run:
         self.warm_start_refused = False
 
     @cached_property
-    def packaging(self) -> str:
-        return settings_hash(map(stage_named, PACKAGING), self.launch.recipe)
+    def packaging(self) -> Packaging:
+        recipe = self.launch.recipe
+        quantizes = not stage_named("quantized_weights").skip(recipe)
+        return Packaging(settings_hash(map(stage_named, PACKAGING), recipe), quantizes)
 
     def materialize(self, name: str, execute: Execute, courier: Courier | None = None) -> Result:
         stage = stage_named(name)
@@ -78,7 +80,7 @@ class Run:
         if name == "checkpoint" and self.start and self.start.why_full:
             notices.append(f"This is a full retrain, because {self.start.why_full}.")
         if stage.judges and self.parent and self.is_refused(stage):
-            write_atomically(refusal_note(self.launch, self.entries["checkpoint"].path.name), "")
+            note_refusal(self.launch, self.entries["checkpoint"].path.name)
             self.warm_start_refused = True
         output = output.model_copy(update={"notices": (*notices, *output.notices)})
         return Result("built" if built else "reused", output, entry.path)

@@ -9,10 +9,12 @@ from pydantic import JsonValue
 
 from xtrain_dagster.data.sources.pinned import SourcePins
 from xtrain_dagster.data.watch import aged_out_files
+from xtrain_dagster.files import write_atomically
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.publish.registry import Registry, Snapshot
 from xtrain_dagster.publish.release import Release, Training
+from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.store.entry import Entry, Ingredients
 
@@ -52,7 +54,7 @@ def choose_start(question: Question) -> Start:
         reason = f"the recipe or the base model has changed since release {live.number}"
     elif warm.training.warm_starts >= wish.full_every:
         reason = f"train.warm_start.full_every asks for one every {wish.full_every} releases"
-    elif refusal_note(launch, warm.ingredients.key).exists():
+    elif _was_refused(launch, warm.ingredients.key):
         reason = REFUSED
     elif removed := _removed(question, live):
         reason = f"release {live.number} was trained on {removed}"
@@ -61,7 +63,21 @@ def choose_start(question: Question) -> Start:
     return _start(question, None, reason)
 
 
-def refusal_note(launch: Launch, checkpoint_key: str) -> Path:
+def note_refusal(launch: Launch, checkpoint_key: str) -> None:
+    write_atomically(_refusal_note(launch, checkpoint_key), _gates(launch))
+
+
+def _was_refused(launch: Launch, checkpoint_key: str) -> bool:
+    """By these gates: one run with a stricter threshold says nothing about the usual recipe."""
+    note = _refusal_note(launch, checkpoint_key)
+    return note.exists() and note.read_text() == _gates(launch)
+
+
+def _gates(launch: Launch) -> str:
+    return hash_value(flatten(launch.recipe, ["eval", "quantize"]))
+
+
+def _refusal_note(launch: Launch, checkpoint_key: str) -> Path:
     return launch.home.recipes / launch.file.name / "refused_warm_starts" / checkpoint_key
 
 
@@ -79,7 +95,7 @@ def _recorded(question: Question) -> Start | None:
         if parent is None or (excludes_more and _removed(question, release)):
             continue
         start = _start(question, parent, wish=release.training.warm_start)
-        if refusal_note(question.launch, start.ingredients.key).exists():
+        if _was_refused(question.launch, start.ingredients.key):
             return _start(question, None, REFUSED)  # by a gate that has changed since
         if releases.has_weights(parent) or store.get("checkpoint", start.ingredients.key):
             return start

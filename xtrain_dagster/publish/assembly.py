@@ -53,7 +53,7 @@ def _fill(folder: Path, number: int, run: Run, inputs: Mapping[str, Entry]) -> R
         base_model=run.launch.base_model(),
         training=run.start.training,
         entries={name: entry.manifest.key for name, entry in run.entries.items()},
-        packaging=run.packaging,
+        packaging=run.packaging.settings,
         judgements={gate.name: run.judgements[gate.name] for gate in gates},
         verdict="fail" if refused else verdicts[-1].verdict,
         scores=verdicts[-1].scores,

@@ -102,7 +102,7 @@ class Registry:
     def reference(self, role: Role, release: Release) -> Reference:
         folder, name = self.folder(release.number), f"release {release.number}"
         weights = weights_in(folder, name, release.weights, release.base_model)
-        return Reference(role=role, release=release.number, weights=weights)
+        return Reference(role=role, release=release.number, weights=weights, folder=folder)
 
     def parent(self, release: Release, settings: WarmStart) -> Parent:
         folder, name = self.folder(release.number), f"release {release.number}"

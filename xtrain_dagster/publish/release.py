@@ -24,6 +24,7 @@ class Reference(Record):
     release: int
     weights: Weights
     """As served, so quantized if the release is."""
+    folder: Path
 
 
 class Parent(Record):

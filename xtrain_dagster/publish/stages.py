@@ -12,12 +12,11 @@ def check_sending(launch: Launch) -> Pins:
     recipe, problems = launch.recipe, []
     publishers = [] if hindrance_to(launch, None, None) else publishers_of(recipe)
     publishers = [each for each in publishers if not each.why_withheld(None)]
-    if publishers and not (
-        recipe.eval.task_names or recipe.data.eval_split or recipe.data.eval_path
-    ):
+    validates = recipe.train.is_supervised and (recipe.data.eval_split or recipe.data.eval_path)
+    if publishers and not (recipe.eval.task_names or validates):
         problems.append(
             f"Nothing would judge this model, and {UNGATED}. Add eval.suites, eval.harness.tasks "
-            "or data.eval_split, or run without --send and XTRAIN_SEND."
+            "or, for a supervised method, data.eval_split. Or run without --send and XTRAIN_SEND."
         )
     for publisher in publishers:
         try:

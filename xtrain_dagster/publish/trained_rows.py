@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from xtrain_dagster.data.arrow_files import map_table
 from xtrain_dagster.data.parts import INDEX, Parts
 from xtrain_dagster.data.shards import DROPPED_FILE, FORMAT, write_parquet
+from xtrain_dagster.data.split import SURPLUS
 from xtrain_dagster.publish.release import TRAINED_ROWS
 from xtrain_dagster.store.entry import Entry
 
@@ -28,11 +29,14 @@ def write_trained_rows(folder: Path, entries: Mapping[str, Entry], parent: Path 
 
 def rows_that_left(release: Path, entries: Mapping[str, Entry]) -> dict[str, str | None]:
     """The file of each row that the release saw and the data no longer stands for, by id."""
-    repeats = pq.read_table(entries["dataset_shards"].path / DROPPED_FILE, columns=["id", "reason"])
-    repeats = repeats.filter(pc.ends_with(repeats["reason"], "_duplicate"))
-    standing = pa.concat_arrays(
-        [_ids(entries["token_shards"].path), repeats["id"].combine_chunks()]
+    dropped = pq.read_table(
+        entries["dataset_shards"].path / DROPPED_FILE,
+        columns=["id", "reason", "detail"],
     )
+    # An exact copy has the id of its twin, whose own fate decides.
+    is_repeat = pc.field("reason").isin(["near_duplicate", "semantic_duplicate"])
+    spare = dropped.filter(is_repeat | pc.starts_with(pc.field("detail"), SURPLUS))
+    standing = pa.concat_arrays([_ids(entries["token_shards"].path), spare["id"].combine_chunks()])
     seen = pq.read_table(release / TRAINED_ROWS)
     gone = seen.filter(pc.invert(pc.is_in(seen["id"], standing)))
     return dict(zip(gone["id"].to_pylist(), gone["file"].to_pylist(), strict=True))

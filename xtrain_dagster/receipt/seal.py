@@ -11,8 +11,7 @@ PAYLOAD_TYPE = "application/vnd.xtrain.listing+json"
 
 
 def sealed(release: Release, key: SigningKey) -> Release:
-    fields = {"format": release.FORMAT, **json.loads(release.model_dump_json())}
-    return release.model_copy(update={"signature": key.sign(_message(fields))})
+    return release.model_copy(update={"signature": key.sign(_message(release.as_stored()))})
 
 
 def open_seal(content: bytes) -> tuple[dict[str, Any], bytes, Signature]:

@@ -1,5 +1,7 @@
 """A release's folder, as those who serve it see it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,14 +28,23 @@ class Released:
         return prompts.pop() if len(prompts) == 1 else None
 
 
+def read_bundle(folder: Path) -> Bundle:
+    with _reading(folder):
+        return Bundle.read(folder / "bundle" / BUNDLE)
+
+
 def open_release(folder: Path) -> Released:
-    try:
-        listing = Release.read(folder / LISTING)
-        bundle = Bundle.read(folder / "bundle" / BUNDLE)
+    with _reading(folder):
+        listing, bundle = Release.read(folder / LISTING), read_bundle(folder)
         gate = "quantized_weights" if bundle.quantized else "eval_report"
         probes = Probes.read(folder / "reports" / gate / "probes.json")
-    except (OSError, ValueError) as error:
-        cause = cause_of(error)
-        raise StageError(f"The release in {folder} is damaged: {cause}") from None
     weights = weights_in(folder, f"release {listing.number}", listing.weights, listing.base_model)
     return Released(listing, weights, bundle, probes)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise StageError(f"The release in {folder} is damaged: {cause_of(error)}") from None
