@@ -5,14 +5,14 @@ import socket
 from xtrain_dagster.errors import UsageError
 
 
-def require_free_port(host: str, port: int) -> None:
+def require_free_port(host: str, port: int, option: str = "--port") -> None:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         raise UsageError(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another --port."
+            f"Cannot listen on {host}:{port}: {cause}. Choose another {option}."
         ) from None
 
 

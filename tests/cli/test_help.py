@@ -1,6 +1,9 @@
+import json
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 import typer
@@ -59,3 +62,17 @@ def test_the_shell_completes_commands_recipes_and_stages(
     with pytest.raises(SystemExit):
         main([])
     assert capsys.readouterr().out.split() == offered
+
+
+def test_json_holds_one_object_after_a_surprise_and_after_ctrl_c(capsys, monkeypatch):
+    for error, code in ((RuntimeError("odd"), 1), (KeyboardInterrupt(), 130)):
+        monkeypatch.setattr("xtrain_dagster.init.saving.name_from", Mock(side_effect=error))
+        with suppress(RuntimeError):
+            assert main(["init", "rows.csv", "--json"]) == 130
+        assert json.loads(capsys.readouterr().out)["exit_code"] == code
+
+
+@pytest.mark.parametrize("option", ["--api-host", "--allow-root", "--max-queue"])
+def test_up_refuses_the_apis_options_without_the_api(capsys, option):
+    assert main(["up", option, "1"]) == 2
+    assert f"{option} is for the job API" in capsys.readouterr().err

@@ -105,6 +105,9 @@ def test_gc_purges_the_rows_that_a_recipe_excludes(bench, capsys):
         code, printed = xtrain_json(capsys, "gc", "--purge-excluded")
         assert (code, printed["purged"]["rows"]) == (0, rows)
     assert why(capsys, row.id)[0]["reason"] == "excluded"
+    (bench.data.parent / "broken.yaml").write_text("data: [")
+    code, printed = xtrain_json(capsys, "gc", "--purge-excluded")
+    assert (code, "broken.yaml" in printed["error"]) == (2, True)
 
 
 def test_why_gives_a_rows_fate_when_the_last_run_made_a_release(released):

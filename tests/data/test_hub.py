@@ -5,6 +5,7 @@ import io
 import json
 import re
 import socket
+from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
@@ -12,8 +13,10 @@ import pytest
 from tests.data import saved_forms as forms
 from tests.data.rig import Shards, pairs, refusal
 from tests.data.servers import serving
+from tests.product import xtrain_json
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.data.watch import source_stamp
+from xtrain_dagster.recipe.load import load_recipe
 
 ROWS = topic_rows(90)
 SOURCE = {"data.source": "hf", "data.hf_id": "acme/rows"}
@@ -148,6 +151,13 @@ def test_the_main_configuration_is_the_default(bench, hub, streaming):
 def test_a_configuration_and_a_split_can_be_named(bench, hub):
     assert Shards(bench, SOURCE | {"data.hf_config": "extra"}).said == pairs(ROWS[70:])
     assert Shards(bench, SOURCE | {"data.split": "test"}).said == pairs(ROWS[60:70])
+
+
+def test_init_takes_a_data_set_and_its_configuration(hub, capsys):
+    for options, rows in (([], 40), (["--hf-config", "extra", "--force"], 20)):
+        code, printed = xtrain_json(capsys, "init", "hf:acme/rows", "--name", "mine", *options)
+        assert (code, printed["rows"]) == (0, rows)
+    assert load_recipe(Path(printed["path"])).recipe.data.hf_config == "extra"
 
 
 def test_streaming_stops_at_max_samples(bench, hub):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.product import built, run_here, xtrain_json
 from tests.tiny import shared_data, topic_rows, write_jsonl
+from xtrain_dagster.cli.main import main
 from xtrain_dagster.data.shards import read_split
 from xtrain_dagster.device import Device
 from xtrain_dagster.home import Home
@@ -73,6 +74,11 @@ def test_a_csv_becomes_a_release_with_no_edit_and_the_test_is_not_trained_on(cap
             {"input": "two\nlines", "output": "{{ y }}"},
         ),
         (None, lambda n, q, a: [q, a], {"input": "0", "output": "1"}),
+        (
+            ["What broke?", "Team"],
+            lambda n, q, a: [q, a],
+            {"input": "What broke?", "output": "Team"},
+        ),
     ],
 )
 def test_the_columns_are_found(capsys, header, arrange, columns):
@@ -143,6 +149,48 @@ def test_it_asks_where_two_columns_are_as_likely_and_takes_the_answer(capsys):
     assert recipe.data.columns == {"input": "text", "output": "team"}
 
 
+@pytest.mark.parametrize(
+    ("header", "first", "columns"),
+    [
+        (["message", "category"], ("why is it red", "question"), ["message", "category"]),
+        (None, ("I cannot open the document", "tool"), ["0", "1"]),
+    ],
+)
+def test_a_row_with_a_word_that_names_columns_is_still_a_row(capsys, header, first, columns):
+    printed, recipe = init(capsys, table(header, [first, *PAIRS]))
+    assert ([*recipe.data.columns.values()], printed["rows"]) == (columns, 201)
+
+
+def test_excels_unicode_text_is_a_table(capsys):
+    file = table(["question", "answer"], name="tickets.txt", delimiter="\t", encoding="utf-16")
+    printed, _ = init(capsys, file)
+    assert (printed["kind"], printed["rows"]) == ("conversation", 200)
+
+
+def test_conversations_with_unknown_roles_do_not_pass_for_prose(capsys, tmp_path):
+    turns = [[{"role": "customer", "content": q}, {"role": "desk", "content": a}] for q, a in PAIRS]
+    file = write_jsonl(tmp_path / "chats.jsonl", [{"messages": each} for each in turns])
+    assert "customer" in refusal(capsys, file)
+
+
+def test_a_column_that_becomes_the_system_prompt_is_named(capsys):
+    file = table(["ticket", "System", "team"], [(q, "SAP", a) for q, a in PAIRS])
+    assert main(["init", file]) == 0
+    assert "gives the system prompt" in capsys.readouterr().err
+
+
+def test_a_name_loses_its_accents_and_is_asked_for_if_nothing_is_left(capsys):
+    assert init(capsys, table(["q", "a"], name="Übersicht.csv"))[0]["recipe"] == "Ubersicht"
+    assert "--name" in refusal(capsys, table(["q", "a"], name="数据.csv"))
+
+
+def test_force_keeps_a_copy_of_a_test_that_was_edited(capsys):
+    init(capsys, table(["q", "a"]))
+    Path("recipes/tickets.test.jsonl").write_text("my own cases")
+    init(capsys, "tickets.csv", "--force")
+    assert [path.read_text() for path in Path("recipes").glob("*.test.*.jsonl")] == ["my own cases"]
+
+
 def test_nothing_is_replaced_unasked(capsys):
     init(capsys, table(["q", "a"]), "--name", "my-bot")
     Path("recipes/my-bot.yaml").write_text("edited")
@@ -163,6 +211,7 @@ def test_nothing_is_replaced_unasked(capsys):
         (["tickets.csv", "--method", "sft"], "the methods are lora"),
         (["tickets.csv", "--method", "dpo"], "is not preference data"),
         (["tickets.csv", "--output", "a"], "together"),
+        (["tickets.csv", "--split", "test"], "for a Hub data set"),
         ([], "Give DATA"),
     ],
 )

@@ -40,12 +40,16 @@ def gc(
     """
     from xtrain_dagster.home import Home
     from xtrain_dagster.launching.instance import open_instance
+    from xtrain_dagster.recipe.catalog import BrokenRecipe
     from xtrain_dagster.recipe.load import RecipeFile
     from xtrain_dagster.resources.history import forget_runs
     from xtrain_dagster.upkeep.sweep import sweep
 
     home = Home.from_environment()
-    files = [each for each in open_catalog(None) if isinstance(each, RecipeFile)]
+    catalog = open_catalog(None)
+    files = [each for each in catalog if isinstance(each, RecipeFile)]
+    if purge_excluded and (broken := [each for each in catalog if isinstance(each, BrokenRecipe)]):
+        raise UsageError(f"--purge-excluded needs every recipe's data.exclude. {broken[0].error}")
     counts = {f.name: r.releases for f in files if (r := f.recipe.automation.retention)}
     counts |= {path.name: keep for path in home.releases.glob("*")} if keep else {}
     purge = _purge(home, files, dry_run) if purge_excluded else None

@@ -33,8 +33,10 @@ def init(
     method: Annotated[str | None, typer.Option(help="The default suits the data.")] = None,
     asked: Input = None,
     answered: Output = None,
+    split: Annotated[str | None, typer.Option(help="Of a Hub data set: train.")] = None,
+    hf_config: Annotated[str | None, typer.Option(help="Of a Hub data set with several.")] = None,
     config: Config = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace a recipe of this name.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a recipe and its test.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a recipe for this data and this machine, and set a test aside for the gate.
@@ -45,7 +47,7 @@ def init(
     from xtrain_dagster.init.draft import Wishes, draft_for_data, draft_of_import
     from xtrain_dagster.init.saving import name_from, place_for, save
 
-    wishes = Wishes(model, method, asked, answered)
+    wishes = Wishes(model, method, asked, answered, split, hf_config)
     if bool(data) == bool(config) or (config and wishes != Wishes()):
         raise UsageError("Give DATA, or else --from CONFIG with no option but --name and --force.")
     path = place_for(name or name_from(str(data or config)), recipes_folder(), replace=force)
@@ -58,7 +60,8 @@ def init(
         from xtrain_dagster.resources.detection import best_device
 
         draft = draft_for_data(str(data), path, wishes, best_device(), Home.from_environment())
-    save(draft, path)
+    if copy := save(draft, path):
+        say(f"note: The gate has a new test. The one before it is now {copy.name}.")
     for notice in draft.notices:
         say(f"note: {notice}")
     if as_json:

@@ -85,14 +85,13 @@ def k8s(
 
 
 def _recipe_files(recipes: list[str] | None) -> "list[RecipeFile]":
-    from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
+    from xtrain_dagster.recipe.catalog import BrokenRecipe, require_unreserved
 
     files: dict[str, RecipeFile] = {}
     for file in open_catalog(recipes):
         if isinstance(file, BrokenRecipe):
             raise UsageError(file.error)
-        if file.name == ADHOC:
-            raise UsageError(f"{file.path}: the name {ADHOC} is reserved. Rename the file.")
+        require_unreserved(file.name, file.path)
         if (other := files.setdefault(file.name, file)).path != file.path:
             raise UsageError(
                 f"{other.path} and {file.path} would both be called {file.name}. Rename one."

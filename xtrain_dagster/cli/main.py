@@ -27,9 +27,11 @@ from xtrain_dagster.cli import (
     up,
     verify,
 )
-from xtrain_dagster.cli.output import report_error
+from xtrain_dagster.cli.output import print_failure, report_error
 from xtrain_dagster.errors import UsageError, XtrainError, as_expected, is_disk_full
 from xtrain_dagster.version import VERSION
+
+INTERRUPTED = 130
 
 app = typer.Typer(
     help="One YAML recipe in, a gated and quantized language model out.\n\n"
@@ -76,17 +78,21 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # A row may hold what the locale cannot print.
         sys.stdout.reconfigure(errors="backslashreplace")
+    as_json = "--json" in arguments
     try:
-        return app(arguments or ["--help"], prog_name="xtrain", standalone_mode=False) or 0
+        code: int = app(arguments or ["--help"], prog_name="xtrain", standalone_mode=False) or 0
     except XtrainError as error:
-        failure = error
+        return report_error(error, as_json=as_json)
     except typer.Abort:
-        return 130
+        code = INTERRUPTED
     except typer.TyperException as error:
-        failure = UsageError(f"{error.format_message()} See xtrain --help.")
+        return report_error(
+            UsageError(f"{error.format_message()} See xtrain --help."), as_json=as_json
+        )
     except Exception as error:
+        code = report_error(as_expected(error), as_json=as_json)
         if not is_disk_full(error):
             raise
-        failure = as_expected(error)
-    report_error(failure, as_json="--json" in arguments)
-    return failure.exit_code
+    if code == INTERRUPTED and as_json:
+        print_failure(code, "Interrupted.")
+    return code

@@ -47,7 +47,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
-def report_error(error: XtrainError, *, as_json: bool) -> None:
+def report_error(error: XtrainError, *, as_json: bool) -> int:
+    """Gives the exit code."""
     say(f"error: {error}")
     if as_json:
-        print_json({"ok": False, "exit_code": error.exit_code, "error": str(error), "stages": {}})
+        print_failure(error.exit_code, str(error))
+    return error.exit_code
+
+
+def print_failure(exit_code: int, message: str) -> None:
+    print_json({"ok": False, "exit_code": exit_code, "error": message, "stages": {}})

@@ -95,15 +95,10 @@ def sweep(
 
 
 def _search(path: Path | None, over: list[str], options: Mapping[str, object]) -> "Search":
-    from xtrain_dagster.encoding import decode
-    from xtrain_dagster.recipe.document import parse
+    from xtrain_dagster.recipe.load import read_document
     from xtrain_dagster.search.space import read_search
 
-    try:
-        fields = parse(decode(path.read_bytes()), str(path)).content if path else {}
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or "it is not text"
-        raise UsageError(f"--search: cannot read {path}: {cause}.") from None
+    fields = read_document(path, "search")[0].content if path else {}
     if not isinstance(fields, dict) or not isinstance(space := fields.get("space", {}), dict):
         raise UsageError(f"{path}: expected `space:`, with a `field: values` line for each field.")
     if not (space := space | dict(map(_dimension, over))):

@@ -11,6 +11,7 @@ from xtrain_dagster.errors import UsageError
 
 
 def up(
+    context: typer.Context,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The UI's port.")] = 3000,
     host: Host = "127.0.0.1",
     api: Annotated[bool, typer.Option("--api", help="Serve the job API too.")] = False,
@@ -31,13 +32,17 @@ def up(
     from xtrain_dagster.launching.ui import serve_ui
 
     if not api:
-        if assignments or api_port != options.PORT:
-            raise UsageError("--set and --api-port are for the job API. Add --api.")
+        for option in context.command.params:
+            source = context.get_parameter_source(option.name or "")
+            if option.name not in ("port", "host") and source and source.name == "COMMANDLINE":
+                raise UsageError(f"{option.opts[0]} is for the job API. Add --api.")
         serve_ui(Home.from_environment(), recipes_folder(), host, port, say)
         return
     from xtrain_dagster.api.server import serving
+    from xtrain_dagster.ports import require_free_port
 
     limits = max_body_mb, max_download_mb, max_queue
     settings = options.api_settings(allow_root, allow_host, assignments, *limits)
+    require_free_port(api_host, api_port, "--api-port")
     with serving(settings, api_host, api_port, say, dequeue=False) as check:
         serve_ui(settings.home, recipes_folder(), host, port, say, check)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
-from xtrain_dagster.data.columns import CONTEXT, PROMPT, REPLY
+from xtrain_dagster.data.columns import CONTEXT, MESSAGES, PROMPT, REPLY
 from xtrain_dagster.data.values import as_text, column_name
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.recipe.data import Column
@@ -21,7 +21,7 @@ OUTPUTS = {
     "sentiment", "solution", "summary", "tag", "target", "team", "topic", "translation",
 }  # fmt: skip
 DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].{0,24})?")
-LONGEST_NAME = 40
+LONGEST_NAME, MOST_NAME_WORDS = 40, 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Values:
     @property
     def is_document(self) -> bool:
         return column_name(self.name) == "text" and mean(map(len, self.texts)) >= 500
+
+    @property
+    def holds_turns(self) -> bool:
+        return column_name(self.name) in MESSAGES and self.texts[0].startswith("[{")
 
     @property
     def is_bookkeeping(self) -> bool:
@@ -69,7 +73,10 @@ def tabulate(records: Iterable[Mapping[Any, Any]]) -> list[Values]:
 
 def has_no_header(columns: list[Values]) -> bool:
     """Whether the names look like one more row: a sentence, or one of the column's own labels."""
-    return not any(each.is_named(INPUTS) for each in columns) and any(
+    names = [each for each in columns if len(each.name.split()) <= MOST_NAME_WORDS]
+    has_input = any(each.is_named(INPUTS) for each in names)
+    has_output = any(column_name(c.name) in OUTPUTS and c.name not in c.texts for c in names)
+    return not (has_input or has_output) and any(
         len(each.name) > LONGEST_NAME or each.name.endswith("?") or each.name in each.texts
         for each in columns
     )

@@ -46,6 +46,8 @@ class Wishes:
     method: str | None = None
     input: str | None = None
     output: str | None = None
+    split: str | None = None
+    hf_config: str | None = None
 
 
 def held_out_file(recipe: Path) -> Path:
@@ -56,7 +58,7 @@ def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: 
     kind = _kind_of(wishes.method) if wishes.method else None
     named = wishes.model and _as_seen_from(wishes.model, path.parent)
     model = named or model_for(device, wishes.method)
-    source = _source(data, path.parent)
+    source = _source(data, path.parent, wishes)
     found = survey(_reading(source, model, device, home), data, kind, _named(wishes, kind))
     if source["source"] == "local" and not is_url(data):
         source["path"] = _relative(Path(data), path.parent)
@@ -126,9 +128,12 @@ def _named(wishes: Wishes, kind: Kind | None) -> Columns:
     return {}
 
 
-def _source(data: str, folder: Path) -> dict[str, str]:
+def _source(data: str, folder: Path, wishes: Wishes) -> dict[str, str]:
+    part = {name: given for name in ("hf_config", "split") if (given := getattr(wishes, name))}
     if data.startswith(HUB) and not is_url(data) and data != HUB:
-        return {"source": "hf", "hf_id": data.removeprefix(HUB)}
+        return {"source": "hf", "hf_id": data.removeprefix(HUB), **part}
+    if part:
+        raise UsageError(f"--split and --hf-config are for a Hub data set, as in {HUB}OWNER/NAME.")
     if not is_url(data) and folder.is_relative_to(Path(data).expanduser().resolve()):
         raise UsageError(
             f"{data} holds the recipes folder, whose files would be read as data. Move the data "

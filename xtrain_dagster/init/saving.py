@@ -2,9 +2,11 @@
 
 import re
 from pathlib import Path
+from unicodedata import combining, normalize
 
 from xtrain_dagster.errors import UsageError, is_disk_full
 from xtrain_dagster.files import write_atomically
+from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.init.draft import HUB, Draft, held_out_file
 from xtrain_dagster.recipe.catalog import ADHOC, STUDIES, name_of, recipe_paths
 from xtrain_dagster.recipe.json_schema import SCHEMA_FILE, schema_text
@@ -15,8 +17,14 @@ SAY_NOTHING = {"", "config", "data", "dataset", "rows", "train", "training"}
 def name_from(source: str) -> str:
     """The file's stem or, if that is only `train` or the like, the name of its folder."""
     parts = Path(source.removeprefix(HUB)).expanduser().absolute().parts
-    stems = (re.sub(r"[^A-Za-z0-9_]+", "-", part.partition(".")[0]) for part in reversed(parts))
-    return next((s.strip("-") for s in stems if s.strip("-").lower() not in SAY_NOTHING), "model")
+    for stem in (part.partition(".")[0] for part in reversed(parts)):
+        unaccented = "".join(c for c in normalize("NFKD", stem) if not combining(c))
+        name = re.sub(r"[^A-Za-z0-9_]+", "-", unaccented).strip("-")
+        if not name and re.search(r"\w", stem):
+            raise UsageError(f"{stem}: a recipe's name takes Latin letters. Give one with --name.")
+        if name.lower() not in SAY_NOTHING:
+            return name
+    return "model"
 
 
 def place_for(name: str, folder: Path, *, replace: bool) -> Path:
@@ -33,11 +41,16 @@ def place_for(name: str, folder: Path, *, replace: bool) -> Path:
     return path
 
 
-def save(draft: Draft, path: Path) -> None:
+def save(draft: Draft, path: Path) -> Path | None:
+    """Gives the copy of a test that it replaced, since users add their own cases to it."""
+    test, copy = held_out_file(path), None
     try:
         write_atomically(path.with_name(SCHEMA_FILE), schema_text())
         if draft.test_set is not None:
-            write_atomically(held_out_file(path), draft.test_set)
+            if test.exists() and (earlier := test.read_bytes()) != draft.test_set.encode():
+                copy = test.with_suffix(f".{hash_file(test)[:8]}.jsonl")
+                write_atomically(copy, earlier)
+            write_atomically(test, draft.test_set)
         write_atomically(path, draft.recipe)  # Last, since `xtrain up` loads it at once.
     except OSError as error:
         if is_disk_full(error):
@@ -46,3 +59,4 @@ def save(draft: Draft, path: Path) -> None:
             f"Cannot write to {path.parent}: {error.strerror}. Set XTRAIN_RECIPES to a folder "
             "that you can write."
         ) from None
+    return copy

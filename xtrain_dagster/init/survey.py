@@ -41,7 +41,8 @@ def survey(launch: Launch, place: str, kind: Kind | None, columns: Columns) -> S
             kind = fitting[0]
         elif kind in ("preference", "feedback"):
             raise UsageError(f"{place} is not {kind} data, which has {USUAL_COLUMNS[kind]}.")
-        else:
+        # Conversations that do not parse are faulty ones, and must not pass for prose.
+        elif not any(each.holds_turns for each in _table(sample)):
             if has_no_header(table := _table(sample)):
                 sample = sampled("conversation", ("0",))
                 table = _table(sample)
@@ -60,7 +61,10 @@ def survey(launch: Launch, place: str, kind: Kind | None, columns: Columns) -> S
         )
     rows = [load_row(each.id, each.row) for _, each in parsed if each.id and each.row]
     total = round(sample.total * len(rows) / len(sample.records))
-    return Survey(kind, columns, rows, total, sample.notices)
+    notices = sample.notices
+    if columns and any(turn["role"] == "system" for row in rows for turn in row.messages):
+        notices += ("A column named system gives the system prompt. Rename it if it is none.",)
+    return Survey(kind, columns, rows, total, notices)
 
 
 def _parse(sample: Sample, kind: Kind, columns: Columns) -> list[tuple[str, Parsed]]:

@@ -1,6 +1,5 @@
 """The `quantized_weights` and `merged_weights` stages. A recipe runs exactly one of them."""
 
-
 from pydantic import JsonValue
 
 from xtrain_dagster.errors import UsageError

@@ -62,6 +62,11 @@ def name_of(path: Path) -> str:
     )
 
 
+def require_unreserved(name: str, path: Path) -> None:
+    if name in (ADHOC, STUDIES):
+        raise UsageError(f"{path}: the name {name} is reserved. Rename the file.")
+
+
 def _by_name(folder: Path) -> dict[str, list[Path]]:
     named = defaultdict(list)
     for path in recipe_paths(folder):
@@ -70,8 +75,7 @@ def _by_name(folder: Path) -> dict[str, list[Path]]:
 
 
 def _only(name: str, paths: list[Path], as_typed: Path | None = None) -> Path:
-    if name in (ADHOC, STUDIES):
-        raise UsageError(f"{paths[0]}: the name {name} is reserved. Rename the file.")
+    require_unreserved(name, paths[0])
     if len(paths) > 1:
         files = " and ".join(str(path) for path in paths)
         raise UsageError(f"{files} would both be called {name}. Rename one.")

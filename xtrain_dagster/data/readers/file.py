@@ -87,11 +87,14 @@ def _file_type(head: bytes, name: str, hints: Hints) -> str:
         raise BadFileError("a Git LFS pointer, not the data. Run: git lfs pull")
     if head.startswith(b"\xd0\xcf\x11\xe0"):
         raise BadFileError("an old or encrypted Excel file. Save it as .xlsx or CSV.")
-    if (suffix := type_suffix(name)) in READERS:
+    if (suffix := type_suffix(name)) in READERS and suffix != ".txt":
         return suffix
     text = head.decode(detect(head), "replace").lstrip()
+    first, wanted = text.partition("\n")[0], {*KNOWN, *map(column_name, hints.columns)}
+    if suffix == ".txt":  # Excel gives this suffix to a table with tabs.
+        names = set(map(column_name, first.replace('"', "").split("\t")))
+        return ".tsv" if len(names & wanted) > 1 else ".txt"
     if text.startswith(("{", "[")):
         return ".json"
-    first = text.partition("\n")[0].translate(str.maketrans(";\t|", ",,,", '"'))
-    names = set(map(column_name, first.split(",")))
-    return ".csv" if names & {*KNOWN, *map(column_name, hints.columns)} else ".txt"
+    names = set(map(column_name, first.translate(str.maketrans(";\t|", ",,,", '"')).split(",")))
+    return ".csv" if names & wanted else ".txt"

@@ -24,6 +24,7 @@ Cells = tuple[int, Sequence[Any]]
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 30
+SENTENCE_WORDS = 5
 SAMPLE_CHARACTERS = 1 << 16
 MAX_SHARED_STRINGS = 512 << 20
 
@@ -123,7 +124,19 @@ def _find_header(rows: Sequence[Cells], hints: Hints) -> tuple[int, int]:
     usual = Counter(count for count in filled if count).most_common(1)
     scores = [(k, n >= usual[0][0] if usual else False) for k, n in zip(known, filled, strict=True)]
     best = max(range(len(rows)), key=scores.__getitem__, default=0)
+    first = next((at for at, (_, is_full) in enumerate(scores) if is_full), best)
+    if first < best and known[best] == 1 and _is_one_more_row(rows, best, wanted):
+        return first, known[first]
     return best, max(known, default=0)
+
+
+def _is_one_more_row(rows: Sequence[Cells], index: int, wanted: frozenset[str]) -> bool:
+    """Whether its one known name is only a label, as `question` is in a column of categories."""
+    cells = rows[index][1]
+    at = next(at for at, cell in enumerate(cells) if column_name(cell) in wanted)
+    column = [other[at] for _, other in rows if len(other) > at and other != cells]
+    is_label = cells[at] in column or len(set(column)) <= len(column) / 2
+    return is_label or any(len(cell.split()) >= SENTENCE_WORDS for cell in cells)
 
 
 def _under_header(rows: Iterator[Cells], hints: Hints) -> Records:

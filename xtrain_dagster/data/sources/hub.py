@@ -90,7 +90,7 @@ def records(item: Item, spec: Source, hints: Hints, store: Store) -> Records:
         failure = StageError if isinstance(root, ConnectionError | TimeoutError) else UsageError
         raise failure(
             f"Cannot read the split {spec.split} of {spec.hf_id}: {cause}\n"
-            "Check data.hf_config and data.split."
+            "Check data.hf_config and data.split (for xtrain init, --hf-config and --split)."
         ) from None
 
 
