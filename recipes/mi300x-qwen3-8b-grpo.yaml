@@ -19,7 +19,7 @@ autotune:
 train:
   backend: trl_local
   method:
-    kind: grpo # replies are sampled by vLLM, where it is installed
+    kind: grpo # replies are sampled by vLLM, if xtrain's environment has it
     adapter: {r: 32, alpha: 32}
     num_generations: 8
     max_completion_tokens: 512

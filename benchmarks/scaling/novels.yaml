@@ -1,4 +1,4 @@
-# Four IsoFLOP curves, sized for one CPU core and 5.5 MB of English. docs/scaling.md has the result.
+# Four IsoFLOP curves, sized for one CPU core and 5.5 MB of English. See docs/benchmarks.md.
 data: data/text
 device: cpu
 budget_seconds: 1800
