@@ -11,6 +11,7 @@ import pytest
 from tests.product import STAGES, XTRAIN, built, gated_recipe, run_here, xtrain, xtrain_json
 from tests.waiting import has_ended, wait_for
 from xtrain_dagster.cli.main import main
+from xtrain_dagster.cli.summary import print_summary
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.home import Home
 from xtrain_dagster.launching.instance import open_instance
@@ -116,3 +117,10 @@ def test_a_stopped_run_leaves_no_worker_and_does_not_stay_started(released, numb
     assert built(run_here("tiny")) == []
     with open_instance(Home.from_environment()) as instance:
         assert all(each.is_finished for each in instance.get_runs())
+
+
+def test_the_summary_says_that_a_loss_which_fell_is_better(bench, capsys):
+    outcome = run_here(bench.recipe({"data.eval_split": 0.2}))
+    loss = outcome.stages["eval_report"].metrics["tasks"]["validation_loss"]
+    print_summary(outcome)
+    assert f"{100 * (1 - loss['score'] / loss['baseline']):.2f}% better" in capsys.readouterr().out

@@ -9,6 +9,15 @@ from xtrain_dagster.launching.outcome import Outcome, StageOutcome
 Metrics = dict[str, Any]
 
 
+def _change(scores: Metrics) -> str:
+    """A loss that falls is a gain, which a sign alone would not say."""
+    if (delta := scores["delta"]) is None:
+        return "none"
+    if scores["unit"] == "points":
+        return f"{delta:+.2f}"
+    return f"{abs(delta):.2f}% {'worse' if delta < 0 else 'better'}"
+
+
 def _shards(metrics: Metrics) -> str:
     dropped = [f"{n:,} {why.replace('_', ' ')}" for why, n in metrics["dropped"].items() if n]
     kept = f"{metrics['rows_kept']:,} of {metrics['rows_read']:,} rows kept"
@@ -70,14 +79,14 @@ def _print_scores(stages: dict[str, StageOutcome]) -> None:
     def tasks_of(name: str) -> Any:
         return stages[name].metrics.get("tasks", {}) if name in stages else {}
 
-    def number(value: float | None, sign: str = "") -> str:
-        return "none" if value is None else f"{value:{sign}.2f}"
+    def number(value: float | None) -> str:
+        return "none" if value is None else f"{value:.2f}"
 
     tasks, quantized = tasks_of("eval_report"), tasks_of("quantized_weights")
     if not tasks:
         return
     rows = [
-        [task, number(scores["baseline"]), number(scores["score"]), number(scores["delta"], "+")]
+        [task, number(scores["baseline"]), number(scores["score"]), _change(scores)]
         + ([number(quantized.get(task, {}).get("score"))] if quantized else [])
         for task, scores in tasks.items()
     ]
