@@ -4,6 +4,8 @@ from tests.product import GATED, TEST, built, gated_recipe, run_here
 from tests.tiny import build_model, write_jsonl
 from xtrain_dagster.evaluate.probes import PROBES, Probes
 from xtrain_dagster.evaluate.scores import SCORES, ModelScores
+from xtrain_dagster.home import Home
+from xtrain_dagster.upkeep.last_used import last_entry
 
 BRIEF = GATED | {"train.schedule.epochs": 1}
 
@@ -69,6 +71,8 @@ def test_the_live_release_is_scored_with_the_variables_that_it_is_served_with(re
     lines = scored(released, changed, to="eval_report")
     assert any("checkpoint" in line for line in lines)
     assert not any("release 1" in line for line in lines), "its own gate has those scores"
+    report = last_entry(Home.from_environment(), "tiny", "eval_report")
+    assert report.manifest.ingredients.pinned["the live release"][1] == {}
 
 
 def test_the_items_can_be_listed_again(released):

@@ -161,6 +161,11 @@ def test_a_row_with_a_word_that_names_columns_is_still_a_row(capsys, header, fir
     assert ([*recipe.data.columns.values()], printed["rows"]) == (columns, 201)
 
 
+def test_a_title_with_a_comma_is_no_header(capsys):
+    printed, recipe = init(capsys, table(["ticket", "answer"], above="Tickets, March\r\n"))
+    assert (recipe.data.columns, printed["rows"]) == ({"input": "ticket", "output": "answer"}, 200)
+
+
 def test_excels_unicode_text_is_a_table(capsys):
     file = table(["question", "answer"], name="tickets.txt", delimiter="\t", encoding="utf-16")
     printed, _ = init(capsys, file)

@@ -14,7 +14,7 @@ from xtrain_dagster.files import write_atomically
 from xtrain_dagster.home import Home, recipes_folder
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.launching.outcome import Outcome, Recorder
-from xtrain_dagster.pipeline.graph import asset_stages, check_stage_names, lineage
+from xtrain_dagster.pipeline.graph import asset_stages, check_stage_names, lineage, stage_named
 from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.recipe.catalog import ADHOC, find_recipe, is_listed, name_of, recipe_paths
 from xtrain_dagster.recipe.load import load_recipe
@@ -141,7 +141,8 @@ def select_stages(to: str | None, only: Sequence[str], force: Sequence[str]) -> 
         raise UsageError("Give --to or --only, not both.")
     wanted = only or [stage.name for stage in lineage([to or "published_listing"])]
     selected = [stage.name for stage in asset_stages() if stage.name in wanted]
-    on_the_way = [stage.name for stage in lineage(selected) if stage.internal]
+    inputs = [stage_named(each) for name in selected for each in stage_named(name).inputs]
+    on_the_way = [stage.name for stage in inputs if stage.internal]
     if unselected := [name for name in force if name not in (*selected, *on_the_way)]:
         raise UsageError(f"--force {unselected[0]}: this run does not include that stage.")
     return selected

@@ -7,6 +7,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Literal
 
+from pydantic import JsonValue
+
 from xtrain_dagster.data.sources.pinned import SourcePins
 from xtrain_dagster.errors import GateRefusedError, UsageError
 from xtrain_dagster.evaluate.verdict import Verdict, read_verdict
@@ -20,8 +22,9 @@ from xtrain_dagster.pipeline.warm_start import Question, Start, choose_start, no
 from xtrain_dagster.publish.courier import Courier
 from xtrain_dagster.publish.references import Packaging, already_judged, references_for
 from xtrain_dagster.publish.registry import Registry
-from xtrain_dagster.publish.release import Judgement, Parent
+from xtrain_dagster.publish.release import Judgement, Parent, Release
 from xtrain_dagster.receipt.replay import Replay
+from xtrain_dagster.serve.released import read_bundle
 from xtrain_dagster.store.entry import Entry, Ingredients, Output
 
 Execute = Callable[[Stage[Pins], Job[Pins]], Output]
@@ -141,7 +144,7 @@ class Run:
         compared = references_for(self.releases, stage.name, ingredients.key, self.packaging)
         numbers = {role: release.number for role, release in compared.items()}
         self.judgements[stage.name] = Judgement(question=ingredients.key, references=numbers)
-        pinned = {f"the {role} release": release.weights for role, release in compared.items()}
+        pinned = {f"the {role} release": self._as_scored(each) for role, each in compared.items()}
         return ingredients.also_pinning(pinned)
 
     def verdict(self, gate: Stage[Pins]) -> Verdict:
@@ -174,6 +177,12 @@ class Run:
 
     def last_key_file(self, stage: Stage[Pins]) -> Path:
         return self.launch.home.last_key(self.launch.file.name, stage.name)
+
+    def _as_scored(self, release: Release) -> JsonValue:
+        """The recipe's own template variables are in a gate's key already."""
+        variables = read_bundle(self.registry.folder(release.number)).chat_template_kwargs
+        is_usual = variables == self.launch.recipe.model.chat_template_kwargs
+        return release.weights if is_usual else [release.weights, variables]
 
     def _choose_start(self, full: Ingredients) -> Start:
         sources, data = self.pins["source_rows"], {name: self.entries[name] for name in DATA}

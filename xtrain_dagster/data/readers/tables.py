@@ -24,7 +24,7 @@ Cells = tuple[int, Sequence[Any]]
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 30
-SENTENCE_WORDS = 5
+SENTENCE_WORDS = 4
 SAMPLE_CHARACTERS = 1 << 16
 MAX_SHARED_STRINGS = 512 << 20
 
@@ -135,8 +135,8 @@ def _is_one_more_row(rows: Sequence[Cells], index: int, wanted: frozenset[str]) 
     cells = rows[index][1]
     at = next(at for at, cell in enumerate(cells) if column_name(cell) in wanted)
     column = [other[at] for _, other in rows if len(other) > at and other != cells]
-    is_label = cells[at] in column or len(set(column)) <= len(column) / 2
-    return is_label or any(len(cell.split()) >= SENTENCE_WORDS for cell in cells)
+    beside_a_sentence = any(len(cell.split()) >= SENTENCE_WORDS for cell in cells)
+    return cells[at] in column or (beside_a_sentence and len(set(column)) <= len(column) / 2)
 
 
 def _under_header(rows: Iterator[Cells], hints: Hints) -> Records:
