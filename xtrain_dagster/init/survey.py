@@ -1,5 +1,6 @@
 """What kind of data a source holds, and under which columns."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -41,12 +42,8 @@ def survey(launch: Launch, place: str, kind: Kind | None, columns: Columns) -> S
             kind = fitting[0]
         elif kind in ("preference", "feedback"):
             raise UsageError(f"{place} is not {kind} data, which has {USUAL_COLUMNS[kind]}.")
-        # Conversations that do not parse are faulty ones, and must not pass for prose.
-        elif not any(each.holds_turns for each in _table(sample)):
-            if has_no_header(table := _table(sample)):
-                sample = sampled("conversation", ("0",))
-                table = _table(sample)
-            columns = guess_columns(table, place)
+        else:
+            columns = _guess(_table(sample), partial(sampled, "conversation", ("0",)), place)
     kind = kind or ("text" if "text" in columns else "conversation")
     columns = {} if columns == {"text": "text"} else columns
     # Once more, because the kind decides which files are read, and the columns find the header.
@@ -65,6 +62,12 @@ def survey(launch: Launch, place: str, kind: Kind | None, columns: Columns) -> S
     if columns and any(turn["role"] == "system" for row in rows for turn in row.messages):
         notices += ("A column named system gives the system prompt. Rename it if it is none.",)
     return Survey(kind, columns, rows, total, notices)
+
+
+def _guess(table: list[Values], by_position: Callable[[], Sample], place: str) -> Columns:
+    if any(each.holds_turns for each in table):
+        return {}  # Conversations that do not parse are faulty ones, and must not pass for prose.
+    return guess_columns(_table(by_position()) if has_no_header(table) else table, place)
 
 
 def _parse(sample: Sample, kind: Kind, columns: Columns) -> list[tuple[str, Parsed]]:

@@ -51,7 +51,7 @@ class Plan(Stored):
         probes = [each for each in self.probe_timings if self.dtype in each.label]
         full = min(probes, key=lambda each: abs(each.rate - self.tokens_per_second))
         small = min(probes, key=lambda each: each.tokens)
-        if not small.tokens < full.tokens > tokens:
+        if tokens >= full.tokens or small.tokens == full.tokens:
             return tokens / self.tokens_per_second
         slope = (full.median_ms - small.median_ms) / 1000 / (full.tokens - small.tokens)
         slope = min(max(0, slope), 1 / full.rate)
