@@ -12,7 +12,7 @@ from tests.waiting import has_ended, wait_for
 from xtrain_dagster.home import Home
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.ports import free_port
-from xtrain_dagster.publish.registry import Registry
+from xtrain_dagster.releases.registry import Registry
 
 
 class Up:

@@ -9,8 +9,8 @@ import dagster as dg
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.home import Home, recipes_folder
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.recipe.catalog import name_of, read_catalog
+from xtrain_dagster.releases.registry import Registry
 
 Key = dg.AssetKey | str
 

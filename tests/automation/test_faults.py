@@ -19,9 +19,9 @@ from tests.waiting import has_ended, wait_for
 from xtrain_dagster.automation.attempt import Attempts
 from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.home import Home
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.receipt.keys import trusted_keys
 from xtrain_dagster.receipt.verify import verify_folder
+from xtrain_dagster.releases.registry import Registry
 
 CHANGES = {
     "autotune": {"budget_seconds": 10},

@@ -12,7 +12,7 @@ from tests.upkeep.test_sweep import disk_use
 from tests.waiting import wait_for
 from xtrain_dagster.automation.attempt import Attempts
 from xtrain_dagster.home import Home
-from xtrain_dagster.publish.registry import Registry
+from xtrain_dagster.releases.registry import Registry
 
 pytestmark = pytest.mark.soak
 NIGHTS = (  # noqa: SIM905

@@ -12,8 +12,8 @@ from tests.tiny import write_jsonl
 from xtrain_dagster.evaluate import opening
 from xtrain_dagster.evaluate.report import Report
 from xtrain_dagster.evaluate.scorer import Scorer
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.quantize import quantized
+from xtrain_dagster.releases.registry import Registry
 
 
 def refusal(bench, changes=None):

@@ -22,7 +22,7 @@ from tests.k8s.kubelet import NAME, Kubelet
 from tests.k8s.postgres import postgres
 from tests.product import gated_recipe
 from tests.waiting import wait_for
-from xtrain_dagster.publish.registry import Registry
+from xtrain_dagster.releases.registry import Registry
 
 pytestmark = pytest.mark.k8s
 SPACE = "training"

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from xtrain_dagster.automation.attempt import Attempt
 from xtrain_dagster.automation.stamp import Watched, settings_stamp, watched
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.recipe.automation import Automation
+from xtrain_dagster.releases.registry import Registry
 
 
 def schedule_skip(launch: Launch, last: Attempt | None) -> str | None:

@@ -11,7 +11,7 @@ from xtrain_dagster.automation.stamp import settings_stamp, watched
 from xtrain_dagster.errors import GateRefusedError, XtrainError
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.run import Result, Run
-from xtrain_dagster.publish.registry import Registry
+from xtrain_dagster.releases.registry import Registry
 
 
 class Journal:

@@ -8,10 +8,10 @@ from xtrain_dagster.automation.due import follow_up_at, wants_full_retrain
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.home import Home
-from xtrain_dagster.publish.registry import Registry
-from xtrain_dagster.publish.release import Release
 from xtrain_dagster.recipe.automation import Automation
 from xtrain_dagster.recipe.catalog import BrokenRecipe
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import Release
 
 
 def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:

@@ -9,7 +9,7 @@ from xtrain_dagster.cli.options import Json, RecipeArgument
 from xtrain_dagster.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
-    from xtrain_dagster.publish.registry import Registry
+    from xtrain_dagster.releases.registry import Registry
 
 ReleaseNumber = Annotated[
     int | None, typer.Option("--release", help="Its number. The default is the live release.")
@@ -19,8 +19,8 @@ ReleaseNumber = Annotated[
 def registry_of(recipe: str) -> "Registry":
     """Found by name alone, so that a rollback works when the recipe is broken or gone."""
     from xtrain_dagster.home import Home, recipes_folder
-    from xtrain_dagster.publish.registry import Registry
     from xtrain_dagster.recipe.catalog import find_recipe, name_of
+    from xtrain_dagster.releases.registry import Registry
 
     root = Home.from_environment().releases / name_of(Path(recipe))
     if not root.is_dir():

@@ -13,10 +13,10 @@ from xtrain_dagster.data.search import ID_PREFIX, named_rows, rows_saying
 from xtrain_dagster.data.shards import DROPPED_FILE, shard_files
 from xtrain_dagster.data.wording import said
 from xtrain_dagster.home import Home
-from xtrain_dagster.publish.registry import Registry
-from xtrain_dagster.publish.release import TRAINED_ROWS
 from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.record import Record
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.upkeep.last_used import last_entry

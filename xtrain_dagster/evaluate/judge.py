@@ -15,7 +15,7 @@ from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.models.weights import Weights, entry_weights
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Job, Reporter
-from xtrain_dagster.publish.registry import Registry
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.store.entry import Output
 
 RELEASES_SHOWN = 60

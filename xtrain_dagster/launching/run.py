@@ -15,10 +15,10 @@ from xtrain_dagster.home import Home, recipes_folder
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.launching.outcome import Outcome, Recorder
 from xtrain_dagster.pipeline.graph import asset_stages, check_stage_names, lineage, stage_named
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.recipe.catalog import ADHOC, find_recipe, is_listed, name_of, recipe_paths
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.overrides import refuse_secrets
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.resources.history import job_name, reap_killed_runs
 from xtrain_dagster.resources.launchpad import COMMAND_TAG
 

@@ -9,8 +9,8 @@ from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.home import Home
 from xtrain_dagster.models.hub import resolve_commit
 from xtrain_dagster.models.weights import Weights, weights_in
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.recipe.load import RecipeFile, recipe_name
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.store.store import Store
 
 RELEASE_PREFIX = "release:"

@@ -9,9 +9,9 @@ from xtrain_dagster.pipeline.graph import lineage
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.pipeline.stage import Pins, Stage
 from xtrain_dagster.publish.ledger import Ledger
-from xtrain_dagster.publish.release import Release
 from xtrain_dagster.publish.survey import Standing, hindrance_to, survey
 from xtrain_dagster.record import Record
+from xtrain_dagster.releases.release import Release
 from xtrain_dagster.store.entry import Ingredients
 
 Action = Literal["build", "reuse", "skip", "blocked", "depends"]

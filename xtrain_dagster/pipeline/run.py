@@ -21,9 +21,9 @@ from xtrain_dagster.pipeline.stage import Job, Pins, Silence, Stage
 from xtrain_dagster.pipeline.warm_start import Question, Start, choose_start, note_refusal
 from xtrain_dagster.publish.courier import Courier
 from xtrain_dagster.publish.references import Packaging, already_judged, references_for
-from xtrain_dagster.publish.registry import Registry
-from xtrain_dagster.publish.release import Judgement, Parent, Release
 from xtrain_dagster.receipt.replay import Replay
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import Judgement, Parent, Release
 from xtrain_dagster.serve.released import read_bundle
 from xtrain_dagster.store.entry import Entry, Ingredients, Output
 

@@ -9,11 +9,11 @@ from typing import Generic, Literal, Protocol, TypeVar
 from pydantic import JsonValue
 
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.publish.release import Parent, Reference
 from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.record import Record
 from xtrain_dagster.redaction import without_secrets
+from xtrain_dagster.releases.release import Parent, Reference
 from xtrain_dagster.store.entry import Entry, Output
 
 Placement = Literal["inline", "worker", "device"]

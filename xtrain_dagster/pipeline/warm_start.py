@@ -12,10 +12,10 @@ from xtrain_dagster.data.watch import aged_out_files
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.publish.registry import Registry, Snapshot
-from xtrain_dagster.publish.release import Release, Training
 from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.train import WarmStart
+from xtrain_dagster.releases.registry import Registry, Snapshot
+from xtrain_dagster.releases.release import Release, Training
 from xtrain_dagster.store.entry import Entry, Ingredients
 
 REFUSED = "the gate refused the warm start"

@@ -8,12 +8,12 @@ from xtrain_dagster.files import link_file
 from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.pipeline.stage import Silence, run_build
-from xtrain_dagster.publish.release import Release
 from xtrain_dagster.publish.stages import PUBLISHED_LISTING
 from xtrain_dagster.receipt.contents import release_files
 from xtrain_dagster.receipt.keys import SigningKey, signing_key
 from xtrain_dagster.receipt.record import RECEIPT, read_receipt
 from xtrain_dagster.receipt.seal import sealed
+from xtrain_dagster.releases.release import Release
 from xtrain_dagster.store.entry import Entry
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.publish.delivery import Delivery
 from xtrain_dagster.publish.ledger import CONFIRMABLE, Ledger
 from xtrain_dagster.publish.publisher import Absent, Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError
 from xtrain_dagster.redaction import text_without_secrets
+from xtrain_dagster.releases.delivery import Delivery
 
 LONGEST_WAIT_SECONDS = 300
 """A run holds its recipe's lock, so it leaves a longer `Retry-After` to a later run."""

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 from xtrain_dagster.errors import StageError, UsageError
 from xtrain_dagster.home import Home
-from xtrain_dagster.publish.delivery import Delivery
 from xtrain_dagster.publish.publisher import Parcel
-from xtrain_dagster.publish.registry import Registry
-from xtrain_dagster.publish.release import LISTING, Release
+from xtrain_dagster.releases.delivery import Delivery
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import LISTING, Release
 
 CONFIRMABLE = ("mindx", "agenticplace")
 """The others can be asked, or sent to again without harm."""

@@ -9,11 +9,11 @@ from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.pipeline.run import Result, Run
 from xtrain_dagster.publish.courier import Courier, Round
 from xtrain_dagster.publish.ledger import Ledger
-from xtrain_dagster.publish.release import Release
 from xtrain_dagster.publish.repair import repair_files
 from xtrain_dagster.publish.stages import PUBLISHED_LISTING
 from xtrain_dagster.publish.survey import UNGATED, hindrance_to, survey
 from xtrain_dagster.recipe.release import Publish
+from xtrain_dagster.releases.release import Release
 from xtrain_dagster.store.entry import Entry, Output
 
 

@@ -12,11 +12,11 @@ from pydantic import JsonValue
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.publish.delivery import Delivery
-from xtrain_dagster.publish.release import Release
 from xtrain_dagster.receipt.contents import published_names
 from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.releases.delivery import Delivery
+from xtrain_dagster.releases.release import Release
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from xtrain_dagster.publish.registry import Snapshot
-from xtrain_dagster.publish.release import Release, Role
+from xtrain_dagster.releases.registry import Snapshot
+from xtrain_dagster.releases.release import Release, Role
 
 
 class Packaging(NamedTuple):

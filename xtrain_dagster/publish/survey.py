@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Literal
 
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.publish.destinations.table import publishers_of
-from xtrain_dagster.publish.release import Release
 from xtrain_dagster.record import Record
 from xtrain_dagster.redaction import text_without_secrets
+from xtrain_dagster.releases.release import Release
 
 if TYPE_CHECKING:
     from xtrain_dagster.publish.publisher import Parcel, Publisher

@@ -11,7 +11,7 @@ from xtrain_dagster.data.arrow_files import map_table
 from xtrain_dagster.data.parts import INDEX, Parts
 from xtrain_dagster.data.shards import DROPPED_FILE, FORMAT, write_parquet
 from xtrain_dagster.data.split import SURPLUS
-from xtrain_dagster.publish.release import TRAINED_ROWS
+from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.store.entry import Entry
 
 SCHEMA = pa.schema({"id": pa.string(), "file": pa.string()}, FORMAT)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xtrain_dagster.models.weights import served_entry
-from xtrain_dagster.publish.release import TRAINED_ROWS
 from xtrain_dagster.receipt.key_files import PUBLIC_KEY
 from xtrain_dagster.receipt.record import RECEIPT
+from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.store.entry import Entry
 
 CARD = "README.md"

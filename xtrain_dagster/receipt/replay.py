@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xtrain_dagster.data.sources.pinned import SourcePins
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.publish.release import Parent
+from xtrain_dagster.releases.release import Parent
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.train.plan import Tuning
 from xtrain_dagster.train.precision import Dtype

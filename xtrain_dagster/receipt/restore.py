@@ -13,13 +13,13 @@ from xtrain_dagster.home import Home
 from xtrain_dagster.models.pin import RELEASE_PREFIX, parent_recipe
 from xtrain_dagster.models.weights import Weights, weights_in
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.publish.registry import Registry
-from xtrain_dagster.publish.release import Parent, Release
 from xtrain_dagster.receipt.lineage import data_origins
 from xtrain_dagster.receipt.record import Receipt
 from xtrain_dagster.receipt.replay import Replay
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.redaction import HIDDEN
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import Parent, Release
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.train.plan import Tuning

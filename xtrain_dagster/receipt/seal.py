@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from xtrain_dagster.publish.release import Release
 from xtrain_dagster.receipt.envelope import Signature, to_be_signed
 from xtrain_dagster.receipt.keys import SigningKey
+from xtrain_dagster.releases.release import Release
 
 PAYLOAD_TYPE = "application/vnd.xtrain.listing+json"
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from xtrain_dagster.hashing import hash_file
-from xtrain_dagster.publish.release import LISTING
 from xtrain_dagster.receipt.contents import DOWNLOAD_LITTER, published_names
 from xtrain_dagster.receipt.envelope import PAYLOAD_TYPE, Envelope, Signature, to_be_signed
 from xtrain_dagster.receipt.keys import PublicKey
 from xtrain_dagster.receipt.record import RECEIPT, Receipt, receipt_in
 from xtrain_dagster.receipt.seal import open_seal
 from xtrain_dagster.record import Record
+from xtrain_dagster.releases.release import LISTING
 
 ALTERED = "changed after it was signed"
 

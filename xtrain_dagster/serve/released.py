@@ -8,7 +8,7 @@ from pathlib import Path
 from xtrain_dagster.errors import StageError, cause_of
 from xtrain_dagster.evaluate.probes import Probes
 from xtrain_dagster.models.weights import Weights, weights_in
-from xtrain_dagster.publish.release import LISTING, Release
+from xtrain_dagster.releases.release import LISTING, Release
 from xtrain_dagster.serve.command import BUNDLE, Bundle
 
 

@@ -15,7 +15,7 @@ from xtrain_dagster.billing.terms import Terms
 from xtrain_dagster.device import Device
 from xtrain_dagster.errors import XtrainError
 from xtrain_dagster.ports import require_free_port
-from xtrain_dagster.publish.registry import Registry
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.serve.engine import Engine, start_engine, why_not_own_server
 from xtrain_dagster.serve.front import Front
 from xtrain_dagster.serve.process import open_client

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from xtrain_dagster.errors import StageError
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.publish.release import Parent
+from xtrain_dagster.releases.release import Parent
 
 
 def at_lower_rate(launch: Launch, parent: Parent) -> Launch:

@@ -12,8 +12,8 @@ from xtrain_dagster.errors import as_expected
 from xtrain_dagster.home import Home
 from xtrain_dagster.pipeline.graph import PACKAGES, stage_named
 from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.record import Record
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.upkeep.room import free_bytes, nearest_existing, require_room
 
 EXTRAS = {

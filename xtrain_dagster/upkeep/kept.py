@@ -5,8 +5,8 @@ from pathlib import Path
 
 from xtrain_dagster.home import Home
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.publish.registry import Snapshot
-from xtrain_dagster.publish.release import Release
+from xtrain_dagster.releases.registry import Snapshot
+from xtrain_dagster.releases.release import Release
 from xtrain_dagster.scaling.ledger import study_entries
 from xtrain_dagster.upkeep.last_used import in_use
 

@@ -10,10 +10,10 @@ from xtrain_dagster.automation.due import follow_up_at
 from xtrain_dagster.automation.waiting import rows_waiting
 from xtrain_dagster.errors import XtrainError
 from xtrain_dagster.home import Home
-from xtrain_dagster.publish.registry import Registry
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.record import Record
+from xtrain_dagster.releases.registry import Registry
 
 
 class LastRun(Record):

@@ -38,7 +38,7 @@ from xtrain_dagster.files import files_under
 from xtrain_dagster.hashing import hash_file, hash_value
 from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.pipeline.stage import Job, Reporter
-from xtrain_dagster.publish.release import TRAINED_ROWS
+from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.store.entry import PAGE, Output
 
 CACHE_FORMAT = 1

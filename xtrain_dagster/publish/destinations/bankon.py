@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 from pydantic import JsonValue
 
 from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.publish.delivery import Delivery
 from xtrain_dagster.publish.ens import normalised, normalised_label, owner_of
 from xtrain_dagster.publish.publisher import Absent, Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError, call, json_object, require_url, route_of
+from xtrain_dagster.releases.delivery import Delivery
 
 
 class Subname(Publisher):

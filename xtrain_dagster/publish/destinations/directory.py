@@ -6,9 +6,9 @@ from typing import Any
 import httpx2
 
 from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.publish.delivery import Delivery
 from xtrain_dagster.publish.publisher import Absent, Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError, call, json_object
+from xtrain_dagster.releases.delivery import Delivery
 
 
 class Directory(Publisher):

@@ -11,9 +11,9 @@ from pydantic import JsonValue
 
 from xtrain_dagster.cid import Cid, folder_cid
 from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.publish.delivery import Delivery
 from xtrain_dagster.publish.publisher import Absent, Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError, call, json_object, require_url, route_of
+from xtrain_dagster.releases.delivery import Delivery
 
 MAX_BYTES = 24 * 10**9
 PIECE_BYTES = 1 << 20

@@ -6,10 +6,10 @@ from pydantic import JsonValue
 
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.publish.delivery import Delivery
 from xtrain_dagster.publish.destinations.directory import Directory
 from xtrain_dagster.publish.publisher import Absent, Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError, call, json_object, require_url, route_of
+from xtrain_dagster.releases.delivery import Delivery
 
 BASE_VARIABLE = "MINDXTRAIN_API_BASE_URL"
 KEY_VARIABLE = "MINDXTRAIN_API_KEY"

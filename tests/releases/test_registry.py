@@ -5,8 +5,8 @@ import pytest
 from xtrain_dagster.errors import StageError, UsageError
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.publish.references import Packaging, references_for
-from xtrain_dagster.publish.registry import Registry
-from xtrain_dagster.publish.release import Judgement, Release, Training
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import Judgement, Release, Training
 
 
 @pytest.fixture

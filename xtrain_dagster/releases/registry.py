@@ -9,9 +9,9 @@ from filelock import FileLock
 
 from xtrain_dagster.errors import PassingError, StageError, UsageError, cause_of
 from xtrain_dagster.models.weights import weights_in
-from xtrain_dagster.publish.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.record import Record, Stored
+from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
 
 
 class State(Stored):

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Literal
 
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.publish.delivery import Delivery
 from xtrain_dagster.receipt.envelope import Signature
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.record import Record, Stored
+from xtrain_dagster.releases.delivery import Delivery
 
 LISTING = "listing.json"
 TRAINED_ROWS = "trained_rows.parquet"

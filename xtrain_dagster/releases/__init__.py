@@ -1,0 +1,1 @@
+"""A recipe's releases, and the one decision on what may go live."""
