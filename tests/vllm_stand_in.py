@@ -40,7 +40,7 @@ async def complete(request):
 
     body, (model, tokenizer) = await request.json(), loaded(request.app["model"])
     prompt = torch.tensor([body["prompt"]])
-    stops = body.get("stop_token_ids") or tokenizer.eos_token_id
+    stops = body.get("stop_token_ids") or [tokenizer.eos_token_id]
     tokens = model.generate(prompt, max_new_tokens=body["max_tokens"], eos_token_id=stops)[0]
     chances, scored = model(tokens[None]).logits[0].log_softmax(-1), [None]
     for row, token in zip(chances, tokens[1:].tolist(), strict=False):
@@ -49,6 +49,8 @@ async def complete(request):
     asked = prompt.shape[1]
     choice = {
         "text": tokenizer.decode(tokens[asked:], skip_special_tokens=True),
+        # vLLM looks for a stop token before it looks at the length.
+        "finish_reason": "stop" if tokens[-1].item() in stops else "length",
         "logprobs": {"token_logprobs": [v["logprob"] for s in scored[asked:] for v in s.values()]},
         "prompt_logprobs": scored[:asked],
     }

@@ -12,6 +12,9 @@ Advance = Callable[[int], None]
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
+UNENDED = "[did not end] "
+"""Stands before the answer, since reports show only the beginning of a long one."""
+
 
 class NotANumberError(Exception):
     """The model's output holds a NaN. Decoding would hide that, as some arbitrary token."""
@@ -24,6 +27,11 @@ class Decoding:
     """Generation may end at one of these. The caller cuts the text."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """Empty for greedy decoding."""
+    must_end: bool = False
+    """Whether an answer that the cap cuts off comes back with UNENDED. Not for use with `until`."""
+
+    def answer(self, text: str, *, ended: bool) -> str:
+        return UNENDED + text if self.must_end and not ended else text
 
 
 class Passage(NamedTuple):

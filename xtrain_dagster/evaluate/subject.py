@@ -14,13 +14,15 @@ from transformers import PreTrainedTokenizerBase
 
 from xtrain_dagster.data.encode import Encoder
 from xtrain_dagster.evaluate.answers import THINK, THINK_END, final_answer
-from xtrain_dagster.evaluate.engine import Advance, Decoding, Engine, Passage, Tokens
+from xtrain_dagster.evaluate.engine import UNENDED, Advance, Decoding, Engine, Passage, Tokens
 from xtrain_dagster.pipeline.stage import Reporter
 from xtrain_dagster.recipe.schema import Model
 
 REASONING_TOKENS = 4096
 PROMPT_TOKENS = "xtrain_prompt_tokens"
 """A suite's documents hold their prompt under this name, encoded exactly as for training."""
+MUST_END = "xtrain_must_end"
+"""Among a suite's generation settings, asks that an answer with no stop token be flagged."""
 
 
 class Subject(TemplateLM):
@@ -158,12 +160,17 @@ class Subject(TemplateLM):
     ) -> Iterator[str]:
         options = dict(normalize_gen_kwargs(settings))
         until = tuple(stop for stop in options.pop("until") if stop)
+        must_end = bool(options.pop(MUST_END, False))
         own_cap = options.pop("max_gen_toks") + (REASONING_TOKENS if self.thinks else 0)
         if not options["do_sample"]:
             options = {k: v for k, v in options.items() if k not in ("do_sample", "temperature")}
         # Reasoning often holds a task's stop strings, so only the answer after it is cut.
         cap = min(self.cap or own_cap, self.context * 3 // 4)
-        decoding = Decoding(cap, () if self.thinks else until, options)
+        if must_end:
+            cap += 1  # The stop token is no part of the answer.
+        decoding = Decoding(cap, () if self.thinks else until, options, must_end)
         for prompt, text in zip(prompts, self.generate(prompts, decoding, advance), strict=True):
             opened = self.tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK)
-            yield final_answer(THINK + text if opened else text, until)
+            said = text.removeprefix(UNENDED) if must_end else text
+            answer = final_answer(THINK + said if opened else said, until)
+            yield decoding.answer(answer, ended=said == text)

@@ -7,11 +7,11 @@ import datasets
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.evaluator import evaluate
 
-from xtrain_dagster.evaluate.engine import Passage
+from xtrain_dagster.evaluate.engine import UNENDED, Passage
 from xtrain_dagster.evaluate.items import Item, Task
 from xtrain_dagster.evaluate.metrics import Metric
 from xtrain_dagster.evaluate.scores import TaskScores
-from xtrain_dagster.evaluate.subject import PROMPT_TOKENS, Subject
+from xtrain_dagster.evaluate.subject import MUST_END, PROMPT_TOKENS, Subject
 
 # With these, an answer much longer than every reference is wrong, so it need not be finished.
 WHOLE_ANSWER_METRICS = ("exact_match", "json_match")
@@ -30,7 +30,9 @@ def score_answers(subject: Subject, task: Task, items: list[Item], metric: Metri
     )
 
     def mark(document: dict[str, Any], answers: list[str]) -> dict[str, float]:
-        return {"mark": metric(answers[0], items[document["index"]])}
+        # The metric sees every answer, so that a broken one fails on the baseline, before training.
+        earned = metric(answers[0].removeprefix(UNENDED), items[document["index"]])
+        return {"mark": 0.0 if answers[0].startswith(UNENDED) else earned}
 
     class Suite(ConfigurableTask):
         def download(self, *_: object, **__: object) -> None:
@@ -42,7 +44,11 @@ def score_answers(subject: Subject, task: Task, items: list[Item], metric: Metri
         "num_fewshot": 0,
         "doc_to_text": "question",
         "doc_to_target": "reference",
-        "generation_kwargs": {"until": [], "max_gen_toks": _answer_tokens(subject, task, items)},
+        "generation_kwargs": {
+            "until": [],
+            "max_gen_toks": _answer_tokens(subject, task, items),
+            MUST_END: subject.chat,  # A plain base model was never taught to stop.
+        },
         "process_results": mark,
         "metric_list": [{"metric": "mark", "aggregation": "mean", "higher_is_better": True}],
     }

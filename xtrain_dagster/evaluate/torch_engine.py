@@ -154,7 +154,10 @@ class TorchEngine:
             **({} if cache is None else {"cache": cache}),
             **{"do_sample": False, **decoding.sampling},
         )
-        return list(texts(sequences))
+        return [
+            decoding.answer(text, ended=not stop_tokens.isdisjoint(row))
+            for text, row in zip(texts(sequences), sequences[:, width:].tolist(), strict=True)
+        ]
 
     def _tensor(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, device=self.model.device)

@@ -63,7 +63,7 @@ class VllmEngine:
 
         def answer(_: int, choice: Json) -> str:
             _total(choice["logprobs"]["token_logprobs"])
-            return choice["text"]
+            return decoding.answer(choice["text"], ended=choice["finish_reason"] == "stop")
 
         return asyncio.run(self._complete(len(prompts), request, answer, advance))
 
