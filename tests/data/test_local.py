@@ -1,6 +1,8 @@
+import errno
 import gzip
 import os
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -112,3 +114,102 @@ def test_dreams_share_max_samples_between_both_kinds(bench, changes, training, e
 def test_a_folder_without_dreams_says_what_it_should_hold(bench):
     dream(bench, "ltm/ann/notes.jsonl", ROWS)
     assert "holds no ltm/<agent>/" in refusal(bench, {"data.source": "mindx_dreams"})
+
+
+def link(bench, name, target="/unmounted/exports"):
+    path = bench.data / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+    return f"{path} is a link to {target}, which cannot be reached"
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("data", "more"),
+        ("data", "x/y/more.jsonl"),
+        ("data", "more.csv.gz"),
+        ("data", "export-2026.01"),
+        ("data", "shop.example"),
+        ("data/more.jsonl", "more.jsonl"),
+        ("data/more/deep", "more"),
+        ("data/more/*.jsonl", "more"),
+        ("data/*", "x/more"),
+        ("data/*/*.jsonl", "more"),
+        ("data/*/*.jsonl", "x/more.jsonl"),
+        ("data/*/a.jsonl", "y/a.jsonl"),
+        ("data/*/deep/*.jsonl", "x/deep"),
+        ("data/**", "x/more"),
+        ("data/**/*.jsonl", "x/y/more"),
+        ("data/**/part-*", "rows.parquet"),
+    ],
+)
+def test_a_broken_link_that_may_have_held_rows_stops_the_run(bench, path, name):
+    write_jsonl(bench.data / "x" / "a.jsonl", ROWS)
+    assert link(bench, name) in refusal(bench, {"data.path": path})
+
+
+@pytest.mark.parametrize("path", ["data", "data/*", "data/**/*.jsonl"])
+def test_a_broken_link_that_never_held_rows_is_no_error(bench, path):
+    write_jsonl(bench.data / "a.jsonl", ROWS[:10])
+    for name in (".b", "b.jsonl.tmp", "b~", "run.log", "README.md", "notes.txt", "__MACOSX/b.csv"):
+        link(bench, name)
+    link(bench, "latest", "run-7.log")
+    assert Shards(bench, {"data.path": path}).said == pairs(ROWS[:10])
+
+
+def test_a_broken_link_that_the_glob_does_not_reach_is_no_error(bench):
+    write_jsonl(bench.data / "day-1" / "x" / "a.jsonl", ROWS[:10])
+    link(bench, "archive")
+    link(bench, "day-1/b.jsonl")
+    assert Shards(bench, {"data.path": "data/day-*/**/a.jsonl"}).said == pairs(ROWS[:10])
+
+
+@pytest.mark.parametrize("path", ["data/more", "data/more/*.jsonl"])
+def test_the_working_directory_does_not_stand_in_for_a_broken_link(bench, monkeypatch, path):
+    write_jsonl(bench.folder / "elsewhere" / "data" / "more" / "a.jsonl", ROWS)
+    monkeypatch.chdir(bench.folder / "elsewhere")
+    assert link(bench, "more") in refusal(bench, {"data.path": path})
+
+
+@pytest.mark.parametrize("path", ["data", "data/**/*.jsonl", "data/one"])
+def test_links_that_lead_only_to_each_other_stop_the_run(bench, path):
+    write_jsonl(bench.data / "a.jsonl", ROWS)
+    link(bench, "two", "one")
+    assert link(bench, "one", "two") in refusal(bench, {"data.path": path})
+
+
+@pytest.mark.parametrize("path", ["data/**", "data/**/*", "data/**/*.jsonl", "data/**/**/a.jsonl"])
+def test_a_glob_reads_each_file_once_despite_a_link_to_a_folder_above(bench, path):
+    write_jsonl(bench.data / "x" / "a.jsonl", ROWS[:10])
+    link(bench, "x/up", bench.data)
+    assert Shards(bench, {"data.path": path}).metrics["rows_read"] == 10
+
+
+@pytest.mark.parametrize("path", ["data", "data/*/*.jsonl", "data/**/*.jsonl"])
+def test_a_folder_that_may_not_be_read_stops_the_run(bench, monkeypatch, path):
+    for name in ("open", "shut"):
+        write_jsonl(bench.data / name / "a.jsonl", ROWS)
+
+    def guarded(list_folder, folder="."):
+        if str(folder).endswith("shut"):
+            raise PermissionError(errno.EACCES, "Permission denied", str(folder))
+        return list_folder(folder)
+
+    for name in ("listdir", "scandir"):  # A folder's mode would not stop root.
+        monkeypatch.setattr(os, name, partial(guarded, getattr(os, name)))
+    message = f"cannot read {bench.data / 'shut'}: Permission denied"
+    assert message in refusal(bench, {"data.path": path})
+
+
+@pytest.mark.parametrize("name", ["ltm/zed", "ltm/ann/20260102_000000_training.jsonl"])
+def test_a_broken_link_to_dreams_stops_the_run(bench, name):
+    dream(bench, "ltm/ann/20260101_000000_training.jsonl", ROWS)
+    assert link(bench, name) in refusal(bench, {"data.source": "mindx_dreams"})
+
+
+def test_a_broken_link_beside_the_dreams_is_no_error(bench):
+    dream(bench, "ltm/ann/20260101_000000_training.jsonl", ROWS[:10])
+    for name in ("stm", "ltm/a.json", "ltm/ann/old", "ltm/ann/20260101_000000_evolutions.jsonl"):
+        link(bench, name)
+    assert len(Shards(bench, {"data.source": "mindx_dreams"}).train) == 10

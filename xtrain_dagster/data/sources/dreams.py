@@ -29,11 +29,17 @@ def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
 def _dreams(spec: Source, field: str, file: RecipeFile) -> list[Found]:
     """Oldest first, whichever agent dreamt them."""
     wanted = ("training", "evolutions") if spec.include_evolutions else ("training",)
+
+    def is_missed(name: str, may_be_folder: bool) -> bool:
+        if match := DREAM.fullmatch(name):
+            return match[2] in wanted
+        return may_be_folder and "/" not in name
+
     # The folders beside ltm/ can hold millions of files.
     memory = spec.model_copy(update={"path": f"{str(spec.path).rstrip('/')}/ltm"})
     dated = [
         (match[1], replace(each, name=f"ltm/{each.name}"))
-        for each in local.scan(memory, field, file)
+        for each in local.scan(memory, field, file, is_missed)
         if (match := DREAM.fullmatch(each.name)) and match[2] in wanted
     ]
     if not dated:

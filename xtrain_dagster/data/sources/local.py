@@ -4,9 +4,13 @@ import glob
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 
 from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.readers.suffixes import PROSE, READERS, type_suffix
@@ -23,10 +27,23 @@ HALF_WRITTEN = (".tmp", ".part", ".partial", ".crdownload", "~")
 # What `datasets` saves beside its Arrow files.
 BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 TEST_SET = re.compile(r"(^|[^a-z])(test|val|valid|validation|eval)([^a-z]|$)")
+# Suffixes that say that a broken link led to neither rows nor a folder.
+OTHER_FILES = (
+    *(".log", ".out", ".err", ".lock", ".pid", ".sock", ".swp", ".crc", ".md5", ".sha256"),
+    *(".py", ".ipynb", ".sh", ".sql", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml", ".html"),
+    *(".pdf", ".docx", ".pptx", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".mp3", ".mp4", ".wav"),
+    *(".zip", ".tar", ".tgz", ".db", ".sqlite", ".pkl", ".npy", ".pt", ".bin", ".safetensors"),
+)
+
+Folders = frozenset[Path]
+"""The real paths of the folders that a walk is inside, since links may form a loop."""
+IsMissed = Callable[[str, bool], bool]
+"""Given a broken link's name and whether it may be a folder: could rows have come through it?"""
 
 
 def pin(spec: Source, field: str, launch: Launch, kind: Kind) -> Listing:
-    files, notices = select(scan(spec, field, launch.file), spec, field, kind)
+    found = scan(spec, field, launch.file, partial(_may_hold_rows, kind=kind))
+    files, notices = select(found, spec, field, kind)
     tests = [each.name for each in files if TEST_SET.search(each.name.lower())]
     if tests and len(tests) < len(files) and field.endswith(".path"):
         notices.append(f"{field} includes {_some(tests)}. If that is a test set, move it out.")
@@ -34,7 +51,8 @@ def pin(spec: Source, field: str, launch: Launch, kind: Kind) -> Listing:
 
 
 def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
-    files = select(scan(spec, field, file), spec, field, kind)[0]
+    found = scan(spec, field, file, partial(_may_hold_rows, kind=kind))
+    files = select(found, spec, field, kind)[0]
     return [(each.name, each.stamp) for each in files]
 
 
@@ -57,14 +75,16 @@ def records(item: Item, spec: Source, hints: Hints, store: Store) -> Records:
             raise changed
 
 
-def scan(spec: Source, field: str, file: RecipeFile) -> list[Found]:
+def scan(
+    spec: Source, field: str, file: RecipeFile, is_missed: IsMissed | None = None
+) -> list[Found]:
     """Every file that the path names, in order of their names, without opening one."""
     assert spec.path is not None, "the recipe has been validated"
     if bucket.is_url(spec.path):
         found = bucket.scan(spec.path, field)
     else:
         try:
-            found = list(_scan_disk(spec.path, field, file))
+            found = list(_scan_disk(spec.path, field, file, is_missed or _may_hold_rows))
         except OSError as error:
             raise UsageError(f"{field}: cannot read {error.filename}: {error.strerror}.") from None
     return in_name_order([each for each in found if each.chosen or is_visible(each.name)])
@@ -136,41 +156,109 @@ def freeze(files: list[Found], store: Store) -> tuple[Item, ...]:
     )
 
 
-def _scan_disk(given: str, field: str, file: RecipeFile) -> Iterator[Found]:
-    path = file.resolve(given)
+def _may_hold_rows(name: str, may_be_folder: bool, kind: Kind = "text") -> bool:
+    return may_be_folder or is_data(name, kind)
+
+
+def _scan_disk(given: str, field: str, file: RecipeFile, is_missed: IsMissed) -> Iterator[Found]:
+    path, parts = file.resolve(given), Path(given).expanduser().parts
+    fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    # Looked at first, or a folder of that name in the working directory would take its place.
+    _require_links(file.path.parent.joinpath(*parts), field)
     if path.is_file():
         yield _found(path, Path(given).name, chosen=True)
         return
     if path.is_dir():
-        root, matches = path, [path]
-    else:
-        root, matches = _matching(given, file)
-    if not matches:
-        what = "matches no file" if glob.has_magic(given) else "does not exist"
-        raise UsageError(f"{field}: {given} {what} (looked in {path.parent}). Check the path.")
-    paths = {path for match in matches for path in _walk(match, set())}
-    for path in paths:
-        with suppress(FileNotFoundError):  # An exporter has just renamed it.
-            yield _found(path, path.relative_to(root).as_posix())
+        yield from _Tree(path, field, is_missed).files(path, frozenset())
+        return
+    for base in (file.path.parent, Path.cwd()):
+        tree = _Tree(base.joinpath(*parts[:fixed]), field, is_missed)
+        _require_links(tree.root, field)
+        if parts[fixed:] and (matches := dict(tree.matches(tree.root, parts[fixed:], frozenset()))):
+            yield from {each for match in matches.items() for each in tree.files(*match)}
+            return
+    what = "matches no file" if glob.has_magic(given) else "does not exist"
+    raise UsageError(f"{field}: {given} {what} (looked in {path.parent}). Check the path.")
 
 
-def _matching(pattern: str, file: RecipeFile) -> tuple[Path, list[Path]]:
-    parts = Path(pattern).expanduser().parts
-    fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), None)
-    for base in (file.path.parent, Path.cwd()) if fixed is not None else ():
-        root = base.joinpath(*parts[:fixed])
-        if names := glob.glob(os.path.join(*parts[fixed:]), root_dir=root, recursive=True):
-            return root, [root / name for name in names]
-    return Path(), []
+@dataclass(frozen=True)
+class _Tree:
+    """`glob` hides broken links and unreadable folders, and goes round a loop of links."""
+
+    root: Path
+    field: str
+    is_missed: IsMissed
+
+    def matches(
+        self, path: Path, pattern: tuple[str, ...], above: Folders
+    ) -> Iterator[tuple[Path, Folders]]:
+        mode = self._mode(path, as_folder=bool(pattern))
+        if mode and not pattern:
+            yield path, above
+        if not pattern or not S_ISDIR(mode):
+            return
+        part, rest = pattern[0], pattern[1:]
+        if not glob.has_magic(part):
+            yield from self.matches(path / part, rest, above)
+        elif part != "**":
+            for child in _children(path):
+                if fnmatchcase(child.name, part):
+                    yield from self.matches(child, rest, above)
+        elif not rest:
+            yield path, above
+        elif (real := path.resolve()) not in above:
+            yield from self.matches(path, rest, above | {real} if rest[0] != "**" else above)
+            for child in _children(path):
+                yield from self.matches(child, pattern, above | {real})
+
+    def files(self, path: Path, above: Folders) -> Iterator[Found]:
+        mode = self._mode(path, as_folder=False)
+        if S_ISREG(mode):
+            with suppress(FileNotFoundError):  # An exporter has just renamed it.
+                yield _found(path, path.relative_to(self.root).as_posix())
+        elif S_ISDIR(mode) and (real := path.resolve()) not in above:
+            for child in _children(path):
+                yield from self.files(child, above | {real})
+
+    def _mode(self, path: Path, *, as_folder: bool) -> int:
+        """0 where nothing is, and for a broken link through which no rows could have come."""
+        try:
+            return path.stat().st_mode
+        except OSError as error:
+            if os.path.islink(path):
+                name, is_folder = path.relative_to(self.root).as_posix(), _may_be_folder(path)
+                is_in_reach = is_visible(name) and (is_folder or not as_folder)
+                if is_in_reach and self.is_missed(name, is_folder):
+                    raise _broken_link(path, self.field, error) from None
+            elif not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise
+            return 0
 
 
-def _walk(path: Path, above: set[Path]) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    elif path.is_dir() and (real := path.resolve()) not in above:  # Links may form a loop.
-        for child in path.iterdir():
-            if not child.name.startswith("."):
-                yield from _walk(child, above | {real})
+def _children(folder: Path) -> list[Path]:
+    return sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+
+
+def _may_be_folder(link: Path) -> bool:
+    """Only the names can tell, and a folder's may hold a dot: v1.2, or Spark's rows.parquet."""
+    suffixes = {type_suffix(link.name), type_suffix(os.readlink(link))} - {".parquet"}
+    return suffixes.isdisjoint([*READERS, *OTHER_FILES])
+
+
+def _require_links(path: Path, field: str) -> None:
+    for each in (*reversed(path.parents), path):
+        if os.path.islink(each):
+            try:
+                each.stat()
+            except OSError as error:
+                raise _broken_link(each, field, error) from None
+
+
+def _broken_link(link: Path, field: str, error: OSError) -> UsageError:
+    return UsageError(
+        f"{field}: {link} is a link to {os.readlink(link)}, which cannot be reached "
+        f"({error.strerror}). Restore or mount what it points to, or remove the link."
+    )
 
 
 def _found(path: Path, name: str, *, chosen: bool = False) -> Found:
