@@ -26,7 +26,7 @@ class Hub(StandIn):
     def __init__(self):
         super().__init__()
         self.private, self.commits, self.large = None, [], {}
-        self.gated = False
+        self.gated, self.history = False, {}
         self.files = {".gitattributes": b"*.safetensors filter=lfs\n"}
 
     @property
@@ -71,9 +71,28 @@ class Hub(StandIn):
             return 200, {}
         if route == f"POST {api}/commit/main":
             return self._commit([json.loads(line) for line in request.body.splitlines()])
-        name = route.split(f"/{REPO}/resolve/")[-1].partition("/")[2]
-        headers = {"X-Repo-Commit": self.head, "ETag": f'"{_oid(name, self.files[name])}"'}
-        return 200, self.files[name], headers
+        return self._download(route.partition(" ")[2])
+
+    def push(self, files):
+        """A commit by someone else. None deletes a file."""
+        self.history[self.head] = self.files
+        self.files = {name: new for name, new in (self.files | files).items() if new is not None}
+        self.commits.append("By someone else")
+
+    def _download(self, path):
+        direct, cached = f"/{REPO}/resolve/", f"/api/resolve-cache/models/{REPO}/"
+        assert path.startswith((direct, cached))
+        revision, _, name = path.removeprefix(direct).removeprefix(cached).partition("/")
+        commit = self.head if revision == "main" else revision
+        files = self.files if commit == self.head else self.history.get(commit)
+        if files is None:
+            return 404, {"error": "Invalid rev id"}, {"X-Error-Code": "RevisionNotFound"}
+        headers = {"X-Repo-Commit": commit}
+        if name not in files:
+            return 404, b"Entry not found", headers | {"X-Error-Code": "EntryNotFound"}
+        if path.startswith(direct) and not _is_large(name):
+            return 307, b"", headers | {"Location": f"{cached}{commit}/{name}"}
+        return 200, files[name], headers | {"ETag": f'"{_oid(name, files[name])}"'}
 
     def _create(self, body):
         assert f"{body['organization']}/{body['name']}" == REPO
@@ -98,6 +117,7 @@ class Hub(StandIn):
         header, *changes = lines
         if header["value"].get("parentCommit", self.head) != self.head:
             return 412, {"error": "A commit has happened since."}
+        self.history[self.head] = dict(self.files)
         for kind, value in ((each["key"], each["value"]) for each in changes):
             if kind == "deletedFile":
                 del self.files[value["path"]]

@@ -1,9 +1,13 @@
 """The Hugging Face Hub: one commit holds the weights, the adapter, the receipt and the card."""
 
+import hashlib
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import httpx2
 from huggingface_hub import constants, errors, get_token, set_client_factory
@@ -16,8 +20,12 @@ from xtrain_dagster.pipeline.stage import Reporter
 from xtrain_dagster.publish.publisher import Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError, require_url, status_error, transport_error
 from xtrain_dagster.receipt.contents import DOWNLOAD_LITTER, published_names
-from xtrain_dagster.receipt.record import read_receipt
+from xtrain_dagster.receipt.envelope import Envelope
+from xtrain_dagster.receipt.record import RECEIPT, read_receipt, receipt_in
 from xtrain_dagster.recipe.release import HuggingFace
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 # transformers would load these in place of the release's own, or on top of them.
 RIVALS = ("model*.safetensors*", "pytorch_model*", "adapter_config.json", "adapter_model.*")
@@ -73,7 +81,10 @@ class Hub(Publisher):
                     f"{repo} is public, and publish.hf.private is true, so nothing was uploaded. "
                     "Make it private on the Hub, or name another repository."
                 )
-            others = {each.rfilename for each in info.siblings or ()} - {*files, *DOWNLOAD_LITTER}
+            held = {each.rfilename for each in info.siblings or ()}
+            if RECEIPT in held or info.siblings is None:
+                self._require_own_receipt(api, repo, info.sha, parcel)
+            others = held - {*files, *DOWNLOAD_LITTER}
             stale = self._stale(parcel, others)
             commit = api.create_commit(
                 repo,
@@ -83,7 +94,7 @@ class Hub(Publisher):
                 ],
                 commit_message=f"Release {parcel.release.number} of {self.recipe.meta.run_name}",
                 commit_description=f"Receipt sha256:{parcel.release.receipt}",
-                # Should an earlier try still be landing, only one of the two can.
+                # Should an earlier try or another home be sending too, only one of the two lands.
                 parent_commit=info.sha,
             )
         notices = []
@@ -94,6 +105,32 @@ class Hub(Publisher):
         answer: JsonValue = {"repo": repo, "commit": commit.oid, "commit_url": commit.commit_url}
         is_closed = info.private is not False or bool(info.gated)
         return Arrived(answer, f"{self.endpoint}/{repo}", is_closed, tuple(notices))
+
+    def _require_own_receipt(
+        self, api: "HfApi", repo: str, commit: str | None, parcel: Parcel
+    ) -> None:
+        """The gate has compared this release with the recipe's own releases, and with no other."""
+        try:
+            with tempfile.TemporaryDirectory() as cache:
+                path = api.hf_hub_download(
+                    repo, RECEIPT, revision=commit, cache_dir=cache, etag_timeout=self.timeout
+                )
+                content = Path(path).read_bytes()
+        except Exception as error:
+            if is_disk_full(error):
+                raise
+            failure = _as_send_error(error)
+            failure.cause = f"cannot read {RECEIPT} in {repo}, so nothing was uploaded: {failure}"
+            failure.unanswered = False
+            raise failure from None
+        own = {release.receipt for release in (parcel.release, *parcel.others)}
+        if hashlib.sha256(content).hexdigest() not in own:
+            raise SendError(
+                f"{repo} holds {_described(content)}, which is no release of "
+                f"{parcel.release.recipe} in this home. The two models have not been compared, so "
+                "nothing was uploaded. Name another repository in publish.hf.repo or, to replace "
+                f"that model on purpose, delete {RECEIPT} from the repository."
+            )
 
     def _stale(self, parcel: Parcel, others: set[str]) -> set[str]:
         """What an earlier release put there, and rival weights. The history keeps them all."""
@@ -136,6 +173,15 @@ class Hub(Publisher):
             raise _as_send_error(error) from None
         finally:
             set_client_factory(default_client_factory)
+
+
+def _described(content: bytes) -> str:
+    try:
+        receipt = receipt_in(Envelope.parse(content))
+    except (ValueError, UsageError):
+        return f"a {RECEIPT} that this xtrain cannot make sense of"
+    made = f"{receipt.created_at:%Y-%m-%d}"
+    return f"a model of the recipe {receipt.recipe_name[:60]!r}, made on {made}"
 
 
 def _as_send_error(error: Exception) -> SendError:
