@@ -5,12 +5,13 @@ from pathlib import Path
 
 import dagster as dg
 
-from xtrain_dagster.assets.step import CHECK, Step, materialize
+from xtrain_dagster.assets.checks import CHECK
+from xtrain_dagster.assets.step import Step, materialize
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.home import Home
 from xtrain_dagster.markdown import code_block
 from xtrain_dagster.models.pin import parent_recipe
-from xtrain_dagster.pipeline.graph import asset_inputs, asset_stages, code_version
+from xtrain_dagster.pipeline.graph import asset_inputs, asset_stages, check_of, code_version
 from xtrain_dagster.pipeline.stage import Pins, Stage
 from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
@@ -70,9 +71,9 @@ def _asset(
     group: str, stage: Stage[Pins], locate: Locate, version: str, after: list[dg.AssetKey]
 ) -> dg.AssetsDefinition:
     key = dg.AssetKey([group, stage.name])
-    check = dg.AssetCheckSpec(
-        CHECK, asset=key, blocking=True, description="The weights are not measurably worse."
-    )
+    checks = {CHECK: "The weights are not measurably worse."} if stage.judges else {}
+    if check := check_of(stage.name):
+        checks[check.name] = check.description
 
     @dg.asset(
         key=key,
@@ -81,9 +82,12 @@ def _asset(
         group_name=group,
         description=stage.description,
         code_version=version,
-        check_specs=[check] if stage.judges else None,
+        check_specs=[
+            dg.AssetCheckSpec(name, asset=key, blocking=True, description=description)
+            for name, description in checks.items()
+        ],
         partitions_def=ADHOC_PARTITIONS if group == ADHOC else None,
-        output_required=bool(stage.judges),
+        output_required=bool(checks),
         op_tags={"dagster/priority": -asset_stages().index(stage)},
     )
     def stage_asset(

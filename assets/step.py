@@ -7,12 +7,13 @@ from pathlib import Path
 
 import dagster as dg
 
+from xtrain_dagster.assets.checks import data_check_result, gate_result
 from xtrain_dagster.assets.metadata import metadata_of
 from xtrain_dagster.errors import GateRefusedError, XtrainError, as_expected, is_disk_full
 from xtrain_dagster.interrupts import held_back
-from xtrain_dagster.markdown import code_block
-from xtrain_dagster.pipeline.run import refusal
+from xtrain_dagster.pipeline.graph import check_of
 from xtrain_dagster.pipeline.stage import Job, Pins, Stage, run_build
+from xtrain_dagster.releases.decision import Decision
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.launcher import Work, WorkerLauncher
 from xtrain_dagster.resources.launchpad import Launchpad
@@ -22,7 +23,6 @@ from xtrain_dagster.resources.store import StoreResource
 from xtrain_dagster.store.entry import Output
 from xtrain_dagster.upkeep.room import require_room
 
-CHECK = "no_regression"
 LOG_PROGRESS_EVERY_SECONDS = 5
 """An event for each training step would swamp the event log."""
 
@@ -58,6 +58,8 @@ class Step:
         if stage.name in ("source_rows", "checkpoint") and "checkpoint" in self.selected_stages():
             require_room(job.launch)
         placement = stage.placement(job.recipe)
+        if stage.checks and not job.references:
+            placement = "worker"  # There is no model to ask.
         if placement == "inline":
             return run_build(stage.build, job, self)
         if placement == "worker":
@@ -82,8 +84,9 @@ def materialize(
     step: Step, recipe: Path
 ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
     launchpad, stage, run = step.launchpad, step.stage, None
+    check = check_of(stage.name)
     if launchpad.is_stopped(recipe):
-        if stage.judges:  # Its check must have a result, and none can be had.
+        if stage.judges or check:  # Its check must have a result, and none can be had.
             raise dg.Failure("An earlier stage of this run failed.", allow_retries=False)
         return
 
@@ -99,6 +102,7 @@ def materialize(
         began = time.monotonic()
         result = run.materialize(stage.name, step.execute, step.publishers.courier(step))
         verdict = run.verdict(stage) if stage.judges and result.status != "skipped" else None
+        decision = run.decision([(check or stage).name]) if verdict or check else Decision(None)
     except Exception as error:
         launchpad.stop(recipe)
         fail(stage.name if run else None, failure := as_expected(error))
@@ -117,19 +121,11 @@ def materialize(
     yield dg.MaterializeResult(
         metadata=metadata_of(result, seconds), data_version=dg.DataVersion(result.output.identity)
     )
-    if not stage.judges:
-        return
-    name = verdict.verdict if verdict else "skipped"
-    excuse = run.excuse(stage) if name == "fail" else None
-    description = f"Refused, and overridden: {excuse}" if excuse else f"Verdict: {name}"
-    if verdict and name == "fail" and not excuse:
-        description = refusal(stage.name, verdict)
-        fail(stage.name, GateRefusedError(description))
-    yield dg.AssetCheckResult(
-        check_name=CHECK,
-        passed=name in ("pass", "skipped"),
-        # A warning shows in the UI and blocks nothing.
-        severity=dg.AssetCheckSeverity("WARN" if excuse or name == "ungated" else "ERROR"),
-        description=code_block(description) if name == "fail" else description,
-        metadata={"verdict": name},
-    )
+    if decision.objection:
+        fail(stage.name, GateRefusedError(decision.objection.text))
+    if check:
+        if decision.objection:
+            launchpad.stop(recipe)
+        yield data_check_result(run.entries[check.name], decision)
+    elif stage.judges:
+        yield gate_result(verdict, decision)

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from xtrain_dagster.evaluate.gate import Rival, Rules, decide
+from xtrain_dagster.evaluate.gate import Rival, assess
 from xtrain_dagster.evaluate.items import Task
 from xtrain_dagster.evaluate.report import Report
+from xtrain_dagster.evaluate.rules import Rules
 from xtrain_dagster.evaluate.scores import ModelScores, TaskScores
 from xtrain_dagster.recipe.evaluation import Regression
 
@@ -35,7 +36,7 @@ def nights(rng: np.random.Generator, drops: Iterable[float]) -> Iterator[Report]
     live = champion = model(rng)
     for drop in drops:
         candidate = model(rng, drop)
-        report = decide(
+        report = assess(
             RULES, candidate, [Rival("live", "", live), Rival("champion", "", champion)]
         )
         if report.verdict == "pass":

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from pydantic import Field, PrivateAttr
 
 from xtrain_dagster.automation.attempt import Attempts, Origin
 from xtrain_dagster.automation.journal import Journal
-from xtrain_dagster.pipeline.graph import asset_stages, check_stage_names, lineage
+from xtrain_dagster.pipeline.graph import asset_stages, check_stage_names, lineage, with_checks
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe, recipe_name
@@ -39,7 +40,15 @@ class Launchpad(dg.ConfigurableResource["Launchpad"]):
         default=False, description="Let evaluation tasks run code that the model writes."
     )
     override_reason: str | None = Field(
-        default=None, description="Publish although the gate refused. The receipt records it."
+        default=None,
+        description="Publish weights that an earlier run's gate refused. The receipt records it.",
+    )
+    accept_data: bool = Field(
+        default=False, description="Accept for good the data that an earlier run stopped at."
+    )
+    accept_test: str | None = Field(
+        default=None,
+        description="Why today's test replaces what the live release was accepted on.",
     )
     local_only: bool = Field(default=False, description="Send nothing, even with XTRAIN_SEND=1.")
     copy_of: str | None = Field(
@@ -64,6 +73,8 @@ class Launchpad(dg.ConfigurableResource["Launchpad"]):
             send=may_send and not self.local_only,
             allow_code_execution=self.allow_code_execution,
             override_reason=(self.override_reason or "").strip() or None,
+            accept_data=self.accept_data,
+            accept_test=(self.accept_test or "").strip() or None,
             on_validation=Referee(Path(self.trial)) if self.trial else None,
         )
 
@@ -71,7 +82,7 @@ class Launchpad(dg.ConfigurableResource["Launchpad"]):
         """Read the recipe and all that it names, as they are now. Builds and locks nothing."""
         launch = self.launch(load_recipe(path, self.overrides), store, gpu)
         self._check(launch, stages, gpu)
-        return Run(launch, stages, self.force)
+        return Run(launch, with_checks(stages), self.force)
 
     def join(
         self,
@@ -97,6 +108,7 @@ class Launchpad(dg.ConfigurableResource["Launchpad"]):
         if not lock.is_locked:
             self._recipe_locks.enter_context(lock.acquire(poll_interval=0.5))
         launch = self.launch(load_recipe(path, self.overrides), store, gpu)
+        launch = replace(launch, remembered=_origin(run) != "command")
         place_hold(launch.file, store.home)
         if JOB_TAG in run.tags and (instance := self.get_resource_context().instance):
             # Only the run can say: on a cluster, the API is on another machine.
@@ -107,7 +119,7 @@ class Launchpad(dg.ConfigurableResource["Launchpad"]):
         for notice in launch.file.notices:
             log(notice)
         self._check(launch, stages, gpu)
-        return journal.freeze(stages, self.force, log)
+        return journal.freeze(with_checks(stages), self.force, log)
 
     def journal(self, path: Path) -> Journal | None:
         """None if the recipe could not be read."""

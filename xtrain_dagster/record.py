@@ -22,8 +22,11 @@ class Stored(Record):
     def as_stored(self) -> dict[str, Any]:
         return {"format": self.FORMAT, **json.loads(self.model_dump_json())}
 
+    def as_text(self) -> str:
+        return json.dumps(self.as_stored(), indent=2) + "\n"
+
     def write(self, path: Path) -> None:
-        write_atomically(path, json.dumps(self.as_stored(), indent=2) + "\n")
+        write_atomically(path, self.as_text())
 
     @classmethod
     def read(cls, path: Path) -> Self:

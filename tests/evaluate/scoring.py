@@ -1,7 +1,8 @@
 """Made-up scores, for the gate's rules alone."""
 
-from xtrain_dagster.evaluate.gate import Rival, Rules, decide
+from xtrain_dagster.evaluate.gate import Rival, assess
 from xtrain_dagster.evaluate.items import Task
+from xtrain_dagster.evaluate.rules import Rules
 from xtrain_dagster.evaluate.scores import ModelScores, TaskScores
 from xtrain_dagster.recipe.evaluation import Regression
 
@@ -28,4 +29,4 @@ def verdict(tasks, candidate, regression=None, items=None, **rivals):
     """The candidate and each rival, named by its role, are TaskScores by task."""
     rules = Rules(tasks, Regression(**regression or {}), quantize_threshold=-2.0)
     others = [Rival(role, role, ModelScores(weights=role, tasks=s)) for role, s in rivals.items()]
-    return decide(rules, ModelScores(weights="new", tasks=candidate), others, items)
+    return assess(rules, ModelScores(weights="new", tasks=candidate), others, items)

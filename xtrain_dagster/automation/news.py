@@ -1,10 +1,13 @@
 """What is worth an alert, and its words."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from xtrain_dagster.automation.alerts import Log, alert
 from xtrain_dagster.automation.attempt import Attempt, Attempts
 from xtrain_dagster.automation.due import follow_up_at, wants_full_retrain
+from xtrain_dagster.evaluate.verdict import REPORT, Verdict
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.home import Home
@@ -17,11 +20,11 @@ from xtrain_dagster.releases.release import Release
 def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
     again = follow_up_at(attempt, attempt.automation)
     if attempt.ending == "released":
-        snapshot = Registry(home.releases / recipe).snapshot()
+        registry = Registry(home.releases / recipe)
+        snapshot = registry.snapshot()
         # Not always the newest: after a rollback, a run may only have sent an earlier one.
         release = snapshot.numbered(attempt.live) or snapshot.releases[-1]
-        before = tuple(each for each in snapshot.releases if each.number < release.number)
-        text = _released(release, before[-1:])
+        text = _released(release, registry.folder(release.number))
     elif attempt.not_live and attempt.live and attempt.not_live < attempt.live:
         text = (
             f"the recipe and data are again those of release {attempt.not_live}, and release "
@@ -29,7 +32,7 @@ def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
             f"To go back: xtrain rollback {recipe} --to {attempt.not_live}"
         )
     elif attempt.ending == "refused":
-        text = f"a candidate was refused. {attempt.error}"
+        text = str(attempt.error)
         text += "\nA full retrain follows this warm start." * wants_full_retrain(attempt)
     elif attempt.ending in ("failed", "interrupted") and not (again and attempt.retries):
         text = f"the run failed. {attempt.error}"
@@ -91,15 +94,14 @@ def _is_news(home: Home, recipe: str, topic: str, facts: object) -> bool:
     return True
 
 
-def _released(release: Release, before: tuple[Release, ...]) -> str:
-    lines = [f"release {release.number} is live."]
+def _released(release: Release, folder: Path) -> str:
+    scores = [f"{task}: {score:.2f}" for task, score in release.scores.items()]
+    with suppress(OSError, ValueError):
+        verdict = Verdict.read(folder / "reports" / release.last_gate / REPORT)
+        scores = [*(verdict.against_live or scores), *verdict.new_data]
+    lines = [f"release {release.number} is live.", *scores]
     if release.verdict == "ungated":
         lines.append("It is ungated: no task or validation set judged it.")
     if release.override_reason:
         lines.append(f"The gate refused it, and was overridden: {release.override_reason}")
-    for task, score in release.scores.items():
-        earlier = [
-            f" (release {r.number}: {r.scores[task]:.2f})" for r in before if task in r.scores
-        ]
-        lines.append(f"{task}: {score:.2f}{''.join(earlier)}")
     return "\n".join(lines)

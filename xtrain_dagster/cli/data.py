@@ -20,6 +20,7 @@ Rows = Annotated[int, typer.Option("--rows", "-n", min=1, help="The most rows to
 FATES = {
     "train": "kept for training",
     "validation": "held out for validation",
+    "test": "held out for the gate",
     "read": "read; the last run stopped before deduplicating",
     "gone": "not in the data of the last run",
 }

@@ -36,10 +36,10 @@ def init(
     split: Annotated[str | None, typer.Option(help="Of a Hub data set: train.")] = None,
     hf_config: Annotated[str | None, typer.Option(help="Of a Hub data set with several.")] = None,
     config: Config = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace a recipe and its test.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a recipe of that name.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a recipe for this data and this machine, and set a test aside for the gate.
+    """Write a recipe for this data and this machine, with a test for the gate.
 
     Example: xtrain init tickets.csv
     """
@@ -60,8 +60,7 @@ def init(
         from xtrain_dagster.resources.detection import best_device
 
         draft = draft_for_data(str(data), path, wishes, best_device(), Home.from_environment())
-    if copy := save(draft, path):
-        say(f"note: The gate has a new test. The one before it is now {copy.name}.")
+    save(draft, path)
     for notice in draft.notices:
         say(f"note: {notice}")
     if as_json:

@@ -92,8 +92,12 @@ def rollback(
 
     Example: xtrain rollback demo --to 3
     """
-    release = registry_of(recipe).roll_back(to)
+    from xtrain_dagster.home import Home
+    from xtrain_dagster.store.store import Store
+
+    registry = registry_of(recipe)
+    release = registry.roll_back(to, Store(Home.from_environment().store))
     if as_json:
-        print_json({"recipe": release.recipe, "ok": True, "release": release.number})
+        print_json({"recipe": registry.root.name, "ok": True, "release": release.number})
     else:
-        print(f"Release {release.number} of {release.recipe} is live.")
+        print(f"Release {release.number} of {registry.root.name} is live.")

@@ -36,7 +36,6 @@ def rerun_receipt(receipt: Receipt, inputs: Path | None, allow_code_execution: b
             None,
             to="serving_bundle",
             allow_code_execution=allow_code_execution,
-            override_reason="A rerun compares weights, and releases none.",
             copy_of=inputs.expanduser().resolve() / recipe.name,
             resources={"launchpad": replaying_launchpad(receipt, home)},
         )

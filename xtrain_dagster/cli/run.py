@@ -29,6 +29,14 @@ Only = Annotated[
 ]
 Send = Annotated[bool, typer.Option("--send", help="Contact the recipe's remote destinations.")]
 
+AcceptData = Annotated[
+    bool, typer.Option("--accept-data", help="Accept for good the data that looks wrong.")
+]
+AcceptTest = Annotated[
+    str | None,
+    typer.Option(metavar="REASON", help="Judge by today's test, and let earlier ones go."),
+]
+
 
 def run(
     recipe: RecipeArgument,
@@ -38,11 +46,13 @@ def run(
     force: Force = None,
     send: Send = False,
     allow_code_execution: AllowCode = False,
+    accept_data: AcceptData = False,
+    accept_test: AcceptTest = None,
     as_json: Json = False,
 ) -> None:
     """Build what has changed, and publish a local release if the gate passes it.
 
-    Exit codes: 0 done; 1 a stage failed; 2 bad recipe, data or usage; 3 the gate refused.
+    Exit codes: 0 done; 1 a stage failed; 2 bad recipe, data or usage; 3 data or model refused.
 
     Example: xtrain run demo --set train.optimizer.lr=0.0005
     """
@@ -54,6 +64,8 @@ def run(
         only=only or [],
         force=force or [],
         send=send,
+        accept_data=accept_data,
+        accept_test=accept_test,
         allow_code_execution=allow_code_execution,
     )
 
@@ -67,7 +79,7 @@ def promote(
 ) -> None:
     """Put a candidate live although the gate refused it. Trains nothing.
 
-    Example: xtrain promote demo --reason "the test set still has the old labels"
+    Example: xtrain promote demo --reason "it knows the new product, which matters more"
     """
     if not reason.strip():
         raise UsageError("--reason must say why the gate is overridden.")

@@ -9,9 +9,9 @@ from xtrain_dagster.launching.outcome import Outcome, StageOutcome
 Metrics = dict[str, Any]
 
 
-def _change(scores: Metrics) -> str:
+def _change(scores: Metrics, delta: float | None) -> str:
     """A loss that falls is a gain, which a sign alone would not say."""
-    if (delta := scores["delta"]) is None:
+    if delta is None:
         return "none"
     if scores["unit"] == "points":
         return f"{delta:+.2f}"
@@ -54,8 +54,8 @@ def print_summary(outcome: Outcome) -> None:
         (name, stage.status, f"{stage.seconds:.1f}" if stage.path else "", _headline(name, stage))
         for name, stage in stages.items()
     ]
-    print_table(["stage", "status", "seconds", ""], rows)
     _print_scores(stages)
+    print_table(["stage", "status", "seconds", ""], rows)
     notices = {text: name for name, stage in stages.items() if stage.path for text in stage.notices}
     if notices:
         print("\n" + plain("\n".join(f"note ({name}): {text}" for text, name in notices.items())))
@@ -85,10 +85,16 @@ def _print_scores(stages: dict[str, StageOutcome]) -> None:
     tasks, quantized = tasks_of("eval_report"), tasks_of("quantized_weights")
     if not tasks:
         return
-    rows = [
-        [task, number(scores["baseline"]), number(scores["score"]), _change(scores)]
-        + ([number(quantized.get(task, {}).get("score"))] if quantized else [])
-        for task, scores in tasks.items()
-    ]
+    has_live = any(scores.get("live") is not None for scores in tasks.values())
+    rival, change = ("live", "live_delta") if has_live else ("baseline", "delta")
+    columns: dict[str, Callable[[str], str]] = {
+        rival: lambda task: number(tasks[task][rival]),
+        "candidate": lambda task: number(tasks[task]["score"]),
+        "change": lambda task: _change(tasks[task], tasks[task][change]),
+    }
+    if quantized:
+        columns["quantized"] = lambda task: number(quantized.get(task, {}).get("score"))
+    if has_live:
+        columns["baseline"] = lambda task: number(tasks[task]["baseline"])
+    print_table(["task", *columns], [[t, *(cell(t) for cell in columns.values())] for t in tasks])
     print()
-    print_table(["task", "before", "after", "change", *(["quantized"] if quantized else [])], rows)

@@ -69,8 +69,8 @@ def verify(
 
 def _folder(argument: str, release: int | None) -> Path:
     from xtrain_dagster.home import Home
-    from xtrain_dagster.receipt.record import RECEIPT
     from xtrain_dagster.recipe.catalog import SUFFIXES, name_of
+    from xtrain_dagster.releases.release import RECEIPT
 
     path = Path(argument).expanduser()
     if path.name == RECEIPT and path.is_file():

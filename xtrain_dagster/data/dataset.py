@@ -7,19 +7,20 @@ import numpy as np
 import pyarrow as pa
 
 from xtrain_dagster.data.arrow_files import Positions
-from xtrain_dagster.data.dedupe.contamination import drop_contaminated, read_items
 from xtrain_dagster.data.dedupe.embedder import Embedder
 from xtrain_dagster.data.dedupe.exact import drop_exact, drop_superseded
 from xtrain_dagster.data.dedupe.near import drop_near
 from xtrain_dagster.data.dedupe.semantic import drop_semantic
+from xtrain_dagster.data.held_out import hold_out, keep_out
 from xtrain_dagster.data.ledger import DROPPED, Ledger
 from xtrain_dagster.data.pages import dataset_page
 from xtrain_dagster.data.refusals import CAUSES_SHOWN, MIN_TRAINING_ROWS
 from xtrain_dagster.data.shards import DROPPED_FILE, FORMAT, SCHEMA, Split, write_parquet
-from xtrain_dagster.data.split import apply_weights, held_out, shuffled
+from xtrain_dagster.data.split import apply_weights, shuffled
 from xtrain_dagster.data.stages import DatasetPins
 from xtrain_dagster.data.wording import answers
 from xtrain_dagster.errors import UsageError
+from xtrain_dagster.evaluate.items import ITEMS, write_items
 from xtrain_dagster.pipeline.stage import Job, Reporter
 from xtrain_dagster.store.entry import PAGE, Output
 
@@ -29,51 +30,47 @@ CONFLICTS = pa.schema({"group": pa.int64(), "id": pa.string(), "place": pa.strin
 def build(job: Job[DatasetPins], reporter: Reporter) -> Output:
     ledger = Ledger(job.inputs["source_rows"].path)
     data, seed = job.recipe.data, job.recipe.meta.seed
-    own, mixed, validation = (ledger.read_from(role=r) for r in ("own", "mixed", "validation"))
+    own, mixed, given = (ledger.read_from(role=r) for r in ("own", "mixed", "validation"))
     _deduplicate(ledger, own, mixed, job, reporter)
-    notices = []
-    if len(validation):
-        drop_exact(ledger, ledger.living(validation))
-        if data.eval_split:
-            notices.append("data.eval_split did not apply, because data.eval_path is set.")
-    elif data.eval_split:
-        validation = held_out(ledger, ledger.living(own), data.eval_split, seed)
-        if not len(validation):
-            notices.append("data.eval_split held out no row, because there are too few prompts.")
-    validation = shuffled(ledger, ledger.living(validation), seed)
-    own = np.setdiff1d(own, validation, assume_unique=True)
+    drop_exact(ledger, ledger.living(given))
+    held, notices = hold_out(ledger, ledger.living(own), ledger.living(given), job)
+    validation, test = (shuffled(ledger, side, seed) for side in (held.validation, held.scored))
+    own = np.setdiff1d(own, np.concatenate([validation, test]))
     train = np.concatenate([own, mixed])
-    if data.decontaminate:
-        items = read_items(job.inputs["eval_items"].path)
-        drop_contaminated(ledger, ledger.living(train), validation, items, reporter)
+    keep_out(ledger, train, held, reporter, thorough=data.decontaminate)
     notices += apply_weights(ledger, len(ledger.living(own)), job.pins.weights, seed)
     train = shuffled(ledger, ledger.living(train), seed)
-    _require_enough(ledger, len(train), len(validation))
+    _require_enough(ledger, len(train), len(validation) + len(test))
 
     identity = hashlib.sha256()
     sides: dict[Split, Positions] = {"train": train, "eval": validation}
     for split, positions in sides.items():
         identity.update(f"{split}:{''.join(ledger.ids[at] for at in positions.tolist())}".encode())
         _write_split(ledger, split, positions, data.shard.num_shards, job)
+    _write_split(ledger, "test", test, data.shard.num_shards, job)
+    write_items(job.out, held.items)
+    identity.update((job.out / ITEMS).read_bytes())
     if data.shard.num_shards > len(train):
         notices.append(f"data.shard.num_shards was lowered to {len(train):,}, one for each row.")
     write_parquet(job.out / DROPPED_FILE, DROPPED, [ledger.dropped_table()])
-    conflicts = _conflicts(ledger, np.concatenate([train, validation]), job)
+    conflicts = _conflicts(ledger, np.concatenate([train, validation, test]), job)
     if conflicts:
         example = " and ".join(ledger.place(position) for position in conflicts[0][:2])
         notices.append(
             f"{len(conflicts):,} prompts come with more than one answer, such as {example}. "
             "All are kept, and listed in conflicts.parquet."
         )
-    (job.out / PAGE).write_text(dataset_page(ledger, train, validation, conflicts), "utf-8")
+    page = dataset_page(ledger, train, len(validation), len(test), conflicts)
+    (job.out / PAGE).write_text(page, "utf-8")
     return Output(
         identity=identity.hexdigest(),
         metrics={
             "rows_read": len(ledger.ids),
-            "rows_kept": len(train) + len(validation),
+            "rows_kept": len(train) + len(validation) + len(test),
             "dropped": {**ledger.counts()},
             "train_rows": len(train),
             "eval_rows": len(validation),
+            "test_rows": len(test),
             "conflicting_prompts": len(conflicts),
         },
         notices=tuple(notices),

@@ -33,7 +33,7 @@ from xtrain_dagster.pipeline.stage import Job, Reporter, Silence
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.store.store import Store
 
-FORMAT = 1
+FORMAT = 2
 BATCH_ROWS = 4096
 BATCH_CHARACTERS = 8 << 20
 SMALL_FILE_BYTES = 4 << 20
@@ -100,7 +100,7 @@ class _Reading:
         spec, code = self.source.spec, self.source.transform
         settings = spec.model_dump(mode="json", include=PARSING_FIELDS)
         transform = code and (code.reference, code.digest)
-        rules = [self.pins.kind, self.pins.excluded_digest, settings, transform]
+        rules = [self.pins.kind, self.pins.excluded_digest, settings, transform, self.rules.slices]
         return cached_part(self.store, [FORMAT, item.digest, type_suffix(item.name), limit, rules])
 
     def is_cached(self, item: Item, limit: int | None) -> bool:
@@ -144,6 +144,7 @@ def _rules(source: PinnedSource, pins: SourcePins) -> Rules:
         transform=load_transform(code, f"{source.field}.transform") if code else None,
         excluded=frozenset(pins.excluded),
         hints=Hints(spec.split, tuple(columns.values()), spec.sample_by == "document"),
+        slices=pins.slices if source.role == "own" else (),
     )
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from xtrain_dagster.data.row import Row, load_row
 
 BATCH_ROWS = 4096
 BATCH_BYTES = 4 << 20
+MOST_FORMS = 3
 DROPPED = pa.schema(
     {
         "id": pa.string(),
@@ -56,6 +58,21 @@ class Ledger:
     def numbers(self, column: str) -> Positions:
         """A column of whole numbers, with -1 where a row has none."""
         return np.asarray(self.table[column].fill_null(-1), np.int64)
+
+    @cached_property
+    def origins(self) -> Positions:
+        """A hash of each row's prompt as it was before `data.transform`.
+
+        Where many prompts were made from one, as from a fixed instruction, it says nothing about
+        the row, and the finished prompt takes its place.
+        """
+        prompts, raw = self.numbers("prompt"), self.numbers("raw_prompt")
+        if (raw < 0).all():
+            return prompts
+        distinct = np.unique(np.stack([raw, prompts]), axis=1)[0]
+        values, counts = np.unique(distinct, return_counts=True)
+        is_vague = (raw < 0) | np.isin(raw, values[counts > MOST_FORMS])
+        return np.where(is_vague, prompts, raw)
 
     def read_from(self, *, role: str | None = None, source: str | None = None) -> Positions:
         """The positions of all that came from this source, dropped or not."""

@@ -26,7 +26,7 @@ BAR = 30
 
 
 def dataset_page(
-    ledger: Ledger, train: Positions, validation: Positions, conflicts: list[list[int]]
+    ledger: Ledger, train: Positions, validation: int, test: int, conflicts: list[list[int]]
 ) -> str:
     counts, total = ledger.counts(), len(ledger.ids)
     left = total
@@ -38,7 +38,8 @@ def dataset_page(
     lengths = np.array([len(whole_text(row)) for row in sample])
     sections = [
         markdown.table(("Step", "Dropped", "Left", ""), funnel),
-        f"{len(train):,} rows for training and {len(validation):,} for validation.",
+        f"{len(train):,} rows for training, {validation:,} for validation "
+        f"and {test:,} for the gate.",
         f"### Length of {len(lengths):,} training rows",
         histogram(lengths, "Characters"),
     ]

@@ -1,6 +1,8 @@
 """Records to rows. Every record comes out, as a row or with the reason that it is not one."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from xtrain_dagster.data.values import (
     parse_json,
     too_large,
 )
-from xtrain_dagster.data.wording import fingerprint, prompt_text
+from xtrain_dagster.data.wording import answer_text, fingerprint, prompt_text
 
 Transform = Callable[[dict[str, Any]], Any]
 
@@ -32,6 +34,8 @@ class Rules:
     transform: Transform | None = None
     excluded: frozenset[str] = frozenset()
     hints: Hints = field(default_factory=Hints)
+    slices: tuple[str, ...] = ()
+    """Columns whose values are kept beside the row."""
 
 
 class Parsed(NamedTuple):
@@ -47,6 +51,17 @@ class Parsed(NamedTuple):
     detail: str | None = None
     found: str | None = None
     """For a record that fits no form of the wanted kind: the kind it does fit, or "unknown"."""
+    answer: int | None = None
+    """A hash of the reply."""
+    raw_prompt: int | None = None
+    """`prompt` as it was before `data.transform`. None where there is no transform."""
+    raw_answer: int | None = None
+    slices: str | None = None
+    """The values of `Rules.slices`, as a JSON object."""
+
+    @property
+    def slice_values(self) -> dict[str, str]:
+        return json.loads(self.slices or "{}")
 
 
 def parse_record(line: int, record: Any, rules: Rules) -> list[Parsed]:
@@ -55,14 +70,22 @@ def parse_record(line: int, record: Any, rules: Rules) -> list[Parsed]:
         given = as_object(record)
         name = _name_of(given, rules.id_column)
         key = fingerprint(name) if name else None
-        if rules.transform and (given := _transformed(given, rules.transform)) is None:
-            return [Parsed(line, key=key, reason="filtered", detail="data.transform dropped it")]
+        values = _values_of(given, rules.slices)
+        raw: tuple[int | None, int | None] = (None, None)
+        if rules.transform:
+            raw = _before_transform(given, rules)
+            if (given := _transformed(given, rules.transform)) is None:
+                detail = "data.transform dropped it"
+                return [Parsed(line, key=key, reason="filtered", detail=detail)]
+            values |= _values_of(given, rules.slices)
         try:
             rows = read_row(named_fields(given, rules.columns), rules.kind, rules.system_prompt)
         except WrongKindError as error:
             detail = _wrong_kind(given, error.found, rules)
             return [Parsed(line, reason="invalid", detail=detail, found=error.found or "unknown")]
-        return list(_stored(line, rows, key, name in rules.excluded, rules))
+        slices = json.dumps(values) if values else None
+        start = Parsed(line, key=key, raw_prompt=raw[0], raw_answer=raw[1], slices=slices)
+        return list(_stored(start, rows, name in rules.excluded, rules))
     except BadRowError as error:
         return [Parsed(line, reason=error.reason, detail=_printable(str(error)))]
     except BadFileError as error:
@@ -94,6 +117,22 @@ def _name_of(given: dict[str, Any], id_column: str | None) -> str | None:
     raise BadRowError(f"it has no column {id_column} (data.id_column), only {_listed(given)}")
 
 
+def _values_of(given: dict[str, Any], columns: tuple[str, ...]) -> dict[str, str]:
+    if not columns:
+        return {}
+    fields = {column_name(name): value for name, value in given.items()}
+    present = (name for name in columns if column_name(name) in fields)
+    return {name: as_text(fields[column_name(name)]).strip() for name in present}
+
+
+def _before_transform(given: dict[str, Any], rules: Rules) -> tuple[int, int | None]:
+    """Hashes of its prompt and reply. A record that only the transform reads is its own prompt."""
+    with suppress(BadRowError, WrongKindError):
+        for row in read_row(named_fields(given, rules.columns), rules.kind, None):
+            return fingerprint(prompt_text(row)), fingerprint(answer_text(row))
+    return fingerprint(repr(sorted(given.items(), key=lambda pair: str(pair[0])))), None
+
+
 def _transformed(given: dict[str, Any], transform: Transform) -> Any:
     try:
         changed = transform(given)
@@ -104,9 +143,7 @@ def _transformed(given: dict[str, Any], transform: Transform) -> Any:
     return changed
 
 
-def _stored(
-    line: int, rows: list[Row], key: int | None, named: bool, rules: Rules
-) -> Iterator[Parsed]:
+def _stored(start: Parsed, rows: list[Row], named: bool, rules: Rules) -> Iterator[Parsed]:
     for row in rows:
         try:
             content = dump_row(row)
@@ -118,9 +155,11 @@ def _stored(
         if len(content) > MAX_ROW_BYTES // 4 and len(content.encode()) > MAX_ROW_BYTES + 1024:
             raise too_large()
         if named or row_id in rules.excluded:
-            yield Parsed(line, row_id, key=key, reason="excluded", detail="data.exclude lists it")
+            detail = "data.exclude lists it"
+            yield Parsed(start.line, row_id, key=start.key, reason="excluded", detail=detail)
         else:
-            yield Parsed(line, row_id, content, key, fingerprint(prompt_text(row)))
+            prompt, answer = fingerprint(prompt_text(row)), fingerprint(answer_text(row))
+            yield start._replace(id=row_id, row=content, prompt=prompt, answer=answer)
 
 
 def _wrong_kind(given: dict[str, Any], found: Kind | None, rules: Rules) -> str:

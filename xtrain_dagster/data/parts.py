@@ -1,6 +1,7 @@
 """The folder of `source_rows`: an Arrow file for each file that was read, and their list."""
 
 from pathlib import Path
+from typing import ClassVar
 
 import pyarrow as pa
 
@@ -20,6 +21,10 @@ SCHEMA = pa.schema(
         "reason": pa.string(),
         "detail": pa.string(),
         "found": pa.string(),
+        "answer": pa.int64(),
+        "raw_prompt": pa.int64(),
+        "raw_answer": pa.int64(),
+        "slices": pa.string(),
     }
 )
 
@@ -34,10 +39,14 @@ class Part(Record):
 
 
 class Parts(Stored):
+    FORMAT: ClassVar[int] = 2
+
     parts: tuple[Part, ...]
 
 
 def open_parts(folder: Path) -> tuple[tuple[Part, ...], pa.Table]:
     """The parts, and all their rows in the order in which they were read."""
     parts = Parts.read(folder / INDEX).parts
-    return parts, pa.concat_tables([map_table(folder / part.stored) for part in parts])
+    tables = [SCHEMA.empty_table(), *(map_table(folder / part.stored) for part in parts)]
+    # Format 1 lacks the last four columns, which become nulls.
+    return parts, pa.concat_tables(tables, promote_options="default")

@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 
 from xtrain_dagster.data.row import Row, load_row
 
-Split = Literal["train", "eval"]
+Split = Literal["train", "eval", "test"]
+"""Checkpoints are picked on `eval`. Only the gate sees `test`."""
 
 DROPPED_FILE = "dropped.parquet"
 FORMAT = {"xtrain.format": "1"}

@@ -8,14 +8,43 @@ from xtrain_dagster.data.wording import fingerprint
 
 SURPLUS = "more than data.mix"
 """How the detail begins for a row that its source's weight has no room for."""
+LEAST_A_LABEL, ROWS_TO_SPARE_ONE = 3, 5
 
 
 def held_out(ledger: Ledger, positions: Positions, share: float, seed: int) -> Positions:
+    """The validation rows."""
+    return positions[_draws(ledger, positions, f"split {seed}") < int(share * 2**63)]
+
+
+def held_out_for_test(
+    ledger: Ledger, positions: Positions, share: float, *, by_label: bool
+) -> Positions:
+    """No seed enters, since another one would put the test into training.
+
+    With `by_label`, a label that chance leaves with too few gets its next rows in line.
+    """
+    draws = _draws(ledger, positions, "test")
+    chosen = draws < int(share * 2**63)
+    if by_label:
+        answers = ledger.numbers("answer")[positions]
+        order = np.lexsort((draws, answers))
+        _, starts, counts = np.unique(answers[order], return_index=True, return_counts=True)
+        for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
+            chosen[order[start : start + min(LEAST_A_LABEL, count // ROWS_TO_SPARE_ONE)]] = True
+    return positions[chosen]
+
+
+def gates_half(ledger: Ledger, validation: Positions) -> Positions:
+    """The validation rows that no checkpoint is picked on. The gate comes first."""
+    half = validation[_draws(ledger, validation, "gate") < 2**62]
+    return half if len(half) else validation
+
+
+def _draws(ledger: Ledger, positions: Positions, purpose: str) -> Positions:
     """By `data.id_column` where a row has one, and otherwise by its prompt."""
-    keys, prompts = ledger.numbers("key")[positions], ledger.numbers("prompt")[positions]
-    names = np.where(keys >= 0, keys, prompts).tolist()
-    draws = np.array([fingerprint(f"split {seed} {name}") for name in names], np.int64)
-    return positions[draws < int(share * 2**63)]
+    keys = ledger.numbers("key")[positions]
+    names = np.where(keys >= 0, keys, ledger.origins[positions]).tolist()
+    return np.array([fingerprint(f"{purpose} {name}") for name in names], np.int64)
 
 
 def shuffled(ledger: Ledger, positions: Positions, seed: int, purpose: str = "order") -> Positions:

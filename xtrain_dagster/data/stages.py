@@ -13,16 +13,22 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Pins, Stage
 from xtrain_dagster.recipe.data import Source
+from xtrain_dagster.releases.release import Reference
 
 
 class DatasetPins(Pins):
     embedder: Weights | None
     weights: tuple[float, ...]
+    shares_validation: bool
+    """The gate scores validation rows, so it needs some that no checkpoint is picked on."""
+    by_label: bool
 
     def content(self) -> dict[str, JsonValue]:
         return {
             "the embedding model": self.embedder.identity if self.embedder else None,
             "the weights of data.mix": list(self.weights),
+            "whether the gate scores validation rows": self.shares_validation,
+            "whether each label is held out": self.by_label,
         }
 
 
@@ -45,12 +51,13 @@ def _pin_sources(launch: Launch) -> SourcePins:
         sources.append(
             PinnedSource(field=field, role=role, spec=plain, listing=listing, transform=code)
         )
-    excluded = sorted(read_exclusions(launch.file))
+    excluded, suites = sorted(read_exclusions(launch.file)), launch.recipe.eval.suites
     return SourcePins(
         kind=kind,
         sources=tuple(sources),
         excluded=tuple(excluded),
         excluded_digest=hash_value(excluded) if excluded else None,
+        slices=tuple(sorted({name for suite in suites if not suite.path for name in suite.slices})),
     )
 
 
@@ -58,7 +65,18 @@ def _pin_dataset(launch: Launch) -> DatasetPins:
     data, embedder = launch.recipe.data, None
     if data.dedupe.semdedup:
         embedder = launch.model(data.dedupe.semdedup.model, "data.dedupe.semdedup.model")
-    return DatasetPins(embedder=embedder, weights=tuple(each.weight for each in data.mix))
+    return DatasetPins(
+        embedder=embedder,
+        weights=tuple(each.weight for each in data.mix),
+        shares_validation=launch.recipe.gates_on_validation
+        and bool(data.eval_split or data.eval_path),
+        by_label=bool(data.labels and data.test_split),
+    )
+
+
+def _test_of(live: Reference) -> JsonValue:
+    """Its items stay out of training, whatever the recipe's test is today."""
+    return [live.test_digest, bool(live.damage)]
 
 
 def _pin_tokens(launch: Launch) -> TokenPins:
@@ -68,7 +86,7 @@ def _pin_tokens(launch: Launch) -> TokenPins:
 SOURCE_ROWS = Stage(
     name="source_rows",
     description="The source's rows in one format, each with a content id, its file and its line.",
-    version=1,
+    version=2,
     build="xtrain_dagster.data.ingest:build",
     pin=_pin_sources,
     reads=(*(f"data.{name}" for name in Source.model_fields), "data.max_invalid_fraction"),
@@ -79,13 +97,22 @@ SOURCE_ROWS = Stage(
 DATASET_SHARDS = Stage(
     name="dataset_shards",
     description="Deduplicated, split and decontaminated rows, and every dropped row's reason.",
-    version=1,
+    version=2,
     build="xtrain_dagster.data.dataset:build",
     pin=_pin_dataset,
     inputs=("source_rows", "eval_items"),
-    reads=("meta.seed", "data.dedupe", "data.shard", "data.eval_split", "data.decontaminate"),
+    reads=(
+        "meta.seed",
+        "data.dedupe",
+        "data.shard",
+        "data.eval_split",
+        "data.test_split",
+        "data.decontaminate",
+    ),
     ignores=("data.dedupe.semdedup.model",),
     placement=lambda recipe: "device" if recipe.data.dedupe.semdedup else "worker",
+    consults=("live",),
+    takes_from=_test_of,
 )
 
 TOKEN_SHARDS = Stage(

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from xtrain_dagster.data.parse import Parsed
 from xtrain_dagster.data.row import load_row
 from xtrain_dagster.data.search import ID_PREFIX, named_rows, rows_saying
-from xtrain_dagster.data.shards import DROPPED_FILE, shard_files
+from xtrain_dagster.data.shards import DROPPED_FILE, Split, shard_files
 from xtrain_dagster.data.wording import said
 from xtrain_dagster.home import Home
 from xtrain_dagster.receipt.record import read_receipt
@@ -22,6 +22,7 @@ from xtrain_dagster.store.store import Store
 from xtrain_dagster.upkeep.last_used import last_entry
 
 STAGES = ("source_rows", "dataset_shards", "token_shards")
+HELD_OUT: dict[Split, str] = {"eval": "validation", "test": "test"}
 
 
 class Twin(Record):
@@ -37,7 +38,7 @@ class Trace(Record):
     """An invalid, empty or filtered row has none."""
     place: str | None = None
     text: str | None = None
-    fate: Literal["train", "validation", "dropped", "read", "gone"]
+    fate: Literal["train", "validation", "test", "dropped", "read", "gone"]
     """`read`: the last run stopped after source_rows. `gone`: it did not read the row at all."""
     reason: str | None = None
     detail: str | None = None
@@ -115,8 +116,12 @@ def _fate(last: dict[str, Entry], name: str, row: Parsed) -> dict[str, Any]:
         return {"fate": "dropped", "in_favour_of": twin, **causes}
     is_alike = pc.field("reason").isin(["near_duplicate", "semantic_duplicate"])
     alike = _select(shards / DROPPED_FILE, is_alike & (pc.field("duplicate_of") == row.id))
-    held_out = any(_select(path, is_it, ["id"]) for path in shard_files(shards, "eval"))
-    return {"fate": "validation" if held_out else "train", "stands_for": [r["id"] for r in alike]}
+    fates = (
+        fate
+        for split, fate in HELD_OUT.items()
+        if any(_select(path, is_it, ["id"]) for path in shard_files(shards, split))
+    )
+    return {"fate": next(fates, "train"), "stands_for": [each["id"] for each in alike]}
 
 
 def _twin(last: dict[str, Entry], drop: dict[str, Any]) -> Twin:

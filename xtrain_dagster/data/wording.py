@@ -6,7 +6,7 @@ import os
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from xtrain_dagster.data.row import Message, Row
+from xtrain_dagster.data.row import Message, Row, with_reply
 
 
 def normalise(text: str) -> str:
@@ -42,6 +42,16 @@ def prompt_text(row: Row) -> str:
     if row.kind == "text":
         return normalise(row.text)
     return _joined(row.messages[:-1] if row.kind == "conversation" else row.messages)
+
+
+def answer_text(row: Row) -> str:
+    """The reply that counts as right, as it is spelt. A document has none."""
+    turns = with_reply(row)
+    return said(turns[-1]).strip() if turns else ""
+
+
+def question_text(turns: Iterable[Message]) -> str:
+    return _joined(turns)
 
 
 def system_text(row: Row) -> str:

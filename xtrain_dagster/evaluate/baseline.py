@@ -16,7 +16,7 @@ from xtrain_dagster.store.entry import PAGE, Output
 
 def build(job: Job[ScorePins], reporter: Reporter) -> Output:
     with Scorer(job, reporter) as scorer:
-        scores = scorer.scores(job.pins.baseline, scorer.tasks)
+        scores = scorer.scores(job.pins.baseline)
     scores.write(job.out / SCORES)
     results = [(task, scores.tasks[task.name].score(task)) for task in scorer.tasks]
     rows = [(task.name, task.metric, task.items, score_text(task, s)) for task, s in results]

@@ -1,12 +1,14 @@
-"""The gate's rules: from item-by-item scores to a verdict. It loads no model and reads no file."""
+"""From item-by-item scores to a verdict. It loads no model and reads no file."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from xtrain_dagster.evaluate.items import Item, Task
 from xtrain_dagster.evaluate.paired import compare, score_interval
 from xtrain_dagster.evaluate.report import (
+    TITLES,
+    Collapse,
     Comparison,
     Flip,
     Report,
@@ -16,20 +18,15 @@ from xtrain_dagster.evaluate.report import (
     interval_text,
     score_text,
 )
+from xtrain_dagster.evaluate.rules import Rules
 from xtrain_dagster.evaluate.scores import ModelScores, TaskScores
-from xtrain_dagster.recipe.evaluation import Regression
+from xtrain_dagster.evaluate.slices import collapses, confusions_of, slices_of
 
-LEVEL = 0.01
 FLIPS_SHOWN, FLIP_CHARACTERS = 50, 2000
+COLLAPSES_NAMED = 3
 # One item in a hundred is a difference of exactly -1, whatever its last bits say.
 ROUNDING = 1e-9
-
-TITLES: dict[Role, str] = {
-    "baseline": "the baseline",
-    "live": "the live release",
-    "champion": "the champion",
-    "unquantized": "the unquantized candidate",
-}
+ORDER: tuple[Role, ...] = ("live", "champion", "unquantized", "baseline", "trivial")
 
 
 @dataclass(frozen=True)
@@ -37,90 +34,66 @@ class Rival:
     role: Role
     name: str
     scores: ModelScores
+    unseen: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For a task with items that it was trained on, the positions of the others."""
 
     def __str__(self) -> str:
         return f"{TITLES[self.role]} ({self.name})"
 
 
-@dataclass(frozen=True)
-class Rules:
-    tasks: Sequence[Task]
-    regression: Regression
-    quantize_threshold: float = 0.0
-
-    @property
-    def gated(self) -> list[Task]:
-        return [t for t in self.tasks if self.regression.per_task.get(t.name) != "report_only"]
-
-    def tasks_for(self, role: Role) -> list[Task]:
-        """Validation loss counts beyond the baseline only when nothing else does."""
-        has_other = any(task.source != "validation" for task in self.gated)
-        if role in ("live", "champion") and has_other:
-            return [task for task in self.tasks if task.source != "validation"]
-        return list(self.tasks)
-
-    def counted(self, role: Role) -> list[Task]:
-        others = [task for task in self.gated if task.source != "validation"]
-        return self.gated if role == "baseline" else others or self.gated
-
-    @property
-    def alpha(self) -> float:
-        return LEVEL / max(1, len(self.counted("live")))
-
-    def threshold(self, task: Task, role: Role) -> float | None:
-        if task not in self.counted(role):
-            return None
-        if isinstance(own := self.regression.per_task.get(task.name), float):
-            return own
-        if role == "baseline":
-            return self.regression.threshold_pct
-        is_release = role != "unquantized"
-        return self.regression.release_threshold_pct if is_release else self.quantize_threshold
-
-
-def decide(
+def assess(
     rules: Rules,
     candidate: ModelScores,
     rivals: Sequence[Rival],
     items: Mapping[str, Sequence[Item]] | None = None,
 ) -> Report:
-    """`items` are only for showing which answers got worse."""
-    reports, reasons = [], []
+    """`items` give the slices, and show which answers got worse."""
+    rivals = sorted(rivals, key=lambda rival: ORDER.index(rival.role))
+    reports, reasons = [], list[tuple[Role, str]]()
     for task in rules.tasks:
-        own = candidate.tasks.get(task.name)
-        if fault := _fault(task, own):
-            reasons.append(f"{task.name}: the candidate {fault}.")
+        own, asked = candidate.tasks.get(task.name), (items or {}).get(task.name, ())
+        if own is None or _fault(task, own):
+            reasons.append(("live", f"{task.name}: the candidate {_fault(task, own)}."))
             reports.append(TaskReport(task=task, score=None))
             continue
-        assert own is not None
         comparisons: list[Comparison] = []
-        for rival in (each for each in rivals if task in rules.tasks_for(each.role)):
+        for rival in (each for each in rivals if _meets(rules, task, each)):
             if fault := _fault(task, rival.scores.tasks.get(task.name), own):
-                reasons.append(f"{task.name}: {rival} {fault}, so nothing can be compared.")
+                said = f"{task.name}: {rival} {fault}, so nothing can be compared."
+                reasons.append((rival.role, said))
                 continue
-            comparison = _comparison(rules, task, own, rival, (items or {}).get(task.name, ()))
+            found = _comparison(rules, task, own, rival, asked)
             # The live release is often the champion too, and then one reason will do.
-            said = any(c.refused and (c.role, c.name) == ("live", rival.name) for c in comparisons)
-            if comparison.refused and not said:
-                reasons.append(_reason(task, own, rival, comparison))
-            comparisons.append(comparison)
+            if not any(each.refused and each.name == rival.name for each in comparisons):
+                reasons += [(rival.role, said) for said in _reasons(task, rival, found)]
+            comparisons.append(found)
         reports.append(
             TaskReport(
                 task=task,
                 score=own.score(task),
                 interval=score_interval(task, own),
                 comparisons=tuple(comparisons),
+                slices=tuple(slices_of(task, asked, own)),
+                confusions=tuple(confusions_of(task, asked, own)),
             )
         )
+    today = [each for each in reports if each.task.basis == "today"]
     return Report(
         verdict="fail" if reasons else "pass" if rules.gated else "ungated",
         weights=candidate.weights,
-        reasons=tuple(reasons),
-        scores={each.task.name: each.score for each in reports if each.score is not None},
+        reasons=tuple(said for _, said in sorted(reasons, key=lambda r: ORDER.index(r[0]))),
+        scores={each.task.name: each.score for each in today if each.score is not None},
         beats_champion=not reasons and _beats_champion(reports),
-        tasks=tuple(reports),
+        report_only=bool(today) and not rules.gated,
+        tasks=tuple(today),
+        earlier=tuple(each for each in reports if each.task.basis != "today"),
         alpha=rules.alpha,
     )
+
+
+def _meets(rules: Rules, task: Task, rival: Rival) -> bool:
+    has_answer = rival.role != "trivial" or task.name in rival.scores.tasks
+    return has_answer and rules.applies(task, rival.role)
 
 
 def _fault(task: Task, scores: TaskScores | None, partner: TaskScores | None = None) -> str | None:
@@ -138,14 +111,36 @@ def _comparison(
     rules: Rules, task: Task, own: TaskScores, rival: Rival, items: Sequence[Item]
 ) -> Comparison:
     theirs, threshold = rival.scores.tasks[task.name], rules.threshold(task, rival.role)
-    found, score = compare(task, own, theirs, rules.alpha), theirs.score(task)
+    if unseen := rival.unseen.get(task.name):
+        own, theirs, items = own.only(unseen), theirs.only(unseen), [items[n] for n in unseen]
+    found, score, own_score = (
+        compare(task, own, theirs, rules.alpha),
+        theirs.score(task),
+        own.score(task),
+    )
     assert score is not None
+    assert own_score is not None
     dropped, rose = found.p_drop < rules.alpha, found.p_gain < rules.alpha
-    below = threshold is not None and found.delta < threshold - ROUNDING
+    margin, fell, collapsed = None, False, []
+    if threshold is not None and rival.role == "trivial":
+        fell = found.delta < threshold + ROUNDING and own_score < 100 - ROUNDING
+    elif threshold is not None and rival.role == "baseline":
+        fell = found.delta < threshold - ROUNDING
+    elif threshold is not None:
+        widest = rules.margin(task, threshold, score)
+        parts = collapses(task, items, own, theirs, widest, rules.alpha)
+        collapsed = [Collapse(**dict(part), before=before) for part, before in parts]
+        # Both models have learnt the trained rows by heart, so only a collapse tells anything.
+        if task.basis != "trained":
+            margin = widest if rival.role == "live" else None
+            is_past_margin = margin is not None and found.delta < margin - ROUNDING
+            fell = is_past_margin or (dropped and found.delta < threshold - ROUNDING)
     return Comparison(
         role=rival.role,
         name=rival.name,
         score=score,
+        own_score=own_score,
+        items=len(unseen) if unseen else task.items,
         delta=found.delta,
         interval=found.interval,
         p_drop=found.p_drop,
@@ -154,7 +149,10 @@ def _comparison(
         lost=found.lost,
         gained=found.gained,
         threshold=threshold,
-        refused=below and (dropped or rival.role == "baseline"),
+        margin=margin,
+        fell=fell,
+        collapsed=tuple(collapsed),
+        refused=fell or bool(collapsed),
         flips=tuple(islice(_flips(task, items, theirs, own), FLIPS_SHOWN)),
     )
 
@@ -171,14 +169,34 @@ def _flips(task: Task, items: Sequence[Item], old: TaskScores, new: TaskScores) 
             yield Flip(id=item.id, prompt=prompt, reference=reference, before=before, after=after)
 
 
-def _reason(task: Task, own: TaskScores, rival: Rival, found: Comparison) -> str:
-    clear = "" if rival.role == "baseline" else f", and the drop is clear (p = {found.p_drop:.2g})"
-    return (
-        f"{task.name}: {score_text(task, own.score(task))} against "
-        f"{score_text(task, found.score)} for {rival} on {task.items} items. The difference of "
-        f"{delta_text(task, found.delta)} (95% interval {interval_text(found.interval)}) is below "
-        f"the threshold of {found.threshold:+g}{clear}."
+def _reasons(task: Task, rival: Rival, found: Comparison) -> Iterator[str]:
+    scores = (
+        f"{task.name}: {score_text(task, found.own_score)} against "
+        f"{score_text(task, found.score)} for {rival} on {found.items} items."
     )
+    difference = (
+        f"The difference of {delta_text(task, found.delta)} "
+        f"(95% interval {interval_text(found.interval)})"
+    )
+    if found.fell and rival.role == "trivial":
+        yield f"{scores} A first release must do better than one fixed answer."
+    elif found.fell and rival.role == "baseline":
+        yield f"{scores} {difference} is below the threshold of {found.threshold:+g}."
+    elif found.fell and found.clear == "drop":
+        yield (
+            f"{scores} {difference} is below the threshold of {found.threshold:+g}, and the drop "
+            f"is clear (p = {found.p_drop:.2g})."
+        )
+    elif found.fell and found.margin is not None:
+        yield f"{scores} {difference} is past the margin of {delta_text(task, found.margin)}."
+    for part in found.collapsed[:COLLAPSES_NAMED]:
+        yield (
+            f"{task.name}: {part.column} {part.value[:80]!r} collapsed, to "
+            f"{score_text(task, part.score)} against {score_text(task, part.before)} for {rival} "
+            f"on its {part.items} items."
+        )
+    if more := len(found.collapsed[COLLAPSES_NAMED:]):
+        yield f"{task.name}: {more} more collapsed against {rival}."
 
 
 def _beats_champion(reports: Sequence[TaskReport]) -> bool:

@@ -1,8 +1,9 @@
 """Builds `eval_items`."""
 
-from xtrain_dagster.evaluate.items import TASKS, Item, Task, Tasks, write_items
+from xtrain_dagster.evaluate.items import ITEMS, TASKS, Item, Task, Tasks, write_items
 from xtrain_dagster.evaluate.pins import ItemPins
-from xtrain_dagster.hashing import hash_value
+from xtrain_dagster.evaluate.suites import read_suite
+from xtrain_dagster.hashing import hash_file, hash_value
 from xtrain_dagster.pipeline.stage import Job, Reporter
 from xtrain_dagster.store.entry import Output
 
@@ -10,10 +11,16 @@ from xtrain_dagster.store.entry import Output
 def build(job: Job[ItemPins], reporter: Reporter) -> Output:
     harness = job.recipe.eval.harness
     read: list[tuple[Task, list[Item]]] = []
-    for suite in job.pins.suites:
-        from xtrain_dagster.evaluate.suites import read_suite
-
+    notices = []
+    for suite in (suite for suite in job.pins.suites if suite.path):
         read.append(read_suite(suite, job.recipe.data))
+        as_written = sum(item.raw_prompt is None for item in read[-1][1])
+        if suite.transform and as_written:
+            notices.append(
+                f"data.transform drops or cannot read {as_written} items of {suite.name}. Those "
+                "that are rows of the data too are asked in the form of those rows, and the others "
+                "as they are written."
+            )
     for pin in job.pins.harness:
         from xtrain_dagster.evaluate.harness import load_task
 
@@ -22,7 +29,12 @@ def build(job: Job[ItemPins], reporter: Reporter) -> Output:
         read.append((loaded.task, loaded.items))
 
     tasks = tuple(task for task, _ in read)
-    notices = [
+    notices += [
+        f"{pin.asked_as} is scored as lm-eval's {pin.name}, because the model is asked in a chat."
+        for pin in job.pins.harness
+        if pin.asked_as != pin.name
+    ]
+    notices += [
         f"{name} was left out, because it runs the code that a model writes. To include it, set "
         "eval.harness.allow_code_execution: true."
         for name in job.pins.left_out
@@ -32,10 +44,13 @@ def build(job: Job[ItemPins], reporter: Reporter) -> Output:
         for task in tasks
         if task.source == "harness" and harness.fewshot and not task.fewshot
     ]
+    own = [(suite.name, suite.content()) for suite in job.pins.suites if not suite.path]
     write_items(job.out, (item for _, items in read for item in items))
     Tasks(tasks=tasks, notices=tuple(notices)).write(job.out / TASKS)
     return Output(
-        identity=hash_value([(task.name, task.fingerprint) for task in tasks]),
+        identity=hash_value(
+            [[(t.name, t.fingerprint) for t in tasks], hash_file(job.out / ITEMS), own]
+        ),
         metrics={"items": {task.name: task.items for task in tasks}},
         notices=tuple(notices),
     )

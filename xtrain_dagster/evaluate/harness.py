@@ -103,6 +103,7 @@ def load_task(pin: HarnessPin, harness: Harness) -> Loaded:
         fingerprint=hash_value([pin.digest, content]),
         fewshot=max(leaf.task.config.num_fewshot for leaf in leaves),
         chance=_chance(leaves),
+        of=pin.asked_as if pin.asked_as != pin.name else None,
     )
     return Loaded(task, items, leaves, harness.limit)
 

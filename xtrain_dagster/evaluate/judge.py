@@ -2,20 +2,27 @@
 
 from collections.abc import Iterator
 
+from xtrain_dagster.data.trained_rows import read_trained_rows
+from xtrain_dagster.data_check.findings import FINDINGS, Findings
+from xtrain_dagster.evaluate.accepted import MissingEvidenceError, read_accepted
 from xtrain_dagster.evaluate.baseline import weak_baselines
-from xtrain_dagster.evaluate.gate import Rival, Rules, decide
+from xtrain_dagster.evaluate.evidence import Case, Earlier, weigh
+from xtrain_dagster.evaluate.gate import Rival
 from xtrain_dagster.evaluate.pages import write_pages
 from xtrain_dagster.evaluate.pins import ScorePins
 from xtrain_dagster.evaluate.probes import PROBES
 from xtrain_dagster.evaluate.report import Export, PastRelease, Report
 from xtrain_dagster.evaluate.scorer import Scorer
 from xtrain_dagster.evaluate.scores import SCORES, ModelScores
+from xtrain_dagster.evaluate.trained import trained_by_both
 from xtrain_dagster.evaluate.verdict import REPORT
+from xtrain_dagster.evaluate.wording import advice, against_live, caveats
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.models.weights import Weights, entry_weights
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Job, Reporter
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.store.entry import Output
 
 RELEASES_SHOWN = 60
@@ -23,32 +30,43 @@ RELEASES_SHOWN = 60
 
 def build(job: Job[ScorePins], reporter: Reporter) -> Output:
     report = judge(job, reporter, entry_weights(job.inputs["checkpoint"], job.pins.base))
-    findings = report.model_dump(mode="json", include={"verdict", "weights", "tasks"})
-    return Output(identity=hash_value(findings), metrics=report.metrics(), notices=report.notices)
+    findings = report.model_dump(mode="json", include={"verdict", "weights", "tasks", "earlier"})
+    notices = (*report.live_fails, *report.notices)
+    return Output(identity=hash_value(findings), metrics=report.metrics(), notices=notices)
 
 
 def judge(
     job: Job[ScorePins], reporter: Reporter, weights: Weights, export: Export | None = None
 ) -> Report:
     """Scores `weights`, and writes their scores, report, pages and probes into the job's folder."""
-    recipe = job.recipe
     baseline = _kept_scores(job, "baseline_report")
-    rivals = [Rival("baseline", job.pins.baseline.name, baseline)]
-    with Scorer(job, reporter) as scorer:
-        rules = Rules(scorer.tasks, recipe.eval.regression, recipe.quantize.threshold_pct)
-        scores = scorer.scores(weights, scorer.tasks)
-        scorer.probes(weights).write(job.out / PROBES)
-        for reference in job.references:
-            theirs = scorer.scores(reference.weights, rules.tasks_for(reference.role))
-            rivals.append(Rival(reference.role, reference.weights.name, theirs))
+    scored = [Rival("baseline", job.pins.baseline.name, baseline)]
     if export:
-        rivals.append(Rival("unquantized", "checkpoint", _kept_scores(job, "eval_report")))
-    report = decide(rules, scores, rivals, scorer.items)
-    notices = [*scorer.notices, *weak_baselines(scorer.tasks, baseline)]
-    notices += _caveats(job, rules, report, scores)
-    extras = {"recipe": job.launch.file.name, "trend": _trend(job.launch), "export": export}
-    report = report.model_copy(update={"notices": tuple(notices), **extras})
-    scores.write(job.out / SCORES)
+        scored.append(Rival("unquantized", "checkpoint", _kept_scores(job, "eval_report")))
+    releases, missing = _earlier(job)
+    live = next((each for each in job.references if each.role == "live" and not each.damage), None)
+    with Scorer(job, reporter) as scorer:
+        scorer.probes(weights).write(job.out / PROBES)
+        shards = job.inputs["dataset_shards"].path
+        trained = trained_by_both(shards, live.folder, scorer.tests) if live else None
+        case = Case(job.launch.file, weights, scorer.tests, scored, releases, missing, trained)
+        found = weigh(case, scorer.score)
+    report = found.report
+    notices = [*scorer.notices, *_new_tests(job), *caveats(job.recipe, report, found.scores)]
+    if not any(each.accepted.tests for each in releases):
+        notices += weak_baselines(scorer.tasks, baseline)
+    extras = {
+        "recipe": job.launch.file.name,
+        "against_live": tuple(against_live(report)),
+        "new_data": Findings.read(job.inputs["data_check"].path / FINDINGS).new,
+        "advice": tuple(advice(job.launch.file.name, report, incomplete=bool(missing))),
+        "notices": tuple(notices),
+        "trend": _trend(job.launch),
+        "export": export,
+    }
+    report = report.model_copy(update=extras)
+    found.scores.write(job.out / SCORES)
+    found.accepted.write(job.out / ACCEPTED)
     report.write(job.out / REPORT)
     write_pages(report, job.out)
     return report
@@ -58,24 +76,27 @@ def _kept_scores(job: Job[ScorePins], stage: str) -> ModelScores:
     return ModelScores.read(job.inputs[stage].path / SCORES)
 
 
-def _caveats(job: Job[ScorePins], rules: Rules, report: Report, own: ModelScores) -> Iterator[str]:
-    if report.verdict == "ungated":
-        yield (
-            "No task or validation set can refuse this model, so it is ungated and is never sent "
-            "out. Add eval.suites, eval.harness.tasks or data.eval_split."
-        )
-    listed = {task.name for task in rules.tasks}
-    for name in sorted(job.recipe.eval.regression.per_task.keys() - listed):
-        yield f"eval.regression.per_task.{name} did not apply, because that task was not scored."
-    for each in (each for each in report.tasks if each.score is not None):
-        name = each.task.name
-        if cut := own.tasks[name].cut_prompts:
-            yield f"{name}: {cut} prompts were too long for the model, and lost their beginning."
-        blind = each.comparisons and all(c.detectable_drop is None for c in each.comparisons)
-        if blind and each.task in rules.counted("live"):
+def _earlier(job: Job[ScorePins]) -> tuple[list[Earlier], list[str]]:
+    """The releases that can be compared with, and why any other cannot."""
+    releases, missing = [], []
+    for reference in job.references:
+        try:
+            accepted = read_accepted(reference, job.launch.store)
+        except MissingEvidenceError as error:
+            missing.append(f"Nothing can be compared with {reference.weights.name}: {error}.")
+            continue
+        rows = read_trained_rows(reference, job.launch.store, job.inputs["source_rows"])
+        seen = {*rows["prompt"].to_pylist(), *rows["origin"].to_pylist()}
+        releases.append(Earlier(reference.role, reference.weights, accepted, seen))
+    return releases, list(dict.fromkeys(missing))
+
+
+def _new_tests(job: Job[ScorePins]) -> Iterator[str]:
+    for each in job.references:
+        if each.role == "live" and each.new_test_reason:
             yield (
-                f"{name}: with {each.task.items} items no drop can be clear, so only the baseline "
-                "can refuse a model. Add items."
+                f"An operator replaced the test that {each.weights.name} was accepted on: "
+                f"{each.new_test_reason}"
             )
 
 

@@ -4,12 +4,15 @@ import inspect
 import numbers
 import unicodedata
 from collections.abc import Callable
+from typing import Any
 
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.evaluate.answers import Call, read_calls, read_json, same_json
 from xtrain_dagster.evaluate.items import Item
-from xtrain_dagster.evaluate.pins import SuitePin
-from xtrain_dagster.recipe.functions import load_function
+from xtrain_dagster.evaluate.pins import SuitePin, metric_place
+from xtrain_dagster.evaluate.test_set import TestSet
+from xtrain_dagster.recipe.functions import function_file, load_function
+from xtrain_dagster.recipe.load import RecipeFile
 
 Metric = Callable[[str, Item], float]
 
@@ -53,9 +56,27 @@ BUILT_IN: dict[str, Metric] = {
 def metric_of(suite: SuitePin) -> Metric:
     if suite.metric in BUILT_IN:
         return BUILT_IN[suite.metric]
-    place = f"eval.suites: the metric {suite.metric} of suite {suite.name}"
     assert suite.metric_file is not None, "a function's file is pinned"
-    function = load_function(suite.metric, suite.metric_file, place)
+    place = metric_place(suite.metric, suite.name)
+    return _checked(load_function(suite.metric, suite.metric_file, place), place)
+
+
+def marker_of(test: TestSet, file: RecipeFile) -> Metric:
+    """A user's function runs from the code that the test keeps, if it keeps any."""
+    name = test.task.metric
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    place = metric_place(name, test.task.name)
+    try:
+        path = function_file(name, file, place)
+    except UsageError:
+        if test.metric_code is None:
+            raise
+        path = file.path.parent.joinpath(*name.partition(":")[0].split(".")).with_suffix(".py")
+    return _checked(load_function(name, path, place, test.metric_code), place)
+
+
+def _checked(function: Callable[..., Any], place: str) -> Metric:
     wants_messages = "messages" in inspect.signature(function).parameters
 
     def metric(answer: str, item: Item) -> float:

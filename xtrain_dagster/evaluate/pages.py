@@ -7,10 +7,11 @@ from pathlib import Path
 import jinja2
 
 from xtrain_dagster import markdown
-from xtrain_dagster.evaluate.gate import TITLES
 from xtrain_dagster.evaluate.report import (
+    TITLES,
     Comparison,
     Report,
+    Slice,
     TaskReport,
     delta_text,
     interval_text,
@@ -21,6 +22,7 @@ from xtrain_dagster.store.entry import PAGE
 HTML = "report.html"
 HEADLINES = {"pass": "Passed", "fail": "Refused", "ungated": "Ungated"}
 FLIPS_ON_ASSET_PAGE = 10
+SLICES_SHOWN, SLICES_ON_ASSET_PAGE = 200, 20
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,9 @@ def write_pages(report: Report, folder: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    wording = (score_text, delta_text, interval_text, outcome, trend, flipped, size_text, reach)
-    pages.globals |= {function.__name__: function for function in wording}
+    wording = (score_text, delta_text, interval_text, outcome, size_text)
+    parts = (trend, flipped, reach, worst_slices, shown_tasks)
+    pages.globals |= {function.__name__: function for function in (*wording, *parts)}
     html = pages.get_template(HTML).render(report=report, titles=TITLES, headlines=HEADLINES)
     (folder / HTML).write_text(html, encoding="utf-8", errors="replace")
     (folder / PAGE).write_text("\n\n".join(_summary(report)), encoding="utf-8", errors="replace")
@@ -74,6 +77,23 @@ def reach(each: TaskReport) -> float:
     return 1.1 * max([1.0, *map(abs, ends)])
 
 
+def worst_slices(each: TaskReport) -> list[tuple[Slice, float | None]]:
+    """With the score before, for one that collapsed. Those come first."""
+    before = {(s.column, s.value): s.before for c in each.comparisons[::-1] for s in c.collapsed}
+    sign = 1 if each.task.higher_is_better else -1
+    pairs = [(part, before.get((part.column, part.value))) for part in each.slices]
+    return sorted(pairs, key=lambda pair: (pair[1] is None, sign * pair[0].score))[:SLICES_SHOWN]
+
+
+def shown_tasks(report: Report) -> list[TaskReport]:
+    """The trained rows say something only when they refuse."""
+    return [
+        each
+        for each in (*report.tasks, *report.earlier)
+        if each.task.basis != "trained" or any(found.refused for found in each.comparisons)
+    ]
+
+
 def flipped(each: TaskReport) -> list[Comparison]:
     """Comparisons with items to show: refusals first, and a release in two roles once."""
     ordered = sorted(each.comparisons, key=lambda found: not found.refused)
@@ -99,9 +119,10 @@ def trend(report: Report, each: TaskReport) -> list[Point]:
 
 def _summary(report: Report) -> Iterator[str]:
     yield f"### {HEADLINES[report.verdict]}"
-    sentences = [*report.reasons, *([size_text(report)] if report.export else []), *report.notices]
+    sentences = [*(report.reasons or report.against_live), *report.live_fails, *report.new_data]
+    sentences += [*report.advice, *([size_text(report)] if report.export else []), *report.notices]
     yield "\n".join(f"- {markdown.escape(sentence, 600)}" for sentence in sentences)
-    for each in report.tasks:
+    for each in shown_tasks(report):
         task = each.task
         interval = " to ".join(score_text(task, end) for end in each.interval or ())
         yield f"#### {markdown.escape(task.name)}: {score_text(task, each.score)}"
@@ -110,6 +131,22 @@ def _summary(report: Report) -> Iterator[str]:
         )
         header = ["Against", "Its score", "Difference", "95% interval", "Detectable drop", "Result"]
         yield markdown.table(header, (_row(each, found) for found in each.comparisons))
+        if parts := worst_slices(each)[:SLICES_ON_ASSET_PAGE]:
+            yield markdown.table(
+                ["Slice", "Items", "Score", "Collapsed from"],
+                (
+                    (
+                        f"{part.column}: {part.value}",
+                        part.items,
+                        score_text(task, part.score),
+                        "" if before is None else score_text(task, before),
+                    )
+                    for part, before in parts
+                ),
+            )
+        if each.confusions:
+            rows = ((one.label, one.answer, one.items) for one in each.confusions)
+            yield markdown.table(["Label", "Taken for", "Items"], rows)
         if points := trend(report, each)[-12:]:
             scores = ["Score", *(score_text(task, point.score) for point in points)]
             yield markdown.table(["Release", *(point.label for point in points)], [scores])

@@ -9,6 +9,8 @@ from pathlib import Path
 import yaml
 from pydantic import JsonValue
 
+from xtrain_dagster.data.sources.pinned import Code
+from xtrain_dagster.data.transform import pin_transform
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.evaluate import catalog
 from xtrain_dagster.files import files_under
@@ -17,7 +19,7 @@ from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Pins
-from xtrain_dagster.recipe.evaluation import Suite
+from xtrain_dagster.recipe.evaluation import Harness, Suite
 from xtrain_dagster.recipe.functions import function_file
 from xtrain_dagster.record import Record
 from xtrain_dagster.serve.programs import find_program
@@ -25,19 +27,30 @@ from xtrain_dagster.serve.programs import find_program
 FILE_READERS = ("json", "csv", "parquet", "text", "arrow")
 # The stock tasks that run code through `code_eval`, which the sandbox stands in for.
 CODE_EVAL_TASKS = ("humaneval", "humaneval_infilling", "mbpp")
+CHAT_FORMS = {"humaneval": "humaneval_instruct", "mbpp": "mbpp_instruct"}
+"""A chat model fences its code, which the plain task fails whatever the code is."""
 
 
 class SuitePin(Record):
     name: str
     metric: str
-    path: Path
-    sha256: str
+    path: Path | None = None
+    """None for the rows of `data.test_split`."""
+    sha256: str | None = None
+    slices: tuple[str, ...] = ()
+    transform: Code | None = None
     metric_file: Path | None = None
     metric_sha256: str | None = None
+
+    def content(self) -> JsonValue:
+        transform = [self.transform.reference, self.transform.digest] if self.transform else None
+        return [self.sha256, self.metric, self.metric_sha256, [*self.slices], [*(transform or ())]]
 
 
 class HarnessPin(Record):
     name: str
+    asked_as: str
+    """The name in the recipe, which differs where a chat model gets the task's chat form."""
     folders: tuple[Path, ...]
     """Where its task files are, so that lm-eval need not index all the others."""
     data_dir: Path | None
@@ -54,7 +67,7 @@ class ItemPins(Pins):
 
     def content(self) -> dict[str, JsonValue]:
         return {
-            **{f"suite {s.name}": [s.sha256, s.metric, s.metric_sha256] for s in self.suites},
+            **{f"suite {s.name}": s.content() for s in self.suites},
             **{f"task {task.name}": task.digest for task in self.harness},
             "tasks left out": list(self.left_out),
         }
@@ -88,9 +101,8 @@ class ScorePins(Pins):
 
 def pin_items(launch: Launch) -> ItemPins:
     harness = launch.recipe.eval.harness
-    allowed = harness.allow_code_execution or launch.allow_code_execution
     tasks, left_out = [], []
-    for task in _pin_tasks(launch, allowed) if harness.tasks else ():
+    for task in pin_tasks(launch, harness) if harness.tasks else ():
         if isinstance(task, str):
             left_out.append(task)
         else:
@@ -112,7 +124,7 @@ def pin_scoring(launch: Launch) -> ScorePins:
         device=launch.device.kind,
         dtype=scoring_dtype(launch),
         supervised=recipe.train.is_supervised,
-        chat=recipe.train.method.kind != "cpt" or _has_template(launch, base),
+        chat=_is_chat(launch),
     )
 
 
@@ -123,8 +135,14 @@ def scoring_dtype(launch: Launch) -> str:
     return held_in if "float" in held_in else "bfloat16"
 
 
-def _has_template(launch: Launch, base: Weights) -> bool:
-    folder = local_folder(base, with_tensors=False)
+def metric_place(metric: str, suite: str) -> str:
+    return f"eval.suites: the metric {metric} of suite {suite}"
+
+
+def _is_chat(launch: Launch) -> bool:
+    if launch.recipe.train.method.kind != "cpt":
+        return True
+    folder = local_folder(launch.base_model(), with_tensors=False)
     config = folder / "tokenizer_config.json"
     return bool(
         launch.recipe.model.chat_template
@@ -134,28 +152,35 @@ def _has_template(launch: Launch, base: Weights) -> bool:
 
 
 def _pin_suite(launch: Launch, suite: Suite) -> SuitePin:
-    path = launch.file.resolve(suite.path)
-    if not path.is_file():
+    def digest(path: Path | None) -> str | None:
+        try:
+            return launch.store.digests([path])[0] if path else None
+        except OSError as error:
+            raise UsageError(f"eval.suites: cannot read {path}: {error.strerror}.") from None
+
+    path = suite.path and launch.file.resolve(suite.path)
+    if path and not path.is_file():
         raise UsageError(f"eval.suites: suite {suite.name} has no file {path}. Check its path.")
-    place = f"eval.suites: the metric {suite.metric} of suite {suite.name}"
+    place, transform = metric_place(suite.metric, suite.name), launch.recipe.data.transform
     module = function_file(suite.metric, launch.file, place) if ":" in suite.metric else None
-    try:
-        digests = launch.store.digests([path, module] if module else [path])
-    except OSError as error:
-        raise UsageError(f"eval.suites: cannot read {error.filename}: {error.strerror}.") from None
+    transforms = path and suite.transform
     return SuitePin(
         name=suite.name,
         metric=suite.metric,
         path=path,
-        sha256=digests[0],
+        sha256=digest(path),
+        slices=suite.slices,
+        transform=pin_transform(transform, "data.transform", launch.file)
+        if transform and transforms
+        else None,
         metric_file=module,
-        metric_sha256=digests[1] if module else None,
+        metric_sha256=digest(module),
     )
 
 
-def _pin_tasks(launch: Launch, code_allowed: bool) -> Iterator[HarnessPin | str]:
+def pin_tasks(launch: Launch, harness: Harness) -> Iterator[HarnessPin | str]:
     """Each task's pin, or only its name if it is left out."""
-    harness = launch.recipe.eval.harness
+    code_allowed = launch.recipe.eval.harness.allow_code_execution or launch.allow_code_execution
     data_dir = _folder(launch, harness.data_dir, "data_dir")
     own_folder = _folder(launch, harness.include_path, "include_path")
     known = catalog.stock_catalog(launch.store.cache_folder("tasks"))
@@ -172,6 +197,10 @@ def _pin_tasks(launch: Launch, code_allowed: bool) -> Iterator[HarnessPin | str]
                 )
             yield name
             continue
+        asked_as = name
+        if name in CHAT_FORMS and not Path(parts[0].file or "").is_absolute() and _is_chat(launch):
+            name = CHAT_FORMS[name]
+            parts = catalog.definitions(name, known)
         named = [Path(part.file) for part in parts if part.file]
         folders = sorted({catalog.stock_folder() / f.parent for f in named if not f.is_absolute()})
         if unboxed := [p for p in parts if p.runs_code and _runs_code_itself(p)]:
@@ -187,6 +216,7 @@ def _pin_tasks(launch: Launch, code_allowed: bool) -> Iterator[HarnessPin | str]
             files += _data_files(name, dataset, patterns, data_dir)
         yield HarnessPin(
             name=name,
+            asked_as=asked_as,
             folders=tuple(folders),
             data_dir=data_dir,
             runs_code=runs_code,

@@ -9,7 +9,14 @@ from xtrain_dagster.evaluate.items import Task
 from xtrain_dagster.evaluate.verdict import Verdict
 from xtrain_dagster.record import Record
 
-Role = Literal["baseline", "live", "champion", "unquantized"]
+Role = Literal["baseline", "live", "champion", "unquantized", "trivial"]
+TITLES: dict[Role, str] = {
+    "baseline": "the baseline",
+    "live": "the live release",
+    "champion": "the champion",
+    "unquantized": "the unquantized candidate",
+    "trivial": "the commonest answer",
+}
 
 
 class Flip(Record):
@@ -22,10 +29,32 @@ class Flip(Record):
     after: str
 
 
+class Slice(Record):
+    """The items with one label, or with one value in a column."""
+
+    column: str
+    value: str
+    items: int
+    score: float
+
+
+class Collapse(Slice):
+    before: float
+
+
+class Confusion(Record):
+    label: str
+    answer: str
+    items: int
+
+
 class Comparison(Record):
     role: Role
     name: str
     score: float
+    own_score: float | None = None
+    """The candidate's on the same `items`, which leave out those that the other has trained on."""
+    items: int | None = None
     delta: float
     """More is better: points for accuracies, percent for losses and perplexities."""
     interval: tuple[float, float] | None
@@ -36,6 +65,11 @@ class Comparison(Record):
     gained: int
     threshold: float | None
     """None when the comparison does not count."""
+    margin: float | None = None
+    """A difference below it is refused, clear or not."""
+    fell: bool = False
+    """The task as a whole is refused."""
+    collapsed: tuple[Collapse, ...] = ()
     refused: bool
     flips: tuple[Flip, ...] = ()
 
@@ -46,6 +80,8 @@ class TaskReport(Record):
     """None when it is missing or not a number."""
     interval: tuple[float, float] | None = None
     comparisons: tuple[Comparison, ...] = ()
+    slices: tuple[Slice, ...] = ()
+    confusions: tuple[Confusion, ...] = ()
 
     def against(self, role: Role) -> Comparison | None:
         return next((each for each in self.comparisons if each.role == role), None)
@@ -69,6 +105,8 @@ class Export(Record):
 class Report(Verdict):
     recipe: str = ""
     tasks: tuple[TaskReport, ...] = ()
+    earlier: tuple[TaskReport, ...] = ()
+    """What earlier releases were accepted on, where today's tasks are something else."""
     alpha: float
     """The level of each task's test."""
     notices: tuple[str, ...] = ()
@@ -79,8 +117,11 @@ class Report(Verdict):
         tasks: dict[str, JsonValue] = {}
         for each in self.tasks:
             baseline, unquantized = each.against("baseline"), each.against("unquantized")
+            live = each.against("live")
             tasks[each.task.name] = {
                 "score": each.score,
+                "live": live.score if live else None,
+                "live_delta": live.delta if live else None,
                 "baseline": baseline.score if baseline else None,
                 "delta": baseline.delta if baseline else None,
                 "metric": each.task.metric,
@@ -88,7 +129,7 @@ class Report(Verdict):
                 "items": each.task.items,
                 **({"unquantized": unquantized.score} if unquantized else {}),
             }
-        return {"verdict": self.verdict, "tasks": tasks}
+        return {"verdict": self.verdict, "against_live": [*self.against_live], "tasks": tasks}
 
 
 def score_text(task: Task, score: float | None) -> str:

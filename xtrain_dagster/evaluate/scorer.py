@@ -1,6 +1,6 @@
 """Scores by content: a model is loaded only for what no run or recipe has scored it on yet."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,15 @@ from pydantic import JsonValue
 
 from xtrain_dagster.data.values import BadRowError
 from xtrain_dagster.errors import UsageError
+from xtrain_dagster.evaluate.accepted import MissingEvidenceError
 from xtrain_dagster.evaluate.engine import Decoding, NotANumberError
-from xtrain_dagster.evaluate.items import TASKS, Item, Task, Tasks, read_items
-from xtrain_dagster.evaluate.metrics import metric_of
-from xtrain_dagster.evaluate.pins import ScorePins
+from xtrain_dagster.evaluate.items import TASKS, Item, Task, Tasks
+from xtrain_dagster.evaluate.metrics import Metric, marker_of
+from xtrain_dagster.evaluate.pins import ScorePins, pin_tasks
 from xtrain_dagster.evaluate.probes import Probe, Probes
 from xtrain_dagster.evaluate.scores import ModelScores, TaskScores
-from xtrain_dagster.evaluate.suites import read_validation
+from xtrain_dagster.evaluate.test_set import TestSet, digest_of
+from xtrain_dagster.evaluate.today import todays_tests
 from xtrain_dagster.hashing import hash_file, hash_value
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.stage import Job, Reporter
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from xtrain_dagster.evaluate.harness import Loaded
     from xtrain_dagster.evaluate.subject import Subject
 
-SCORING_VERSION = 1
+SCORING_VERSION = 2
 """Raise it, and the versions of the stages that score, when a score could change."""
 RESULT = "result.json"
 PROBE_COUNT, PROBE_TOKENS, CALL_PROBE_TOKENS = 5, 24, 96
@@ -42,13 +44,9 @@ class Scorer:
 
     def __init__(self, job: Job[ScorePins], reporter: Reporter) -> None:
         self.job, self.reporter = job, reporter
-        folder = job.inputs["eval_items"].path
-        listed = Tasks.read(folder / TASKS)
-        self.tasks, self.notices = list(listed.tasks), listed.notices
-        self.items = read_items(folder)
-        if job.pins.supervised and (held_out := read_validation(job.inputs["dataset_shards"].path)):
-            task, self.items[held_out[0].name] = held_out
-            self.tasks.append(task)
+        self.tests = list(todays_tests(job.recipe, job.pins, job.inputs))
+        self.tasks = [test.task for test in self.tests]
+        self.notices = Tasks.read(job.inputs["eval_items"].path / TASKS).notices
         self._loaded: dict[str, Loaded] = {}
         self._open: tuple[Weights, Subject] | None = None
         self._stack = ExitStack()
@@ -59,20 +57,52 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def scores(self, weights: Weights, tasks: Iterable[Task]) -> ModelScores:
-        results = {}
-        for task in tasks:
-            cap = self.job.recipe.eval.max_new_tokens if task.unit == "points" else None
-            question: dict[str, JsonValue] = {"items": task.fingerprint, "cap": cap}
-            if task.source == "harness":
-                question["chat"] = self.job.pins.chat
-            work = partial(self._score, weights, task)
-            kept = self._kept("scores", weights, question, ModelScores, work)
-            results[task.name] = kept.tasks[""]
+    def scores(self, weights: Weights) -> ModelScores:
+        """On today's tests."""
+        results = {test.task.name: self.score(weights, test) for test in self.tests}
         return ModelScores(weights=weights.identity, tasks=results)
 
+    def score(self, weights: Weights, test: TestSet) -> TaskScores:
+        """Items that one of today's tests has too take their marks from there."""
+        if test.task.source == "harness":
+            scores = self._stored(weights, test, self._harness_task(test))
+            return scores.model_copy(update={"fingerprint": test.task.fingerprint})
+        alike = [each for each in self.tests if each.marks_like(test)]
+        if any(each.task.fingerprint == test.task.fingerprint for each in alike):
+            return self._stored(weights, test)
+        wanted = [item.content for item in test.items]
+        parts = [each for each in alike if {item.content for item in each.items} & {*wanted}]
+        known = {item.content for each in parts for item in each.items}
+        if rest := [item for item in test.items if item.content not in known]:
+            parts.append(test.with_items(rest))
+        scored = [self._stored(weights, each) for each in parts]
+        if not all(each.is_finite for each in scored):
+            return TaskScores.not_a_number(test.task)
+        places = {item.content: n for n, item in enumerate(i for p in parts for i in p.items)}
+        together = TaskScores(
+            fingerprint=test.task.fingerprint,
+            values=tuple(value for each in scored for value in each.values),
+            weights=tuple(weight for each in scored for weight in each.weights),
+            answers=tuple(answer for each in scored for answer in each.answers),
+        )
+        return together.only([places[content] for content in wanted])
+
+    def _stored(
+        self, weights: Weights, test: TestSet, load: "Callable[[], Loaded] | None" = None
+    ) -> TaskScores:
+        fingerprint = test.task.fingerprint
+        if load and test not in self.tests:
+            fingerprint = load().task.fingerprint  # lm-eval may have been upgraded since.
+        question: dict[str, JsonValue] = {
+            "items": fingerprint,
+            "cap": test.marking.max_new_tokens,
+            "chat": self.job.pins.chat,
+        }
+        work = partial(self._score, weights, test, load)
+        return self._kept("scores", weights, question, ModelScores, work).tasks[""]
+
     def probes(self, weights: Weights) -> Probes:
-        asked = _probe_questions(self.tasks, self.items)
+        asked = _probe_questions(self.tasks, {t.task.name: t.items for t in self.tests})
         if not asked:
             return Probes(weights=weights.identity)
         question: dict[str, JsonValue] = {"prompts": hash_value([q.model_dump() for q in asked])}
@@ -125,21 +155,24 @@ class Scorer:
         subject.note, subject.cut_prompts = note, 0
         return subject
 
-    def _score(self, weights: Weights, task: Task) -> ModelScores:
+    def _score(
+        self, weights: Weights, test: TestSet, load: "Callable[[], Loaded] | None"
+    ) -> ModelScores:
         from xtrain_dagster.evaluate.suite_scores import score_answers, score_loss
 
+        task, items = test.task, list(test.items)
         self.reporter.log(f"Scoring {weights.name} on {task.name}: {task.items} items")
-        subject, items = self._subject(weights, task.name), self.items[task.name]
+        subject = self._subject(weights, task.name)
+        subject.cap = test.marking.max_new_tokens
         try:
-            if task.source == "harness":
+            if load:
                 from xtrain_dagster.evaluate.harness_scores import score_harness
 
-                scores = score_harness(subject, self._harness_task(task))
+                scores = score_harness(subject, load())
             elif task.metric == "loss":
                 scores = score_loss(subject, task, items)
             else:
-                suite = next(each for each in self.job.pins.items.suites if each.name == task.name)
-                scores = score_answers(subject, task, items, metric_of(suite))
+                scores = score_answers(subject, task, items, self._metric(test))
         except NotANumberError:
             scores = TaskScores.not_a_number(task)
         except BadRowError as error:
@@ -150,18 +183,54 @@ class Scorer:
         # Kept under no name, for another recipe may call the same items something else.
         return ModelScores(weights=weights.identity, tasks={"": scores})
 
-    def _harness_task(self, task: Task) -> "Loaded":
+    def _metric(self, test: TestSet) -> Metric:
+        try:
+            return marker_of(test, self.job.launch.file)
+        except UsageError as error:
+            if test in self.tests:
+                raise
+            raise MissingEvidenceError(str(error).rstrip(".")) from None
+
+    def _harness_task(self, test: TestSet) -> "Callable[[], Loaded]":
+        """Loading takes long, and today's tasks need it only if they have not been scored."""
+
+        def load() -> "Loaded":
+            key = hash_value([test.task.fingerprint, test.digest])
+            if key not in self._loaded:
+                is_today = test in self.tests
+                self._loaded[key] = self._todays(test) if is_today else self._earlier(test)
+            return self._loaded[key]
+
+        return load
+
+    def _todays(self, test: TestSet) -> "Loaded":
         from xtrain_dagster.evaluate.harness import load_task
 
-        if task.name not in self._loaded:
-            pin = next(each for each in self.job.pins.items.harness if each.name == task.name)
-            self._loaded[task.name] = load_task(pin, self.job.recipe.eval.harness)
-        if self._loaded[task.name].task.fingerprint != task.fingerprint:
+        pin = next(each for each in self.job.pins.items.harness if each.name == test.task.name)
+        loaded = load_task(pin, self.job.recipe.eval.harness)
+        if loaded.task.fingerprint != test.task.fingerprint:
             raise UsageError(
-                f"The items of {task.name} have changed since they were listed. "
+                f"The items of {test.task.name} have changed since they were listed. "
                 "Run again with --force eval_items."
             )
-        return self._loaded[task.name]
+        return loaded
+
+    def _earlier(self, test: TestSet) -> "Loaded":
+        from xtrain_dagster.evaluate.harness import load_task
+
+        assert test.marking.harness is not None, "an lm-eval task keeps its settings"
+        name = test.task.of or test.task.name
+        harness = test.marking.harness.model_copy(update={"tasks": (name,)})
+        try:
+            (pin,) = pin_tasks(self.job.launch, harness)
+            assert not isinstance(pin, str), "a task that is named is never left out"
+            loaded = load_task(pin, harness)
+        except UsageError as error:
+            raise MissingEvidenceError(str(error).rstrip(".")) from None
+        is_same = (digest_of(loaded.items), loaded.task.metric) == (test.digest, test.task.metric)
+        if not is_same and pin.name == pin.asked_as:
+            raise MissingEvidenceError(f"lm-eval's {name} has other items or another metric now")
+        return loaded
 
     def _probe(self, weights: Weights, asked: list[Probe]) -> Probes:
         subject = self._subject(weights, "probes")
@@ -174,7 +243,7 @@ class Scorer:
         return Probes(weights=weights.identity, items=tuple(probes))
 
 
-def _probe_questions(tasks: list[Task], items: dict[str, list[Item]]) -> list[Probe]:
+def _probe_questions(tasks: list[Task], items: Mapping[str, Sequence[Item]]) -> list[Probe]:
     """From all over the first suite; failing that, from the validation set or lm-eval's tasks."""
     if not tasks:
         return []

@@ -1,6 +1,7 @@
 """One model's scores on one task, item by item."""
 
 import math
+from collections.abc import Sequence
 from typing import Self
 
 from pydantic import ConfigDict
@@ -34,6 +35,13 @@ class TaskScores(Record):
     @property
     def is_finite(self) -> bool:
         return all(map(math.isfinite, self.values)) and sum(self.weights) > 0
+
+    def only(self, positions: Sequence[int]) -> Self:
+        def some(values: Sequence[object]) -> tuple[object, ...]:
+            return tuple(values[n] for n in positions) if values else ()
+
+        fields = {name: some(getattr(self, name)) for name in ("values", "weights", "answers")}
+        return self.model_copy(update=fields)
 
     def score(self, task: Task) -> float | None:
         return in_unit(task, sum(self.values) / sum(self.weights)) if self.is_finite else None

@@ -1,6 +1,6 @@
 """The part of a gate's report.json that later stages rely on."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from xtrain_dagster.errors import GateRefusedError
 from xtrain_dagster.hashing import hash_file
@@ -13,6 +13,8 @@ REPORT = "report.json"
 class Verdict(Stored):
     """The full report extends this record."""
 
+    FORMAT: ClassVar[int] = 2
+
     verdict: Literal["pass", "fail", "ungated"]
     weights: str
     """The identity of the weights that were judged."""
@@ -21,6 +23,24 @@ class Verdict(Stored):
     scores: dict[str, float] = {}
     """The judged weights' finite scores, by task."""
     beats_champion: bool = False
+    report_only: bool = False
+    """The recipe has tasks, and lets none of them refuse a model."""
+    against_live: tuple[str, ...] = ()
+    """One sentence for each task."""
+    live_fails: tuple[str, ...] = ()
+    """Set when today's test would refuse the live release too."""
+    new_data: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+
+    @property
+    def explanation(self) -> str:
+        """Of a refusal: what got worse, what is new in the data, and what to do."""
+        parts = {
+            "What got worse:": (*self.reasons, *self.live_fails),
+            "What is new in the data:": self.new_data,
+            "What to do:": self.advice,
+        }
+        return "\n".join("\n  ".join([title, *lines]) for title, lines in parts.items() if lines)
 
 
 def read_verdict(gate: Entry, weights: str) -> Verdict:

@@ -1,4 +1,4 @@
-"""The files of a new recipe, made in memory, so that a refusal leaves nothing behind."""
+"""A new recipe, made in memory, so that a refusal leaves nothing behind."""
 
 import os
 import re
@@ -32,7 +32,6 @@ HUB = "hf:"
 @dataclass(frozen=True)
 class Draft:
     recipe: str
-    test_set: str | None
     findings: dict[str, object]
     summary: str
     notices: tuple[str, ...]
@@ -50,10 +49,6 @@ class Wishes:
     hf_config: str | None = None
 
 
-def held_out_file(recipe: Path) -> Path:
-    return recipe.with_suffix(".test.jsonl")
-
-
 def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: Home) -> Draft:
     kind = _kind_of(wishes.method) if wishes.method else None
     named = wishes.model and _as_seen_from(wishes.model, path.parent)
@@ -62,8 +57,8 @@ def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: 
     found = survey(_reading(source, model, device, home), data, kind, _named(wishes, kind))
     if source["source"] == "local" and not is_url(data):
         source["path"] = _relative(Path(data), path.parent)
-    test = hold_out(found.rows, data)
-    method, left = wishes.method or METHODS[found.kind], found.total - len(test.lines)
+    test = hold_out(found.rows, found.total, data)
+    method, left = wishes.method or METHODS[found.kind], found.total - test.rows
     settings = choose(found.rows, left, method, model, device)
     reasons = any("reasoning_content" in turn for row in found.rows for turn in row.messages)
     text = _template().render(
@@ -76,7 +71,6 @@ def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: 
         thinks="qwen3" in model.lower() and not reasons,
         on_gpu=device.torch_name == "cuda",
         test=test,
-        test_file=held_out_file(path).name,
         why_not_quantized=_why_not_quantized(device),
     )
     findings: dict[str, object] = {
@@ -86,17 +80,16 @@ def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: 
         "model": model,
         "method": method,
         "steps": settings.steps,
-        "test_rows": len(test.lines),
+        "test_rows": test.rows,
         "metric": test.metric,
     }
     columns = ", ".join(f"{ours} from {theirs!r}" for ours, theirs in found.columns.items())
     summary = (
         f"  Data      {found.total:,} {found.kind} rows{columns and f': {columns}'}\n"
         f"  Training  {method} on {model}, about {settings.steps:,} steps on {device.name}\n"
-        f"  Gate      {test.metric} on {len(test.lines)} rows, in {held_out_file(path).name}"
+        f"  Gate      {test.metric} on {100 * test.share:g}% of the rows, about {test.rows:,} today"
     )
-    test_set = "".join(f"{line}\n" for line in test.lines)
-    return Draft(text, test_set, findings, summary, found.notices)
+    return Draft(text, findings, summary, found.notices)
 
 
 def draft_of_import(recipe: Mapping[str, object], program: str, left_out: Sequence[str]) -> Draft:
@@ -107,7 +100,7 @@ def draft_of_import(recipe: Mapping[str, object], program: str, left_out: Sequen
     text = "".join(f"# {line}\n" for line in comments) + body
     findings: dict[str, object] = {"program": program, "left_out": list(left_out)}
     summary = f"  {len(left_out)} of {program}'s settings were not carried over."
-    return Draft(text, None, findings, summary, tuple(left_out))
+    return Draft(text, findings, summary, tuple(left_out))
 
 
 def _kind_of(method: str) -> Kind:

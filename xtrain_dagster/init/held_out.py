@@ -1,47 +1,45 @@
-"""Rows set aside for the gate. Training leaves them out, as it does any item of the gate."""
+"""The share of the rows that the gate's test gets, and how their answers are marked."""
 
-import json
 from dataclasses import dataclass
 
 from xtrain_dagster.data.row import Message, Row, with_reply
-from xtrain_dagster.data.wording import fingerprint, prompt_text
+from xtrain_dagster.data.wording import prompt_text
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.evaluate.answers import read_json
 
 FEWEST_PROMPTS = 20
-USUAL_ITEMS = (20, 300)
+SHARES = (0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001)
+ENOUGH_ITEMS = 300
 SHORT_ANSWER = 40
 SHORT_WORDS = 4
+ROWS_A_LABEL = 4
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    lines: list[str]
+    share: float
+    rows: int
+    """About as many as that share is today."""
     metric: str
     reason: str
+    labelled: bool
 
 
-def hold_out(rows: list[Row], place: str) -> HeldOut:
-    """A tenth of the prompts, chosen by their hash, so that the order of the rows is no matter."""
-    good = sorted((row for row in rows if row.label is not False), key=lambda row: row.id)
-    by_prompt = {prompt_text(row): row for row in good}
-    if (count := len(by_prompt)) < FEWEST_PROMPTS:
+def hold_out(rows: list[Row], total: int, place: str) -> HeldOut:
+    """The least share that gives enough items, and at most a fifth. `rows` is a sample."""
+    good = [row for row in rows if row.label is not False]
+    if (count := len({prompt_text(row) for row in good})) < FEWEST_PROMPTS:
         raise UsageError(
             f"{place} has {count} different prompts. Training and a test need {FEWEST_PROMPTS}."
         )
-    size = min(max(count // 10, USUAL_ITEMS[0]), USUAL_ITEMS[1], count // 4)
-    chosen = [by_prompt[prompt] for prompt in sorted(by_prompt, key=fingerprint)[:size]]
-    if chosen[0].kind == "prompt" and not all(row.text for row in chosen):
+    if good[0].kind == "prompt" and not any(row.text for row in good):
         raise UsageError(f"{place} has prompts without answers, so nothing could test the model.")
-    lines = [json.dumps(_as_item(row), ensure_ascii=False) for row in chosen]
+    share = min((each for each in SHARES if each * total >= ENOUGH_ITEMS), default=SHARES[0])
     replies = [turn for row in good for turn in with_reply(row) if turn["role"] == "assistant"]
-    return HeldOut(lines, *_metric(replies))
-
-
-def _as_item(row: Row) -> dict[str, object]:
-    if row.kind == "text":
-        return {"text": row.text}
-    return {"messages": with_reply(row), **({"tools": row.tools} if row.tools else {})}
+    metric, reason = _metric(replies)
+    answers = {reply["content"].strip() for reply in replies}
+    labelled = metric == "exact_match" and 1 < len(answers) <= len(replies) / ROWS_A_LABEL
+    return HeldOut(share, round(share * total), metric, reason, labelled)
 
 
 def _metric(replies: list[Message]) -> tuple[str, str]:

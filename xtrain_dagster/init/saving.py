@@ -6,8 +6,7 @@ from unicodedata import combining, normalize
 
 from xtrain_dagster.errors import UsageError, is_disk_full
 from xtrain_dagster.files import write_atomically
-from xtrain_dagster.hashing import hash_file
-from xtrain_dagster.init.draft import HUB, Draft, held_out_file
+from xtrain_dagster.init.draft import HUB, Draft
 from xtrain_dagster.recipe.catalog import ADHOC, STUDIES, name_of, recipe_paths
 from xtrain_dagster.recipe.json_schema import SCHEMA_FILE, schema_text
 
@@ -35,22 +34,14 @@ def place_for(name: str, folder: Path, *, replace: bool) -> Path:
     for twin in recipe_paths(folder):
         if twin != path and name_of(twin) == name_of(path):
             raise UsageError(f"{twin} already has this name. Choose another with --name.")
-    for taken in (path, held_out_file(path)):
-        if taken.exists() and not replace:
-            raise UsageError(f"{taken} exists. Choose another --name, or replace it with --force.")
+    if path.exists() and not replace:
+        raise UsageError(f"{path} exists. Choose another --name, or replace it with --force.")
     return path
 
 
-def save(draft: Draft, path: Path) -> Path | None:
-    """Gives the copy of a test that it replaced, since users add their own cases to it."""
-    test, copy = held_out_file(path), None
+def save(draft: Draft, path: Path) -> None:
     try:
         write_atomically(path.with_name(SCHEMA_FILE), schema_text())
-        if draft.test_set is not None:
-            if test.exists() and (earlier := test.read_bytes()) != draft.test_set.encode():
-                copy = test.with_suffix(f".{hash_file(test)[:8]}.jsonl")
-                write_atomically(copy, earlier)
-            write_atomically(test, draft.test_set)
         write_atomically(path, draft.recipe)  # Last, since `xtrain up` loads it at once.
     except OSError as error:
         if is_disk_full(error):
@@ -59,4 +50,3 @@ def save(draft: Draft, path: Path) -> Path | None:
             f"Cannot write to {path.parent}: {error.strerror}. Set XTRAIN_RECIPES to a folder "
             "that you can write."
         ) from None
-    return copy

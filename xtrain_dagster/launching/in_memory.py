@@ -15,6 +15,7 @@ from xtrain_dagster.launching.run import run
 
 MIN_EXAMPLES = 10
 FIELDS = ("system_prompt", "input_text", "output_text")
+UNJUDGED = {"validation_loss": "report_only"}
 
 Example = Mapping[str, Any]
 
@@ -63,12 +64,13 @@ def run_lora_training(
                 "schedule": {"epochs": num_epochs, "warmup_ratio": warmup_ratio},
                 "batch": {"per_device": batch_size, "grad_accum": gradient_accumulation_steps},
             },
-            "eval": {"harness": {"tasks": []}},
+            # No gate follows, so every validation row is the trainer's.
+            "eval": {"harness": {"tasks": []}, "regression": {"per_task": UNJUDGED}},
         }
         path = folder / "run_lora_training.yaml"
         path.write_text(yaml.safe_dump(recipe))
         try:
-            outcome = run(path, to="checkpoint")
+            outcome = run(path, to="checkpoint", accept_data=True)
         except UsageError as error:
             raise ValueError(str(error)) from None
     if not outcome.ok:

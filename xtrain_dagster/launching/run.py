@@ -14,7 +14,13 @@ from xtrain_dagster.files import write_atomically
 from xtrain_dagster.home import Home, recipes_folder
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.launching.outcome import Outcome, Recorder
-from xtrain_dagster.pipeline.graph import asset_stages, check_stage_names, lineage, stage_named
+from xtrain_dagster.pipeline.graph import (
+    asset_stages,
+    check_stage_names,
+    lineage,
+    stage_named,
+    with_checks,
+)
 from xtrain_dagster.recipe.catalog import ADHOC, find_recipe, is_listed, name_of, recipe_paths
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.overrides import refuse_secrets
@@ -33,6 +39,8 @@ def run(
     send: bool = False,
     allow_code_execution: bool = False,
     override_reason: str | None = None,
+    accept_data: bool = False,
+    accept_test: str | None = None,
     local_only: bool = False,
     copy_of: Path | None = None,
     trial: Path | None = None,
@@ -49,6 +57,8 @@ def run(
     file = load_recipe(path, overrides)
     refuse_secrets(overrides or {})
     selected = select_stages(to, only, force)
+    if accept_test is not None and (not accept_test.strip() or "eval_report" not in selected):
+        raise UsageError("--accept-test needs a reason, and a run that includes eval_report.")
     listed = is_listed(path, folder)
     if not listed:
         _require_own_name(path, home, folder)
@@ -65,6 +75,8 @@ def run(
         "send": send,
         "allow_code_execution": allow_code_execution,
         "override_reason": override_reason,
+        "accept_data": accept_data,
+        "accept_test": accept_test,
         "local_only": local_only,
         "copy_of": copy_of and str(copy_of),
         "trial": trial and str(trial),
@@ -142,7 +154,7 @@ def select_stages(to: str | None, only: Sequence[str], force: Sequence[str]) -> 
     wanted = only or [stage.name for stage in lineage([to or "published_listing"])]
     selected = [stage.name for stage in asset_stages() if stage.name in wanted]
     inputs = [stage_named(each) for name in selected for each in stage_named(name).inputs]
-    on_the_way = [stage.name for stage in inputs if stage.internal]
+    on_the_way = [*(stage.name for stage in inputs if stage.internal), *with_checks(selected)]
     if unselected := [name for name in force if name not in (*selected, *on_the_way)]:
         raise UsageError(f"--force {unselected[0]}: this run does not include that stage.")
     return selected

@@ -48,7 +48,12 @@ def run_sweep(
     content = file.recipe.model_dump(mode="json", exclude_unset=True)
     search = fit(search, content, "the search")
     launch = partial(
-        run, local_only=True, copy_of=file.path, recorder=recorder, resources=resources
+        run,
+        local_only=True,
+        accept_data=True,  # A trial releases nothing. The best recipe's own run checks the data.
+        copy_of=file.path,
+        recorder=recorder,
+        resources=resources,
     )
     asked = hash_value([content, search.method, search.seed, search.model_dump(include={"space"})])
     prepared = Sweep(home, home.root / "sweeps", f"{file.name}_{asked[:8]}_data", content, search)
@@ -93,7 +98,8 @@ def _anchored(file: RecipeFile) -> Values:
     """The recipe's input paths in full, so that a copy in another folder finds the same files."""
     recipe = file.recipe
     named = flatten(recipe, INPUT_PATHS)
-    named |= {f"eval.suites.{at}.path": str(s.path) for at, s in enumerate(recipe.eval.suites)}
+    suites = enumerate(recipe.eval.suites)
+    named |= {f"eval.suites.{at}.path": str(suite.path) for at, suite in suites if suite.path}
     for at, source in enumerate(recipe.data.mix):
         named |= {f"data.mix.{at}.path": source.path, f"data.mix.{at}.hf_id": source.hf_id}
     anchored: Values = {}

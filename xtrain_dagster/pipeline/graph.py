@@ -1,6 +1,6 @@
 """The table of stages, in the order they run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pkgutil import resolve_name
 
@@ -16,6 +16,7 @@ PACKAGES = {
     "eval_items": "evaluate",
     "dataset_shards": "data",
     "token_shards": "data",
+    "data_check": "data_check",
     "autotune_plan": "train",
     "checkpoint": "train",
     "baseline_report": "evaluate",
@@ -49,20 +50,30 @@ def asset_stages() -> list[Stage[Pins]]:
     return [stage for stage in map(stage_named, PACKAGES) if not stage.internal]
 
 
-def lineage(names: Iterable[str]) -> list[Stage[Pins]]:
+def lineage(names: Iterable[str], *, waited_for: bool = True) -> list[Stage[Pins]]:
     """These stages and all that they need, in the order they run."""
     needed = set(names)
     for name in reversed(PACKAGES):
         if name in needed:
-            needed.update(stage_named(name).inputs)
+            stage = stage_named(name)
+            needed.update(stage.inputs, stage.waits_for if waited_for else ())
     return [stage_named(name) for name in PACKAGES if name in needed]
+
+
+def check_of(name: str) -> Stage[Pins] | None:
+    return next((stage for stage in map(stage_named, PACKAGES) if stage.checks == name), None)
+
+
+def with_checks(names: Sequence[str]) -> list[str]:
+    return [*names, *(check.name for check in map(check_of, names) if check)]
 
 
 def asset_inputs(stage: Stage[Pins]) -> list[str]:
     """The assets a stage reads, looking through internal stages."""
     names: list[str] = []
     for source in map(stage_named, stage.inputs):
-        names += asset_inputs(source) if source.internal else [source.name]
+        if not source.checks:
+            names += asset_inputs(source) if source.internal else [source.name]
     return list(dict.fromkeys(names))
 
 
@@ -72,7 +83,7 @@ def settings_hash(stages: Iterable[Stage[Pins]], recipe: Recipe) -> str:
 
 def code_version(stage: Stage[Pins], recipe: Recipe) -> str:
     """Dagster does not pass staleness down the graph, so this covers all earlier stages too."""
-    stages = lineage([stage.name])
+    stages = lineage([stage.name], waited_for=False)
     named = [field for each in stages for field in NAMES.get(each.name, ())]
     return hash_value([settings_hash(stages, recipe), flatten(recipe, named)])[:12]
 

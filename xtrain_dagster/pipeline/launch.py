@@ -22,6 +22,11 @@ class Launch:
     allow_code_execution: bool = False
     override_reason: str | None = None
     """Given by `xtrain promote`: why the weights go live although the gate refused them."""
+    accept_data: bool = False
+    accept_test: str | None = None
+    """Why today's test takes the place of what the live release was accepted on."""
+    remembered: bool = False
+    """The three above come from the launchpad, where they may have been left by an earlier run."""
     on_validation: Callable[[int, int, float], None] | None = None
     """Hears the step, the planned steps and the validation loss, which is NaN if training has
     diverged. It is pickled on its way to the worker, and may end training with a StageError."""

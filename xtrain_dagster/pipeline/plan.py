@@ -38,7 +38,7 @@ def plan_sending(run: Run, steps: dict[str, Step], *, send: bool) -> dict[str, S
     if "serving_bundle" in run.entries and steps["serving_bundle"].action == "reuse":
         release = _release(run)
     parcel = Ledger(launch.home, run.registry, release.number).parcel() if release else None
-    hindrance = hindrance_to(launch, release, run.releases.state.live)
+    hindrance = hindrance_to(launch, release, run.releases)
     if step.action == "blocked":
         hindrance = step.reason
     standings = survey(launch, parcel, hindrance, again="published_listing" in run.force)
@@ -52,13 +52,14 @@ def plan_sending(run: Run, steps: dict[str, Step], *, send: bool) -> dict[str, S
 def _step(run: Run, stage: Stage[Pins], earlier: dict[str, Step]) -> Step:
     if reason := stage.skip(run.launch.recipe):
         return Step(action="skip", reason=reason)
-    before = [each for each in lineage(stage.inputs) if each.name in run.pins]
-    open_ = [each for each in before if earlier[each.name].action in ("build", "depends")]
-    try:
-        if not any(gate in open_ for gate in run.gates_before(stage)):
-            run.require_passes(stage)
-    except GateRefusedError:
-        return Step(action="blocked", reason="the gate refused these weights")
+    before = [each for each in lineage([*stage.inputs, *stage.waits_for]) if each.name in run.pins]
+    if blocked := [earlier[each.name] for each in before if earlier[each.name].action == "blocked"]:
+        return blocked[0]
+    settled = [each for each in before if earlier[each.name].action == "reuse"]
+    if reason := _objection(run, settled):
+        return Step(action="blocked", reason=reason)
+    # A check that has yet to run changes no key before the receipt's.
+    open_ = [e for e in before if e not in settled and (not e.checks or e.name in stage.inputs)]
     if stage.name in run.force:
         return Step(action="build", reason="forced")
     if not open_ and not stage.stored:
@@ -69,6 +70,18 @@ def _step(run: Run, stage: Stage[Pins], earlier: dict[str, Step]) -> Step:
         return Step(action="build", reason=changes)
     nearest = [each.name for each in open_ if not each.internal] or ["the evaluation's items"]
     return Step(action="depends", reason=f"only if {nearest[-1]} comes out different")
+
+
+def _objection(run: Run, settled: list[Stage[Pins]]) -> str | None:
+    names = {each.name for each in settled}
+    whole = [name for name in names if names >= {e.name for e in lineage([name])} & run.pins.keys()]
+    try:
+        if run.decision(whole).allowed:
+            return None
+        is_data = run.candidate(whole).data_objection is not None
+    except GateRefusedError:
+        is_data = False
+    return "the data looks wrong" if is_data else "the gate refused these weights"
 
 
 def _release(run: Run) -> Release | None:

@@ -13,7 +13,7 @@ from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.record import Record
 from xtrain_dagster.redaction import without_secrets
-from xtrain_dagster.releases.release import Parent, Reference
+from xtrain_dagster.releases.release import Parent, Reference, Role
 from xtrain_dagster.store.entry import Entry, Output
 
 Placement = Literal["inline", "worker", "device"]
@@ -59,7 +59,7 @@ class Job(Generic[PinsT]):
     out: Path
     """The empty folder to fill."""
     references: tuple[Reference, ...] = ()
-    """For a gate, the earlier releases to compare with."""
+    """The releases that the stage `consults`."""
     override_reason: str | None = None
     """For a stage after a gate that refused, why an operator let the weights through."""
     parent: Parent | None = None
@@ -93,6 +93,14 @@ class Stage(Generic[PinsT]):
     """Why this recipe turns the stage off, if it does."""
     judges: str | None = None
     """For a gate, the stage whose weights it passes or refuses. It may be the gate itself."""
+    checks: str | None = None
+    """For a check of the data, the stage on whose asset it shows."""
+    waits_for: tuple[str, ...] = ()
+    """Stages that it needs as it does its `inputs`, but that do not enter its key."""
+    consults: tuple[Role, ...] = ()
+    """The earlier releases that it looks at."""
+    takes_from: Callable[[Reference], JsonValue] = lambda _: None
+    """What enters its key of each."""
     internal: bool = False
     """Has no asset, and is built by the first stage that needs it."""
     stored: bool = True

@@ -14,8 +14,11 @@ from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.train import WarmStart
-from xtrain_dagster.releases.registry import Registry, Snapshot
-from xtrain_dagster.releases.release import Release, Training
+from xtrain_dagster.releases.damage import damage_of
+from xtrain_dagster.releases.decision import Existing, Objection, decide
+from xtrain_dagster.releases.history import Snapshot
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import TRAINED_ROWS, Release, Training
 from xtrain_dagster.store.entry import Entry, Ingredients
 
 REFUSED = "the gate refused the warm start"
@@ -56,11 +59,19 @@ def choose_start(question: Question) -> Start:
         reason = f"train.warm_start.full_every asks for one every {wish.full_every} releases"
     elif _was_refused(launch, warm.ingredients.key):
         reason = REFUSED
+    elif objection := _objection_to(question, live):
+        reason = objection.text
     elif removed := _removed(question, live):
         reason = f"release {live.number} was trained on {removed}"
     else:
         return warm
     return _start(question, None, reason)
+
+
+def _objection_to(question: Question, parent: Release) -> Objection | None:
+    folder, store = question.registry.folder(parent.number), question.launch.store
+    damage = damage_of(folder, parent, ("checkpoint/", TRAINED_ROWS), store)
+    return decide(Existing(parent, "warm start", damage), question.releases).objection
 
 
 def note_refusal(launch: Launch, checkpoint_key: str) -> None:
@@ -131,7 +142,7 @@ def _start(
 
 def _removed(question: Question, release: Release) -> str | None:
     """Weights cannot forget a row, so one that is taken back calls for a full retrain."""
-    from xtrain_dagster.publish.trained_rows import rows_that_left  # It loads pyarrow.
+    from xtrain_dagster.data.trained_rows import rows_that_left  # It loads pyarrow.
 
     sources = question.sources
     gone = rows_that_left(question.registry.folder(release.number), question.entries)

@@ -11,9 +11,9 @@ from xtrain_dagster.pipeline.stage import Silence, run_build
 from xtrain_dagster.publish.stages import PUBLISHED_LISTING
 from xtrain_dagster.receipt.contents import release_files
 from xtrain_dagster.receipt.keys import SigningKey, signing_key
-from xtrain_dagster.receipt.record import RECEIPT, read_receipt
+from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.receipt.seal import sealed
-from xtrain_dagster.releases.release import Release
+from xtrain_dagster.releases.release import ACCEPTED, RECEIPT, Release
 from xtrain_dagster.store.entry import Entry
 
 
@@ -24,7 +24,9 @@ def add_release(run: Run, inputs: Mapping[str, Entry]) -> Release:
         run.materialize("receipt", lambda stage, job: run_build(stage.build, job, Silence()))
         inputs = {**inputs, "receipt": run.entries["receipt"]}
     return run.registry.add(
-        run.releases.state, lambda folder, number: sealed(_fill(folder, number, run, inputs), key)
+        run.candidate(PUBLISHED_LISTING.inputs),
+        run.releases.state,
+        lambda folder, number: sealed(_fill(folder, number, run, inputs), key),
     )
 
 
@@ -54,10 +56,11 @@ def _fill(folder: Path, number: int, run: Run, inputs: Mapping[str, Entry]) -> R
         training=run.start.training,
         entries={name: entry.manifest.key for name, entry in run.entries.items()},
         packaging=run.packaging.settings,
-        judgements={gate.name: run.judgements[gate.name] for gate in gates},
+        judgements=run.judgements,
         verdict="fail" if refused else verdicts[-1].verdict,
         scores=verdicts[-1].scores,
         override_reason=run.override_reason(PUBLISHED_LISTING),
         beats_champion=verdicts[-1].beats_champion and not refused,
+        accepted=files[f"reports/{gates[-1].name}/{ACCEPTED}"].sha256,
         receipt=files[RECEIPT].sha256,
     )

@@ -8,6 +8,7 @@ from xtrain_dagster.publish.destinations.table import publishers_of
 from xtrain_dagster.publish.ledger import Ledger
 from xtrain_dagster.publish.survey import Standing, standing_of, waited_for
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.releases.decision import Existing, decide
 
 
 @dataclass
@@ -31,8 +32,10 @@ class Courier:
             name, hindrance = publisher.name, None
             if waiting := waited_for(publisher, done.standings):
                 hindrance = f"it waits for {' and '.join(waiting)}"
-            elif ledger.registry.live_number() != ledger.number:
-                hindrance = f"release {ledger.number} is not live"
+            else:  # A rollback may have come since the last destination.
+                request = Existing(ledger.parcel().release, "send")
+                objection = decide(request, ledger.registry.snapshot()).objection
+                hindrance = objection.text if objection else None
             standing = standing_of(publisher, ledger.parcel(), hindrance, again=again)
             if standing.status == "due":
                 if not done.sent and not failures:

@@ -11,8 +11,9 @@ from xtrain_dagster.publish.courier import Courier, Round
 from xtrain_dagster.publish.ledger import Ledger
 from xtrain_dagster.publish.repair import repair_files
 from xtrain_dagster.publish.stages import PUBLISHED_LISTING
-from xtrain_dagster.publish.survey import UNGATED, hindrance_to, survey
+from xtrain_dagster.publish.survey import hindrance_to, survey
 from xtrain_dagster.recipe.release import Publish
+from xtrain_dagster.releases.decision import UNGATED
 from xtrain_dagster.releases.release import Release
 from xtrain_dagster.store.entry import Entry, Output
 
@@ -31,18 +32,17 @@ def publish(run: Run, inputs: Mapping[str, Entry], courier: Courier) -> Result:
     else:
         from xtrain_dagster.publish.assembly import add_release  # It loads cryptography.
 
-        _require_comparison_with_live(run, weights)
         release = add_release(run, inputs)
 
     live = run.registry.snapshot().state.live
     if live != release.number:
         notices.append(
             f"This recipe and data made release {release.number}, and release {live} is live. "
-            f"To change that: xtrain rollback {release.recipe} --to {release.number}"
+            f"To change that: xtrain rollback {run.launch.file.name} --to {release.number}"
         )
     if release.verdict == "ungated":
         notices.append(f"Release {release.number} is ungated: no task or validation set judged it.")
-    done = _send(run, release, live, courier)
+    done = _send(run, release, courier)
     destinations: dict[str, JsonValue] = {"local": {"status": "published"}}
     for name, standing in done.standings.items():
         destinations[name] = standing.model_dump(exclude_none=True)
@@ -64,9 +64,9 @@ def publish(run: Run, inputs: Mapping[str, Entry], courier: Courier) -> Result:
     return Result("built" if is_new else "reused", output, run.registry.folder(release.number))
 
 
-def _send(run: Run, release: Release, live: int | None, courier: Courier) -> Round:
+def _send(run: Run, release: Release, courier: Courier) -> Round:
     ledger = Ledger(run.launch.home, run.registry, release.number)
-    hindrance = hindrance_to(run.launch, release, live)
+    hindrance = hindrance_to(run.launch, release, run.registry.snapshot())
     if not hindrance:
         return courier.deliver(run.launch.recipe, ledger, again=PUBLISHED_LISTING.name in run.force)
     standings = survey(run.launch, ledger.parcel(), hindrance)
@@ -86,14 +86,3 @@ def _unused(publish: Publish) -> Iterator[str]:
         yield "publish.billing.x402.receiver_via did not apply, because pay_to is paid directly."
     if "chain_map_url" in publish.agenticplace.model_fields_set:
         yield "publish.agenticplace.chain_map_url did not apply, because a listing names no chain."
-
-
-def _require_comparison_with_live(run: Run, weights: str) -> None:
-    """The last line of defence, should a gate's earlier answer have been taken too readily."""
-    live = run.releases.live
-    judgement = run.judgements[run.gates_before(PUBLISHED_LISTING)[-1].name]
-    if live and live.weights != weights and judgement.references.get("live") != live.number:
-        raise GateRefusedError(
-            f"Refused: the gate has not compared these weights with release {live.number}, "
-            "which is live."
-        )

@@ -4,7 +4,9 @@ from xtrain_dagster.errors import UsageError
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Pins, Stage
 from xtrain_dagster.publish.destinations.table import publishers_of
-from xtrain_dagster.publish.survey import UNGATED, hindrance_to
+from xtrain_dagster.publish.survey import hindrance_to
+from xtrain_dagster.releases.decision import UNGATED
+from xtrain_dagster.releases.renaming import require_own_line
 
 
 def check_sending(launch: Launch) -> Pins:
@@ -28,14 +30,20 @@ def check_sending(launch: Launch) -> Pins:
     return Pins()
 
 
+def _pin(launch: Launch) -> Pins:
+    require_own_line(launch.file, launch.home)
+    return check_sending(launch)
+
+
 PUBLISHED_LISTING = Stage(
     name="published_listing",
     description="A numbered release in the local registry, and each remote destination's answer.",
     version=1,
     build="xtrain_dagster.publish.listing:publish",
-    pin=check_sending,
+    pin=_pin,
     inputs=(
         "token_shards",
+        "data_check",
         "checkpoint",
         "eval_report",
         "quantized_weights",

@@ -7,12 +7,12 @@ from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.publish.destinations.table import publishers_of
 from xtrain_dagster.record import Record
 from xtrain_dagster.redaction import text_without_secrets
+from xtrain_dagster.releases.decision import Existing, decide
+from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.release import Release
 
 if TYPE_CHECKING:
     from xtrain_dagster.publish.publisher import Parcel, Publisher
-
-UNGATED = "an ungated model never leaves the machine"
 
 
 class Standing(Record):
@@ -23,15 +23,14 @@ class Standing(Record):
     reason: str | None = None
 
 
-def hindrance_to(launch: Launch, release: Release | None, live: int | None) -> str | None:
+def hindrance_to(launch: Launch, release: Release | None, history: Snapshot | None) -> str | None:
     """Why nothing is sent in this run. A release that is yet to be made will be live."""
     if not launch.recipe.publish.enabled:
         return "publish.enabled is false"
     if not launch.send:
         return "sending is off"
-    if release and release.number != live:
-        return f"release {release.number} is not live"
-    return UNGATED if release and release.verdict == "ungated" else None
+    objection = release and history and decide(Existing(release, "send"), history).objection
+    return objection.text if objection else None
 
 
 def standing_of(

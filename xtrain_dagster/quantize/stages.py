@@ -4,7 +4,7 @@ from pydantic import JsonValue
 
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.evaluate.pins import ScorePins, pin_scoring, scoring_dtype
-from xtrain_dagster.evaluate.stages import SCORING, THRESHOLDS
+from xtrain_dagster.evaluate.stages import SCORING, THRESHOLDS, as_rival
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.launch import Launch
@@ -50,7 +50,7 @@ def _pin_merge(launch: Launch) -> MergePins:
 QUANTIZED_WEIGHTS = Stage(
     name="quantized_weights",
     description="Merged and quantized weights, reloaded from disk and put through the gate.",
-    version=1,
+    version=2,
     build="xtrain_dagster.quantize.quantized:build",
     pin=_pin,
     inputs=(
@@ -65,6 +65,9 @@ QUANTIZED_WEIGHTS = Stage(
     placement=lambda _: "device",
     skip=_why_not_quantized,
     judges="quantized_weights",
+    waits_for=("source_rows", "data_check"),
+    consults=("live", "champion"),
+    takes_from=as_rival,
 )
 
 MERGED_WEIGHTS = Stage(

@@ -3,12 +3,12 @@
 import json
 from datetime import UTC, datetime
 
+from xtrain_dagster.data.trained_rows import write_trained_rows
 from xtrain_dagster.errors import StageError
 from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.markdown import table
 from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.pipeline.stage import Job, Pins, Reporter
-from xtrain_dagster.publish.trained_rows import write_trained_rows
 from xtrain_dagster.receipt.card import model_card
 from xtrain_dagster.receipt.contents import CARD, MODEL_SIGNATURE, release_files
 from xtrain_dagster.receipt.envelope import Envelope
@@ -17,8 +17,9 @@ from xtrain_dagster.receipt.key_files import PUBLIC_KEY
 from xtrain_dagster.receipt.keys import signing_key
 from xtrain_dagster.receipt.lineage import base_record, parent_record
 from xtrain_dagster.receipt.model_signature import sign_model
-from xtrain_dagster.receipt.record import RECEIPT, Receipt, StageRecord
+from xtrain_dagster.receipt.record import Receipt, StageRecord
 from xtrain_dagster.redaction import without_secrets
+from xtrain_dagster.releases.release import RECEIPT
 from xtrain_dagster.store.entry import PAGE, Entry, Output
 from xtrain_dagster.train.plan import TUNING
 

@@ -1,6 +1,7 @@
 """The model card: a release's `README.md`, written from its receipt."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -109,11 +110,16 @@ def _scores(receipt: Receipt, tasks: dict[str, Any], verdict: str) -> Iterator[s
 def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
     yield _table(["Field", "Source"], [(each.field, each.description) for each in origins])
     counts: Any = receipt.stages["dataset_shards"].metrics
-    dropped = [f"{n:,} {why.replace('_', ' ')}" for why, n in counts["dropped"].items() if n]
+    tokenised: Any = receipt.stages["token_shards"].metrics
+    fates = Counter(counts["dropped"]) + Counter(tokenised["dropped"])
+    dropped = [f"{n:,} {why.replace('_', ' ')}" for why, n in fates.items()]
     yield (
-        f"Of {counts['rows_read']:,} rows read, {counts['train_rows']:,} were kept for training "
-        f"and {counts['eval_rows']:,} for validation. Dropped: {', '.join(dropped) or 'none'}."
+        f"Of {counts['rows_read']:,} rows read, {tokenised['train_rows']:,} were kept for "
+        f"training, {tokenised['eval_rows']:,} for validation and {counts['test_rows']:,} for the "
+        f"gate. Dropped: {', '.join(dropped) or 'none'}."
     )
+    if receipt.stages["data_check"].metrics["findings"]:
+        yield "The check before training found something wrong, and an operator accepted the data."
     if isinstance(cids := receipt.measured.get("dataset_cids"), dict):
         yield "These CIDs identify the prepared rows, which are not published."
         yield _table(["Shard", "CID"], cids.items())

@@ -59,6 +59,9 @@ def _tensors(then: Mapping[str, str], now: Manifest) -> str:
 def _conditions(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> Iterator[str]:
     if "source_rows" not in rebuilt:
         yield "The data has changed or gone, so the rerun began from the stored source_rows."
+    for name in (name for name in DATA if name in rebuilt):
+        if rebuilt[name].ingredients.version != receipt.stages[name].ingredients.version:
+            yield f"This xtrain builds {name} differently from the one that made the release."
     then, now = receipt.stages["checkpoint"].origin, rebuilt["checkpoint"].output.origin
     if not then or not now:
         return

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.receipt.key_files import PUBLIC_KEY
-from xtrain_dagster.receipt.record import RECEIPT
-from xtrain_dagster.releases.release import TRAINED_ROWS
+from xtrain_dagster.releases.release import RECEIPT, TRAINED_ROWS
 from xtrain_dagster.store.entry import Entry
 
 CARD = "README.md"

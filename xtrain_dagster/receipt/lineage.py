@@ -9,9 +9,10 @@ from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.models.pin import parent_recipe
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.stage import Job, Pins
-from xtrain_dagster.receipt.record import RECEIPT, BaseModel, ParentRelease, read_receipt
+from xtrain_dagster.receipt.record import BaseModel, ParentRelease, read_receipt
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.redaction import text_without_secrets
+from xtrain_dagster.releases.release import RECEIPT
 from xtrain_dagster.store.entry import Ingredients
 
 

@@ -12,10 +12,10 @@ from xtrain_dagster.origin import Origin
 from xtrain_dagster.receipt.envelope import STATEMENT_TYPE, Envelope, statement
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.record import Record
+from xtrain_dagster.releases.release import RECEIPT
 from xtrain_dagster.store.entry import Ingredients
 from xtrain_dagster.usage import Usage
 
-RECEIPT = "receipt.json"
 PREDICATE_TYPE = "urn:xtrain:receipt"
 FORMAT = 1
 

@@ -18,8 +18,9 @@ from xtrain_dagster.receipt.record import Receipt
 from xtrain_dagster.receipt.replay import Replay
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.redaction import HIDDEN
+from xtrain_dagster.releases.history import State
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.releases.release import Parent, Release
+from xtrain_dagster.releases.release import Parent, Reference, Release
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.train.plan import Tuning
@@ -69,6 +70,7 @@ def replay_of(launch: Launch, receipt: Receipt, home: Home) -> Replay:
         rows=rows,
         base=_base(launch, receipt, home),
         parent=_parent(receipt, home),
+        kept_out=_kept_out(receipt, home),
         speed=(dtype, Tuning.model_validate(receipt.tuning)) if receipt.tuning else None,
     )
 
@@ -120,6 +122,22 @@ def _parent(receipt: Receipt, home: Home) -> Parent | None:
         return None
     registry, release = _release(home, parent.recipe, parent.release, parent.checkpoint)
     return registry.parent(release, parent.warm_start)
+
+
+def _kept_out(receipt: Receipt, home: Home) -> tuple[Reference, ...]:
+    """Without that release at hand, the shards differ only if its test is among the rows."""
+    pinned: Any = receipt.stages["dataset_shards"].ingredients.pinned.get("the live release")
+    if not pinned:
+        return ()
+    registry = Registry(home.releases / receipt.recipe_name)
+    snapshot = registry.snapshot()
+    for release in snapshot.releases:
+        for state in (snapshot.state, State()):
+            new_test = state.new_tests.get(release.number)
+            if pinned[0] == (new_test.digest if new_test else release.test_digest):
+                found = registry.reference("live", release, state, Store(home.store))
+                return (found.model_copy(update={"damage": None}),)  # Its weights are not needed.
+    return ()
 
 
 def _release(home: Home, recipe: str, number: int, checkpoint: str) -> tuple[Registry, Release]:

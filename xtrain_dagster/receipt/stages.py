@@ -25,13 +25,14 @@ def _pin(launch: Launch) -> ReceiptPins:
 RECEIPT = Stage(
     name="receipt",
     description="The signed record of what the release was made from, and its model card.",
-    version=2,
+    version=3,
     build="xtrain_dagster.receipt.build:build",
     pin=_pin,
     inputs=(
         "source_rows",
         "dataset_shards",
         "token_shards",
+        "data_check",
         "autotune_plan",
         "checkpoint",
         "baseline_report",

@@ -9,10 +9,10 @@ from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.receipt.contents import DOWNLOAD_LITTER, published_names
 from xtrain_dagster.receipt.envelope import PAYLOAD_TYPE, Envelope, Signature, to_be_signed
 from xtrain_dagster.receipt.keys import PublicKey
-from xtrain_dagster.receipt.record import RECEIPT, Receipt, receipt_in
+from xtrain_dagster.receipt.record import Receipt, receipt_in
 from xtrain_dagster.receipt.seal import open_seal
 from xtrain_dagster.record import Record
-from xtrain_dagster.releases.release import LISTING
+from xtrain_dagster.releases.release import LISTING, RECEIPT
 
 ALTERED = "changed after it was signed"
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from xtrain_dagster.recipe.section import Section
 
@@ -120,11 +120,24 @@ class Data(Source):
     """The share of the rows held out for validation."""
     eval_path: Location | None = None
     """Files that hold a validation set of its own, in place of `eval_split`."""
+    test_split: float | None = Field(default=None, gt=0, le=0.5)
+    """The share of the rows held out as the gate's test, for the suites that have no `path`."""
+    labels: Literal["auto"] | Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    """Says that the answers are labels: those listed, or with `auto` whichever the rows have."""
     max_invalid_fraction: float = Field(default=0.1, ge=0, le=1)
     """The run stops when more of a source's rows than this are invalid."""
     decontaminate: bool = True
-    """Drop training rows that repeat a validation row or an item of the evaluation."""
+    """Drop training rows that quote a test or repeat an lm-eval item. Your tests' own always go."""
     exclude: Location | None = None
     """A file of row ids, one a line, that must never be trained on."""
     mix: tuple[Mixed, ...] = ()
     """Further sources, each with a `weight`, such as general chat beside your own."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _a_label_may_be_a_number(cls, labels: object) -> object:
+        if not isinstance(labels, list):
+            return labels
+        if any(isinstance(each, bool) for each in labels):
+            raise ValueError("put labels such as yes, no and true in quotes, spelt as in the rows")
+        return [str(each) if isinstance(each, int) else each for each in labels]

@@ -30,10 +30,14 @@ class Harness(Section):
 class Suite(Section):
     name: str = Field(min_length=1)
     """The task's name in reports and in `per_task`."""
-    path: Path
-    """A file in any supported row format. Each assistant turn is an item."""
+    path: Path | None = None
+    """A file in any row format; without one, the rows of `data.test_split`. A reply is an item."""
     metric: str = "exact_match"
     """`exact_match`, `contains`, `json_match`, `tool_call`, `loss` or a `module:function`."""
+    slices: tuple[str, ...] = ()
+    """Columns to break the score down by. A value whose items collapse is refused."""
+    transform: bool = True
+    """Put the file's rows through `data.transform`, like the training rows."""
 
     @field_validator("metric")
     @classmethod
@@ -49,7 +53,7 @@ class Regression(Section):
     threshold_pct: float = -1.0
     """The least difference from the baseline that passes. A positive one demands a gain."""
     release_threshold_pct: float = -1.0
-    """A clear drop below this, from the live release or the champion, is refused."""
+    """A clear drop below this from an earlier release is refused, and any past 2.5 points."""
     per_task: dict[str, float | Literal["report_only"]] = {}
     """A task's own threshold, in place of all the others, or `report_only`."""
 

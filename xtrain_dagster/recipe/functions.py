@@ -27,7 +27,10 @@ def function_file(name: str, file: RecipeFile, place: str) -> Path:
     return Path(spec.origin)
 
 
-def load_function(name: str, path: Path, place: str) -> Callable[..., Any]:
+def load_function(
+    name: str, path: Path, place: str, source: str | None = None
+) -> Callable[..., Any]:
+    """`source` stands in for what the file holds today."""
     module_name, _, function_name = name.partition(":")
     spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None, "function_file gives only files that can be imported"
@@ -37,7 +40,7 @@ def load_function(name: str, path: Path, place: str) -> Callable[..., Any]:
     sys.modules.setdefault(module_name, module)
     try:
         # From the source, since cached bytecode can outlive an edit within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        exec(compile(source or path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
         raise UsageError(f"{place}: {path} cannot be imported: {error!r}") from None
     finally:

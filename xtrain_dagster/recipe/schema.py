@@ -1,13 +1,13 @@
 """The whole recipe, and the sections that every stage may read."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from xtrain_dagster.recipe.automation import Automation
 from xtrain_dagster.recipe.data import Data
-from xtrain_dagster.recipe.evaluation import Eval, Quantize
+from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS, Eval, Quantize
 from xtrain_dagster.recipe.release import Publish, Receipt, Serve
 from xtrain_dagster.recipe.section import Section
 from xtrain_dagster.recipe.telemetry import Telemetry
@@ -106,6 +106,24 @@ class Recipe(Section):
     receipt: Receipt = Receipt()
     telemetry: Telemetry = Telemetry()
     automation: Automation = Automation()
+
+    @model_validator(mode="after")
+    def _held_out_rows_have_a_suite(self) -> Self:
+        pathless = [suite.name for suite in self.eval.suites if suite.path is None]
+        if pathless and not self.data.test_split:
+            raise ValueError(f"eval.suites: {pathless[0]} needs a path, or else data.test_split")
+        if self.data.test_split and not pathless:
+            raise ValueError(
+                "data.test_split holds out rows that no test uses. Add an entry without a path "
+                "to eval.suites"
+            )
+        return self
+
+    @property
+    def gates_on_validation(self) -> bool:
+        """Whether validation loss, if there are rows for it, can refuse a model."""
+        own = self.eval.regression.per_task.get(VALIDATION_LOSS)
+        return self.train.is_supervised and own != "report_only"
 
     @property
     def wants_cards(self) -> bool:

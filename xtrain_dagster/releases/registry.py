@@ -1,58 +1,30 @@
-"""One recipe's releases, and which of them is live."""
+"""One recipe's releases on disk. Nothing else moves `live`, and this asks `decide` first."""
 
+import hashlib
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.errors import PassingError, StageError, UsageError, cause_of
+from xtrain_dagster.errors import GateRefusedError, PassingError, StageError, UsageError, cause_of
+from xtrain_dagster.files import write_atomically
+from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.models.weights import weights_in
 from xtrain_dagster.recipe.train import WarmStart
-from xtrain_dagster.record import Record, Stored
+from xtrain_dagster.releases.damage import SERVED, damage_of
+from xtrain_dagster.releases.decision import Candidate, Existing, decide
+from xtrain_dagster.releases.history import NewTest, Snapshot, State
 from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
+from xtrain_dagster.store.store import Store
+
+STATE = "state.json"
 
 
-class State(Stored):
-    """The registry's only mutable file. A release exists once this file counts it."""
-
-    latest: int = 0
-    live: int | None = None
-    rolled_back: tuple[int, ...] = ()
-    pruned: tuple[int, ...] = ()
-    """Releases whose tensors `xtrain gc` has removed. All else of them stays."""
-
-
-class Snapshot(Record):
-    releases: tuple[Release, ...]
-    state: State
-
-    @property
-    def live(self) -> Release | None:
-        return self.numbered(self.state.live)
-
-    @property
-    def champion(self) -> Release | None:
-        """The first release, or the last that clearly beat the champion of its day."""
-        standing = self.standing
-        winners = [each for each in standing if each.beats_champion]
-        return winners[-1] if winners else next(iter(standing), None)
-
-    @property
-    def standing(self) -> list[Release]:
-        out = {*self.state.rolled_back, *self.state.pruned}
-        return [each for each in self.releases if each.number not in out]
-
-    def has_weights(self, release: Release) -> bool:
-        return release.number not in self.state.pruned
-
-    def numbered(self, number: int | None) -> Release | None:
-        return next((each for each in self.releases if each.number == number), None)
-
-    def holding(self, weights: str, bundle: str) -> Release | None:
-        wanted = (weights, bundle)
-        return next((each for each in self.releases if (each.weights, each.bundle) == wanted), None)
+class LostStateError(StageError):
+    """Nothing says which of the releases is live."""
 
 
 @dataclass(frozen=True)
@@ -63,22 +35,12 @@ class Registry:
         return self.root / f"{number:04d}"
 
     def snapshot(self) -> Snapshot:
-        path = self.root / "state.json"
-        try:
-            state = State.read(path) if path.exists() else State()
-            releases = []
-            for number in range(1, state.latest + 1):
-                path = self.folder(number) / LISTING
-                if path.parent.exists():
-                    releases.append(Release.read(path))
-        except (OSError, ValueError) as error:
-            cause = cause_of(error)
-            raise StageError(f"{path} is damaged ({cause}). Restore it from a backup.") from None
-        snapshot = Snapshot(releases=tuple(releases), state=state)
+        state = self._state()
+        snapshot = Snapshot(releases=self._releases(state.latest), state=state)
         if state.live and not snapshot.live:
-            raise StageError(
-                f"The live release's folder, {self.folder(state.live)}, is gone. "
-                "Restore it from a backup."
+            raise LostStateError(
+                f"The live release's folder, {self.folder(state.live)}, is gone. Restore it from "
+                f"a backup, or choose another: xtrain rollback {self.root.name} --to NUMBER"
             )
         return snapshot
 
@@ -95,14 +57,29 @@ class Registry:
     def live_number(self) -> int | None:
         """For a server that asks often and must stay up: None also if the state is unreadable."""
         try:
-            return State.read(self.root / "state.json").live
+            return State.read(self.root / STATE).live
         except (OSError, ValueError, UsageError):
             return None
 
-    def reference(self, role: Role, release: Release) -> Reference:
+    def reference(self, role: Role, release: Release, state: State, store: Store) -> Reference:
+        """A release as a rival. Damaged weights score badly, and would let any candidate pass."""
         folder, name = self.folder(release.number), f"release {release.number}"
-        weights = weights_in(folder, name, release.weights, release.base_model)
-        return Reference(role=role, release=release.number, weights=weights, folder=folder)
+        new_test = state.new_tests.get(release.number)
+        test = self._test_file(new_test.digest) if new_test else release.test_in(folder)
+        kept = [TRAINED_ROWS, *([] if new_test else [release.test_name])]
+        damage = damage_of(folder, release, [*SERVED, *kept], store)
+        if new_test and test and not (test.is_file() and hash_file(test) == new_test.digest):
+            damage = damage or f"{test} is missing or has changed"
+        return Reference(
+            role=role,
+            release=release,
+            weights=weights_in(folder, name, release.weights, release.base_model),
+            folder=folder,
+            test=test,
+            test_digest=new_test.digest if new_test else release.test_digest,
+            new_test_reason=new_test.reason if new_test else None,
+            damage=damage,
+        )
 
     def parent(self, release: Release, settings: WarmStart) -> Parent:
         folder, name = self.folder(release.number), f"release {release.number}"
@@ -110,22 +87,30 @@ class Registry:
         rows = folder / TRAINED_ROWS
         return Parent(release=release.number, weights=weights, trained_rows=rows, settings=settings)
 
-    def add(self, expected: State, fill: Callable[[Path, int], Release]) -> Release:
+    def add(
+        self, candidate: Candidate, expected: State, fill: Callable[[Path, int], Release]
+    ) -> Release:
         """Make a release with `fill(folder, number)` and put it live, in one step or not at all."""
+        assert candidate.served is not None, "the weights and the bundle are made"
         with self._lock():
-            state = self.snapshot().state
+            snapshot = self.snapshot()
+            state = snapshot.state
             if state.live != expected.live:
                 raise PassingError(
                     f"Release {state.live} went live during this run, and the gate has not "
                     "compared the candidate with it. Run the recipe again."
                 )
+            if objection := decide(candidate, snapshot).objection:
+                raise GateRefusedError(objection.text)
+            if not state.latest:
+                self._write(state)  # From now on, a release without a state means a lost state.
             number, scratch = state.latest + 1, self.root / ".scratch"
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
             release = fill(scratch, number)
             release.write(scratch / LISTING)
             if self.folder(number).exists():
-                # Left by a run that was killed before the state counted it, or the state was lost.
+                # Left by a run that was killed before the state counted it.
                 self.folder(number).rename(self.root / f".uncounted-{release.created_at:%s%f}")
             scratch.rename(self.folder(number))
             self._write(state.model_copy(update={"latest": number, "live": number}))
@@ -138,24 +123,46 @@ class Registry:
             change(Release.read(path)).write(scratch)
             scratch.replace(path)
 
-    def roll_back(self, number: int | None) -> Release:
-        """Make `number` live, by default the last release before the live one that still stands."""
+    def roll_back(self, number: int | None, store: Store) -> Release:
+        """Make `number` live, by default the last release before the live one that still stands.
+
+        Given a number, it also mends a registry whose state is lost.
+        """
         with self._lock():
-            snapshot = self.snapshot()
-            state, live = snapshot.state, snapshot.live
-            if live is None:
+            try:
+                snapshot = self.snapshot()
+            except LostStateError:
+                if number is None:
+                    raise
+                snapshot = self._rebuilt()
+            state = snapshot.state
+            if state.live is None:
                 raise UsageError(f"{self.root.name} has no release yet.")
-            earlier = [each.number for each in snapshot.standing if each.number < live.number]
+            earlier = [each.number for each in snapshot.standing if each.number < state.live]
             target = snapshot.numbered(max(earlier, default=None) if number is None else number)
             if target is None:
-                wanted = f"before {live.number} to go back to" if number is None else number
+                wanted = f"before {state.live} to go back to" if number is None else number
                 raise UsageError(f"{self.root.name} has no release {wanted}.")
             self.require_weights(snapshot, target)
-            undone = {*state.rolled_back, *range(target.number + 1, live.number + 1)}
+            damage = damage_of(self.folder(target.number), target, SERVED, store)
+            if objection := decide(Existing(target, "rollback", damage), snapshot).objection:
+                raise GateRefusedError(
+                    f"Nothing was rolled back, because {objection.text}. Restore it from a "
+                    "backup, or choose another release with --to."
+                )
+            undone = {*state.rolled_back, *range(target.number + 1, state.live + 1)}
             rolled_back = tuple(sorted(undone - {target.number}))
             changes = {"live": target.number, "rolled_back": rolled_back}
             self._write(state.model_copy(update=changes))
         return target
+
+    def accept_test(self, number: int, test: bytes, reason: str) -> None:
+        """Candidates are compared with this release on `test`, and no longer on its own."""
+        new = NewTest(digest=hashlib.sha256(test).hexdigest(), reason=reason)
+        with self._lock():
+            state = self.snapshot().state
+            write_atomically(self._test_file(new.digest), test)
+            self._write(state.model_copy(update={"new_tests": {**state.new_tests, number: new}}))
 
     def require_weights(self, snapshot: Snapshot, release: Release) -> None:
         if not snapshot.has_weights(release):
@@ -175,17 +182,75 @@ class Registry:
             state = self.snapshot().state
             self._set_pruned(state, set(state.pruned) - {number})
 
-    def _set_pruned(self, state: State, numbers: set[int]) -> None:
-        if numbers != set(state.pruned):
-            self._write(state.model_copy(update={"pruned": tuple(sorted(numbers))}))
-
     def mend_link(self) -> None:
         """A run may have been killed between writing the state and moving the link."""
         with self._lock():
             self._link(self.snapshot().state)
 
+    def _state(self) -> State:
+        # The state is read last, so that a release made meanwhile cannot make it look behind.
+        numbers, linked, path = self._numbers(), self._linked(), self.root / STATE
+        try:
+            state = State.read(path) if path.exists() or numbers else State()
+        except (OSError, ValueError) as error:
+            problem = "is gone" if not path.exists() else f"is damaged ({cause_of(error)})"
+        else:
+            # A killed run leaves one folder that the state does not count, and no link to it.
+            is_behind = max(numbers, default=0) > state.latest + 1 or (linked or 0) > state.latest
+            if not is_behind and bool(state.live) == bool(state.latest):
+                return state
+            problem = "does not agree with the releases beside it"
+        raise LostStateError(
+            f"{path} {problem}, so nothing says which release is live. Restore it from a backup, "
+            f"or name the live one: xtrain rollback {self.root.name} --to {linked or 'NUMBER'}"
+        )
+
+    def _rebuilt(self) -> Snapshot:
+        """From the releases alone. Those between one and the release it replaced were undone."""
+        latest = max(self._numbers(), default=0)
+        releases = self._releases(latest)
+        line = [*releases[-1:]]
+        while line and (before := [r for r in releases if r.number == line[-1].replaced]):
+            line += before
+        undone = [n for new, old in pairwise(line) for n in range(old.number + 1, new.number)]
+        pruned = [
+            each.number
+            for each in releases
+            if not any(self.folder(each.number).glob("model/*.safetensors"))
+        ]
+        state = State(
+            latest=latest, live=latest or None, rolled_back=tuple(undone), pruned=tuple(pruned)
+        )
+        return Snapshot(releases=releases, state=state)
+
+    def _releases(self, latest: int) -> tuple[Release, ...]:
+        releases = []
+        for folder in filter(Path.exists, map(self.folder, range(1, latest + 1))):
+            try:
+                releases.append(Release.read(folder / LISTING))
+            except (OSError, ValueError) as error:
+                raise StageError(
+                    f"{folder / LISTING} is damaged ({cause_of(error)}). Restore it from a backup."
+                ) from None
+        return tuple(releases)
+
+    def _numbers(self) -> list[int]:
+        return [int(path.name) for path in self.root.glob("[0-9]*") if path.name.isdecimal()]
+
+    def _linked(self) -> int | None:
+        link = self.root / "live"
+        name = link.readlink().name if link.is_symlink() else ""
+        return int(name) if name.isdecimal() else None
+
+    def _test_file(self, digest: str) -> Path:
+        return self.root / "accepted_tests" / f"{digest}.json"
+
+    def _set_pruned(self, state: State, numbers: set[int]) -> None:
+        if numbers != set(state.pruned):
+            self._write(state.model_copy(update={"pruned": tuple(sorted(numbers))}))
+
     def _write(self, state: State) -> None:
-        state.write(self.root / "state.json")
+        state.write(self.root / STATE)
         self._link(state)
 
     def _link(self, state: State) -> None:

@@ -2,8 +2,9 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
+from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.receipt.envelope import Signature
 from xtrain_dagster.recipe.train import WarmStart
@@ -11,20 +12,13 @@ from xtrain_dagster.record import Record, Stored
 from xtrain_dagster.releases.delivery import Delivery
 
 LISTING = "listing.json"
+RECEIPT = "receipt.json"
+ACCEPTED = "accepted.json"
+"""Among a gate's reports: every item that the weights were accepted on."""
 TRAINED_ROWS = "trained_rows.parquet"
 """The ids of the training rows, in `token_shards` and in each release."""
 
 Role = Literal["live", "champion"]
-
-
-class Reference(Record):
-    """An earlier release that a gate compares with. One that holds both roles comes twice."""
-
-    role: Role
-    release: int
-    weights: Weights
-    """As served, so quantized if the release is."""
-    folder: Path
 
 
 class Parent(Record):
@@ -53,14 +47,16 @@ class Training(Record):
 
 
 class Judgement(Record):
-    """How one gate judged a release, so that a rerun can ask the very same question."""
+    """What a stage that looks at earlier releases was asked, so that a rerun can reuse it."""
 
     question: str
-    """The gate's key without its references."""
+    """The stage's key without its references."""
     references: dict[Role, int]
 
 
 class Release(Stored):
+    FORMAT: ClassVar[int] = 2
+
     recipe: str
     number: int
     created_at: datetime
@@ -81,9 +77,48 @@ class Release(Stored):
     override_reason: str | None = None
     """Why an operator promoted it over the gate's refusal."""
     beats_champion: bool = False
+    accepted: str | None = None
+    """The SHA-256 of its `accepted.json`. Releases of format 1 have none."""
     receipt: str | None = None
     """The SHA-256 of its `receipt.json`."""
     destinations: dict[str, Delivery] = {}
     """The ledger: what became of the last request to each."""
     signature: Signature | None = None
     """Over all other fields."""
+
+    @property
+    def replaced(self) -> int | None:
+        """The live release that its last gate compared it with."""
+        return self.judgements[self.last_gate].references.get("live")
+
+    @property
+    def last_gate(self) -> str:
+        return "quantized_weights" if "quantized_weights" in self.judgements else "eval_report"
+
+    @property
+    def test_name(self) -> str:
+        return f"reports/{self.last_gate}/{ACCEPTED if self.accepted else 'report.json'}"
+
+    @property
+    def test_digest(self) -> str:
+        """In format 1, the items lie in the store."""
+        return self.accepted or hash_value(self.entries)
+
+    def test_in(self, folder: Path) -> Path | None:
+        return folder / self.test_name if self.accepted else None
+
+
+class Reference(Record):
+    """An earlier release that a stage looks at. One that holds two roles comes twice."""
+
+    role: Role
+    release: Release
+    weights: Weights
+    """As served, so quantized if the release is."""
+    folder: Path
+    test: Path | None
+    """What a candidate must hold up on. None for a release of format 1."""
+    test_digest: str
+    new_test_reason: str | None = None
+    """Why an operator put that test in the place of the release's own."""
+    damage: str | None = None

@@ -96,7 +96,10 @@ def recipe_for(
         "model": {"name": str(tokenizer or "from-scratch"), "torch_dtype": "float32"},
         "data": study.data.model_copy(update=data),
         "train": train,
-        "eval": {"harness": {"tasks": []}},
+        "eval": {
+            "harness": {"tasks": []},
+            "regression": {"per_task": {"validation_loss": "report_only"}},
+        },
         "telemetry": study.telemetry,
     }
     recipe = Recipe.model_validate(content)

@@ -144,6 +144,7 @@ CHECKPOINT = Stage(
     build="xtrain_dagster.train.stages:build_checkpoint",
     pin=_pin_checkpoint,
     inputs=("token_shards", "autotune_plan"),
+    waits_for=("data_check",),
     reads=(
         "train",
         "meta.seed",

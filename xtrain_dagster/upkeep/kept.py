@@ -5,14 +5,14 @@ from pathlib import Path
 
 from xtrain_dagster.home import Home
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.releases.registry import Snapshot
+from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.release import Release
 from xtrain_dagster.scaling.ledger import study_entries
 from xtrain_dagster.upkeep.last_used import in_use
 
 
 def kept_releases(snapshot: Snapshot, newest: int | None) -> set[int]:
-    """The newest few, the live one, the champion, and what the live one needs to rerun as is."""
+    """The newest few, the live one, the champion, and those that the live one was compared with."""
     whole = [release for release in snapshot.releases if snapshot.has_weights(release)]
     kept = {release.number for release in (whole if newest is None else whole[-newest:])}
     kept |= {release.number for release in (snapshot.live, snapshot.champion) if release}

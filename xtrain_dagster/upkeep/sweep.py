@@ -16,7 +16,8 @@ from xtrain_dagster.locks import is_held
 from xtrain_dagster.pipeline.graph import PACKAGES
 from xtrain_dagster.publish.repair import TENSORS
 from xtrain_dagster.record import Record
-from xtrain_dagster.releases.registry import Registry, Snapshot
+from xtrain_dagster.releases.history import Snapshot
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.upkeep.holds import Hold, active_holds
 from xtrain_dagster.upkeep.kept import built_upon, kept_releases, needed_entries

@@ -1,10 +1,8 @@
 """Training rows that give away a validation row or an item of the evaluation."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,22 +30,20 @@ class Item:
     task: str
     id: str
     prompt: str
+    """Normalised, as is `text`."""
     text: str
 
 
-def read_items(folder: Path) -> list[Item]:
-    with (folder / "items.jsonl").open("rb") as file:
-        items = [json.loads(line) for line in file if line.strip()]
-    return [
-        Item(str(i["task"]), str(i["id"]), normalise(i["prompt"]), normalise(i["text"]))
-        for i in items
-    ]
-
-
 def drop_contaminated(
-    ledger: Ledger, train: Positions, validation: Positions, items: list[Item], reporter: Reporter
+    ledger: Ledger,
+    train: Positions,
+    validation: Positions,
+    items: list[Item],
+    reporter: Reporter,
+    *,
+    by_runs: bool,
 ) -> None:
-    """Held-out texts are numbered: first the items, then the validation rows."""
+    """Held-out texts are numbered: first the items, then the rows."""
     if not items and not len(validation):
         return
 
@@ -57,7 +53,7 @@ def drop_contaminated(
             ledger.drop(position, Drop("contaminated", detail))
         else:
             twin = validation[number - len(items)]
-            detail = f"{shared} the validation row {ledger.place(twin)}"
+            detail = f"{shared} the held-out row {ledger.place(twin)}"
             ledger.drop(position, Drop("contaminated", detail, twin))
 
     prompts = ledger.numbers("prompt")
@@ -73,7 +69,7 @@ def drop_contaminated(
         if ledger.alive[position] and (is_whole or turns[number] < COMMON_AMONG_ROWS):
             drop(position, number, "it has the prompt of")
     suspects = ledger.living(suspects)
-    if not len(suspects):
+    if not by_runs or not len(suspects):
         return
     phrases = _template_phrases(ledger, train, validation, items)
     frequent = known[rows_with_run >= COMMON_AMONG_ROWS]

@@ -64,12 +64,16 @@ class SourcePins(Pins):
     sources: tuple[PinnedSource, ...]
     excluded: tuple[str, ...] = ()
     excluded_digest: str | None = None
+    slices: tuple[str, ...] = ()
+    """The columns that the held-out rows are sliced by."""
 
     def content(self) -> dict[str, JsonValue]:
         content: dict[str, JsonValue] = {
             "the kind of data": self.kind,
             "the excluded rows": self.excluded_digest,
         }
+        if self.slices:
+            content["the columns to slice by"] = list(self.slices)
         for source in self.sources:
             name = "the data" if source.role == "own" else source.field
             content[name] = {item.name: item.digest for item in source.listing.items}

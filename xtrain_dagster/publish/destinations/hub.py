@@ -21,8 +21,9 @@ from xtrain_dagster.publish.publisher import Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError, require_url, status_error, transport_error
 from xtrain_dagster.receipt.contents import DOWNLOAD_LITTER, published_names
 from xtrain_dagster.receipt.envelope import Envelope
-from xtrain_dagster.receipt.record import RECEIPT, read_receipt, receipt_in
+from xtrain_dagster.receipt.record import read_receipt, receipt_in
 from xtrain_dagster.recipe.release import HuggingFace
+from xtrain_dagster.releases.release import RECEIPT
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi

@@ -1,0 +1,66 @@
+"""The recipe's tests as they are in this run."""
+
+from collections.abc import Iterator, Mapping
+from importlib.util import decode_source
+
+from xtrain_dagster.errors import UsageError
+from xtrain_dagster.evaluate.accepted import Accepted, accepted_on
+from xtrain_dagster.evaluate.items import HELD_OUT, REWORDED, TASKS, Item, Tasks, read_items
+from xtrain_dagster.evaluate.pins import ScorePins, SuitePin
+from xtrain_dagster.evaluate.rules import Rules
+from xtrain_dagster.evaluate.suites import has_labels, own_task, scorable, validation_items
+from xtrain_dagster.evaluate.test_set import Marking, TestSet, digest_of
+from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.store.entry import Entry
+
+
+def todays_tests(
+    recipe: Recipe, pins: ScorePins, entries: Mapping[str, Entry]
+) -> Iterator[TestSet]:
+    listed, shards = entries["eval_items"].path, entries["dataset_shards"].path
+    from_files, from_data = read_items(listed), read_items(shards)
+    reworded = {item.id: item for item in from_data.get(REWORDED, ())}
+    for suite in pins.items.suites:
+        if suite.path:
+            items = [reworded.get(item.id, item) if suite.transform else item
+                     for item in from_files[suite.name]]  # fmt: skip
+        else:
+            place = f"data.test_split: suite {suite.name}"
+            items = scorable(suite, from_data.get(HELD_OUT, []), place)
+        yield _suite(suite, items, recipe)
+    for task in Tasks.read(listed / TASKS).tasks:
+        if task.source == "harness":
+            cap = recipe.eval.max_new_tokens if task.unit == "points" else None
+            marking, items = (
+                Marking(max_new_tokens=cap, harness=recipe.eval.harness),
+                from_files[task.name],
+            )
+            yield TestSet(task=task, items=tuple(items), marking=marking, digest=digest_of(items))
+    # Where it is only reported, the trainer's own rows do.
+    if pins.supervised and (items := from_data.get(VALIDATION_LOSS) or validation_items(shards)):
+        task = own_task(VALIDATION_LOSS, "validation", "loss", items)
+        yield TestSet(task=task, items=tuple(items), marking=Marking())
+
+
+def accepted_today(recipe: Recipe, pins: ScorePins, entries: Mapping[str, Entry]) -> Accepted:
+    """Today's tests alone, to take the place of what the live release was accepted on."""
+    rules = Rules((), recipe.eval.regression)
+    counted = [test for test in todays_tests(recipe, pins, entries) if rules.counts(test.task)]
+    if not counted:
+        raise UsageError("--accept-test: the recipe has no test that could refuse a model.")
+    return accepted_on(counted, recipe.data.system_prompt)
+
+
+def _suite(suite: SuitePin, items: list[Item], recipe: Recipe) -> TestSet:
+    task = own_task(suite.name, "suite", suite.metric, items, suite.metric_sha256)
+    cap = recipe.eval.max_new_tokens if task.unit == "points" else None
+    test = TestSet(
+        task=task,
+        items=tuple(item.model_copy(update={"task": suite.name}) for item in items),
+        marking=Marking(max_new_tokens=cap, metric_sha256=suite.metric_sha256),
+        metric_code=decode_source(suite.metric_file.read_bytes()) if suite.metric_file else None,
+    )
+    return test.with_task(
+        labelled=has_labels(suite.metric, items, declared=bool(recipe.data.labels))
+    )

@@ -1,0 +1,73 @@
+"""Which refusals an operator has answered: by an override, or by accepting data or a test."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from xtrain_dagster.data_check.findings import FINDINGS, Finding, Findings, objection_to
+from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.releases.decision import Objection, Override
+from xtrain_dagster.releases.history import Snapshot
+from xtrain_dagster.releases.refusals import Refusals
+from xtrain_dagster.store.entry import Entry
+
+ACCEPTING = "accept_data"
+
+
+@dataclass
+class Consent:
+    """What an operator has agreed to in this run.
+
+    The launchpad remembers its last entries. One that comes from there counts only for what a run
+    without it has refused, or it would wave through whatever comes next.
+    """
+
+    launch: Launch
+    history: Snapshot
+    earlier: Mapping[str, str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.refusals = Refusals(self.launch.home, self.launch.file.name)
+        self.earlier = self.refusals.noted()
+
+    @property
+    def override(self) -> Override | None:
+        reason = self.launch.override_reason
+        is_spent = any(each.override_reason == reason for each in self.history.releases)
+        if reason is None or (self.launch.remembered and is_spent):
+            return None
+        return Override(reason, self._refused_without(reason))
+
+    @property
+    def new_test_reason(self) -> str | None:
+        reason = self.launch.accept_test
+        is_spent = any(each.reason == reason for each in self.history.state.new_tests.values())
+        return None if self.launch.remembered and is_spent else reason
+
+    def note(self, objection: Objection) -> None:
+        if objection.id:
+            self.refusals.note(objection.id, self.launch.override_reason or "")
+
+    def answer_findings(self, check: Entry) -> None:
+        """Accept them if this run may, and note the others as refused."""
+        ids = {each.id for each in self._open(check)}
+        accepted = ids if self.launch.accept_data else set()
+        if self.launch.remembered:
+            accepted = accepted & self._refused_without(ACCEPTING)
+        self.refusals.accept_data(accepted)
+        for each in ids - accepted:
+            self.refusals.note(each, ACCEPTING if self.launch.accept_data else "")
+
+    def data_objection(self, check: Entry) -> str | None:
+        findings = self._open(check)
+        return objection_to(findings, self.launch.file.name) if findings else None
+
+    def _open(self, check: Entry) -> list[Finding]:
+        accepted = self.refusals.accepted_data()
+        found = Findings.read(check.path / FINDINGS).findings
+        return [each for each in found if each.id not in accepted]
+
+    def _refused_without(self, entry: str) -> frozenset[str]:
+        is_stale = self.launch.remembered
+        return frozenset(
+            name for name, given in self.earlier.items() if not is_stale or given != entry
+        )
