@@ -29,7 +29,10 @@ GATED = {
     "eval.max_new_tokens": 4,
     "train.optimizer.lr": 0.005,
     "train.schedule.epochs": 16,
+    # Two runs of this small an adapter differ by up to 15 points, which the gate would refuse.
+    "eval.regression.release_threshold_pct": -20,
 }
+DEFAULT_GATE = {"eval.regression.release_threshold_pct": -1}
 ROWS = topic_rows(200)
 TRAIN, MORE, TEST = ROWS[:100], ROWS[100:140], ROWS[140:]
 
