@@ -9,6 +9,7 @@ from xtrain_dagster.assets import automation
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.home import Home, recipes_folder
 from xtrain_dagster.launching.instance import open_instance
+from xtrain_dagster.launching.run import run_config
 from xtrain_dagster.recipe.catalog import read_catalog
 from xtrain_dagster.resources.launcher import InProcessLauncher
 
@@ -44,10 +45,10 @@ class Daemon:
             tick = defs.resolve_schedule_def("tiny_nightly").evaluate_tick(context)
         return "run" if tick.run_requests else tick.skip_message
 
-    def run(self):
+    def run(self, launchpad=None):
         job = self.definitions().resolve_job_def("tiny_pipeline")
         return job.execute_in_process(
-            {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}},
+            run_config(launchpad or {}),
             instance=self.instance,
             tags={"dagster/sensor_name": "any"},
             raise_on_error=False,

@@ -1,54 +1,39 @@
-from datetime import UTC, datetime
+import shutil
 
 import pytest
 
-from xtrain_dagster.errors import StageError, UsageError
-from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.publish.references import Packaging, references_for
+from tests.releases.rig import GATE, TENSORS, add, candidate
+from xtrain_dagster.errors import GateRefusedError, StageError, UsageError
+from xtrain_dagster.home import Home
+from xtrain_dagster.releases.decision import Candidate, Override
+from xtrain_dagster.releases.references import Packaging, already_judged
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.releases.release import Judgement, Release, Training
+from xtrain_dagster.store.store import Store
+from xtrain_dagster.upkeep.sweep import sweep
 
 
 @pytest.fixture
-def registry(tmp_path):
-    return Registry(tmp_path / "support")
+def registry():
+    return Registry(Home.from_environment().releases / "support")
 
 
-def add(registry, expected=None, references=None, **fields):
-    def fill(folder, number):
-        return Release(
-            recipe="support",
-            number=number,
-            created_at=datetime.now(UTC),
-            weights=f"weights {number}",
-            bundle="bundle",
-            checkpoint=f"checkpoint {number}",
-            base_model=Weights(name="base", identity="base"),
-            training=Training(question="q", recipe="r"),
-            entries={},
-            packaging="port 8000",
-            judgements={"gate": Judgement(question=f"q{number}", references=references or {})},
-            verdict="pass",
-            scores={},
-            **fields,
-        )
-
-    return registry.add(expected or registry.snapshot().state, fill)
+def roll_back(registry, number=None):
+    return registry.roll_back(number, Store(Home.from_environment().store)).number
 
 
 def test_numbers_only_grow_and_the_live_link_follows(registry):
     assert [add(registry).number for _ in range(3)] == [1, 2, 3]
-    assert registry.roll_back(None).number == 2
+    assert roll_back(registry) == 2
     assert (registry.root / "live").resolve() == registry.folder(2)
     assert add(registry).number == 4
-    assert registry.roll_back(None).number == 2, "release 3 was rolled back"
+    assert roll_back(registry) == 2, "release 3 was rolled back"
 
 
 def test_a_release_is_refused_if_another_went_live_since_the_run_began(registry):
     frozen = registry.snapshot().state
     add(registry)
     with pytest.raises(StageError, match="Release 1 went live during this run"):
-        add(registry, expected=frozen)
+        add(registry, candidate("other", None), expected=frozen)
     assert registry.snapshot().state.latest == 1
 
 
@@ -66,7 +51,15 @@ def test_the_champion_is_the_last_clear_winner_that_was_not_rolled_back(registry
     assert registry.snapshot().champion.number == 1
     add(registry, beats_champion=True), add(registry)
     assert registry.snapshot().champion.number == 3
-    registry.roll_back(2)
+    roll_back(registry, 2)
+    assert registry.snapshot().champion.number == 1
+
+
+def test_a_new_test_starts_the_champion_again_until_that_release_is_rolled_back(registry):
+    add(registry), add(registry)
+    registry.accept_test(2, b"{}", "new labels")
+    assert registry.snapshot().champion.number == 2
+    roll_back(registry)
     assert registry.snapshot().champion.number == 1
 
 
@@ -74,26 +67,86 @@ def test_a_rollback_with_nowhere_to_go_changes_nothing(registry):
     add(registry)
     for number in (None, 7):
         with pytest.raises(UsageError, match="has no release"):
-            registry.roll_back(number)
+            roll_back(registry, number)
     assert registry.live_number() == 1
 
 
+@pytest.mark.parametrize("harm", [lambda path: path.write_text("weig"), lambda path: path.unlink()])
+def test_a_rollback_to_weights_that_are_cut_short_or_gone_is_refused(registry, harm):
+    add(registry), add(registry)
+    harm(registry.folder(1) / TENSORS)
+    with pytest.raises(GateRefusedError, match=r"release 1 is damaged: .*model.safetensors"):
+        roll_back(registry)
+    assert registry.live_number() == 2
+
+
 @pytest.mark.parametrize(
-    ("question", "packaging", "expected"),
+    "content", [None, "", '{"format": 1}', '{"format": 1, "latest": 1, "live": 1}']
+)
+def test_a_state_that_is_lost_or_old_stops_all_until_the_live_release_is_named(registry, content):
+    add(registry), add(registry), roll_back(registry), add(registry)
+    state = registry.root / "state.json"
+    state.unlink() if content is None else state.write_text(content)
+    for action in (
+        lambda: add(registry),
+        lambda: roll_back(registry),
+        lambda: sweep(Home.from_environment(), {"support": 1}, 0, dry_run=False),
+    ):
+        with pytest.raises(StageError, match="xtrain rollback support --to 3"):
+            action()
+    assert roll_back(registry, 3) == 3
+    snapshot = registry.snapshot()
+    assert (len(snapshot.releases), snapshot.state.rolled_back) == (3, (2,))
+
+
+def test_a_live_release_whose_folder_is_gone_can_be_left_by_name(registry):
+    add(registry), add(registry)
+    shutil.rmtree(registry.folder(2))
+    assert roll_back(registry, 1) == 1
+    assert add(registry).number == 3, "a number is never given twice"
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
     [
-        ("new", "port 8000", {"live": 3, "champion": 1}),
-        ("q3", "port 8000", {"live": 2, "champion": 1}),
-        ("q3", "port 9000", {"live": 2, "champion": 1}),
-        ("q1", "port 8000", {}),
-        ("q1", "port 9000", {"live": 3, "champion": 1}),
+        (candidate("new", 3, "fail"), "refused these weights"),
+        (candidate("new", 1), "has not compared these weights with release 3"),
+        (candidate("new", None), "has not compared"),
+        (candidate("new", 3, "ungated"), "no task judged these weights"),
+        (candidate("weights 2", 3, bundle="new"), "release 2, which was rolled back"),
+        (candidate("new", 3, data_objection="It looks wrong."), "It looks wrong"),
+        (candidate("new", 3, "fail", override=Override("why", {"another"})), "refused these"),
+        (candidate("new", 1, override=Override("why", {"new-against-1"})), "has not compared"),
+    ],
+)
+def test_the_registry_itself_refuses(registry, asked, words):
+    add(registry), add(registry), roll_back(registry), add(registry)
+    with pytest.raises(GateRefusedError, match=words):
+        add(registry, asked)
+    assert registry.live_number() == 3
+
+
+def test_weights_that_no_gate_has_seen_are_refused_even_as_a_first_release(registry):
+    for gates in ((), candidate("other", None).gates):
+        asked = Candidate("support", "new", gates, served=("new", "bundle"))
+        with pytest.raises(GateRefusedError, match="no gate has judged"):
+            registry.add(asked, registry.snapshot().state, fill=None)
+
+
+@pytest.mark.parametrize(
+    ("question", "packaging", "stands"),
+    [
+        ("new", "port 8000", None),
+        ("q3", "port 8000", 3),
+        ("q3", "port 9000", 3),
+        ("q1", "port 8000", 1),
+        ("q1", "port 9000", None),
     ],
     ids=["new weights", "a rerun", "live repackaged", "an old rerun", "old repackaged"],
 )
 def test_only_weights_that_could_go_live_face_todays_releases(
-    registry, question, packaging, expected
+    registry, question, packaging, stands
 ):
-    add(registry)
-    add(registry, references={"live": 1, "champion": 1})
-    add(registry, references={"live": 2, "champion": 1})
-    found = references_for(registry.snapshot(), "gate", question, Packaging(packaging, False))
-    assert {role: release.number for role, release in found.items()} == expected
+    add(registry), add(registry), add(registry)
+    found = already_judged(registry.snapshot(), GATE, question, Packaging(packaging, False))
+    assert (found and found.number) == stands

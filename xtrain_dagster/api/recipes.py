@@ -19,7 +19,11 @@ DEFAULTS = {
     "model": {"name": "model"},
     "data": {"source": "local", "path": "rows", "seq_len": 2048, "packing": False},
     "train": {"backend": "trl_local", "batch": {"grad_accum": 1}},
-    "eval": {"harness": {"tasks": []}},
+    # A job releases nothing, so its checkpoints are picked on all of its validation data.
+    "eval": {
+        "harness": {"tasks": []},
+        "regression": {"per_task": {"validation_loss": "report_only"}},
+    },
 }
 THE_REQUESTS = ("model.name", "data.source", "data.path", "data.eval_path", "train.method")
 NEVER = ("publish", "automation", "model.trust_remote_code", "model.revision")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from xtrain_dagster.evaluate.items import Item, Task
-from xtrain_dagster.evaluate.paired import compare, score_interval
+from xtrain_dagster.evaluate.paired import Difference, compare, score_interval
 from xtrain_dagster.evaluate.report import (
     TITLES,
     Collapse,
@@ -24,6 +24,7 @@ from xtrain_dagster.evaluate.slices import collapses, confusions_of, slices_of
 
 FLIPS_SHOWN, FLIP_CHARACTERS = 50, 2000
 COLLAPSES_NAMED = 3
+FEWEST_LOST, MOST_LOST = 3, 0.2
 # One item in a hundred is a difference of exactly -1, whatever its last bits say.
 ROUNDING = 1e-9
 ORDER: tuple[Role, ...] = ("live", "champion", "unquantized", "baseline", "trivial")
@@ -134,7 +135,8 @@ def _comparison(
         if task.basis != "trained":
             margin = widest if rival.role == "live" else None
             is_past_margin = margin is not None and found.delta < margin - ROUNDING
-            fell = is_past_margin or (dropped and found.delta < threshold - ROUNDING)
+            fell = is_past_margin or _is_lucky_tie(task, found, len(own.values), margin)
+            fell = fell or (dropped and found.delta < threshold - ROUNDING)
     return Comparison(
         role=rival.role,
         name=rival.name,
@@ -155,6 +157,13 @@ def _comparison(
         refused=fell or bool(collapsed),
         flips=tuple(islice(_flips(task, items, theirs, own), FLIPS_SHOWN)),
     )
+
+
+def _is_lucky_tie(task: Task, found: Difference, items: int, margin: float | None) -> bool:
+    """Where one item outweighs the margin, a few lucky ones can hide many that were lost."""
+    is_small = task.unit == "points" and margin is not None and 100 / items > -margin
+    is_tie = found.lost == found.gained and abs(found.delta) < ROUNDING
+    return is_small and is_tie and found.lost >= max(FEWEST_LOST, MOST_LOST * items)
 
 
 def _flips(task: Task, items: Sequence[Item], old: TaskScores, new: TaskScores) -> Iterator[Flip]:
@@ -187,6 +196,8 @@ def _reasons(task: Task, rival: Rival, found: Comparison) -> Iterator[str]:
             f"{scores} {difference} is below the threshold of {found.threshold:+g}, and the drop "
             f"is clear (p = {found.p_drop:.2g})."
         )
+    elif found.fell and abs(found.delta) < ROUNDING:
+        yield f"{scores} That tie hides {found.lost} items that got worse, too many for so few."
     elif found.fell and found.margin is not None:
         yield f"{scores} {difference} is past the margin of {delta_text(task, found.margin)}."
     for part in found.collapsed[:COLLAPSES_NAMED]:

@@ -63,7 +63,7 @@ class Eval(Section):
     suites: tuple[Suite, ...] = ()
     """Tests of your own."""
     max_new_tokens: int | None = Field(default=None, ge=1)
-    """Cap on a generated answer. By default a task's own, or one that fits a suite's answers."""
+    """Cap on an answer, less its stop token. By default a task's own, or one that fits a suite."""
     regression: Regression = Regression()
 
     @property

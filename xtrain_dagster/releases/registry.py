@@ -207,7 +207,7 @@ class Registry:
 
     def _rebuilt(self) -> Snapshot:
         """From the releases alone. Those between one and the release it replaced were undone."""
-        latest = max(self._numbers(), default=0)
+        latest = max([*self._numbers(), self._linked() or 0])
         releases = self._releases(latest)
         line = [*releases[-1:]]
         while line and (before := [r for r in releases if r.number == line[-1].replaced]):
