@@ -77,7 +77,9 @@ def verdict(candidate: Marks, items: int, live: Release, champion: Release) -> R
 def share_going_live(items: int, drop: float) -> float:
     """In one comparison. Exact: every count of items lost and gained, weighted by its chance."""
     gain = TOSSED / 4
-    counts = [(a, b, items - a - b) for a, b in product(range(items + 1), repeat=2) if a + b <= items]
+    counts = [
+        (a, b, items - a - b) for a, b in product(range(items + 1), repeat=2) if a + b <= items
+    ]
     weights = multinomial(items, [gain + drop / 100, gain, 1 - 2 * gain - drop / 100]).pmf(counts)
     share, place = 0.0, np.arange(items)
     for (lost, gained, _), weight in zip(counts, weights, strict=True):

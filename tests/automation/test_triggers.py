@@ -11,7 +11,6 @@ from tests.product import (
     TRAIN,
     built,
     gated_recipe,
-    mislabelled,
     run_here,
     xtrain_json,
 )
@@ -67,15 +66,14 @@ def test_the_schedule_runs_only_what_has_changed(released, daemon):
 
 def test_a_refusal_is_told_and_not_repeated_until_something_changes(released, daemon, webhook):
     told = {"automation": {"webhook_env": "HOOK", "heartbeat_env": "BEAT"}}
-    gated_recipe(released, told)
-    write_jsonl(released.data / "rows.jsonl", mislabelled(TRAIN))
+    gated_recipe(released, told | {"train.schedule.max_steps": 1})
     assert not daemon.run()
     assert "refused by the gate" in daemon.settled()
     assert "refused by the gate" in daemon.night()
     assert daemon.sense("caretaker") == "No run needs following up."
     (text,) = webhook.texts
-    assert text.startswith("tiny: a candidate was refused.")
-    assert "topics" in text
+    assert text.startswith("tiny: The gate at eval_report refused these weights")
+    assert "for the live release (release 1)" in text.splitlines()[2]
     assert "<http://127.0.0.1:3000/runs/" in text
     assert webhook.beats == 3
     gated_recipe(released, {**told, "eval.regression.release_threshold_pct": -90})
@@ -184,7 +182,7 @@ def test_a_release_is_told_with_its_scores(released, webhook, monkeypatch):
     outcome = run_here("tiny", overrides={"serve.port": 9001, "automation.webhook_env": "HOOK"})
     score = outcome.stages["eval_report"].metrics["tasks"]["topics"]["score"]
     assert webhook.texts == [
-        f"tiny: release 2 is live.\ntopics: {score:.2f} (release 1: {score:.2f})\n"
+        f"tiny: release 2 is live.\ntopics: {score:.2f}\nIt has the weights of release 1.\n"
         f"<https://dagster.example/runs/{outcome.run_id}|Open in Dagster>"
     ]
     run_here("tiny", overrides={"automation.webhook_env": "HOOK"})

@@ -35,7 +35,9 @@ def test_a_run_builds_every_stage_in_workers_and_the_next_loads_no_torch(bench):
     assert json.loads(Path("out/mindxtrain.tuned.yaml").read_text())
 
     second = xtrain("run", recipe, PYTHONPROFILEIMPORTTIME="1")
-    assert [line.split()[1] for line in second.stdout.splitlines()[2:13]] == ["reused"] * 11
+    lines = second.stdout.splitlines()
+    assert lines[1].split() == ["task", "baseline", "candidate", "change", "quantized"]
+    assert [line.split()[1] for line in lines[5:16]] == ["reused"] * 11
     imported = {line.split("|")[-1].strip() for line in second.stderr.splitlines()}
     assert "dagster" in imported
     assert not imported & {"torch", "transformers", "lm_eval", "datasets"}

@@ -67,11 +67,13 @@ class Shards:
         self.path = self.stages["dataset_shards"].path
         self.metrics = self.stages["dataset_shards"].output.metrics
         self.notices = " ".join(n for each in self.stages.values() for n in each.output.notices)
-        self.train, self.eval = (list(read_split(self.path, side)) for side in ("train", "eval"))
+        sides = (list(read_split(self.path, side)) for side in ("train", "eval", "test"))
+        self.train, self.eval, self.test = sides
+        self.held = self.eval + self.test
         self.dropped = pq.read_table(self.path / "dropped.parquet").to_pylist()
         reasons = [each["reason"] for each in self.dropped]
         assert self.metrics["dropped"] == {reason: reasons.count(reason) for reason in set(reasons)}
-        assert self.metrics["rows_kept"] == len(self.train) + len(self.eval)
+        assert self.metrics["rows_kept"] == len(self.train) + len(self.held)
         assert self.metrics["rows_read"] == self.metrics["rows_kept"] + len(self.dropped)
 
     @property

@@ -45,7 +45,7 @@ def test_every_line_is_kept_or_dropped_once_with_a_reason(tiny_model, files, kee
     assert shards.metrics["rows_read"] == 20 + len(places)
     assert len(shards.fates) == len(shards.dropped)
     survivors = [json.loads(line) for place, line in places.items() if place not in shards.fates]
-    kept = [said(row) for row in shards.train + shards.eval]
+    kept = [said(row) for row in shards.train + shards.held]
     assert sorted(kept) == sorted((r["prompt"], r["completion"]) for r in survivors + ROWS[:20])
     assert len(set(kept)) == len(kept)
 

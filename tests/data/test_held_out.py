@@ -60,7 +60,9 @@ def test_a_transform_changes_the_form_of_the_test_and_not_its_rows(bench):
 
 
 def test_a_fixed_instruction_that_the_transform_fills_in_is_not_one_prompt(bench):
-    write_jsonl(bench.data / "a.jsonl", [r | {"prompt": "Route:", "body": r["prompt"]} for r in ROWS])
+    write_jsonl(
+        bench.data / "a.jsonl", [r | {"prompt": "Route:", "body": r["prompt"]} for r in ROWS]
+    )
     changes = HELD | transform(bench, "row | {'prompt': row['prompt'] + row['body']}")
     assert len(held(bench, changes)) == pytest.approx(80, abs=20)
 

@@ -1,9 +1,13 @@
-from tests.data.rig import Shards, assistant, pairs, prose, qa, said, user
+from tests.data.rig import Shards, assistant, jaccard, pairs, prose, qa, said, user
 from tests.tiny import topic_rows, write_jsonl
 
 ROWS = topic_rows(600)
 SPLIT = {"data.eval_split": 0.2}
 SUITE = {"eval.suites": [{"name": "quiz", "path": "quiz.jsonl", "metric": "exact_match"}]}
+
+
+def near(row, others):
+    return any(jaccard(said(row)[0], said(other)[0]) >= 0.8 for other in others)
 
 
 def test_a_row_never_changes_side_as_the_data_grows(bench):
@@ -12,8 +16,9 @@ def test_a_row_never_changes_side_as_the_data_grows(bench):
     write_jsonl(bench.data / "a.jsonl", ROWS[200:])
     after = Shards(bench, SPLIT)
     assert {row.id for row in before.eval} < {row.id for row in after.eval}
-    assert before.said < after.said
-    assert 90 < len(after.eval) < 150
+    assert {row.id for row in before.test} < {row.id for row in after.test}
+    assert before.said - after.said <= {said(row) for row in before.train if near(row, after.test)}
+    assert 90 < len(after.held) < 150
 
 
 def test_rows_with_one_prompt_fall_on_one_side(bench):
@@ -33,8 +38,8 @@ def test_a_validation_set_of_its_own_replaces_the_split_and_is_kept_out_of_train
     write_jsonl(bench.data / "a.jsonl", ROWS[:30])
     write_jsonl(bench.data.parent / "held.jsonl", ROWS[28:35])
     shards = Shards(bench, SPLIT | {"data.eval_path": "held.jsonl"})
-    assert (shards.said, {*map(said, shards.eval)}) == (pairs(ROWS[:28]), pairs(ROWS[28:35]))
-    assert shards.dropped[0]["detail"].endswith("validation row data.eval_path:held.jsonl:1")
+    assert (shards.said, {*map(said, shards.held)}) == (pairs(ROWS[:28]), pairs(ROWS[28:35]))
+    assert shards.dropped[0]["detail"].endswith("held-out row data.eval_path:held.jsonl:1")
     assert "data.eval_split did not apply" in shards.notices
 
 
@@ -53,7 +58,8 @@ def test_rows_that_give_away_an_item_of_the_gate_are_dropped(bench):
     shards = Shards(bench, SUITE)
     assert shards.fates == {("a.jsonl", line): "contaminated" for line in (1, 2, 3)}
     assert all(each["detail"].endswith("of quiz") for each in shards.dropped)
-    assert Shards(bench, SUITE | {"data.decontaminate": False}).dropped == []
+    lenient = Shards(bench, SUITE | {"data.decontaminate": False})
+    assert [*lenient.fates] == [("a.jsonl", 1), ("a.jsonl", 3)], "an item's own prompt always goes"
 
 
 def test_boilerplate_that_all_rows_share_is_not_contamination(bench):

@@ -37,7 +37,9 @@ def test_a_mislabelled_class_stops_the_run_and_is_named(released, capsys):
     assert "week1" not in outcome.error
     with open_instance(released.launch().home) as instance:
         events = [record.dagster_event for record in instance.all_logs(outcome.run_id)]
-    (check,) = [e.event_specific_data for e in events if e and "CHECK_EVALUATION" == e.event_type_value[6:]]
+    (check,) = [
+        e.event_specific_data for e in events if e and e.event_type_value[6:] == "CHECK_EVALUATION"
+    ]
     assert (check.check_name, check.passed, check.blocking) == ("data_check", False, True)
     gated_recipe(released)
     assert run_here("tiny", only=["checkpoint"]).exit_code == 3
@@ -97,7 +99,9 @@ def test_rows_lost_on_the_way_stop_a_first_run_and_the_card_counts_those_trained
     write_jsonl(bench.data / "rows.jsonl", [*empty, *long, *rows[368:]])
     outcome = run_here(recipe := bench.recipe())
     assert outcome.exit_code == 3
-    assert "loses 368 of 380 rows before training (188 nothing_to_learn, 180 empty)" in outcome.error
+    assert (
+        "loses 368 of 380 rows before training (188 nothing_to_learn, 180 empty)" in outcome.error
+    )
     card = run_here(recipe, accept_data=True).stages["published_listing"].path / "README.md"
     assert "Of 380 rows read, 12 were kept for training" in card.read_text()
     assert "an operator accepted the data" in card.read_text()

@@ -66,7 +66,8 @@ def test_on_a_small_test_a_tie_that_hides_many_lost_items_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("before", "rise", "expected"), [(0.05, 0.02, "pass"), (0.05, 0.03, "fail"), (1.5, 0.03, "fail")]
+    ("before", "rise", "expected"),
+    [(0.05, 0.02, "pass"), (0.05, 0.03, "fail"), (1.5, 0.03, "fail")],
 )
 def test_a_loss_may_rise_until_each_token_is_two_and_a_half_percent_less_likely(
     before, rise, expected

@@ -170,6 +170,16 @@ def test_humaneval_runs_offline_in_the_sandbox(bench):
     assert (scores.values, loaded.task.fewshot) == ((100, 100, 0, 0), 0)
 
 
+def test_a_chat_model_that_closes_its_fence_can_pass_humaneval(bench):
+    def answers(items):
+        return [f"{items[0].reference}```\nThat solves it.", "    return 0\n```"]
+
+    changes = stock_tasks("humaneval", limit=2, allow_code_execution=True)
+    loaded, scores, _ = scripted(bench, changes, answers)
+    assert (loaded.task.name, loaded.task.of) == ("humaneval_instruct", "humaneval")
+    assert scores.values == (100, 0)
+
+
 def test_an_item_holds_its_own_question_and_none_of_the_examples(bench):
     launch = bench.launch(stock_tasks("gsm8k", limit=1))
     loaded = load_task(pin_items(launch).harness[0], launch.recipe.eval.harness)
@@ -190,7 +200,7 @@ def test_the_four_default_tasks_are_gated_offline(bench):
     changes = {"eval.harness": harness, "eval.max_new_tokens": 4, "train.schedule.epochs": 1}
     tasks = bench.build("eval_report", changes)["eval_report"].output.metrics["tasks"]
     items = {name: task["items"] for name, task in tasks.items()}
-    assert items == {"mmlu": 57, "gsm8k": 1, "ifeval": 1, "humaneval": 1}
+    assert items == {"mmlu": 57, "gsm8k": 1, "ifeval": 1, "humaneval_instruct": 1}
     assert all(
         task["delta"] == pytest.approx(task["score"] - task["baseline"]) for task in tasks.values()
     )

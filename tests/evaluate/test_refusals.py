@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.product import TEST, TRAIN, built, gated_recipe, mislabelled, run_here
+from tests.product import DEFAULT_GATE, TEST, TRAIN, built, gated_recipe, mislabelled, run_here
 from tests.tiny import write_jsonl
-from xtrain_dagster.evaluate import opening
+from xtrain_dagster.evaluate import evidence, opening
+from xtrain_dagster.evaluate.gate import assess
 from xtrain_dagster.evaluate.report import Report
-from xtrain_dagster.evaluate.scorer import Scorer
 from xtrain_dagster.quantize import quantized
 from xtrain_dagster.releases.registry import Registry
 
@@ -19,7 +19,7 @@ from xtrain_dagster.releases.registry import Registry
 def refusal(bench, changes=None):
     registry = Registry(bench.folder / "home/releases/tiny")
     before = registry.snapshot()
-    outcome = run_here(gated_recipe(bench, changes))
+    outcome = run_here(gated_recipe(bench, DEFAULT_GATE | (changes or {})), accept_data=True)
     assert outcome.exit_code == 3, outcome.error
     assert before.live
     assert registry.snapshot() == before
@@ -52,12 +52,13 @@ def test_a_model_better_than_the_base_and_worse_than_the_live_release(released):
 
 def test_small_nightly_losses_that_add_up(bench):
     thorough = {"train.method.kind": "full", "train.optimizer.lr": 0.003}
+    thorough["eval.regression.release_threshold_pct"] = -8
     counts = Counter(row["prompt"].split()[-1] for row in TEST)
     first, second = [noun for noun, count in counts.items() if count in (3, 4)][:2]
     recipe = gated_recipe(bench, thorough)
     built(run_here(recipe))
     train_on(bench, forgetting(first))
-    assert "published_listing" in built(run_here(recipe))
+    assert "published_listing" in built(run_here(recipe, accept_data=True))
     train_on(bench, forgetting(first, second))
     error = refusal(bench, thorough).error
     assert re.search(r"topics: [\d.]+ against 100.0 for the champion \(release 1\)", error)
@@ -79,8 +80,10 @@ def test_a_nan_although_the_baseline_scores_no_better(released, monkeypatch):
 
 
 def test_a_missing_task(released, monkeypatch):
-    score = Scorer.scores
-    monkeypatch.setattr(Scorer, "scores", lambda self, weights, _: score(self, weights, []))
+    def without_scores(rules, candidate, *more):
+        return assess(rules, candidate.model_copy(update={"tasks": {}}), *more)
+
+    monkeypatch.setattr(evidence, "assess", without_scores)
     error = refusal(released, {"train.schedule.epochs": 1}).error
     assert "topics: the candidate has no score" in error
 
@@ -108,7 +111,7 @@ def test_when_the_items_change_the_live_release_is_scored_on_the_new_ones(releas
 
     train_on(released, relabelled(TRAIN))
     write_jsonl(released.data.parent / "test.jsonl", relabelled(TEST))
-    path = run_here(gated_recipe(released)).stages["eval_report"].path
+    path = run_here(gated_recipe(released), accept_data=True).stages["eval_report"].path
     live = Report.read(path / "report.json").tasks[0].against("live")
     still_right = 100 * sum(row["completion"] != "tool" for row in TEST) / len(TEST)
     assert live.score == pytest.approx(still_right, abs=10)

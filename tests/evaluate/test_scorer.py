@@ -70,9 +70,9 @@ def test_the_live_release_is_scored_with_the_variables_that_it_is_served_with(re
     changed = {"model.chat_template_kwargs": {"enable_thinking": False}}
     lines = scored(released, changed, to="eval_report")
     assert any("checkpoint" in line for line in lines)
-    assert not any("release 1" in line for line in lines), "its own gate has those scores"
+    assert not any("release 1 on topics" in line for line in lines), "its gate has those scores"
     report = last_entry(Home.from_environment(), "tiny", "eval_report")
-    assert report.manifest.ingredients.pinned["the live release"][1] == {}
+    assert report.manifest.ingredients.pinned["the live release"][2] == {}
 
 
 def test_the_items_can_be_listed_again(released):

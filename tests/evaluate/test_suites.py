@@ -78,8 +78,8 @@ def test_answers_are_what_the_model_says_under_its_template(bench):
         inputs = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"
         )
-        tokens = model.generate(**inputs, max_new_tokens=5)[0, inputs["input_ids"].shape[1] :]
-        return tokenizer.decode(tokens, skip_special_tokens=True)
+        tokens = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
+        return "[did not end] " + tokenizer.decode(tokens, skip_special_tokens=True)
 
     found = scores(bench, suite(bench, [{"messages": CHAT}]) | {"eval.max_new_tokens": 5})
     assert found.answers == (answer(CHAT[:1]), answer(CHAT[:3]))
@@ -99,7 +99,8 @@ def test_a_turns_loss_is_that_of_its_own_tokens(bench):
 
 def test_validation_loss_is_the_trainers(bench):
     write_jsonl(bench.data / "rows.jsonl", topic_rows(80))
-    stages = bench.build("eval_report", {"data.eval_split": 0.25})
+    on_the_same_rows = {"eval.regression.per_task": {"validation_loss": "report_only"}}
+    stages = bench.build("eval_report", {"data.eval_split": 0.25} | on_the_same_rows)
     task = stages["eval_report"].output.metrics["tasks"]["validation_loss"]
     assert task["score"] == pytest.approx(
         stages["checkpoint"].output.metrics["eval_loss"], rel=1e-3

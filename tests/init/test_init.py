@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.data.rig import said
 from tests.product import built, run_here, xtrain_json
 from tests.tiny import shared_data, topic_rows, write_jsonl
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.data.shards import read_split
 from xtrain_dagster.device import Device
+from xtrain_dagster.evaluate.report import Report
 from xtrain_dagster.home import Home
 from xtrain_dagster.init.draft import Wishes, draft_for_data
 from xtrain_dagster.init.settings import GPU_MODELS
@@ -39,19 +41,44 @@ def refusal(capsys, *arguments):
     return printed["error"]
 
 
-def test_a_csv_becomes_a_release_with_no_edit_and_the_test_is_not_trained_on(capsys, tiny_model):
-    printed, _ = init(capsys, table(["text", "category"]), "--model", tiny_model)
-    assert (printed["recipe"], printed["rows"], printed["test_rows"]) == ("tickets", 200, 20)
-    outcome = run_here("tickets", overrides={"autotune.enabled": False})
-    assert "published_listing" in built(outcome)
-    assert outcome.stages["eval_report"].metrics["verdict"] == "pass"
-    lines = Path("recipes/tickets.test.jsonl").read_text().splitlines()
-    tested = {json.loads(line)["messages"][0]["content"] for line in lines}
-    rows = read_split(outcome.stages["dataset_shards"].path, "train")
-    trained = {row.messages[0]["content"] for row in rows}
-    assert len(tested) == 20
-    assert len(trained) > 150
+def held_out(name, model):
+    outcome = run_here(name, to="dataset_shards", overrides={"model.name": str(model)})
+    sides = (read_split(outcome.stages["dataset_shards"].path, side) for side in ("test", "train"))
+    return [{said(row) for row in side} for side in sides]
+
+
+def test_a_csv_becomes_a_release_and_a_later_export_is_checked_and_tested(capsys, tiny_model):
+    rows = [(row["prompt"], row["completion"]) for row in topic_rows(400)]
+    table(["text", "category"], rows[:250], "tickets/1.csv")
+    printed, recipe = init(capsys, "tickets", "--model", tiny_model)
+    assert (printed["recipe"], printed["rows"], printed["test_rows"]) == ("tickets", 250, 50)
+    assert recipe.data.labels == "auto"
+    # A model with random weights needs more training than init gives a real one.
+    longer = {"autotune.enabled": False, "train.optimizer.lr": 0.005, "train.schedule.epochs": 8}
+    assert "published_listing" in built(run_here("tickets", overrides=longer))
+    tested, trained = held_out("tickets", tiny_model)
+    assert (len(tested), len(trained)) == pytest.approx((50, 200), abs=15)
     assert not tested & trained
+
+    table(
+        ["text", "category"],
+        [(q, a.replace("tool", "fruit")) for q, a in rows[250:]],
+        "tickets/2.csv",
+    )
+    stopped = run_here("tickets", overrides=longer)
+    assert "2.csv: release 1 disputes" in stopped.error
+    assert "look like 'tool'" in stopped.error
+
+    table(["text", "category"], [(f"{q} wet", "red") for q, _ in rows[250:270]], "tickets/2.csv")
+    stages = run_here("tickets", overrides=longer).stages
+    assert "The label 'red' is new, with 20 rows" in " ".join(stages["token_shards"].notices)
+    report = Report.read(stages["eval_report"].path / "report.json")
+    assert [each.value for each in report.tasks[0].slices] == ["animal", "fruit", "red", "tool"]
+
+
+def test_a_large_data_set_gives_up_a_smaller_share(capsys):
+    rows = [(f"{q} {n}", a) for q, a in PAIRS for n in range(40)]
+    assert init(capsys, table(["q", "a"], rows))[1].data.test_split == 0.05
 
 
 @pytest.mark.parametrize(
@@ -81,12 +108,11 @@ def test_a_csv_becomes_a_release_with_no_edit_and_the_test_is_not_trained_on(cap
         ),
     ],
 )
-def test_the_columns_are_found(capsys, header, arrange, columns):
+def test_the_columns_are_found(capsys, tiny_model, header, arrange, columns):
     rows = [arrange(n, *pair) for n, pair in enumerate(PAIRS)]
     printed, recipe = init(capsys, table(header, rows))
     assert (recipe.data.columns, printed["rows"]) == (columns, 200)
-    first = json.loads(Path("recipes/tickets.test.jsonl").read_text().partition("\n")[0])
-    assert tuple(turn["content"] for turn in first["messages"]) in PAIRS
+    assert set() < held_out("tickets", tiny_model)[0] < {*PAIRS}
 
 
 @pytest.mark.parametrize(
@@ -98,11 +124,9 @@ def test_the_columns_are_found(capsys, header, arrange, columns):
         {"rows": PAIRS[::-1]},
     ],
 )
-def test_a_file_as_people_save_it_gives_the_same_recipe_and_test(capsys, saved):
+def test_a_file_as_people_save_it_gives_the_same_recipe_and_test(capsys, tiny_model, saved):
     def written():
-        return [
-            Path("recipes", name).read_text() for name in ("tickets.yaml", "tickets.test.jsonl")
-        ]
+        return Path("recipes/tickets.yaml").read_text(), held_out("tickets", tiny_model)[0]
 
     init(capsys, table(["Frage", "Thema"]))
     clean = written()
@@ -189,11 +213,11 @@ def test_a_name_loses_its_accents_and_is_asked_for_if_nothing_is_left(capsys):
     assert "--name" in refusal(capsys, table(["q", "a"], name="数据.csv"))
 
 
-def test_force_keeps_a_copy_of_a_test_that_was_edited(capsys):
+def test_force_leaves_a_test_file_alone(capsys):
     init(capsys, table(["q", "a"]))
     Path("recipes/tickets.test.jsonl").write_text("my own cases")
     init(capsys, "tickets.csv", "--force")
-    assert [path.read_text() for path in Path("recipes").glob("*.test.*.jsonl")] == ["my own cases"]
+    assert Path("recipes/tickets.test.jsonl").read_text() == "my own cases"
 
 
 def test_nothing_is_replaced_unasked(capsys):

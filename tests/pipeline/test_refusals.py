@@ -23,7 +23,7 @@ def test_a_candidate_worse_than_its_baseline_is_never_published(released, capsys
     assert outcome.stages["published_listing"].status == "blocked"
     with open_instance(released.launch().home) as instance:
         events = [record.dagster_event for record in instance.all_logs(outcome.run_id)]
-    (check,) = [
+    (_, check) = [
         e.event_specific_data
         for e in events
         if e and e.event_type_value == "ASSET_CHECK_EVALUATION"
@@ -38,7 +38,7 @@ def test_a_candidate_worse_than_its_baseline_is_never_published(released, capsys
 
 def test_a_model_worse_than_the_live_one_needs_an_operators_reason(released, capsys, monkeypatch):
     write_jsonl(released.data / "rows.jsonl", mislabelled(TRAIN))
-    refused = run_here("tiny")
+    refused = run_here("tiny", accept_data=True)
     assert refused.exit_code == 3
     assert refused.stages["eval_report"].metrics["tasks"]["topics"]["delta"] > 0
     assert live(capsys) == [1]
@@ -53,12 +53,14 @@ def test_a_model_worse_than_the_live_one_needs_an_operators_reason(released, cap
     assert built(run_here("tiny")) == []
 
     write_jsonl(released.data / "more.jsonl", mislabelled(MORE))
-    assert run_here("tiny").exit_code == 3, "an override covers one candidate only"
+    assert run_here("tiny", accept_data=True).exit_code == 3, (
+        "an override covers one candidate only"
+    )
 
 
 def test_a_report_that_was_edited_is_a_refusal(released, capsys):
     write_jsonl(released.data / "rows.jsonl", mislabelled(TRAIN))
-    report = run_here("tiny").stages["eval_report"].path / "report.json"
+    report = run_here("tiny", accept_data=True).stages["eval_report"].path / "report.json"
     report.write_text(report.read_text().replace('"fail"', '"pass"'))
     alone = run_here("tiny", only=["published_listing"])
     assert alone.exit_code == 3

@@ -112,6 +112,7 @@ def test_a_refused_warm_start_is_followed_by_one_full_retrain(released, monkeypa
     }
     recipe = gated_recipe(released, forgetful)
     write_jsonl(released.data / "more.jsonl", [row | {"completion": "tool"} for row in MORE[:8]])
+    assert run_here(recipe, to="token_shards", accept_data=True).ok
     daemon = Daemon(monkeypatch)
     assert not daemon.run()
     assert daemon.sense("caretaker") == "run"
@@ -119,7 +120,7 @@ def test_a_refused_warm_start_is_followed_by_one_full_retrain(released, monkeypa
     assert daemon.sense("caretaker") != "run"
 
     write_jsonl(released.data / "worse.jsonl", [row | {"completion": "tool"} for row in MORE[8:12]])
-    outcome = run_here(recipe)
+    outcome = run_here(recipe, accept_data=True)
     assert "warm_start" not in outcome.stages["checkpoint"].metrics
     assert "the gate refused the warm start" in outcome.stages["checkpoint"].notices[0]
     assert outcome.stages["published_listing"].metrics["release"] == 3

@@ -71,7 +71,9 @@ def test_rotated_labels_in_the_data_and_the_test_need_one_recorded_step(released
     code, printed = xtrain_json(capsys, "run", "tiny", "--accept-test", "the teams swapped")
     assert (code, live()) == (0, 2)
     receipt = read_receipt(Path(printed["stages"]["published_listing"]["path"]))
-    assert "the teams swapped" in receipt.stages["eval_report"].ingredients.pinned["the live release"]
+    assert (
+        "the teams swapped" in receipt.stages["eval_report"].ingredients.pinned["the live release"]
+    )
     assert built(run_here("tiny")) == []
     write_jsonl(released.data / "rows.jsonl", [*TRAIN, *MORE])
     write_test(released, TEST)

@@ -24,7 +24,8 @@ def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
         snapshot = registry.snapshot()
         # Not always the newest: after a rollback, a run may only have sent an earlier one.
         release = snapshot.numbered(attempt.live) or snapshot.releases[-1]
-        text = _released(release, registry.folder(release.number))
+        first = next(each for each in snapshot.releases if each.weights == release.weights)
+        text = _released(release, first, registry.folder(release.number))
     elif attempt.not_live and attempt.live and attempt.not_live < attempt.live:
         text = (
             f"the recipe and data are again those of release {attempt.not_live}, and release "
@@ -94,12 +95,16 @@ def _is_news(home: Home, recipe: str, topic: str, facts: object) -> bool:
     return True
 
 
-def _released(release: Release, folder: Path) -> str:
+def _released(release: Release, first: Release, folder: Path) -> str:
+    """`first` is the first release with its weights."""
     scores = [f"{task}: {score:.2f}" for task, score in release.scores.items()]
     with suppress(OSError, ValueError):
         verdict = Verdict.read(folder / "reports" / release.last_gate / REPORT)
-        scores = [*(verdict.against_live or scores), *verdict.new_data]
+        if first == release:
+            scores = [*(verdict.against_live or scores), *verdict.new_data]
     lines = [f"release {release.number} is live.", *scores]
+    if first != release:
+        lines.append(f"It has the weights of release {first.number}.")
     if release.verdict == "ungated":
         lines.append("It is ungated: no task or validation set judged it.")
     if release.override_reason:
