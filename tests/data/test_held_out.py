@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.rig import Shards, prose, qa, said
+from tests.data.rig import Shards, assistant, prose, qa, said, user
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.data.shards import read_split
 from xtrain_dagster.errors import UsageError
@@ -102,6 +102,17 @@ def test_a_near_copy_goes_whatever_its_answer_and_with_no_deduplication(bench):
     write_jsonl(bench.data.parent / "test.jsonl", [qa(question, "late")])
     shards = Shards(bench, FILE | {"data.decontaminate": False})
     assert shards.fates == {("a.jsonl", 1): "contaminated", ("a.jsonl", 2): "contaminated"}
+
+
+def test_a_chat_that_holds_an_item_as_one_of_its_turns_goes(bench):
+    def chat(question, answer):
+        return {"messages": [user(question), assistant(answer), user("thanks"), assistant("ok")]}
+
+    long = "Why has the money that I sent on Friday not arrived in my account yet?"
+    write_jsonl(bench.data.parent / "test.jsonl", [ROWS[0], qa(long, "late"), qa("thanks", "ok")])
+    leaks = [chat(*ROWS[0].values()), chat(long.replace("money", "monney"), "other")]
+    write_jsonl(bench.data / "a.jsonl", [*leaks, *(chat(prose(n, 8), "x") for n in range(20))])
+    assert [*Shards(bench, FILE).fates] == [("a.jsonl", 1), ("a.jsonl", 2)]
 
 
 def test_checkpoints_are_picked_on_other_rows_than_the_gate_scores(bench):

@@ -8,6 +8,7 @@ from xtrain_dagster.home import Home
 from xtrain_dagster.releases.decision import Candidate, Override
 from xtrain_dagster.releases.references import Packaging, already_judged
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import Judgement
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.upkeep.sweep import sweep
 
@@ -97,6 +98,27 @@ def test_a_state_that_is_lost_or_old_stops_all_until_the_live_release_is_named(r
     assert roll_back(registry, 3) == 3
     snapshot = registry.snapshot()
     assert (len(snapshot.releases), snapshot.state.rolled_back) == (3, (2,))
+
+
+def test_a_state_from_before_a_rollback_does_not_undo_it(registry):
+    add(registry), add(registry)
+    backup = (registry.root / "state.json").read_bytes()
+    roll_back(registry)
+    (registry.root / "state.json").write_bytes(backup)
+    with pytest.raises(StageError, match="xtrain rollback support --to 1"):
+        registry.mend_link()
+    assert (registry.root / "live").resolve() == registry.folder(1)
+
+
+def test_a_champion_whose_folder_is_gone_keeps_the_live_release(registry):
+    add(registry)
+    compared = Judgement(question="q", references={"live": 1, "champion": 1})
+    add(registry, judgements={GATE: compared})
+    shutil.rmtree(registry.folder(1))
+    with pytest.raises(GateRefusedError, match="release 1, the champion, is gone"):
+        add(registry)
+    registry.accept_test(2, b"{}", "it is lost for good")
+    assert add(registry).number == 3
 
 
 def test_a_live_release_whose_folder_is_gone_can_be_left_by_name(registry):

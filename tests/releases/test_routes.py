@@ -85,6 +85,19 @@ def test_accepting_a_test_excuses_no_model_that_fails_it(released):
     assert "on 40 items" in refused("tiny", overrides=UNTRAINED, accept_test="it was too long")
 
 
+def test_after_a_new_test_one_fixed_answer_must_be_beaten_again(released):
+    write_test(released, [row | {"completion": NEXT[row["completion"]]} for row in TEST])
+    write_jsonl(released.data / "rows.jsonl", [row | {"completion": "tool"} for row in TRAIN])
+    assert "one fixed answer" in refused("tiny", accept_test="the teams swapped")
+
+
+def test_a_new_test_does_not_ask_the_live_release_under_a_prompt_it_never_saw(released):
+    changes = UNTRAINED | {"data.system_prompt": "You are a careful classifier. One word!"}
+    outcome = run_here(gated_recipe(released, changes), accept_test="a new prompt")
+    report = Report.read(outcome.stages["eval_report"].path / "report.json")
+    assert report.earlier[0].against("live").score > 80
+
+
 def test_rotated_labels_where_validation_is_the_only_task(bench):
     write_jsonl(bench.data / "rows.jsonl", ROWS)
     changes = {"data.eval_split": 0.3, "train.schedule.epochs": 6, "train.optimizer.lr": 0.005}

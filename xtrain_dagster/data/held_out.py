@@ -12,7 +12,7 @@ from xtrain_dagster.data.dedupe.copies import near_copies
 from xtrain_dagster.data.ledger import Drop, Ledger
 from xtrain_dagster.data.split import gates_half, held_out, held_out_for_test
 from xtrain_dagster.data.stages import DatasetPins
-from xtrain_dagster.data.wording import fingerprint, normalise, prompt_text
+from xtrain_dagster.data.wording import answer_text, fingerprint, normalise, prompt_text
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.evaluate.accepted import MissingEvidenceError, read_accepted
 from xtrain_dagster.evaluate.items import (
@@ -97,13 +97,13 @@ def keep_out(
         detail = f"before data.transform it had the prompt of {named[ledger.origins[position]]}"
         ledger.drop(position, Drop("contaminated", detail))
 
-    questions = [
-        prompt_text(r) for part in ledger.in_batches(held.scored) for r in ledger.rows(part)
-    ]
-    questions += [item.question for item in held.own]
-    for position, number, similarity in near_copies(ledger, ledger.living(train), questions):
-        detail = f"it is a near copy of {names[number]}"
-        ledger.drop(position, Drop("contaminated", detail, similarity=similarity))
+    scored = (row for batch in ledger.in_batches(held.scored) for row in ledger.rows(batch))
+    exchanges = [(prompt_text(row), normalise(answer_text(row))) for row in scored]
+    exchanges += [(item.question, normalise(item.reference)) for item in held.own]
+    for copy in near_copies(ledger, ledger.living(train), exchanges):
+        if ledger.alive[copy.position]:
+            detail = f"it has a near copy of {names[copy.number]}"
+            ledger.drop(copy.position, Drop("contaminated", detail, similarity=copy.similarity))
 
 
 def _listed_items(job: Job[DatasetPins]) -> tuple[list[Item], list[Item]]:

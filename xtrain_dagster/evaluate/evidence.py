@@ -30,6 +30,8 @@ class Earlier:
     accepted: Accepted
     trained_on: Container[int] = ()
     """The hashes of the prompts that it has seen."""
+    has_new_test: bool = False
+    """It may score nothing on that, and is then no bar to anything."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def weigh(case: Case, score: Score) -> Finding:
     rules = Rules([t.task for t in tests], recipe.eval.regression, recipe.quantize.threshold_pct)
     rivals = [*case.scored, *(_rival(each, tests, rules, score) for each in case.releases)]
     trivial = _trivial(case)
-    if live is None or not live.accepted.tests:
+    if live is None or not live.accepted.tests or live.has_new_test:
         rivals.append(trivial)
     items = {test.task.name: test.items for test in tests}
     scores_now = ModelScores(weights=case.candidate.identity, tasks=own)

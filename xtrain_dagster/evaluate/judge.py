@@ -11,7 +11,7 @@ from xtrain_dagster.evaluate.gate import Rival
 from xtrain_dagster.evaluate.pages import write_pages
 from xtrain_dagster.evaluate.pins import ScorePins
 from xtrain_dagster.evaluate.probes import PROBES
-from xtrain_dagster.evaluate.report import Export, PastRelease, Report
+from xtrain_dagster.evaluate.report import TITLES, Export, PastRelease, Report
 from xtrain_dagster.evaluate.scorer import Scorer
 from xtrain_dagster.evaluate.scores import SCORES, ModelScores
 from xtrain_dagster.evaluate.trained import trained_by_both
@@ -55,11 +55,12 @@ def judge(
     notices = [*scorer.notices, *_new_tests(job), *caveats(job.recipe, report, found.scores)]
     if not any(each.accepted.tests for each in releases):
         notices += weak_baselines(scorer.tasks, baseline)
+    lost_live = bool(job.references) and not any(each.role == "live" for each in releases)
     extras = {
         "recipe": job.launch.file.name,
         "against_live": tuple(against_live(report)),
         "new_data": Findings.read(job.inputs["data_check"].path / FINDINGS).new,
-        "advice": tuple(advice(job.launch.file.name, report, incomplete=bool(missing))),
+        "advice": tuple(advice(job.launch.file.name, report, lost_live=lost_live)),
         "notices": tuple(notices),
         "trend": _trend(job.launch),
         "export": export,
@@ -79,16 +80,22 @@ def _kept_scores(job: Job[ScorePins], stage: str) -> ModelScores:
 def _earlier(job: Job[ScorePins]) -> tuple[list[Earlier], list[str]]:
     """The releases that can be compared with, and why any other cannot."""
     releases, missing = [], []
+    unreadable = set()
     for reference in job.references:
+        if reference.release.number in unreadable:
+            continue
         try:
             accepted = read_accepted(reference, job.launch.store)
         except MissingEvidenceError as error:
-            missing.append(f"Nothing can be compared with {reference.weights.name}: {error}.")
+            unreadable.add(reference.release.number)
+            title = f"{TITLES[reference.role]} ({reference.weights.name})"
+            missing.append(f"Nothing can be compared with {title}: {error}.")
             continue
         rows = read_trained_rows(reference, job.launch.store, job.inputs["source_rows"])
         seen = {*rows["prompt"].to_pylist(), *rows["origin"].to_pylist()}
-        releases.append(Earlier(reference.role, reference.weights, accepted, seen))
-    return releases, list(dict.fromkeys(missing))
+        is_new = reference.new_test_reason is not None
+        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new))
+    return releases, missing
 
 
 def _new_tests(job: Job[ScorePins]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from importlib.util import decode_source
+from pathlib import Path
 
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.evaluate.accepted import Accepted, accepted_on
@@ -10,6 +11,7 @@ from xtrain_dagster.evaluate.pins import ScorePins, SuitePin
 from xtrain_dagster.evaluate.rules import Rules
 from xtrain_dagster.evaluate.suites import has_labels, own_task, scorable, validation_items
 from xtrain_dagster.evaluate.test_set import Marking, TestSet, digest_of
+from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.store.entry import Entry
@@ -43,13 +45,17 @@ def todays_tests(
         yield TestSet(task=task, items=tuple(items), marking=Marking())
 
 
-def accepted_today(recipe: Recipe, pins: ScorePins, entries: Mapping[str, Entry]) -> Accepted:
-    """Today's tests alone, to take the place of what the live release was accepted on."""
+def accepted_today(
+    recipe: Recipe, pins: ScorePins, entries: Mapping[str, Entry], live: Path
+) -> Accepted:
+    """Today's tests alone, under the system prompt of the live release in that folder."""
     rules = Rules((), recipe.eval.regression)
     counted = [test for test in todays_tests(recipe, pins, entries) if rules.counts(test.task)]
     if not counted:
         raise UsageError("--accept-test: the recipe has no test that could refuse a model.")
-    return accepted_on(counted, recipe.data.system_prompt)
+    own = read_receipt(live).recipe["data"]["system_prompt"]
+    tests = accepted_on(counted, recipe.data.system_prompt).asked_with(own)
+    return Accepted(system_prompt=own, tests=tuple(tests))
 
 
 def _suite(suite: SuitePin, items: list[Item], recipe: Recipe) -> TestSet:

@@ -21,19 +21,23 @@ def against_live(report: Report) -> Iterator[str]:
             )
 
 
-def advice(recipe: str, report: Report, *, incomplete: bool) -> Iterator[str]:
-    """`incomplete`: a release could not be compared with."""
+def advice(recipe: str, report: Report, *, lost_live: bool) -> Iterator[str]:
+    """`lost_live`: the live release could not be compared with."""
     if report.verdict != "fail":
         return
-    unscored = any("cannot be scored" in reason for reason in report.reasons)
-    if incomplete or unscored:
+    tasks = (*report.tasks, *report.earlier)
+    refusals = [(each.task, found) for each in tasks for found in each.comparisons if found.refused]
+    if lost_live:
         yield f"Restore what is missing, or make a sound release live: xtrain rollback {recipe}"
-    else:
+    elif refusals:
         yield "Mend the data or the recipe, and run again. report.html has the worse answers."
-    if unscored or any(found.refused for each in report.earlier for found in each.comparisons):
+    is_about_the_past = any(task.basis != "today" for task, _ in refusals) or all(
+        found.role == "champion" for _, found in refusals
+    )
+    if is_about_the_past:
         yield (
-            "If the right answers have changed, or a test is no longer wanted: "
-            f'xtrain run {recipe} --accept-test "WHY"'
+            "If the right answers have changed, or an earlier test or champion is to count no "
+            f'more: xtrain run {recipe} --accept-test "WHY"'
         )
     yield f'To release these weights anyway: xtrain promote {recipe} --reason "WHY"'
 

@@ -245,7 +245,8 @@ class Run:
         live, pins = self.releases.live, self.pins[gate.name]
         assert isinstance(pins, ScorePins)
         if live and not self.gates_before(gate):
-            test = accepted_today(self.launch.recipe, pins, self.inputs(gate, execute))
+            inputs, folder = self.inputs(gate, execute), self.registry.folder(live.number)
+            test = accepted_today(self.launch.recipe, pins, inputs, folder)
             self.registry.accept_test(live.number, test.as_text().encode(), reason)
             state = self.releases.state
             new_tests = self.registry.snapshot().state.new_tests

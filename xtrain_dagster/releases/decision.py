@@ -130,6 +130,13 @@ def _against_replacing(
                 f"Refused: the gate has not compared these weights with release {live.number}, "
                 f"which is live. Run again with --force {each.gate}."
             )
+    if history.lost_champion and weights != live.weights:
+        yield Objection(
+            f"Refused: release {history.lost_champion}, the champion, is gone, so nothing can be "
+            "compared with it. Restore it, or let the live release take its place: "
+            f'xtrain run {candidate.recipe} --accept-test "WHY"',
+            f"no-champion-{last.comparison}",
+        )
     if last.verdict == "ungated" and live.verdict != "ungated" and not last.report_only:
         yield Objection(
             f"Refused: no task judged these weights, and one did judge release {live.number}, "

@@ -42,11 +42,23 @@ class Snapshot(Record):
 
         Accepting a new test starts the count again, at the release that was live then.
         """
-        out = self.state.rolled_back
-        since = max((number for number in self.state.new_tests if number not in out), default=0)
-        standing = [each for each in self.standing if each.number >= since]
+        standing = [each for each in self.standing if each.number >= self._counted_from]
         winners = [each for each in standing if each.beats_champion]
         return winners[-1] if winners else next(iter(standing), None)
+
+    @property
+    def lost_champion(self) -> int | None:
+        """The number of a champion whose record is gone. The live release remembers it."""
+        if (live := self.live) is None or live.beats_champion:
+            return None
+        number = live.judgements[live.last_gate].references.get("champion")
+        counts = number and number >= self._counted_from and number not in self.state.rolled_back
+        return number if counts and not self.numbered(number) else None
+
+    @property
+    def _counted_from(self) -> int:
+        out = self.state.rolled_back
+        return max((number for number in self.state.new_tests if number not in out), default=0)
 
     @property
     def standing(self) -> list[Release]:

@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +22,7 @@ from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Refer
 from xtrain_dagster.store.store import Store
 
 STATE = "state.json"
+READINGS = 3
 
 
 class LostStateError(StageError):
@@ -185,29 +187,32 @@ class Registry:
     def mend_link(self) -> None:
         """A run may have been killed between writing the state and moving the link."""
         with self._lock():
-            self._link(self.snapshot().state)
+            self._finish_link(self.snapshot().state)
 
     def _state(self) -> State:
-        # The state is read last, so that a release made meanwhile cannot make it look behind.
-        numbers, linked, path = self._numbers(), self._linked(), self.root / STATE
-        try:
-            state = State.read(path) if path.exists() or numbers else State()
-        except (OSError, ValueError) as error:
-            problem = "is gone" if not path.exists() else f"is damaged ({cause_of(error)})"
-        else:
-            # A killed run leaves one folder that the state does not count, and no link to it.
-            is_behind = max(numbers, default=0) > state.latest + 1 or (linked or 0) > state.latest
-            if not is_behind and bool(state.live) == bool(state.latest):
+        path = self.root / STATE
+        for _ in range(READINGS):  # Another process may be between two of its steps.
+            numbers, linked, coming = self._numbers(), self._linked("live"), self._linked(".live")
+            try:
+                state = State.read(path) if path.exists() or numbers else State()
+            except (OSError, ValueError) as error:
+                problem = f"is damaged ({cause_of(error)})" if path.exists() else "is gone"
+                continue
+            # A killed run may leave one folder that the state does not count, or a link that has
+            # yet to take the place of the old one.
+            is_counted = max(numbers, default=0) <= state.latest + 1
+            is_linked = linked is None or state.live in (linked, coming)
+            if is_counted and is_linked and bool(state.live) == bool(state.latest):
                 return state
-            problem = "does not agree with the releases beside it"
+            problem = "does not agree with the releases and the link beside it"
         raise LostStateError(
-            f"{path} {problem}, so nothing says which release is live. Restore it from a backup, "
-            f"or name the live one: xtrain rollback {self.root.name} --to {linked or 'NUMBER'}"
+            f"{path} {problem}, so nothing says which release is live. Name it: "
+            f"xtrain rollback {self.root.name} --to {linked or 'NUMBER'}"
         )
 
     def _rebuilt(self) -> Snapshot:
         """From the releases alone. Those between one and the release it replaced were undone."""
-        latest = max([*self._numbers(), self._linked() or 0])
+        latest = max([*self._numbers(), self._linked("live") or 0])
         releases = self._releases(latest)
         line = [*releases[-1:]]
         while line and (before := [r for r in releases if r.number == line[-1].replaced]):
@@ -237,10 +242,10 @@ class Registry:
     def _numbers(self) -> list[int]:
         return [int(path.name) for path in self.root.glob("[0-9]*") if path.name.isdecimal()]
 
-    def _linked(self) -> int | None:
-        link = self.root / "live"
-        name = link.readlink().name if link.is_symlink() else ""
-        return int(name) if name.isdecimal() else None
+    def _linked(self, link: str) -> int | None:
+        with suppress(OSError, ValueError):
+            return int((self.root / link).readlink().name)
+        return None
 
     def _test_file(self, digest: str) -> Path:
         return self.root / "accepted_tests" / f"{digest}.json"
@@ -250,16 +255,22 @@ class Registry:
             self._write(state.model_copy(update={"pruned": tuple(sorted(numbers))}))
 
     def _write(self, state: State) -> None:
+        """`live` is a link for servers that mount the folder, and a witness to the state."""
+        if (coming := self._linked(".live")) and coming == self.live_number():
+            (self.root / ".live").replace(self.root / "live")  # What a killed run left undone.
+        self._prepare_link(state)
         state.write(self.root / STATE)
-        self._link(state)
+        self._finish_link(state)
 
-    def _link(self, state: State) -> None:
-        """Point `live` at the live release, for servers that mount the folder."""
-        if state.live:
-            link = self.root / ".live"
-            link.unlink(missing_ok=True)
+    def _prepare_link(self, state: State) -> None:
+        if state.live and self._linked(".live") != state.live:
+            (link := self.root / ".live").unlink(missing_ok=True)
             link.symlink_to(self.folder(state.live).name)
-            link.replace(self.root / "live")
+
+    def _finish_link(self, state: State) -> None:
+        self._prepare_link(state)
+        if state.live:
+            (self.root / ".live").replace(self.root / "live")
 
     def _lock(self) -> FileLock:
         return FileLock(self.root / ".lock")

@@ -1,14 +1,17 @@
 """Training rows whose prompt is nearly that of a held-out row, whatever their answer."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import compress, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from datasketch import MinHashLSH
 from numpy.typing import NDArray
 
 from xtrain_dagster.data.arrow_files import Positions
+from xtrain_dagster.data.dedupe.contamination import COMMON_AMONG_ROWS, SMALL_TALK_WORDS
 from xtrain_dagster.data.dedupe.minhash import (
     CONFIRMATIONS,
     PERMUTATIONS,
@@ -20,11 +23,15 @@ from xtrain_dagster.data.dedupe.minhash import (
 from xtrain_dagster.data.dedupe.runs import Hashes, Words, words_of
 from xtrain_dagster.data.ledger import Ledger
 from xtrain_dagster.data.parallel import ordered_map
-from xtrain_dagster.data.wording import prompt_text
+from xtrain_dagster.data.row import Row, with_reply
+from xtrain_dagster.data.wording import normalise, prompt_text, said
 
 SIMILARITY = 0.8
 """One slip in fifty characters leaves that much."""
 TEMPLATE_WORDS, TEMPLATE_TEXTS, TEMPLATE_SHARE = 8, 3, 0.02
+
+Exchange = tuple[str, str]
+"""A question and its answer, both normalised."""
 
 
 @dataclass(frozen=True)
@@ -37,38 +44,64 @@ class _Signature:
         return PERMUTATIONS
 
 
-def near_copies(
-    ledger: Ledger, train: Positions, questions: Sequence[str]
-) -> Iterator[tuple[int, int, float]]:
-    """Each such row's position, the number of the question it copies, and their similarity."""
-    if not questions:
+class Copy(NamedTuple):
+    position: int
+    number: int
+    """Of the held-out exchange."""
+    similarity: float
+    is_whole: bool
+    """The row asks nothing else."""
+
+
+def near_copies(ledger: Ledger, train: Positions, held: Sequence[Exchange]) -> Iterator[Copy]:
+    """A row may come twice. One turn of a chat counts too, unless many chats have it."""
+    if not held:
         return
-    numbers = {question: number for number, question in reversed([*enumerate(questions)])}
-    template = _template([*numbers])
-    held = _without(template, [*numbers])
-    signed, index = (
-        signatures(held),
-        MinHashLSH(num_perm=PERMUTATIONS, params=choose_bands(SIMILARITY)),
-    )
+    numbers = {question: number for number, (question, _) in reversed([*enumerate(held)])}
+    exchanges = {exchange: number for number, exchange in enumerate(held)}
+    template, number_of = _template([*numbers]), [*numbers.values()]
+    questions = _without(template, [*numbers])
+    signed = signatures(questions)
+    index = MinHashLSH(num_perm=PERMUTATIONS, params=choose_bands(SIMILARITY))
     for at, signature in enumerate(signed):
         index.insert(at, _Signature(signature))
-    number_of = [*numbers.values()]
 
-    def search(batch: Positions) -> list[tuple[int, int, float]]:
-        texts, found = _without(template, [*map(prompt_text, ledger.rows(batch))]), []
-        for position, text, signature in zip(batch.tolist(), texts, signatures(texts), strict=True):
-            if not (candidates := sorted(index.query(_Signature(signature)))):
-                continue
-            agreeing = (signed[candidates] == signature).sum(axis=1)
-            for best in np.argsort(-agreeing, kind="stable")[:CONFIRMATIONS].tolist():
-                at = candidates[best]
-                if (similarity := jaccard(shingles(text), shingles(held[at]))) >= SIMILARITY:
-                    found.append((position, number_of[at], similarity))
-                    break
+    def nearest(text: str, signature: NDArray[np.uint16]) -> tuple[int, float] | None:
+        if not (candidates := sorted(index.query(_Signature(signature)))):
+            return None
+        agreeing = (signed[candidates] == signature).sum(axis=1)
+        for best in np.argsort(-agreeing, kind="stable")[:CONFIRMATIONS].tolist():
+            at = candidates[best]
+            if (similarity := jaccard(shingles(text), shingles(questions[at]))) >= SIMILARITY:
+                return number_of[at], similarity
+        return None
+
+    def search(batch: Positions) -> list[Copy]:
+        asked, found = [], []
+        for position, row in zip(batch.tolist(), ledger.rows(batch), strict=True):
+            asked.append((position, prompt_text(row), True))
+            for turn in turns if len(turns := _exchanges(row)) > 1 else ():
+                if turn in exchanges:
+                    found.append(Copy(position, exchanges[turn], 1.0, False))
+                elif len(words_of(turn[0])) >= SMALL_TALK_WORDS:
+                    asked.append((position, turn[0], False))
+        texts = _without(template, [text for _, text, _ in asked])
+        for (position, _, is_whole), text, each in zip(
+            asked, texts, signatures(texts), strict=True
+        ):
+            if match := nearest(text, each):
+                found.append(Copy(position, *match, is_whole))
         return found
 
-    for found in ordered_map(search, ledger.in_batches(train)):
-        yield from found
+    copies = [each for found in ordered_map(search, ledger.in_batches(train)) for each in found]
+    chats = Counter(each.number for each in copies if not each.is_whole)
+    yield from (each for each in copies if each.is_whole or chats[each.number] < COMMON_AMONG_ROWS)
+
+
+def _exchanges(row: Row) -> list[Exchange]:
+    turns = [turn for turn in with_reply(row) if turn["role"] != "system"]
+    pairs = (pair for pair in pairwise(turns) if pair[0]["role"] == "user")
+    return [(normalise(said(question)), normalise(said(reply))) for question, reply in pairs]
 
 
 def _template(texts: Sequence[str]) -> Hashes:
