@@ -7,7 +7,10 @@ from pathlib import Path
 
 def hash_value(value: object) -> str:
     """Hash JSON-able data, whatever the order of its keys."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hash_text(json.dumps(value, sort_keys=True, separators=(",", ":")))
+
+
+def hash_text(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 

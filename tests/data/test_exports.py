@@ -9,9 +9,8 @@ import pytest
 from tests.data.rig import Shards, pairs, prose, qa, refusal, said
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.data import ingest
-from xtrain_dagster.data.exclusions import read_exclusions
-from xtrain_dagster.data.purge import purge_excluded
 from xtrain_dagster.data.watch import source_stamp
+from xtrain_dagster.erasure.purge import purge_excluded
 from xtrain_dagster.files import files_under
 
 ROWS = topic_rows(200)
@@ -154,15 +153,14 @@ def test_a_purge_erases_excluded_rows_and_keeps_the_work_on_the_others(bench, by
     changes |= {"data.exclude": "forget.txt"}
     Shards(bench, changes, "token_shards")
     launch = bench.launch(changes)
-    names = read_exclusions(launch.file)
 
-    assert purge_excluded(launch.store, names, dry_run=True).rows == 1
+    assert purge_excluded(launch.home, [launch.file], dry_run=True).rows == 1
     assert b"my secret" in stored_bytes(bench)
-    purge_excluded(launch.store, names)
+    purge_excluded(launch.home, [launch.file])
     assert b"my secret" not in stored_bytes(bench)
     for cache in ("tokens", "signatures"):
         (segment,) = launch.store.root.glob(f"cache/{cache}/*/*.arrow")
         assert secret.id.encode() not in segment.read_bytes()
     assert len(list(launch.store.root.glob("token_shards/*"))) == 1
     assert {each.status for each in bench.build("token_shards", changes).values()} == {"reused"}
-    assert purge_excluded(launch.store, names).paths == ()
+    assert purge_excluded(launch.home, [launch.file]).paths == ()

@@ -48,12 +48,16 @@ def test_a_path_that_gives_nothing_is_refused(bench, path, message):
     assert message in refusal(bench, {"data.path": path})
 
 
-def test_max_samples_stops_the_reading_and_names_the_files_left(bench):
-    for number in range(3):
-        write_jsonl(bench.data / f"{number}.jsonl", ROWS[10 * number :][:10])
-    shards = Shards(bench, {"data.max_samples": 15})
-    assert shards.said == pairs(ROWS[:15])
-    assert "left 1 newer files unread, from 2.jsonl on" in shards.notices
+def test_max_samples_takes_a_stable_sample_that_new_rows_enter(bench):
+    rows = topic_rows(400)
+    write_jsonl(bench.data / "1.jsonl", rows[:200])
+    before = Shards(bench, {"data.max_samples": 60})
+    write_jsonl(bench.data / "2.jsonl", rows[200:])
+    after = Shards(bench, {"data.max_samples": 60})
+    assert len(before.said) == len(after.said) == 60
+    assert after.said & pairs(rows[:200]) <= before.said
+    assert 20 <= len(after.said & pairs(rows[200:])) <= 40
+    assert "took a sample of 60 rows" in after.notices
 
 
 def test_a_source_too_big_for_the_disk_is_refused(bench, monkeypatch):
@@ -108,7 +112,9 @@ def test_dreams_share_max_samples_between_both_kinds(bench, changes, training, e
     ):
         dream(bench, name, ROWS[72:])
     shards = Shards(bench, {"data.source": "mindx_dreams", **changes})
-    assert {each[1:] for each in shards.said} == pairs(ROWS[:training] + ROWS[60:][:evolutions])
+    read = {each[1:] for each in shards.said}
+    assert (len(read & pairs(ROWS[:60])), len(read - pairs(ROWS[:60]))) == (training, evolutions)
+    assert read <= pairs(ROWS[:72])
 
 
 def test_a_folder_without_dreams_says_what_it_should_hold(bench):

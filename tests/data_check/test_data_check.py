@@ -92,6 +92,11 @@ def test_rows_that_are_gone_stop_the_run_unless_they_were_moved_or_reworded(rele
     assert "30 of the 100 rows that release 1 was trained on are gone" in checked(released).error
 
 
+def test_rows_that_newer_ones_push_from_the_sample_are_not_gone(released):
+    write_jsonl(released.data / "week.jsonl", [*NEW, *MORE])
+    assert (outcome := checked(released, {"data.max_samples": 100})).ok, outcome.error
+
+
 def test_rows_lost_on_the_way_stop_a_first_run_and_the_card_counts_those_trained_on(bench):
     rows = topic_rows(380)
     empty = [row | {"completion": ""} for row in rows[:180]]

@@ -4,11 +4,13 @@ import contextlib
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from xtrain_dagster.data.stages import SOURCE_ROWS
 from xtrain_dagster.device import Device
 from xtrain_dagster.home import Home
 from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.pipeline.stage import Silence
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 from xtrain_dagster.record import Record
 from xtrain_dagster.store.store import Store
@@ -37,17 +39,18 @@ def rows_waiting(file: RecipeFile, home: Home, since: str | None) -> Waiting | N
 def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     """What this parses stays in the cache, so the run that follows does not parse it again."""
     from xtrain_dagster.data.arrow_files import map_table
-    from xtrain_dagster.data.ingest import parsed_parts
+    from xtrain_dagster.data.excluded import Exclusions
+    from xtrain_dagster.data.ingest import read_sources
     from xtrain_dagster.data.parts import INDEX, Parts
     from xtrain_dagster.data.watch import aged_out_files
 
-    def ids(path: Path) -> set[str]:
-        table = map_table(path)
+    def ids(table: Any) -> set[str]:
         return set(table["id"].filter(table["reason"].is_null()).to_pylist())
 
     store = Store(home.store)
     pins = SOURCE_ROWS.pin(Launch(file, home, store, Device(kind="cpu", name="any")))
-    now = set().union(*map(ids, parsed_parts(pins, store)))
+    read = read_sources(pins, store, Exclusions.of(home, file.name, pins.excluded), Silence())
+    now = set().union(*(ids(each.table) for each in read))
     if not since:
         return Waiting(new=len(now), withdrawn=0)
     if (entry := store.get("source_rows", since)) is None:
@@ -55,7 +58,7 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     had, due = set[str](), set[str]()
     aged = aged_out_files(file, pins)
     for part in Parts.read(entry.path / INDEX).parts:
-        had |= (rows := ids(entry.path / part.stored))
+        had |= (rows := ids(map_table(entry.path / part.stored)))
         due |= set() if part.name in aged else rows
     return Waiting(new=len(now - had), withdrawn=len(due - now))
 

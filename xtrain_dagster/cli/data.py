@@ -126,6 +126,7 @@ def _described(trace: "Trace") -> str:
     fate = FATES.get(trace.fate) or f"dropped as {trace.reason}"
     facts = {
         "id": trace.id,
+        "exclude as": trace.exclude_as,
         "text": _short(trace.text),
         "fate": f"{fate}: {trace.detail}" if trace.detail else fate,
         "in favour of": twin and f"{twin.place} ({twin.id})",

@@ -9,7 +9,7 @@ from xtrain_dagster.cli.output import plain, print_json
 from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
-    from xtrain_dagster.data.purge import Purge
+    from xtrain_dagster.erasure.purge import Purge
     from xtrain_dagster.home import Home
     from xtrain_dagster.recipe.load import RecipeFile
 
@@ -22,7 +22,7 @@ OlderThan = Annotated[
     typer.Option(min=0, metavar="DAYS", help="Remove only what has been unused for this long."),
 ]
 PurgeExcluded = Annotated[
-    bool, typer.Option("--purge-excluded", help="Erase the rows in data.exclude from the store.")
+    bool, typer.Option("--purge-excluded", help="Erase the rows in data.exclude everywhere.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")]
 
@@ -52,11 +52,11 @@ def gc(
         raise UsageError(f"--purge-excluded needs every recipe's data.exclude. {broken[0].error}")
     counts = {f.name: r.releases for f in files if (r := f.recipe.automation.retention)}
     counts |= {path.name: keep for path in home.releases.glob("*")} if keep else {}
-    purge = _purge(home, files, dry_run) if purge_excluded else None
-    swept, runs = sweep(home, counts, older_than, dry_run=dry_run), 0
+    purge, runs = _purge(home, files, dry_run) if purge_excluded else (None, 0)
+    swept = sweep(home, counts, older_than, dry_run=dry_run)
     if older_than is not None:
         with open_instance(home) as instance:
-            runs = forget_runs(instance, older_than, dry_run=dry_run)
+            runs += forget_runs(instance, older_than, dry_run=dry_run)
     if as_json:
         purged = {"purged": purge and {"rows": purge.rows, "paths": [*map(str, purge.paths)]}}
         facts = swept.model_dump(mode="json")
@@ -74,16 +74,21 @@ def gc(
     print(plain("\n".join(lines)))
 
 
-def _purge(home: "Home", files: list["RecipeFile"], dry_run: bool) -> "Purge":
-    from xtrain_dagster.data.exclusions import read_exclusions
-    from xtrain_dagster.data.purge import purge_excluded
+def _purge(home: "Home", files: list["RecipeFile"], dry_run: bool) -> tuple["Purge", int]:
+    """With the number of Dagster runs that quoted a row."""
+    from xtrain_dagster.erasure.purge import purge_excluded
+    from xtrain_dagster.launching.instance import open_instance
+    from xtrain_dagster.resources.erasing import erase_runs
     from xtrain_dagster.store.store import Store
     from xtrain_dagster.upkeep.holds import active_holds
 
-    store, names = Store(home.store), frozenset().union(*map(read_exclusions, files))
-    with store.sweep_lock():
+    with Store(home.store).sweep_lock():
         if not dry_run and (holds := active_holds(home)):
             raise UsageError(
                 f"--purge-excluded: {holds[0].recipes[0]} is running. Try again after."
             )
-        return purge_excluded(store, names, dry_run=dry_run)
+        purge = purge_excluded(home, files, dry_run=dry_run)
+    if not purge.quotes.hashes:
+        return purge, 0
+    with open_instance(home) as instance:
+        return purge, erase_runs(instance, purge.quotes.are_in, home.dagster, dry_run=dry_run)

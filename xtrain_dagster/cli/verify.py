@@ -117,6 +117,8 @@ def _print(found: "Verification", folder: Path) -> None:
             lines.append(f"  parent:  release {parent.release} of {parent.recipe}")
         if receipt.override_reason:
             lines.append(f"  The gate refused it, and was overridden: {receipt.override_reason}")
+        if found.erased:
+            lines.append(f"  Excluded rows were erased from {len(found.erased)} files, as signed.")
         if found.ignored:
             lines.append(f"  ignored: {', '.join(found.ignored)}")
     print(plain("\n".join(lines)), flush=True)

@@ -1,5 +1,7 @@
 """Builds `source_rows`. A file that has been parsed under the same rules is not opened again."""
 
+import hashlib
+import io
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -12,16 +14,20 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv
 
 from xtrain_dagster import markdown
 from xtrain_dagster.data.arrow_files import map_table, write_batches
 from xtrain_dagster.data.cache import cached_part
+from xtrain_dagster.data.excluded import Exclusions
+from xtrain_dagster.data.excluding import excluded_rows, recall, without_text
 from xtrain_dagster.data.parallel import ordered_map
 from xtrain_dagster.data.parse import Rules, parse_record
-from xtrain_dagster.data.parts import INDEX, SCHEMA, Part, Parts, open_parts
+from xtrain_dagster.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
 from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.readers.suffixes import type_suffix
 from xtrain_dagster.data.refusals import check_rows, idle_exclusions
+from xtrain_dagster.data.sample import sample_of, sampled
 from xtrain_dagster.data.sources.pinned import Item, PinnedSource, SourcePins
 from xtrain_dagster.data.sources.table import module_for, unheeded
 from xtrain_dagster.data.transform import load_transform
@@ -29,11 +35,11 @@ from xtrain_dagster.data.values import BadFileError
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.files import link_file
 from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.pipeline.stage import Job, Reporter, Silence
+from xtrain_dagster.pipeline.stage import Job, Reporter
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.store.store import Store
 
-FORMAT = 2
+FORMAT = 3
 BATCH_ROWS = 4096
 BATCH_CHARACTERS = 8 << 20
 SMALL_FILE_BYTES = 4 << 20
@@ -47,24 +53,29 @@ def build(job: Job[SourcePins], reporter: Reporter) -> Output:
     notices: list[str] = []
     dropped: Counter[str] = Counter()
     contents = []
+    exclusions = Exclusions.of(job.launch.home, job.launch.file.name, job.pins.excluded)
+    read = read_sources(job.pins, job.launch.store, exclusions, reporter)
     for source in job.pins.sources:
-        reading = _Reading(source, job.pins, _rules(source, job.pins), job.launch.store)
-        read, unread = _read_source(reading, reporter)
-        tables = [(item.name, map_table(path)) for item, path in read]
-        notices += [*source.listing.notices, *unread, *check_rows(tables, source, job.recipe)]
+        files = [each for each in read if each.source is source]
+        tables = [(each.item.name, each.table) for each in files]
+        notices += [*source.listing.notices, *_capped(source, files)]
+        notices += check_rows(tables, source, job.recipe)
         notices += unheeded(source.field, source.spec) if source.role != "validation" else []
-        for (_, path), (name, table) in zip(read, tables, strict=True):
-            stored = f"part-{len(parts):05d}.arrow"
-            link_file(path, job.out / stored)
-            label = name if source.role == "own" else f"{source.field}:{name}"
-            rows = table.num_rows
+        for each in files:
+            stored, rows = f"part-{len(parts):05d}.arrow", each.table.num_rows
+            if source.spec.max_samples is None:
+                link_file(each.path, job.out / stored)
+            else:
+                write_batches(job.out / stored, SCHEMA, each.table.to_batches())
+            label = each.item.name if source.role == "own" else f"{source.field}:{each.item.name}"
             parts.append(
                 Part(name=label, source=source.field, role=source.role, stored=stored, rows=rows)
             )
-            contents.append([label, path.stem])
-            dropped.update(table["reason"].drop_null().to_pylist())
+            # By what came out, for a forced reading may find more than the cache had.
+            contents.append([label, _digest(each.table)])
+            dropped.update(each.table["reason"].drop_null().to_pylist())
     Parts(parts=tuple(parts)).write(job.out / INDEX)
-    notices += idle_exclusions(open_parts(job.out)[1], job.pins.excluded)
+    notices += idle_exclusions(open_parts(job.out)[1], exclusions)
     shown = [(part.name, f"{part.rows:,}") for part in parts[-50:]]
     (job.out / PAGE).write_text(markdown.table(("File", "Rows"), shown), "utf-8")
     rows_read = sum(part.rows for part in parts)
@@ -82,11 +93,75 @@ def build(job: Job[SourcePins], reporter: Reporter) -> Output:
     )
 
 
-def parsed_parts(pins: SourcePins, store: Store) -> Iterator[Path]:
-    """The files that `build` would gather, from the cache or parsed into it."""
+@dataclass
+class ReadFile:
+    source: PinnedSource
+    item: Item
+    path: Path
+    """In the cache."""
+    table: pa.Table
+    """Its rows, or those of them that are in the sample."""
+
+
+def read_sources(
+    pins: SourcePins, store: Store, exclusions: Exclusions, reporter: Reporter
+) -> list[ReadFile]:
+    """From the cache, or parsed into it. Neither keeps the text of an excluded row."""
+    read = []
     for source in pins.sources:
-        read, _ = _read_source(_Reading(source, pins, _rules(source, pins), store), Silence())
-        yield from (path for _, path in read)
+        paths = _read_source(_Reading(source, pins, _rules(source, pins), store), reporter)
+        read += [ReadFile(source, item, path, map_table(path)) for item, path in paths]
+    if exclusions.known:
+        _exclude(read, exclusions, store)
+    for source in (each for each in pins.sources if each.spec.max_samples):
+        _sample([each for each in read if each.source is source], source.spec.max_samples or 0)
+    return read
+
+
+def _exclude(read: list[ReadFile], exclusions: Exclusions, store: Store) -> None:
+    recall(exclusions, store)
+    found, start = excluded_rows(joined(each.table for each in read), exclusions), 0
+    for each in read:
+        size = each.table.num_rows
+        if own := {at - start: why for at, why in found.items() if 0 <= at - start < size}:
+            write_batches(each.path, SCHEMA, without_text(each.table, own).to_batches())
+            each.table = map_table(each.path)
+        start += size
+
+
+def _sample(files: list[ReadFile], cap: int) -> None:
+    """Shared evenly among the groups, and what a small one leaves goes to the others."""
+    groups = [[f for f in files if f.item.group == name] for name in {f.item.group for f in files}]
+    groups.sort(key=lambda group: (_records(group), group[0].item.group))
+    for rank, group in enumerate(groups):
+        tables = sampled([each.table for each in group], cap // (len(groups) - rank))
+        for each, table in zip(group, tables, strict=True):
+            each.table = table
+        cap -= _records(group)
+
+
+def _records(files: list[ReadFile]) -> int:
+    """A preference pair that serves as feedback is one record and two rows."""
+    return sum(pc.count_distinct(each.table["line"]).as_py() for each in files)
+
+
+def _capped(source: PinnedSource, files: list[ReadFile]) -> list[str]:
+    if (cap := source.spec.max_samples) is None or _records(files) < cap:
+        return []
+    what = "stopped the reading at" if _is_streamed(source, files[0].item) else "took a sample of"
+    return [f"{source.field}.max_samples {what} {cap:,} rows."]
+
+
+def _is_streamed(source: PinnedSource, item: Item) -> bool:
+    """A data set on the Hub may hold terabytes, which no sample is worth reading through."""
+    return source.spec.source == "hf" and source.spec.streaming and not Path(item.location).is_dir()
+
+
+def _digest(table: pa.Table) -> str:
+    """Of all but the text, for which the id stands."""
+    text = io.BytesIO()
+    csv.write_csv(table.drop_columns(["row"]), text)
+    return hashlib.sha256(text.getbuffer()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -96,26 +171,28 @@ class _Reading:
     rules: Rules
     store: Store
 
-    def path(self, item: Item, limit: int | None) -> Path:
+    def path(self, item: Item, cap: int | None) -> Path:
         spec, code = self.source.spec, self.source.transform
         settings = spec.model_dump(mode="json", include=PARSING_FIELDS)
         transform = code and (code.reference, code.digest)
         rules = [self.pins.kind, self.pins.excluded_digest, settings, transform, self.rules.slices]
-        return cached_part(self.store, [FORMAT, item.digest, type_suffix(item.name), limit, rules])
+        return cached_part(self.store, [FORMAT, item.digest, type_suffix(item.name), cap, rules])
 
-    def is_cached(self, item: Item, limit: int | None) -> bool:
+    def is_cached(self, item: Item, cap: int | None) -> bool:
         try:
-            map_table(self.path(item, limit))
+            map_table(self.path(item, cap))
         except (OSError, pa.ArrowException):
             return False
         return True
 
-    def parse(self, item: Item, limit: int | None = None, reporter: Reporter | None = None) -> Path:
+    def parse(self, item: Item, cap: int | None = None, reporter: Reporter | None = None) -> Path:
         """One file's rows: a pure function of its content and the rules."""
-        if self.is_cached(item, limit):
-            return self.path(item, limit)
+        if self.is_cached(item, cap):
+            return self.path(item, cap)
         spec = self.source.spec
         records: Any = module_for(spec).records(item, spec, self.rules.hints, self.store)
+
+        limit = cap if _is_streamed(self.source, item) else None
 
         def batches() -> Iterator[pa.RecordBatch]:
             done = 0
@@ -127,10 +204,11 @@ class _Reading:
                         reporter.progress(done := done + batch.num_rows, limit, item.name)
 
         try:
-            write_batches(self.path(item, limit), SCHEMA, batches())
+            kept = sample_of(batches(), cap).to_batches() if cap else batches()
+            write_batches(self.path(item, cap), SCHEMA, kept)
         except BadFileError as error:
             raise UsageError(error.at(item.location)) from None
-        return self.path(item, limit)
+        return self.path(item, cap)
 
 
 def _rules(source: PinnedSource, pins: SourcePins) -> Rules:
@@ -142,56 +220,22 @@ def _rules(source: PinnedSource, pins: SourcePins) -> Rules:
         system_prompt=spec.system_prompt,
         id_column=spec.id_column,
         transform=load_transform(code, f"{source.field}.transform") if code else None,
-        excluded=frozenset(pins.excluded),
         hints=Hints(spec.split, tuple(columns.values()), spec.sample_by == "document"),
         slices=pins.slices if source.role == "own" else (),
     )
 
 
-def _read_source(
-    reading: _Reading, reporter: Reporter
-) -> tuple[list[tuple[Item, Path]], list[str]]:
+def _read_source(reading: _Reading, reporter: Reporter) -> list[tuple[Item, Path]]:
     source, items = reading.source, reading.source.listing.items
-    if (cap := source.spec.max_samples) is None:
-        new = [item for item in items if not reading.is_cached(item, None)]
+    cap = source.spec.max_samples
+    new = [item for item in items if not reading.is_cached(item, cap)]
+    if cap is None:
         _check_room(new, source, reading.store)
-        # Small files are spread over the cores whole; a large one batch by batch.
-        small = [i for i in new if i.bytes < SMALL_FILE_BYTES and Path(i.location).is_file()]
-        for done, _ in enumerate(ordered_map(reading.parse, small), 1):
-            reporter.progress(done, len(small), "files")
-        return [(item, reading.parse(item, None, reporter)) for item in items], []
-    groups = [[i for i in items if i.group == name] for name in sorted({i.group for i in items})]
-    # With one group there is nothing to share out, so nothing needs counting first.
-    sizes = [_read_capped(reading, g, cap, reporter)[1] if groups[1:] else cap for g in groups]
-    paths: dict[Item, Path] = {}
-    left = cap
-    for rank, (size, group) in enumerate(
-        sorted(zip(sizes, groups, strict=True), key=lambda p: p[0])
-    ):
-        read, count = _read_capped(
-            reading, group, min(size, left // (len(groups) - rank)), reporter
-        )
-        paths, left = paths | read, left - count
-    unread = [item.name for item in items if item not in paths]
-    notice = f"{source.field}.max_samples stopped the reading at {cap:,} rows"
-    if unread:
-        notice += f" and left {len(unread)} newer files unread, from {unread[0]} on"
-    return [(item, paths[item]) for item in items if item in paths], [f"{notice}."] * (left == 0)
-
-
-def _read_capped(
-    reading: _Reading, items: list[Item], cap: int, reporter: Reporter
-) -> tuple[dict[Item, Path], int]:
-    paths, count = {}, 0
-    for item in items:
-        if count >= cap:
-            break
-        paths[item] = reading.parse(item, cap - count, reporter)
-        table = map_table(paths[item])
-        # A preference pair that serves as feedback is one record and two rows.
-        is_feedback = reading.pins.kind == "feedback"
-        count += pc.count_distinct(table["line"]).as_py() if is_feedback else table.num_rows
-    return paths, count
+    # Small files are spread over the cores whole; a large one batch by batch.
+    small = [i for i in new if i.bytes < SMALL_FILE_BYTES and Path(i.location).is_file()]
+    for done, _ in enumerate(ordered_map(partial(reading.parse, cap=cap), small), 1):
+        reporter.progress(done, len(small), "files")
+    return [(item, reading.parse(item, cap, reporter)) for item in items]
 
 
 def _check_room(items: list[Item], source: PinnedSource, store: Store) -> None:

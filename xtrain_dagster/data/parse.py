@@ -32,7 +32,6 @@ class Rules:
     system_prompt: str | None = None
     id_column: str | None = None
     transform: Transform | None = None
-    excluded: frozenset[str] = frozenset()
     hints: Hints = field(default_factory=Hints)
     slices: tuple[str, ...] = ()
     """Columns whose values are kept beside the row."""
@@ -82,12 +81,17 @@ def parse_record(line: int, record: Any, rules: Rules) -> list[Parsed]:
             rows = read_row(named_fields(given, rules.columns), rules.kind, rules.system_prompt)
         except WrongKindError as error:
             detail = _wrong_kind(given, error.found, rules)
-            return [Parsed(line, reason="invalid", detail=detail, found=error.found or "unknown")]
+            return [
+                Parsed(
+                    line, key=key, reason="invalid", detail=detail, found=error.found or "unknown"
+                )
+            ]
         slices = json.dumps(values) if values else None
         start = Parsed(line, key=key, raw_prompt=raw[0], raw_answer=raw[1], slices=slices)
-        return list(_stored(start, rows, name in rules.excluded, rules))
+        return list(_stored(start, rows))
     except BadRowError as error:
-        return [Parsed(line, reason=error.reason, detail=_printable(str(error)))]
+        # With its key, since a record that is blanked must still replace its older versions.
+        return [Parsed(line, key=key, reason=error.reason, detail=_printable(str(error)))]
     except BadFileError as error:
         raise BadFileError(error.cause, line) from None
 
@@ -143,23 +147,21 @@ def _transformed(given: dict[str, Any], transform: Transform) -> Any:
     return changed
 
 
-def _stored(start: Parsed, rows: list[Row], named: bool, rules: Rules) -> Iterator[Parsed]:
+def _stored(start: Parsed, rows: list[Row]) -> Iterator[Parsed]:
     for row in rows:
         try:
             content = dump_row(row)
             row_id = content_id(content)
         except UnicodeError:
-            raise BadRowError("its text is damaged, or not UTF-8, UTF-16 or Windows-1252") from None
+            raise BadRowError(
+                "its text is damaged, or its encoding cannot be told. Save it as UTF-8"
+            ) from None
         except TypeError as error:
             raise BadRowError(f"it holds a value that is not JSON ({error})") from None
         if len(content) > MAX_ROW_BYTES // 4 and len(content.encode()) > MAX_ROW_BYTES + 1024:
             raise too_large()
-        if named or row_id in rules.excluded:
-            detail = "data.exclude lists it"
-            yield Parsed(start.line, row_id, key=start.key, reason="excluded", detail=detail)
-        else:
-            prompt, answer = fingerprint(prompt_text(row)), fingerprint(answer_text(row))
-            yield start._replace(id=row_id, row=content, prompt=prompt, answer=answer)
+        prompt, answer = fingerprint(prompt_text(row)), fingerprint(answer_text(row))
+        yield start._replace(id=row_id, row=content, prompt=prompt, answer=answer)
 
 
 def _wrong_kind(given: dict[str, Any], found: Kind | None, rules: Rules) -> str:

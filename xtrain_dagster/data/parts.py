@@ -1,5 +1,6 @@
 """The folder of `source_rows`: an Arrow file for each file that was read, and their list."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar
 
@@ -47,6 +48,9 @@ class Parts(Stored):
 def open_parts(folder: Path) -> tuple[tuple[Part, ...], pa.Table]:
     """The parts, and all their rows in the order in which they were read."""
     parts = Parts.read(folder / INDEX).parts
-    tables = [SCHEMA.empty_table(), *(map_table(folder / part.stored) for part in parts)]
-    # Format 1 lacks the last four columns, which become nulls.
-    return parts, pa.concat_tables(tables, promote_options="default")
+    return parts, joined(map_table(folder / part.stored) for part in parts)
+
+
+def joined(tables: Iterable[pa.Table]) -> pa.Table:
+    """Format 1 lacks the last four columns, which become nulls."""
+    return pa.concat_tables([SCHEMA.empty_table(), *tables], promote_options="default")

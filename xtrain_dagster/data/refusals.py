@@ -6,6 +6,7 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from xtrain_dagster.data.excluded import Exclusions, is_id
 from xtrain_dagster.data.kinds import METHODS, USUAL_COLUMNS, kind_for
 from xtrain_dagster.data.sources.pinned import PinnedSource
 from xtrain_dagster.data.wording import fingerprint
@@ -46,16 +47,22 @@ def check_rows(
     )
 
 
-def idle_exclusions(rows: pa.Table, excluded: tuple[str, ...]) -> list[str]:
-    """A row whose id has changed would otherwise be trained on again in silence."""
+def idle_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
+    """It may be a slip, and the row that was meant is then trained on."""
     gone = rows.select(["id", "key", "reason"]).filter(pc.field("reason") == "excluded")
-    ids, keys = set(gone["id"].to_pylist()), set(gone["key"].to_pylist())
-    idle = [name for name in excluded if name.lower() not in ids and fingerprint(name) not in keys]
+    ids = set(gone["id"].to_pylist())
+    keys = set(rows["key"].filter(rows["row"].is_null()).to_pylist())
+    idle = [
+        entry
+        for entry, known in exclusions.known.items()
+        if not ids & {entry, *known.ids} and fingerprint(entry) not in keys
+    ]
     if not idle:
         return []
+    example = next((f", such as {entry}" for entry in idle if is_id(entry)), "")
     return [
-        f"{len(idle):,} entries of data.exclude match no row, such as {idle[0][:40]}. A row's id "
-        "changes with its text, its system prompt and the method's kind of data."
+        f"{len(idle):,} entries of data.exclude match no row{example}. If a row is still there, "
+        "find its id with: xtrain data why TEXT"
     ]
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from xtrain_dagster.data.excluded import lasting_id
 from xtrain_dagster.data.parse import Parsed
 from xtrain_dagster.data.row import load_row
 from xtrain_dagster.data.search import ID_PREFIX, named_rows, rows_saying
@@ -36,6 +37,8 @@ class Trace(Record):
     recipe: str
     id: str | None
     """An invalid, empty or filtered row has none."""
+    exclude_as: str | None = None
+    """For `data.exclude`, an entry that holds whatever the recipe and the home are."""
     place: str | None = None
     text: str | None = None
     fate: Literal["train", "validation", "test", "dropped", "read", "gone"]
@@ -44,7 +47,7 @@ class Trace(Record):
     detail: str | None = None
     in_favour_of: Twin | None = None
     stands_for: tuple[str, ...] = ()
-    """The ids of rows that were dropped as like this one. Excluding it would let one back in."""
+    """The ids of rows that were dropped as like this one."""
     releases: tuple[int, ...] = ()
 
 
@@ -62,6 +65,7 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[Trace]:
             yield Trace(
                 recipe=recipe,
                 id=row.id,
+                exclude_as=_lasting_id(row),
                 place=f"{name}:{row.line}",
                 text=_text(row),
                 releases=_trained_on(row.id, releases),
@@ -77,6 +81,12 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[Trace]:
             yield Trace(
                 recipe=recipe, id=row_id, fate="gone", releases=_trained_on(row_id, releases)
             )
+
+
+def _lasting_id(row: Parsed) -> str | None:
+    if row.raw_prompt is not None and row.raw_answer is not None:
+        return lasting_id(row.raw_prompt, row.raw_answer)
+    return None if row.prompt is None or row.answer is None else lasting_id(row.prompt, row.answer)
 
 
 def _last_run(home: Home, recipe: str) -> dict[str, Entry]:

@@ -8,13 +8,16 @@ import numpy as np
 
 from xtrain_dagster import markdown
 from xtrain_dagster.data.arrow_files import Positions
+from xtrain_dagster.data.excluded import Exclusions
+from xtrain_dagster.data.sample import draws, draws_of
+from xtrain_dagster.data.sources.table import sources_of
 from xtrain_dagster.data.stages import SOURCE_ROWS
 from xtrain_dagster.data.watch import aged_out_files
 from xtrain_dagster.data.wording import fingerprint
 from xtrain_dagster.data_check import labels, losses
 from xtrain_dagster.data_check.asking import disputed_rows
 from xtrain_dagster.data_check.findings import FINDINGS, Finding, Findings, finding
-from xtrain_dagster.data_check.rows import Before, Today
+from xtrain_dagster.data_check.rows import Before, Mask, Today
 from xtrain_dagster.evaluate.accepted import Accepted, MissingEvidenceError, read_accepted
 from xtrain_dagster.evaluate.pins import ScorePins
 from xtrain_dagster.hashing import hash_value
@@ -27,6 +30,7 @@ FILES_SHOWN = 5
 def build(job: Job[ScorePins], reporter: Reporter) -> Output:
     today, data, store = Today(job.inputs), job.recipe.data, job.launch.store
     findings, before, accepted, new = list[Finding](), None, Accepted(), list[str]()
+    exclusions = Exclusions.of(job.launch.home, job.launch.file.name, job.pins.items.excluded)
     for live in job.references:
         if live.damage:
             text = (
@@ -37,7 +41,7 @@ def build(job: Job[ScorePins], reporter: Reporter) -> Output:
             continue
         before = Before.of(live, store, job.inputs["source_rows"])
         with suppress(MissingEvidenceError):  # The gate refuses for that. The rest still serves.
-            accepted = read_accepted(live, store)
+            accepted = read_accepted(live, store).without(exclusions)
     findings += losses.lost_rows(today, before, data.max_invalid_fraction)
     has_answers = job.inputs["source_rows"].metrics["kind"] != "text"
     is_labelled = has_answers and (data.labels or (before and before.looks_labelled))
@@ -45,18 +49,16 @@ def build(job: Job[ScorePins], reporter: Reporter) -> Output:
     if names and isinstance(data.labels, tuple):
         findings += labels.unlisted(today, names, data.labels)
     if before:
-        windowed = any(source.window_days for source in (data, *data.mix))
-        aged = aged_out_files(job.launch.file, SOURCE_ROWS.pin(job.launch)) if windowed else set()
+        aged = _made_room(job, today, before)
         gone, rows = (
             losses.gone_rows(today, before, aged),
             _new_rows(today, before, accepted, names),
         )
         findings += losses.gone(today, before, gone)
         if names:
-            stays = np.array([name not in aged for name in before.rows["file"].to_pylist()], bool)
             findings += labels.relabelled(today, before, names)
             findings += labels.odd_labels(today, before, rows, names)
-            findings += labels.shares(today, before, stays, names)
+            findings += labels.shares(today, before, ~aged, names)
         if has_answers:
             findings += disputed_rows(job, reporter, today, before, accepted, rows, names)
         new = [*_changes(today, before, rows, names, int(gone.sum()))]
@@ -64,6 +66,25 @@ def build(job: Job[ScorePins], reporter: Reporter) -> Output:
     (job.out / PAGE).write_text(_page(findings, new), encoding="utf-8")
     ids = sorted({each.id for each in findings})
     return Output(identity=hash_value(ids), metrics={"findings": [*ids]}, notices=tuple(new))
+
+
+def _made_room(job: Job[ScorePins], today: Today, before: Before) -> Mask:
+    """The live release's rows that have aged out, or been pushed from the sample."""
+    data, files = job.recipe.data, before.rows["file"].to_pylist()
+    windowed = any(source.window_days for source in (data, *data.mix))
+    aged = aged_out_files(job.launch.file, SOURCE_ROWS.pin(job.launch)) if windowed else set()
+    left = np.array([name in aged for name in files], bool)
+    drawn = draws(before.numbers("key"), before.numbers("origin"))
+    for field, _, source in sources_of(data):
+        read = today.ledger.read_from(source=field)
+        if source.max_samples and len(read) >= source.max_samples:
+            is_its = (
+                [name.startswith(f"{field}:") for name in files]
+                if field != "data"
+                else before.is_own
+            )
+            left |= np.array(is_its, bool) & (drawn > draws_of(today.ledger.table)[read].max())
+    return left
 
 
 def _label_names(today: Today, accepted: Accepted) -> dict[int, str]:

@@ -52,16 +52,19 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
             )
 
 
-def gone_rows(today: Today, before: Before, aged: Collection[str]) -> Mask:
+def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:
     """Among the live release's. Not those that were excluded, corrected or have aged out."""
     ledger, dropped = today.ledger, today.dropped
     is_spare = (pc.field("reason") == "excluded") | pc.starts_with(pc.field("detail"), SURPLUS)
     stands = today.is_kept | today.among(dropped.filter(is_spare)["id"])
     present = np.asarray(pc.is_in(before.rows["id"], today.ids.filter(stands)), bool)
-    for name, values in (("key", ledger.numbers("key")), ("prompt", ledger.numbers("prompt"))):
-        present |= np.isin(before.numbers(name), values[stands])
+    # A record that has been blanked was withdrawn on purpose. Many of them count as lost.
+    is_named = stands | ~np.asarray(ledger.table["row"].is_valid(), bool)
+    is_named &= np.asarray(pc.not_equal(ledger.table["reason"].fill_null(""), "filtered"), bool)
+    present |= np.isin(before.numbers("key"), ledger.numbers("key")[is_named])
+    present |= np.isin(before.numbers("prompt"), ledger.numbers("prompt")[stands])
     present |= np.isin(before.numbers("origin"), ledger.origins[stands])
-    return ~present & ~np.array([name in aged for name in before.rows["file"].to_pylist()], bool)
+    return ~present & ~aged
 
 
 def gone(today: Today, before: Before, rows: Mask) -> Iterator[Finding]:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from xtrain_dagster.data.excluded import Exclusions
 from xtrain_dagster.errors import cause_of
+from xtrain_dagster.evaluate.exclusions import not_excluded
 from xtrain_dagster.evaluate.items import read_items
 from xtrain_dagster.evaluate.report import Report
 from xtrain_dagster.evaluate.suites import has_labels, validation_items
@@ -23,6 +25,15 @@ class Accepted(Stored):
     system_prompt: str | None = None
     tests: tuple[TestSet, ...] = ()
 
+    def without(self, exclusions: Exclusions) -> "Accepted":
+        def rest(test: TestSet) -> TestSet:
+            items = not_excluded(test.items, exclusions)
+            if not (gone := len(test.items) - len(items)):
+                return test
+            return test.with_items(items).model_copy(update={"erased": test.erased + gone})
+
+        return self.model_copy(update={"tests": tuple(map(rest, self.tests))})
+
     def asked_with(self, system_prompt: str | None) -> list[TestSet]:
         return [test.with_system_prompt(self.system_prompt, system_prompt) for test in self.tests]
 
@@ -35,6 +46,7 @@ def accepted_on(
     Were those let go, an equal model on a test cut short would open the door to a worse one.
     """
     earlier = before.asked_with(system_prompt) if before else []
+    earlier = [old.model_copy(update={"erased": 0}) for old in earlier if old.task.items]
     tests = [old for old in earlier if not any(new.covers(old) for new in today)]
     for new in today:
         alike = (n for n, old in enumerate(tests) if old.task.name == new.task.name)

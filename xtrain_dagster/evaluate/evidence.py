@@ -65,6 +65,7 @@ def weigh(case: Case, score: Score) -> Finding:
     )
     own = {test.task.name: score(case.candidate, test) for test in case.today}
     tests = list(case.today)
+    missing += _thinned(case)
     for test, as_today in _earlier_tests(case):
         try:
             scores = score(case.candidate, as_today)
@@ -94,6 +95,15 @@ def weigh(case: Case, score: Score) -> Finding:
     return Finding(report.model_copy(update=changes), scores_now, accepted)
 
 
+def _thinned(case: Case) -> Iterator[str]:
+    for release in (each for each in case.releases if each.role == "live"):
+        for test in (each for each in release.accepted.tests if each.erased > each.task.items):
+            yield (
+                f"{test.task.name}: {test.erased:,} of the items that {release.weights.name} was "
+                f"accepted on are excluded, and {test.task.items:,} are too few to judge by."
+            )
+
+
 def _earlier_tests(case: Case) -> Iterator[tuple[TestSet, TestSet]]:
     """Each as its release is asked it, and as the candidate is: under its own system prompt."""
     prompt, names, asked = case.file.recipe.data.system_prompt, Counter[str](), set()
@@ -103,7 +113,8 @@ def _earlier_tests(case: Case) -> Iterator[tuple[TestSet, TestSet]]:
         asked.add(release.weights.name)
         accepted = release.accepted
         for test, as_today in zip(accepted.tests, accepted.asked_with(prompt), strict=True):
-            if accepted.system_prompt == prompt and any(t.covers(test) for t in case.today):
+            is_asked = accepted.system_prompt == prompt and any(t.covers(test) for t in case.today)
+            if is_asked or not test.task.items:
                 continue
             name = f"{test.task.name} of {release.weights.name}"
             names[name] += 1

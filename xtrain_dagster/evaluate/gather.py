@@ -1,5 +1,9 @@
 """Builds `eval_items`."""
 
+from functools import partial
+
+from xtrain_dagster.data.excluded import Exclusions
+from xtrain_dagster.evaluate.exclusions import not_excluded
 from xtrain_dagster.evaluate.items import ITEMS, TASKS, Item, Task, Tasks, write_items
 from xtrain_dagster.evaluate.pins import ItemPins
 from xtrain_dagster.evaluate.suites import read_suite
@@ -12,8 +16,11 @@ def build(job: Job[ItemPins], reporter: Reporter) -> Output:
     harness = job.recipe.eval.harness
     read: list[tuple[Task, list[Item]]] = []
     notices = []
+    exclusions = Exclusions.of(job.launch.home, job.launch.file.name, job.pins.excluded)
     for suite in (suite for suite in job.pins.suites if suite.path):
-        read.append(read_suite(suite, job.recipe.data))
+        read.append(
+            read_suite(suite, job.recipe.data, partial(not_excluded, exclusions=exclusions))
+        )
         as_written = sum(item.raw_prompt is None for item in read[-1][1])
         if suite.transform and as_written:
             notices.append(
@@ -49,7 +56,12 @@ def build(job: Job[ItemPins], reporter: Reporter) -> Output:
     Tasks(tasks=tasks, notices=tuple(notices)).write(job.out / TASKS)
     return Output(
         identity=hash_value(
-            [[(t.name, t.fingerprint) for t in tasks], hash_file(job.out / ITEMS), own]
+            [
+                [(t.name, t.fingerprint) for t in tasks],
+                hash_file(job.out / ITEMS),
+                own,
+                job.pins.excluded,
+            ]
         ),
         metrics={"items": {task.name: task.items for task in tasks}},
         notices=tuple(notices),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from xtrain_dagster.data.excluded import Exclusions
 from xtrain_dagster.data.trained_rows import read_trained_rows
 from xtrain_dagster.data_check.findings import FINDINGS, Findings
 from xtrain_dagster.evaluate.accepted import MissingEvidenceError, read_accepted
@@ -81,11 +82,12 @@ def _earlier(job: Job[ScorePins]) -> tuple[list[Earlier], list[str]]:
     """The releases that can be compared with, and why any other cannot."""
     releases, missing = [], []
     unreadable = set()
+    exclusions = Exclusions.of(job.launch.home, job.launch.file.name, job.pins.items.excluded)
     for reference in job.references:
         if reference.release.number in unreadable:
             continue
         try:
-            accepted = read_accepted(reference, job.launch.store)
+            accepted = read_accepted(reference, job.launch.store).without(exclusions)
         except MissingEvidenceError as error:
             unreadable.add(reference.release.number)
             title = f"{TITLES[reference.role]} ({reference.weights.name})"

@@ -58,7 +58,7 @@ def metric_of(suite: SuitePin) -> Metric:
         return BUILT_IN[suite.metric]
     assert suite.metric_file is not None, "a function's file is pinned"
     place = metric_place(suite.metric, suite.name)
-    return _checked(load_function(suite.metric, suite.metric_file, place), place)
+    return _checked(load_function(suite.metric, suite.metric_file, place, suite.metric_code), place)
 
 
 def marker_of(test: TestSet, file: RecipeFile) -> Metric:

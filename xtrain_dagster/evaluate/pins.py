@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 from pydantic import JsonValue
 
+from xtrain_dagster.data.exclusions import read_exclusions
 from xtrain_dagster.data.sources.pinned import Code
 from xtrain_dagster.data.transform import pin_transform
 from xtrain_dagster.errors import UsageError
@@ -20,7 +21,8 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Pins
 from xtrain_dagster.recipe.evaluation import Harness, Suite
-from xtrain_dagster.recipe.functions import function_file
+from xtrain_dagster.recipe.functions import code_of, function_file
+from xtrain_dagster.recipe.user_code import UserCode
 from xtrain_dagster.record import Record
 from xtrain_dagster.serve.programs import find_program
 
@@ -40,6 +42,7 @@ class SuitePin(Record):
     slices: tuple[str, ...] = ()
     transform: Code | None = None
     metric_file: Path | None = None
+    metric_code: UserCode | None = None
     metric_sha256: str | None = None
 
     def content(self) -> JsonValue:
@@ -64,12 +67,14 @@ class ItemPins(Pins):
     harness: tuple[HarnessPin, ...]
     left_out: tuple[str, ...]
     """Default tasks that run code, without the consent for it."""
+    excluded: tuple[str, ...] = ()
 
     def content(self) -> dict[str, JsonValue]:
         return {
             **{f"suite {s.name}": s.content() for s in self.suites},
             **{f"task {task.name}": task.digest for task in self.harness},
             "tasks left out": list(self.left_out),
+            "the excluded rows": hash_value(self.excluded),
         }
 
 
@@ -108,7 +113,10 @@ def pin_items(launch: Launch) -> ItemPins:
         else:
             tasks.append(task)
     suites = tuple(_pin_suite(launch, suite) for suite in launch.recipe.eval.suites)
-    return ItemPins(suites=suites, harness=tuple(tasks), left_out=tuple(left_out))
+    excluded = tuple(sorted(read_exclusions(launch.file)))
+    return ItemPins(
+        suites=suites, harness=tuple(tasks), left_out=tuple(left_out), excluded=excluded
+    )
 
 
 def pin_scoring(launch: Launch) -> ScorePins:
@@ -163,6 +171,7 @@ def _pin_suite(launch: Launch, suite: Suite) -> SuitePin:
         raise UsageError(f"eval.suites: suite {suite.name} has no file {path}. Check its path.")
     place, transform = metric_place(suite.metric, suite.name), launch.recipe.data.transform
     module = function_file(suite.metric, launch.file, place) if ":" in suite.metric else None
+    code = code_of(suite.metric, module, place) if module else None
     transforms = path and suite.transform
     return SuitePin(
         name=suite.name,
@@ -174,7 +183,8 @@ def _pin_suite(launch: Launch, suite: Suite) -> SuitePin:
         if transform and transforms
         else None,
         metric_file=module,
-        metric_sha256=digest(module),
+        metric_code=code,
+        metric_sha256=code.digest if code else None,
     )
 
 

@@ -14,7 +14,7 @@ from xtrain_dagster.evaluate.accepted import MissingEvidenceError
 from xtrain_dagster.evaluate.engine import Decoding, NotANumberError
 from xtrain_dagster.evaluate.items import TASKS, Item, Task, Tasks
 from xtrain_dagster.evaluate.metrics import Metric, marker_of
-from xtrain_dagster.evaluate.pins import ScorePins, pin_tasks
+from xtrain_dagster.evaluate.pins import ScorePins, metric_place, pin_tasks
 from xtrain_dagster.evaluate.probes import Probe, Probes
 from xtrain_dagster.evaluate.scores import ModelScores, TaskScores
 from xtrain_dagster.evaluate.test_set import TestSet, digest_of
@@ -22,7 +22,9 @@ from xtrain_dagster.evaluate.today import todays_tests
 from xtrain_dagster.hashing import hash_file, hash_value
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.stage import Job, Reporter
+from xtrain_dagster.recipe.functions import code_of, function_file
 from xtrain_dagster.recipe.schema import Model
+from xtrain_dagster.recipe.user_code import UserCode
 from xtrain_dagster.record import Stored
 from xtrain_dagster.serve.released import read_bundle
 from xtrain_dagster.store.entry import Ingredients, Output
@@ -98,6 +100,10 @@ class Scorer:
             "cap": test.marking.max_new_tokens,
             "chat": self.job.pins.chat,
         }
+        if (
+            test.task.source == "suite" and ":" in test.task.metric
+        ):  # The packages under it may be newer than the test.
+            question["marked by"] = self._code(test).digest
         work = partial(self._score, weights, test, load)
         return self._kept("scores", weights, question, ModelScores, work).tasks[""]
 
@@ -182,6 +188,16 @@ class Scorer:
         scores = scores.model_copy(update={"cut_prompts": subject.cut_prompts})
         # Kept under no name, for another recipe may call the same items something else.
         return ModelScores(weights=weights.identity, tasks={"": scores})
+
+    def _code(self, test: TestSet) -> UserCode:
+        """A release of format 1 kept none, so today's marks both models."""
+        if test.metric_code:
+            return test.metric_code
+        name, place = test.task.metric, metric_place(test.task.metric, test.task.name)
+        try:
+            return code_of(name, function_file(name, self.job.launch.file, place), place)
+        except UsageError as error:
+            raise MissingEvidenceError(str(error).rstrip(".")) from None
 
     def _metric(self, test: TestSet) -> Metric:
         try:

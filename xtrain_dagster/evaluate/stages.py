@@ -47,6 +47,7 @@ EVAL_ITEMS = Stage(
     pin=pin_items,
     reads=("eval.harness.fewshot", "eval.harness.limit", "data.columns", "data.system_prompt"),
     placement=lambda recipe: "worker" if recipe.eval.task_names else "inline",
+    waits_for=("source_rows",),  # It finds what the entries of data.exclude stand for.
     internal=True,
 )
 

@@ -1,6 +1,6 @@
 """The user's own rows as tests: a suite's file, the held-out rows and the validation set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +19,9 @@ from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 TEXT_METRICS = ("exact_match", "contains", "json_match")
 
 
-def read_suite(suite: SuitePin, data: Data) -> tuple[Task, list[Item]]:
+def read_suite(
+    suite: SuitePin, data: Data, keep: Callable[[list[Item]], list[Item]] = list
+) -> tuple[Task, list[Item]]:
     from xtrain_dagster.data.rows_file import read_parsed  # It loads pyarrow.
 
     assert suite.path is not None, "the rows of data.test_split are not read here"
@@ -34,7 +36,7 @@ def read_suite(suite: SuitePin, data: Data) -> tuple[Task, list[Item]]:
     if hash_file(suite.path) != suite.sha256:
         raise PassingError(f"{suite.path} changed during the run. Run it again.")
     place = f"{suite.path}: suite {suite.name}"
-    items = scorable(suite, items, place)
+    items = scorable(suite, keep(items), place)
     for item in items if suite.metric == "json_match" else ():
         if read_json(item.reference) is UNREADABLE:
             raise UsageError(

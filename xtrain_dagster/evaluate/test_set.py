@@ -6,13 +6,14 @@ from typing import Self
 from xtrain_dagster.evaluate.items import Item, Task
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.recipe.evaluation import Harness
+from xtrain_dagster.recipe.user_code import UserCode
 from xtrain_dagster.record import Record
 
 
 class Marking(Record):
     max_new_tokens: int | None = None
     metric_sha256: str | None = None
-    """Of the module, where the metric is the user's function."""
+    """Of its code, where the metric is the user's function."""
     harness: Harness | None = None
     """For an lm-eval task, the settings that choose its items."""
 
@@ -22,8 +23,10 @@ class TestSet(Record):
     items: tuple[Item, ...]
     """A release keeps none for an lm-eval task, but their `digest`."""
     marking: Marking
-    metric_code: str | None = None
+    metric_code: UserCode | None = None
     digest: str | None = None
+    erased: int = 0
+    """The items that it had and that have been excluded since."""
 
     def with_items(self, items: Iterable[Item]) -> Self:
         items = tuple(items)

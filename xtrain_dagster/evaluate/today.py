@@ -1,7 +1,6 @@
 """The recipe's tests as they are in this run."""
 
 from collections.abc import Iterator, Mapping
-from importlib.util import decode_source
 from pathlib import Path
 
 from xtrain_dagster.errors import UsageError
@@ -65,7 +64,7 @@ def _suite(suite: SuitePin, items: list[Item], recipe: Recipe) -> TestSet:
         task=task,
         items=tuple(item.model_copy(update={"task": suite.name}) for item in items),
         marking=Marking(max_new_tokens=cap, metric_sha256=suite.metric_sha256),
-        metric_code=decode_source(suite.metric_file.read_bytes()) if suite.metric_file else None,
+        metric_code=suite.metric_code,
     )
     return test.with_task(
         labelled=has_labels(suite.metric, items, declared=bool(recipe.data.labels))

@@ -1,7 +1,7 @@
 """One run of one recipe: its frozen inputs, and each stage looked up by key or built."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -18,6 +18,7 @@ from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.origin import current_origin
 from xtrain_dagster.pipeline.consent import Consent
 from xtrain_dagster.pipeline.copies import write_copy
+from xtrain_dagster.pipeline.forcing import ForcedStore
 from xtrain_dagster.pipeline.graph import check_of, lineage, settings_hash, stage_named
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Job, Pins, Silence, Stage
@@ -291,7 +292,7 @@ class Run:
         ingredients = self.ingredients(stage)
         assert ingredients is not None, "every input has just been found"
         references = self.references.get(stage.name, ())
-        built = False
+        built, force = False, stage.name in self.force
 
         def build(out: Path) -> Output:
             nonlocal built
@@ -301,11 +302,15 @@ class Run:
                 self.notices[stage.name] = ["The stored result was damaged, and was built again."]
             write_atomically(self.last_key_file(stage).with_suffix(".begun"), ingredients.key)
             key, parent = ingredients.key, self.parent
-            job = Job(self.launch, pins, inputs, key, out, references, reason, parent)
+            launch = self.launch
+            if force:
+                launch = replace(
+                    launch, store=ForcedStore(launch.store.root, out.stat().st_mtime_ns)
+                )
+            job = Job(launch, pins, inputs, key, out, references, reason, parent)
             origin = current_origin(self.launch.device)
             return execute(stage, job).model_copy(update={"origin": origin})
 
-        force = stage.name in self.force
         entry = self.launch.store.obtain(stage.name, ingredients, build, force=force)
         self.force.discard(stage.name)
         self.entries[stage.name] = entry

@@ -12,6 +12,7 @@ from xtrain_dagster.receipt.keys import PublicKey
 from xtrain_dagster.receipt.record import Receipt, receipt_in
 from xtrain_dagster.receipt.seal import open_seal
 from xtrain_dagster.record import Record
+from xtrain_dagster.releases.erasures import Erasure, erasure_files, erasure_in, hashes_after
 from xtrain_dagster.releases.release import LISTING, RECEIPT
 
 ALTERED = "changed after it was signed"
@@ -30,6 +31,8 @@ class Verification(Record):
     differences: tuple[Difference, ...]
     files_checked: int = 0
     ignored: tuple[str, ...] = ()
+    erased: tuple[str, ...] = ()
+    """The files from which a signed record says that excluded rows were erased."""
     receipt: Receipt | None = None
     """None unless a trusted key signed it."""
 
@@ -38,7 +41,7 @@ def verify_folder(folder: Path, keys: Sequence[PublicKey]) -> Verification:
     is_release = (folder / "model").is_dir() or (folder / LISTING).exists()
     layout: Literal["release", "published"] = "release" if is_release else "published"
     try:
-        receipt = _trusted_receipt(folder / RECEIPT, keys)
+        receipt = receipt_in(_trusted(folder / RECEIPT, keys))
     except ValueError as error:
         differences = [Difference(file=RECEIPT, problem=str(error))]
         return Verification(layout=layout, differences=tuple(differences))
@@ -49,7 +52,10 @@ def verify_folder(folder: Path, keys: Sequence[PublicKey]) -> Verification:
         expected = {name: expected[there] for name, there in names if there in expected}
     found = set(_names(folder, "", litter)) - {RECEIPT, LISTING}
     ignored = tuple(name for name in litter if os.path.lexists(folder / name))
-    problems = {name: _problem(folder, name, expected, found) for name in {*found, *expected}}
+    erasures, problems = _trusted_erasures(folder, keys) if is_release else ([], {})
+    allowed = hashes_after(expected, erasures)
+    for name in {*found, *expected} - problems.keys():
+        problems[name] = _problem(folder, name, allowed, found)
     if is_release:
         problems[LISTING] = listing_problem(folder, keys)
     differences = [Difference(file=n, problem=p) for n, p in sorted(problems.items()) if p]
@@ -58,11 +64,30 @@ def verify_folder(folder: Path, keys: Sequence[PublicKey]) -> Verification:
         differences=tuple(differences),
         files_checked=len(expected) + 1 + is_release,
         ignored=ignored,
+        erased=tuple(sorted({change.name for each in erasures for change in each.files})),
         receipt=receipt,
     )
 
 
-def _trusted_receipt(path: Path, keys: Sequence[PublicKey]) -> Receipt:
+def _trusted_erasures(
+    folder: Path, keys: Sequence[PublicKey]
+) -> tuple[list[Erasure], dict[str, str | None]]:
+    """With what is wrong with each record, by its name."""
+    erasures, problems = [], dict[str, str | None]()
+    for path in erasure_files(folder):
+        name = path.relative_to(folder).as_posix()
+        try:
+            erasure = erasure_in(_trusted(path, keys))
+            if erasure.receipt != hash_file(folder / RECEIPT):
+                raise ValueError("belongs to another release")
+            erasures.append(erasure)
+            problems[name] = None
+        except ValueError as error:
+            problems[name] = str(error)
+    return erasures, problems
+
+
+def _trusted(path: Path, keys: Sequence[PublicKey]) -> Envelope:
     """Raises ValueError. Nothing in the payload is read until the signature holds."""
     content = _read(path)
     try:
@@ -72,7 +97,7 @@ def _trusted_receipt(path: Path, keys: Sequence[PublicKey]) -> Receipt:
     _require_signature(to_be_signed(PAYLOAD_TYPE, envelope.payload), envelope.signature, keys)
     if bytes(envelope) != content:
         raise ValueError(ALTERED)
-    return receipt_in(envelope)
+    return envelope
 
 
 def _require_signature(message: bytes, signature: Signature, keys: Sequence[PublicKey]) -> None:
@@ -108,13 +133,15 @@ def _read(path: Path) -> bytes:
     raise ValueError("missing")
 
 
-def _problem(folder: Path, name: str, expected: Mapping[str, str], found: set[str]) -> str | None:
+def _problem(
+    folder: Path, name: str, expected: Mapping[str, set[str | None]], found: set[str]
+) -> str | None:
     if name not in expected:
         return "added"
     try:
         if name not in found or not (folder / name).is_file():
             return "missing"
-        return None if hash_file(folder / name) == expected[name] else "changed"
+        return None if hash_file(folder / name) in expected[name] else "changed"
     except OSError as error:
         return f"cannot be read: {error.strerror}"
 

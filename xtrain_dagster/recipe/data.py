@@ -68,7 +68,7 @@ class Source(Section):
     streaming: bool = True
     """For `hf`: read the rows as they arrive, without downloading the whole set first."""
     max_samples: int | None = Field(default=None, ge=1)
-    """The most rows to read."""
+    """The most rows to keep: a stable sample, or the first of a streamed Hub data set."""
     include_evolutions: bool = False
     """For `mindx_dreams`: read the `_evolutions.jsonl` files too."""
     window_days: float | None = Field(default=None, gt=0)

@@ -1,24 +1,26 @@
 """Users' own functions, which a recipe names as `module:function`."""
 
-import importlib.util
+import importlib
 import sys
-from collections.abc import Callable
-from importlib.machinery import PathFinder
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.recipe.user_code import UserCode, find_under, read_code, root_of
 
 
 def function_file(name: str, file: RecipeFile, place: str) -> Path:
     """The module's file, found without importing it, for it may import torch."""
     module = name.partition(":")[0]
-    folders, spec = [str(file.path.parent), str(Path.cwd()), *sys.path], None
     PathFinder.invalidate_caches()
-    for part in module.split("."):
-        spec = PathFinder.find_spec(part, folders)
-        folders = list(spec.submodule_search_locations or []) if spec else []
+    spec = find_under(module, [str(file.path.parent), str(Path.cwd()), *sys.path])
     if not spec or not spec.origin:
         raise UsageError(
             f"{place}: no module {module} is beside the recipe, in the working directory or "
@@ -27,25 +29,70 @@ def function_file(name: str, file: RecipeFile, place: str) -> Path:
     return Path(spec.origin)
 
 
+def code_of(name: str, path: Path, place: str) -> UserCode:
+    return read_code(name.partition(":")[0], path, place)
+
+
 def load_function(
-    name: str, path: Path, place: str, source: str | None = None
+    name: str, path: Path, place: str, code: UserCode | None = None
 ) -> Callable[..., Any]:
-    """`source` stands in for what the file holds today."""
-    module_name, _, function_name = name.partition(":")
-    spec = importlib.util.spec_from_file_location(module_name, path)
-    assert spec is not None, "function_file gives only files that can be imported"
-    module = importlib.util.module_from_spec(spec)
-    root = str(path.parents[module_name.count(".") + (path.stem == "__init__")])
-    sys.path.append(root)
-    sys.modules.setdefault(module_name, module)
+    """It runs from `code`, by default what the files hold now, and from nothing imported before."""
+    module, _, function_name = name.partition(":")
+    modules = _Modules(code or code_of(name, path, place), root_of(module, path))
     try:
-        # From the source, since cached bytecode can outlive an edit within the same second.
-        exec(compile(source or path.read_bytes(), path, "exec"), vars(module))
+        with modules.in_place():
+            function = getattr(importlib.import_module(module), function_name, None)
     except Exception as error:
         raise UsageError(f"{place}: {path} cannot be imported: {error!r}") from None
-    finally:
-        sys.path.remove(root)
-    function: Callable[..., Any] | None = getattr(module, function_name, None)
     if not callable(function):
         raise UsageError(f"{place}: {path} has no function {function_name}.")
-    return function
+
+    @wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        with modules.in_place():  # It may import as it runs.
+            return function(*arguments, **named)
+
+    return call
+
+
+class _Modules(MetaPathFinder, Loader):
+    """One version of a user's modules. A release's metric and today's may differ in any of them."""
+
+    def __init__(self, code: UserCode, root: Path) -> None:
+        self.code, self.root, self.loaded = code, root, dict[str, ModuleType]()
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        others = self._taken_out()
+        sys.modules.update(self.loaded)
+        sys.meta_path.insert(0, self)
+        sys.path.append(folder := str(self.root))
+        try:
+            yield
+        finally:
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+            sys.meta_path.remove(self)
+            self.loaded = self._taken_out()
+            sys.modules.update(others)
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        if name not in self.code.sources:
+            return None
+        is_package, found = (
+            name in self.code.packages,
+            find_under(name, [str(self.root), *sys.path]),
+        )
+        usual = self.root.joinpath(*name.split("."), *(["__init__"] if is_package else []))
+        file = Path(found.origin) if found and found.origin else usual.with_suffix(".py")
+        spec = ModuleSpec(name, self, origin=str(file), is_package=is_package)
+        spec.has_location = True
+        spec.submodule_search_locations = [str(file.parent)] if is_package else None
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(
+            compile(self.code.sources[module.__name__], str(module.__file__), "exec"), vars(module)
+        )
+
+    def _taken_out(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in self.code.sources if name in sys.modules}

@@ -1,11 +1,13 @@
 """Whether the files that are about to be relied on are still those of the release."""
 
-import base64
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from xtrain_dagster.hashing import hash_file
+from xtrain_dagster.receipt.envelope import Envelope
+from xtrain_dagster.releases.erasures import erasure_files, erasure_in, hashes_after
 from xtrain_dagster.releases.release import RECEIPT, Release
 from xtrain_dagster.store.store import Store
 
@@ -17,13 +19,15 @@ def damage_of(folder: Path, release: Release, parts: Iterable[str], store: Store
     receipt = folder / RECEIPT
     if not receipt.is_file() or hash_file(receipt) != release.receipt:
         return f"{receipt} is missing or has changed"
-    statement = json.loads(base64.b64decode(json.loads(receipt.read_bytes())["payload"]))
-    wanted = {
-        folder / each["name"]: each["digest"]["sha256"]
-        for each in statement["subject"]
-        if each["name"].startswith(tuple(parts))
-    }
+    statement = json.loads(Envelope.parse(receipt.read_bytes()).payload)
+    files = {each["name"]: each["digest"]["sha256"] for each in statement["subject"]}
+    erasures = []
+    for path in erasure_files(folder):
+        with suppress(ValueError):  # The files that it changed will show.
+            erasures.append(erasure_in(Envelope.parse(path.read_bytes())))
+    allowed = hashes_after(files, erasures)
+    wanted = {folder / name: allowed[name] for name in files if name.startswith(tuple(parts))}
     if missing := [path for path in wanted if not path.is_file()]:
         return f"{missing[0]} is missing"
     digests = zip(wanted, store.digests([*wanted]), strict=True)
-    return next((f"{path} has changed" for path, digest in digests if digest != wanted[path]), None)
+    return next((f"{path} has changed" for path, now in digests if now not in wanted[path]), None)

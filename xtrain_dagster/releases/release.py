@@ -105,7 +105,9 @@ class Release(Stored):
         return self.accepted or hash_value(self.entries)
 
     def test_in(self, folder: Path) -> Path | None:
-        return folder / self.test_name if self.accepted else None
+        """One of format 1 gets the file when rows are erased."""
+        path = folder / "reports" / self.last_gate / ACCEPTED
+        return path if self.accepted or path.exists() else None
 
 
 class Reference(Record):

@@ -10,8 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from xtrain_dagster.errors import UsageError
-from xtrain_dagster.hashing import hash_file
-from xtrain_dagster.recipe.functions import function_file, load_function
+from xtrain_dagster.recipe.functions import code_of, function_file, load_function
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.methods import Reinforcement, Reward
 
@@ -59,11 +58,11 @@ BUILT_IN: dict[str, Callable[[str, str], bool | None]] = {
 
 
 def pin_rewards(file: RecipeFile) -> dict[str, str]:
-    """The hash of each of the user's own rewards' modules."""
+    """A hash of the code behind each of the user's own rewards."""
+    places = {each.name: _place(each) for each in _rewards(file) if each.name not in BUILT_IN}
     return {
-        reward.name: hash_file(function_file(reward.name, file, _place(reward)))
-        for reward in _rewards(file)
-        if reward.name not in BUILT_IN
+        name: code_of(name, function_file(name, file, place), place).digest
+        for name, place in places.items()
     }
 
 

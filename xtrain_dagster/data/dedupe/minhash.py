@@ -20,12 +20,12 @@ BLOCK = 1 << 15
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = (values ^ values >> np.uint64(31)) * np.uint64(0xBF58476D1CE4E5B9)
     return values ^ values >> np.uint64(29)
 
 
-_FACTORS = _mixed(np.arange(1, PERMUTATIONS + 1, dtype=np.uint64) * _ODD) | np.uint64(1)
+_FACTORS = mixed(np.arange(1, PERMUTATIONS + 1, dtype=np.uint64) * _ODD) | np.uint64(1)
 
 
 def rolling_hashes(values: NDArray[np.uint64], width: int) -> NDArray[np.uint64]:
@@ -105,7 +105,7 @@ def _code_points(text: str) -> NDArray[np.uint64]:
 def _minima(texts: Sequence[str]) -> NDArray[np.uint32]:
     padded = [text.ljust(SHINGLE, "\0") for text in texts]
     ends = np.cumsum([len(text) for text in padded])
-    hashes = _mixed(rolling_hashes(_code_points("".join(padded)), SHINGLE)).astype(np.uint32)
+    hashes = mixed(rolling_hashes(_code_points("".join(padded)), SHINGLE)).astype(np.uint32)
     # A shingle that spans two texts is replaced by the last whole one, which changes no minimum.
     for offset in range(1, SHINGLE):
         hashes[ends[:-1] - offset] = hashes[ends[:-1] - SHINGLE]

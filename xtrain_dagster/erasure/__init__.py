@@ -1,0 +1,1 @@
+"""Erasing excluded rows from all that xtrain has written."""

@@ -1,0 +1,24 @@
+"""Tests without the items that `data.exclude` names."""
+
+from collections.abc import Sequence
+
+from xtrain_dagster.data.dedupe.minhash import signatures
+from xtrain_dagster.data.excluded import Exclusions
+from xtrain_dagster.data.wording import fingerprint, normalise
+from xtrain_dagster.evaluate.items import Item
+
+
+def not_excluded(items: Sequence[Item], exclusions: Exclusions) -> list[Item]:
+    """The rows themselves, and their near copies. One turn of an excluded chat goes by its id."""
+    if not exclusions.known:
+        return list(items)
+    exchanges = exclusions.by_exchange()
+    ids = {each for entry, known in exclusions.known.items() for each in (entry, *known.ids)}
+
+    def is_listed(item: Item) -> bool:
+        pairs = {(n, fingerprint(item.label)) for n in (item.origin, fingerprint(item.question))}
+        return item.id.partition(":")[0] in ids or bool(pairs & exchanges.keys())
+
+    texts = (normalise(f"{item.question} {item.reference}") for item in items)
+    alike = {number for number, _ in exclusions.near_copies(lambda: signatures([*texts]))}
+    return [item for n, item in enumerate(items) if n not in alike and not is_listed(item)]
