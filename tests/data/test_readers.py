@@ -12,7 +12,6 @@ from tests.tiny import topic_rows
 from xtrain_dagster.data.readers import json_files
 from xtrain_dagster.data.readers.suffixes import READERS
 from xtrain_dagster.data.values import BadFileError
-from xtrain_dagster.encoding import decode
 
 ROWS = [
     qa("Café, “naïve”; 5 €?", "Oui – déjà vu"),
@@ -180,18 +179,6 @@ def test_prose_is_read_by_paragraph_and_markdown_keeps_its_blocks_whole():
     content = b"# Title\n\nOne\ntwo\n\n\n```\na\n\nb\n```\n"
     assert texts(read(content, "a.md", "text")) == ["# Title\n\nOne\ntwo", "```\na\n\nb\n```"]
     assert texts(read(content, "a.txt", "text")) == ["# Title", "One\ntwo", "```\na", "b\n```"]
-
-
-@pytest.mark.parametrize("encoding", ["cp1251", "gbk", "shift_jis"])
-def test_another_code_page_does_not_pass_for_western_text(encoding):
-    word = "привет мир" if encoding == "cp1251" else "今日大学生"
-    (parsed,) = read(forms.jsonl([qa(word, "a")]).encode(encoding), "a.jsonl")
-    assert "not UTF-8, UTF-16 or Windows-1252" in parsed.detail
-
-
-def test_damaged_unicode_is_not_read_as_windows_1252():
-    with pytest.raises(UnicodeError):
-        decode("name: café".encode("utf-16")[:-1])
 
 
 def with_a_wild_offset():

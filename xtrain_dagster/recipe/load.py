@@ -54,7 +54,7 @@ def read_document(path: Path, noun: str = "recipe") -> tuple[Document, bytes]:
     except OSError as error:
         raise UsageError(f"{path}: cannot read the {noun}: {error.strerror}.") from None
     except UnicodeError:
-        raise UsageError(f"{path}: not a text file. Save the {noun} as UTF-8.") from None
+        raise UsageError(f"{path}: damaged, or not a text file. Save it as UTF-8.") from None
 
 
 def validate_document(root: type[Root], document: Document, path: Path, noun: str) -> Root:

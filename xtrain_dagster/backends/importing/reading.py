@@ -40,7 +40,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"{path}: cannot read it: {error.strerror}.") from None
     except UnicodeError:
-        raise UsageError(f"{path}: not a text file. Save it as UTF-8.") from None
+        raise UsageError(f"{path}: damaged, or not a text file. Save it as UTF-8.") from None
     if not isinstance(content, dict):
         raise UsageError(f"{path} does not hold a configuration's keys and values.")
     return {str(key): value for key, value in content.items()}

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pkgutil import resolve_name
 from typing import Any
@@ -15,9 +16,9 @@ import pyarrow as pa
 
 from xtrain_dagster.data.columns import KNOWN
 from xtrain_dagster.data.readers.record import Hints, Records
-from xtrain_dagster.data.readers.suffixes import READERS, type_suffix
+from xtrain_dagster.data.readers.suffixes import BINARY_SUFFIXES, READERS, type_suffix
 from xtrain_dagster.data.values import BadFileError, column_name
-from xtrain_dagster.encoding import detect
+from xtrain_dagster.encoding import NotTextError, as_utf8
 from xtrain_dagster.errors import cause_of
 
 BUFFER = 1 << 17
@@ -49,13 +50,18 @@ def read_records(raw: Any, name: str, hints: Hints) -> Records:
             compressed = stream.peek(4).startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"))
             if compressed:
                 stream = io.BufferedReader(_decompressed(stream), BUFFER)
-            suffix = _file_type(stream.peek(4096)[:4096], name, hints)
-            if compressed and suffix in BINARY.values():  # These are read out of order.
+            suffix = _binary_type(stream.peek(4096), name)
+            if suffix is None:
+                stream = io.BufferedReader(_Blocks(as_utf8(stream)), BUFFER)
+                suffix = _text_type(stream.peek(4096)[:4096], name, hints)
+            elif compressed:  # These are read out of order.
                 spool: Any = stack.enter_context(tempfile.TemporaryFile(buffering=0))
                 shutil.copyfileobj(stream, spool)
                 spool.seek(0)
                 stream = io.BufferedReader(spool, BUFFER)
             yield from resolve_name(f"{__package__}.{READERS[suffix]}")(stream, hints)
+        except NotTextError:
+            raise BadFileError("not a text file, nor any other type that xtrain reads.") from None
         except DAMAGE as error:
             cause = cause_of(error)
             raise BadFileError(f"cannot be read; it may be damaged or cut short: {cause}") from None
@@ -79,7 +85,21 @@ class _Raw(io.RawIOBase):
         return self.source.readinto(buffer)
 
 
-def _file_type(head: bytes, name: str, hints: Hints) -> str:
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self.blocks, self.block = filter(None, blocks), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self.block.readinto(buffer):
+            return size
+        self.block = io.BytesIO(next(self.blocks, b""))
+        return self.block.readinto(buffer)
+
+
+def _binary_type(head: bytes, name: str) -> str | None:
     for magic, suffix in BINARY.items():
         if head.startswith(magic):
             return suffix
@@ -87,9 +107,14 @@ def _file_type(head: bytes, name: str, hints: Hints) -> str:
         raise BadFileError("a Git LFS pointer, not the data. Run: git lfs pull")
     if head.startswith(b"\xd0\xcf\x11\xe0"):
         raise BadFileError("an old or encrypted Excel file. Save it as .xlsx or CSV.")
+    suffix = type_suffix(name)
+    return suffix if suffix in BINARY_SUFFIXES else None
+
+
+def _text_type(head: bytes, name: str, hints: Hints) -> str:
     if (suffix := type_suffix(name)) in READERS and suffix != ".txt":
         return suffix
-    text = head.decode(detect(head), "replace").lstrip()
+    text = head.decode("utf-8-sig", "replace").lstrip()
     first, wanted = text.partition("\n")[0], {*KNOWN, *map(column_name, hints.columns)}
     if suffix == ".txt":  # Excel gives this suffix to a table with tabs.
         names = set(map(column_name, first.replace('"', "").split("\t")))

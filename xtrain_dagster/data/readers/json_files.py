@@ -15,7 +15,6 @@ from xtrain_dagster.data.values import (
     too_deep,
     too_large,
 )
-from xtrain_dagster.encoding import detect, mend
 
 CHUNK = 1 << 16
 WRAPPERS = ("data", "rows", "records", "examples", "items")
@@ -27,7 +26,7 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
 
 def read_json(stream: io.BufferedReader, hints: Hints) -> Records:
     head = stream.peek(CHUNK)[:CHUNK]
-    if _is_one_row_a_line(_FENCE.sub("", head.decode(detect(head), "replace")), hints):
+    if _is_one_row_a_line(_FENCE.sub("", head.decode("utf-8-sig", "replace")), hints):
         for number, line in enumerate(read_lines(open_text(stream)), 1):
             if (line := line.strip()) and not _FENCE.fullmatch(line):
                 yield number, line.removesuffix(",")
@@ -145,7 +144,7 @@ class _Scanner:
                 break
         line, text = self.line, self.buffer[self.at : end]
         self._advance(end)
-        return line, mend(text), value
+        return line, text, value
 
     def broken(self, cause: str) -> BadFileError:
         cause = cause if self.peek() else "the file ends too early"

@@ -16,6 +16,8 @@ READERS = {
     ".md": "text:read_markdown",
     ".markdown": "text:read_markdown",
 }
+BINARY_SUFFIXES = (".xlsx", ".parquet", ".arrow", ".feather")
+"""The readers of all other types are given UTF-8, whatever the file was saved in."""
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 PROSE = (".txt", ".md", ".markdown")
 
