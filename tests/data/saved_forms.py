@@ -61,6 +61,7 @@ TEXTS = {
     "fenced.jsonl": lambda rows: f"```jsonl\n{jsonl(rows)}```\n",
     "fenced.json": lambda rows: f"```json\n{json.dumps(rows, indent=1)}\n```",
     "rows.csv": table,
+    "fenced.csv": lambda rows: f"```csv\n{table(rows)}```\n",
     "quoted.csv": lambda rows: table(rows, quoting=csv.QUOTE_ALL),
     "semicolons.csv": lambda rows: table(rows, ";"),
     "excel's note.csv": lambda rows: "sep=;\n" + table(rows, ";"),

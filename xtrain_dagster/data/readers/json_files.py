@@ -5,7 +5,7 @@ import json
 import re
 from typing import IO, Any
 
-from xtrain_dagster.data.readers.lines import open_text, read_lines
+from xtrain_dagster.data.readers.lines import FENCE, open_text, read_lines
 from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.values import (
     DECODER,
@@ -19,16 +19,14 @@ from xtrain_dagster.data.values import (
 CHUNK = 1 << 16
 WRAPPERS = ("data", "rows", "records", "examples", "items")
 VALIDATION = ("validation", "valid", "val", "dev")
-_FENCE = re.compile(r"```\w*")
-"""Around JSON that was copied from a chat."""
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
 
 
 def read_json(stream: io.BufferedReader, hints: Hints) -> Records:
     head = stream.peek(CHUNK)[:CHUNK]
-    if _is_one_row_a_line(_FENCE.sub("", head.decode("utf-8-sig", "replace")), hints):
+    if _is_one_row_a_line(FENCE.sub("", head.decode("utf-8-sig", "replace")), hints):
         for number, line in enumerate(read_lines(open_text(stream)), 1):
-            if (line := line.strip()) and not _FENCE.fullmatch(line):
+            if (line := line.strip()) and not FENCE.fullmatch(line):
                 yield number, line.removesuffix(",")
         return
     scanner = _Scanner(open_text(stream))
@@ -37,7 +35,7 @@ def read_json(stream: io.BufferedReader, hints: Hints) -> Records:
             yield from _items(scanner)
         elif opening == "{":
             yield from _object(scanner, hints)
-        elif not scanner.skip(_FENCE):
+        elif not scanner.skip(FENCE):
             raise scanner.broken("expected an object or a list")
         scanner.take(",")
 

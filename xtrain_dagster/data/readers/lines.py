@@ -1,10 +1,14 @@
 """UTF-8 text with any line ending, never more than one row's worth at a time."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import IO
 
 from xtrain_dagster.data.values import MAX_ROW_BYTES, too_large
+
+FENCE = re.compile(r"```\w*")
+"""Around rows that were copied from a chat."""
 
 
 def open_text(stream: io.BufferedReader) -> IO[str]:

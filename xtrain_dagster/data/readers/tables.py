@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from xtrain_dagster.data.columns import KNOWN
-from xtrain_dagster.data.readers.lines import open_text, read_lines
+from xtrain_dagster.data.readers.lines import FENCE, open_text, read_lines
 from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.values import (
     MAX_ROW_BYTES,
@@ -38,7 +38,10 @@ def read_csv(stream: io.BufferedReader, hints: Hints) -> Records:
         size += len(line)
     if head and head[0].strip().lower().startswith("sep="):  # Excel's note of its delimiter
         head[0] = "\n"
-    yield from _under_header(_split(chain(head, lines), *_dialect(head, hints)), hints)
+    rows = _split(chain(head, lines), *_dialect(head, hints))
+    if head and FENCE.fullmatch(head[0].strip()):
+        rows = (row for row in rows if len(row[1]) != 1 or not FENCE.fullmatch(row[1][0]))
+    yield from _under_header(rows, hints)
 
 
 def _dialect(head: list[str], hints: Hints) -> tuple[str, bool]:
