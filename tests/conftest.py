@@ -1,5 +1,7 @@
 import os
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -7,6 +9,7 @@ from hypothesis import settings
 from tests.bench import Bench
 from tests.tiny import build_model
 from tests.webhook import listening
+from xtrain_dagster import retrying
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that share a core mostly wait for one another.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_PROC_BIND="false")
@@ -40,6 +43,16 @@ def webhook(monkeypatch):
         monkeypatch.setenv("BEAT", f"{server.address}/beat")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield server
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between tries, which pass at once on the clock that the policy reads."""
+    taken, clock = [], time.monotonic
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=taken.append))
+    monkeypatch.setattr(retrying, "time", SimpleNamespace(monotonic=lambda: clock() + sum(taken)))
+    monkeypatch.setattr(retrying, "_not_before", {})
+    return taken
 
 
 @pytest.fixture

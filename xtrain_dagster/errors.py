@@ -1,16 +1,15 @@
 """Expected failures. Each is shown as its message alone and sets the command's exit code."""
 
 import errno
-import socket
-from collections.abc import Iterator
 from typing import ClassVar
+
+from xtrain_dagster.retrying import causes, is_transient, wait_asked
+
+may_pass = is_transient
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # safetensors, torch and SQLite report a full disk in words only.
 NO_ROOM_WORDS = ("No space left on device", "Disk quota exceeded", "database or disk is full")
-OUT_OF_REACH = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ESTALE)
-# The network errors of httpx, aiohttp and botocore, which share no base class.
-TRANSPORT_ERRORS = {"TransportError", "ClientConnectionError", "ConnectionError", "HTTPClientError"}
 
 
 class XtrainError(Exception):
@@ -19,6 +18,8 @@ class XtrainError(Exception):
     exit_code: ClassVar[int] = 1
     passing = False
     """Whether the same run may well succeed later, as after a network fault."""
+    retry_after: float = 0
+    """The seconds for which the service behind it wants no request."""
 
 
 class StageError(XtrainError):
@@ -43,12 +44,29 @@ class GateRefusedError(XtrainError):
     exit_code = 3
 
 
-def error_for(exit_code: int, message: str, *, passing: bool = False) -> XtrainError:
+def error_for(
+    exit_code: int, message: str, *, passing: bool = False, retry_after: float = 0
+) -> XtrainError:
     """Rebuild an error that crossed a process boundary."""
     kinds = {kind.exit_code: kind for kind in (StageError, UsageError, GateRefusedError)}
     error = kinds[exit_code](message)
-    error.passing = passing
+    error.passing, error.retry_after = passing, retry_after
     return error
+
+
+def service_failure(
+    error: Exception, what: str, advice: str = "", lasting: type[XtrainError] = UsageError
+) -> XtrainError:
+    """For a request that has been given up. `advice` is for a fault that will not go away."""
+    if is_disk_full(error):
+        return as_expected(error)
+    if not is_transient(error):
+        return lasting(f"{what} {advice}".strip())
+    seconds = wait_asked(error)
+    when = f"in {seconds:,.0f} seconds, as the server asks" if seconds else "later"
+    failure = PassingError(f"{what} Try again {when}.")
+    failure.retry_after = seconds
+    return failure
 
 
 def as_expected(error: Exception) -> XtrainError:
@@ -60,7 +78,8 @@ def as_expected(error: Exception) -> XtrainError:
         )
     surprise = StageError(f"{type(error).__name__}: {str(error).strip():.600}")
     failure = error if isinstance(error, XtrainError) else surprise
-    failure.passing = failure.passing or may_pass(error)
+    failure.passing = failure.passing or is_transient(error)
+    failure.retry_after = wait_asked(error) if failure.passing else 0
     return failure
 
 
@@ -73,29 +92,5 @@ def is_disk_full(error: BaseException) -> bool:
     return any(
         getattr(cause, "errno", None) in NO_ROOM
         or (not isinstance(cause, XtrainError) and any(w in str(cause) for w in NO_ROOM_WORDS))
-        for cause in _causes(error)
+        for cause in causes(error)
     )
-
-
-def may_pass(error: BaseException) -> bool:
-    """Whether a network fault or a busy server lies behind this error."""
-    for cause in _causes(error):
-        status = getattr(getattr(cause, "response", cause), "status_code", None)
-        status = status or getattr(cause, "status", None)
-        if (
-            isinstance(cause, TimeoutError | socket.gaierror)
-            or getattr(cause, "errno", None) in OUT_OF_REACH
-            or TRANSPORT_ERRORS & {kind.__name__ for kind in type(cause).__mro__}
-            or (isinstance(status, int) and (status == 429 or status >= 500))
-        ):
-            return True
-    return False
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """`raise ... from None` hides a cause from the traceback only."""
-    seen = set()
-    while error and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -3,14 +3,15 @@
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import kubernetes
-import tenacity
 import urllib3
 
 from xtrain_dagster.errors import PassingError, UsageError
 from xtrain_dagster.k8s.job import Manifest
+from xtrain_dagster.retrying import CLUSTER, is_transient, wait_asked
 
 
 def kubeconfig() -> str | None:
@@ -19,8 +20,7 @@ def kubeconfig() -> str | None:
 
 
 class Api:
-    patience_seconds = 600
-    """An upgrade of the control plane must not end a day of training."""
+    patience_seconds = CLUSTER.at_least_seconds
 
     def __init__(self, namespace: str) -> None:
         configuration = kubernetes.client.Configuration()
@@ -34,6 +34,7 @@ class Api:
                 f"XTRAIN_K8S_CARD is set, and Kubernetes is out of reach: {error} Run this in one "
                 "of xtrain's pods, or unset the variable."
             ) from None
+        configuration.retries = False  # urllib3 would add tries and waits of its own.
         client = kubernetes.client.ApiClient(configuration)
         self.namespace = namespace
         self.core = kubernetes.client.CoreV1Api(client)
@@ -46,15 +47,15 @@ class Api:
         return self._required(self.core.read_namespaced_pod, name)
 
     def create_job(self, job: Manifest) -> None:
-        # A conflict means that an earlier try got through, since no two Jobs share a name.
-        self._call(self.batch.create_namespaced_job, unless=409, body=job)
+        # An earlier try got through then, since no two Jobs share a name.
+        self._call(self.batch.create_namespaced_job, unless="AlreadyExists", body=job)
 
     def job(self, name: str) -> Manifest | None:
-        return self._call(self.batch.read_namespaced_job_status, unless=404, name=name)
+        return self._call(self.batch.read_namespaced_job_status, unless="NotFound", name=name)
 
     def delete_job(self, name: str) -> None:
         delete = self.batch.delete_namespaced_job
-        self._call(delete, unless=404, name=name, propagation_policy="Background")
+        self._call(delete, unless="NotFound", name=name, propagation_policy="Background")
 
     def pods_of(self, job: str) -> list[Manifest]:
         return self._items(self.core.list_namespaced_pod, label_selector=f"job-name={job}")
@@ -64,7 +65,7 @@ class Api:
         return self._items(self.core.list_namespaced_event, field_selector=selector)
 
     def _required(self, read: Callable[..., Any], name: str) -> Manifest:
-        if found := self._call(read, unless=404, name=name):
+        if found := self._call(read, unless="NotFound", name=name):
             return found
         raise UsageError(f"The namespace {self.namespace} has no {name}. Apply the manifests.")
 
@@ -72,34 +73,36 @@ class Api:
         return (self._call(method, unless=None, **selector) or {})["items"]
 
     def _call(
-        self, method: Callable[..., Any], *, unless: int | None, **arguments: Any
+        self, method: Callable[..., Any], *, unless: str | None, **arguments: Any
     ) -> Manifest | None:
-        """None if the server answers with the status `unless`."""
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            wait=tenacity.wait_exponential(max=15),
-            stop=tenacity.stop_after_delay(self.patience_seconds),
-            reraise=True,
-        )
+        """None if the server answers with the reason `unless`."""
+        backoff = replace(CLUSTER, at_least_seconds=self.patience_seconds, when=_may_pass)
         options = {"namespace": self.namespace, "_preload_content": False, "_request_timeout": 30}
         try:
-            return retrying(lambda: json.loads(method(**arguments, **options).data))
+            return backoff.call(lambda: json.loads(method(**arguments, **options).data))
         except (kubernetes.client.ApiException, urllib3.exceptions.HTTPError) as error:
-            if unless and getattr(error, "status", None) == unless:
+            if unless and _status(error).get("reason") == unless:
                 return None
             if _may_pass(error):
-                raise PassingError(f"Kubernetes does not answer: {_message(error)}") from None
+                failure = PassingError(f"Kubernetes does not answer: {_message(error)}")
+                failure.retry_after = wait_asked(error)
+                raise failure from None
             raise UsageError(f"Kubernetes refused: {_message(error)}") from None
 
 
 def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, kubernetes.client.ApiException):
-        return error.status == 429 or error.status >= 500
-    return isinstance(error, urllib3.exceptions.HTTPError)
+    # A conflict is a race with another writer, as over the count that a quota keeps.
+    return is_transient(error) or _status(error).get("reason") == "Conflict"
+
+
+def _status(error: BaseException) -> dict[str, Any]:
+    """The `Status` object that the API server answers a failure with. A proxy sends none."""
+    try:
+        status = json.loads(getattr(error, "body", ""))
+    except (ValueError, TypeError):
+        return {}
+    return status if isinstance(status, dict) else {}
 
 
 def _message(error: Exception) -> str:
-    try:
-        return json.loads(getattr(error, "body", ""))["message"]
-    except (ValueError, TypeError, KeyError):
-        return str(getattr(error, "reason", None) or error)
+    return str(_status(error).get("message") or getattr(error, "reason", None) or error)

@@ -16,6 +16,7 @@ from tests.data.servers import serving
 from tests.product import xtrain_json
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.data.watch import source_stamp
+from xtrain_dagster.errors import XtrainError
 from xtrain_dagster.recipe.load import load_recipe
 
 ROWS = topic_rows(90)
@@ -35,7 +36,7 @@ class Hub:
 
     def __init__(self):
         self.commits, self.names, self.downloads = {}, {}, []
-        self.token, self.is_down = None, False
+        self.token, self.is_down, self.faults = None, False, []
 
     def commit(self, files, name="main"):
         sha = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -44,6 +45,8 @@ class Hub:
     def __call__(self, request):
         url = urlsplit(request.path)
         route = r"(?:/api)?/datasets/acme/rows(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?"
+        if self.faults:
+            return self.faults.pop(0)
         if self.is_down:
             return 503, b"", {}
         if not (match := re.fullmatch(route, url.path)):
@@ -185,10 +188,18 @@ def test_a_gated_set_needs_the_token(bench, hub, monkeypatch):
     assert Shards(bench, SOURCE).said == pairs(ROWS[:40])
 
 
-def test_what_was_read_is_reused_while_the_hub_is_down(bench, hub):
+def test_what_was_read_is_reused_while_the_hub_is_down(bench, hub, waits):
     Shards(bench, SOURCE)
     hub.is_down = True
     assert Shards(bench, SOURCE).status("source_rows") == "reused"
+
+
+def test_a_rate_limit_is_kept_and_is_no_mistake_in_the_recipe(bench, hub, waits):
+    file = bench.launch(SOURCE).file
+    hub.faults = [(429, b"", {"RateLimit": f'"api";r=0;t={seconds}'}) for seconds in (7, 240)]
+    with pytest.raises(XtrainError) as caught:
+        source_stamp(file)
+    assert (waits, caught.value.passing, caught.value.retry_after) == ([7], True, 240)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import httpx2
 from xtrain_dagster.api.guards import check_path, check_url, path_in_url
 from xtrain_dagster.api.settings import Settings
 from xtrain_dagster.data.readers.suffixes import READERS, type_suffix
-from xtrain_dagster.errors import PassingError, UsageError, may_pass
+from xtrain_dagster.errors import UsageError, service_failure
 from xtrain_dagster.files import link_file
 
 MOST_REDIRECTS = 5
@@ -87,8 +87,8 @@ def download(
         # The error's own text would repeat the URL, whose query may be a signature.
         reply = error.response if isinstance(error, httpx2.HTTPStatusError) else None
         cause = f"the server answered {reply.status_code}" if reply else type(error).__name__
-        kind = PassingError if may_pass(error) else UsageError
-        raise kind(f"{field}: cannot download it from {httpx2.URL(url).host}: {cause}.") from None
+        what = f"{field}: cannot download it from {httpx2.URL(url).host}: {cause}."
+        raise service_failure(error, what) from None
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -1,12 +1,14 @@
 """Hub names resolved to commits, and their files."""
 
+from functools import partial
 from pathlib import Path
 
-from xtrain_dagster.errors import StageError, UsageError, cause_of, error_for, may_pass
+from xtrain_dagster.errors import StageError, cause_of, service_failure
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.models.hub_errors import refusal
+from xtrain_dagster.models.hub_errors import ask_hub, not_given, refusal
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.retrying import TRANSFER, is_transient
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "original/*"]
@@ -24,23 +26,22 @@ def resolve_commit(name: str, revision: str | None, field: str, memory: Path) ->
         if last_seen and last_seen == revision:
             return last_seen
         url = hf_hub_url(name, "config.json", revision=revision)
-        if commit := get_hf_file_metadata(url, timeout=10).commit_hash:
+        if commit := ask_hub(lambda: get_hf_file_metadata(url, timeout=10), url).commit_hash:
             write_atomically(note, commit)
             return commit
-        cause, passing = "its answer names no commit", False
+        fault: Exception = ValueError("its answer names no commit")
     except Exception as error:  # Transport errors share no base class with the Hub's own.
         if refused := refusal(error, field, "model", name, revision):
             raise refused from None
-        cause, passing = cause_of(error), may_pass(error)
+        fault = error
     if note.exists():
         return note.read_text()
     if last_seen:
         return last_seen
-    raise error_for(
-        UsageError.exit_code,
+    raise not_given(
+        fault,
         f"{field}: unknown model {name}. It is not a folder, has not been downloaded, and the Hub "
-        f"did not give it ({cause}). Check the spelling and the network.",
-        passing=passing,
+        f"did not give it ({cause_of(fault)}). Check the spelling and the network.",
     )
 
 
@@ -59,22 +60,25 @@ def local_folder(weights: Weights, *, with_tensors: bool = True) -> Path:
     """The folder of these weights, downloaded if need be."""
     if weights.folder:
         return weights.folder
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
     def download(*patterns: str) -> Path:
-        return Path(
-            snapshot_download(
-                weights.name,
-                revision=weights.commit,
-                allow_patterns=[*SMALL_FILES, *patterns],
-                ignore_patterns=OTHER_RUNTIMES,
-            )
+        request = partial(
+            snapshot_download,
+            weights.name,
+            revision=weights.commit,
+            allow_patterns=[*SMALL_FILES, *patterns],
+            ignore_patterns=OTHER_RUNTIMES,
         )
+        return Path(ask_hub(request, f"{constants.ENDPOINT}/{weights.name}", TRANSFER))
 
     try:
         if not with_tensors:
             return download()
         folder = download("*.safetensors")
         return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
-    except OSError as error:
-        raise StageError(f"Could not download {weights.name}: {error}") from None
+    except Exception as error:
+        if not isinstance(error, OSError) and not is_transient(error):
+            raise
+        what = f"Could not download {weights.name}: {cause_of(error)}."
+        raise service_failure(error, what, lasting=StageError) from None

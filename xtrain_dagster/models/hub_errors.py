@@ -1,6 +1,28 @@
-"""What to tell a user whose model or data set the Hub did not give."""
+"""Asking the Hub, and what to tell a user whose model or data set it did not give."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
 from xtrain_dagster.errors import UsageError
+from xtrain_dagster.retrying import LOOKUP, Backoff, is_busy, is_transient, wait_asked
+
+T = TypeVar("T")
+
+
+def ask_hub(request: Callable[[], T], service: str, backoff: Backoff = LOOKUP) -> T:
+    """Only a busy Hub is asked again: with no network, what was last seen serves at once."""
+    return replace(backoff, when=is_busy).call(request, service)
+
+
+class NotGivenError(UsageError):
+    """With no answer, a mistyped folder and a Hub that is out of reach look the same."""
+
+
+def not_given(error: Exception, message: str) -> NotGivenError:
+    failure = NotGivenError(message)
+    failure.passing, failure.retry_after = is_transient(error), wait_asked(error)
+    return failure
 
 
 def refusal(

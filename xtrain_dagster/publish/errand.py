@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
-
 from xtrain_dagster.pipeline.stage import Reporter
 from xtrain_dagster.publish.ledger import CONFIRMABLE, Ledger
 from xtrain_dagster.publish.publisher import Absent, Arrived, Parcel, Publisher
 from xtrain_dagster.publish.wire import SendError
 from xtrain_dagster.redaction import text_without_secrets
 from xtrain_dagster.releases.delivery import Delivery
+from xtrain_dagster.retrying import Backoff
 
-LONGEST_WAIT_SECONDS = 300
-"""A run holds its recipe's lock, so it leaves a longer `Retry-After` to a later run."""
 MAX_ANSWER_CHARACTERS = 20_000
 
 
@@ -28,31 +25,21 @@ class Errand:
 
     def run(self) -> Arrived:
         """Raises SendError, with no secret in it."""
-        pauses = self.publisher.recipe.publish.retry_seconds
 
-        def pause(state: RetryCallState) -> float:
-            error = state.outcome.exception() if state.outcome else None
-            planned = pauses[state.attempt_number - 1] if state.attempt_number <= len(pauses) else 0
-            return max(planned, error.retry_after if isinstance(error, SendError) else 0)
+        def announce(error: BaseException, seconds: float) -> None:
+            self.reporter.log(f"{self.publisher.name}: {error}. Trying again in {seconds:.0f} s.")
 
-        def announce(state: RetryCallState) -> None:
-            error = state.outcome.exception() if state.outcome else None
-            name, seconds = self.publisher.name, state.upcoming_sleep
-            self.reporter.log(f"{name}: {error}. Trying again in {seconds:.0f} s.")
+        return self._backoff.call(self._try, announce=announce)
 
-        return Retrying(
-            retry=retry_if_exception(_is_worth_waiting_for),
-            stop=stop_after_attempt(len(pauses) + 1),
-            wait=pause,
-            before_sleep=announce,
-            reraise=True,
-        )(self._try)
+    @property
+    def _backoff(self) -> Backoff:
+        return Backoff(self.publisher.recipe.publish.retry_seconds, when=_is_passing)
 
     def _try(self) -> Arrived:
         parcel = self.ledger.parcel()
         last = parcel.release.destinations.get(self.publisher.name)
         if last and last.not_before and last.address == self._scrubbed(self.publisher.address):
-            _wait_until(last.not_before)
+            _wait_until(last.not_before, self._backoff.longest_wait)
         last = last if last and last.request == self.publisher.fingerprint(parcel) else None
         doubtful = last if last and last.status == "unconfirmed" else None
         try:
@@ -128,14 +115,13 @@ class Errand:
         return text_without_secrets(text, self.publisher.secrets)
 
 
-def _is_worth_waiting_for(error: BaseException) -> bool:
-    is_passing = isinstance(error, SendError) and error.passing
-    return is_passing and getattr(error, "retry_after", 0) <= LONGEST_WAIT_SECONDS
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, SendError) and error.passing
 
 
-def _wait_until(moment: datetime) -> None:
+def _wait_until(moment: datetime, longest_wait: float) -> None:
     seconds = (moment - datetime.now(UTC)).total_seconds()
-    if seconds > LONGEST_WAIT_SECONDS:
+    if seconds > longest_wait:
         cause = f"it asked for no request before {moment:%Y-%m-%d %H:%M} UTC"
         raise SendError(cause, passing=True, retry_after=seconds)
     time.sleep(max(0, seconds))

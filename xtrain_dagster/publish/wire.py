@@ -1,10 +1,7 @@
 """One HTTP request to a destination, and what its failure says about trying again."""
 
-import math
 import os
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,10 +9,14 @@ import httpx2
 
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.recipe.section import Section
-
-NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
-BUSY = (408, 425, 429, 503)
-LONGEST_RETRY_AFTER = 86400
+from xtrain_dagster.retrying import (
+    is_safe_to_repeat,
+    is_transient,
+    is_transient_status,
+    is_unanswered_status,
+    wait_in,
+)
+from xtrain_dagster.retrying import retry_after as retry_after
 
 
 @dataclass(eq=False)
@@ -54,34 +55,21 @@ def json_object(response: httpx2.Response) -> dict[str, Any]:
 
 def transport_error(error: httpx2.RequestError) -> SendError:
     cause = f"{type(error).__name__}: {error}".rstrip(": ")
-    return SendError(cause, passing=True, unanswered=not isinstance(error, NEVER_SENT))
+    # An answer that cannot be unpacked may be whole the next time.
+    passing = is_transient(error) or isinstance(error, httpx2.DecodingError)
+    return SendError(cause, passing, unanswered=passing and not is_safe_to_repeat(error))
 
 
 def status_error(response: httpx2.Response) -> SendError:
     status = response.status_code
-    # A server can fail after it has stored a request, and a gateway does not know what it did.
-    unclear = status >= 500 and status not in (*BUSY, 501)
     advice = {401: " Check the key.", 403: " Check what the key may do."}.get(status, "")
     return SendError(
         f"HTTP {status} {_excerpt(response)}{advice}".strip(),
-        passing=unclear or status in BUSY,
-        unanswered=unclear,
+        passing=is_transient_status(status),
+        unanswered=is_unanswered_status(status),
         status=status,
-        retry_after=retry_after(response.headers.get("Retry-After", "")),
+        retry_after=wait_in(response.headers),
     )
-
-
-def retry_after(header: str) -> float:
-    """In seconds. The header holds those, or a date."""
-    try:
-        seconds = float(header)
-    except ValueError:
-        try:
-            moment = parsedate_to_datetime(header)
-        except ValueError:
-            return 0
-        seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    return min(max(seconds, 0), LONGEST_RETRY_AFTER) if math.isfinite(seconds) else 0
 
 
 def route_of(section: Section, variable: str) -> str:

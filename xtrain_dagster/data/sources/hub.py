@@ -6,11 +6,11 @@ from typing import Any
 
 from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.row import Kind
-from xtrain_dagster.data.sources import local
+from xtrain_dagster.data.sources import local, urls
 from xtrain_dagster.data.sources.pinned import Found, Item, Listing
-from xtrain_dagster.errors import StageError, UsageError, cause_of
+from xtrain_dagster.errors import cause_of, service_failure
 from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.models.hub_errors import refusal
+from xtrain_dagster.models.hub_errors import NotGivenError, ask_hub, not_given, refusal
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
@@ -26,10 +26,6 @@ class Resolved(Stored):
     """Of the split, where the data set's card states it."""
 
 
-class _UnreachableError(UsageError):
-    pass
-
-
 def pin(spec: Source, field: str, launch: Launch, kind: Kind) -> Listing:
     if (folder := launch.file.resolve(spec.hf_id)).is_dir():
         files = local.freeze(_folder_files(spec, field, launch.file), launch.store)
@@ -40,7 +36,7 @@ def pin(spec: Source, field: str, launch: Launch, kind: Kind) -> Listing:
     try:
         resolved = _resolve(spec, field)
         resolved.write(memo)
-    except _UnreachableError:  # What was read before is still in the store.
+    except NotGivenError:  # What was read before is still in the store.
         if not memo.exists():
             raise
         resolved = Resolved.read(memo)
@@ -86,11 +82,12 @@ def records(item: Item, spec: Source, hints: Hints, store: Store) -> Records:
             yield line, without_nulls(row | named)
     except Exception as error:  # `datasets` passes on the errors of a dozen libraries.
         root = error.__cause__ or error
-        cause = " ".join(str(root).split())[:400] or type(root).__name__
-        failure = StageError if isinstance(root, ConnectionError | TimeoutError) else UsageError
-        raise failure(
-            f"Cannot read the split {spec.split} of {spec.hf_id}: {cause}\n"
-            "Check data.hf_config and data.split (for xtrain init, --hf-config and --split)."
+        # The Hub redirects to signed addresses, which its errors quote.
+        cause = urls.without_credentials(" ".join(str(root).split()), "")[:400] or cause_of(error)
+        raise service_failure(
+            error,
+            f"Cannot read the split {spec.split} of {spec.hf_id}: {cause.rstrip('.')}.",
+            "Check data.hf_config and data.split (for xtrain init, --hf-config and --split).",
         ) from None
 
 
@@ -119,16 +116,22 @@ def _resolve(spec: Source, field: str) -> Resolved:
     from huggingface_hub import HfApi
 
     name, api = spec.hf_id, HfApi()
-    try:
+
+    def look_up() -> Any:
         info = api.dataset_info(name, revision=spec.revision, timeout=TIMEOUT)
         if info.gated:
             api.auth_check(name, repo_type="dataset")
+        return info
+
+    try:
+        info = ask_hub(look_up, f"{api.endpoint}/datasets/{name}")
     except Exception as error:  # Transport errors share no base class with the Hub's own.
         if refused := refusal(error, field, "data set", name, spec.revision):
             raise refused from None
-        raise _UnreachableError(
+        raise not_given(
+            error,
             f"{field}: {name} is not a folder, and the Hub did not give it ({cause_of(error)}). "
-            "Check the spelling and the network."
+            "Check the spelling and the network.",
         ) from None
     return Resolved(commit=str(info.sha), bytes=_stated_size(info.card_data, spec))
 

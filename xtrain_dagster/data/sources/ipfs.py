@@ -2,24 +2,24 @@
 
 import re
 import tempfile
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from xtrain_dagster.cid import DIRECTORY, IDENTITY, SHARDED_DIRECTORY, Cid, Node, decode_node
 from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.row import Kind
+from xtrain_dagster.data.sources import urls
 from xtrain_dagster.data.sources.local import is_data, is_visible, name_order
 from xtrain_dagster.data.sources.pinned import Item, Listing
-from xtrain_dagster.errors import StageError, UsageError
+from xtrain_dagster.errors import StageError, UsageError, cause_of, service_failure
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.retrying import TRANSFER, TooSoonError, status_of
 from xtrain_dagster.store.store import Store
 
 MAX_BLOCK_BYTES = 4 << 20
-ATTEMPTS = 3
 FOLDERS = (DIRECTORY, SHARDED_DIRECTORY)
 
 
@@ -62,7 +62,11 @@ def _address(spec: Source, field: str) -> tuple[Cid, str]:
     given = (spec.cid or spec.path or spec.hf_id).strip()
     if not given:
         raise UsageError(f"{field}: source lighthouse needs the CID of the data.")
-    text, _, inner = re.sub(r"^(ipfs:/+|.*?/ipfs/)", "", given).partition("/")
+    if "?" in given:
+        raise UsageError(
+            f"{field} holds a query. Give the CID alone, and the rest in data.gateway."
+        )
+    text, _, inner = re.sub(r"^(ipfs:/+|.*?/ipfs/)", "", urls.bare(given)).partition("/")
     try:
         return Cid.parse(text), inner.strip("/")
     except (ValueError, OverflowError) as error:
@@ -73,8 +77,9 @@ class _Gateway:
     def __init__(self, address: str) -> None:
         import httpx2
 
-        self.address = address.rstrip("/").removesuffix("/ipfs")
-        self.failures = (httpx2.HTTPError, httpx2.InvalidURL)
+        self.given = address
+        self.address = urls.bare(address).rstrip("/").removesuffix("/ipfs")
+        self.failures = (httpx2.HTTPError, httpx2.InvalidURL, TooSoonError)
         accept = {"Accept": "application/vnd.ipld.raw"}
         self.client = httpx2.Client(headers=accept, timeout=60, follow_redirects=True)
 
@@ -112,17 +117,18 @@ class _Gateway:
             raise UsageError(f"Cannot read {cid}: {error}.") from None
 
     def _block(self, cid: Cid) -> bytes:
-        for attempt in range(ATTEMPTS):
-            time.sleep(attempt / 2)
-            try:
-                with self.client.stream("GET", f"{self.address}/ipfs/{cid}?format=raw") as answer:
-                    cause = f"HTTP {answer.status_code}"
-                    if answer.status_code == 200:
-                        return next(answer.iter_bytes(MAX_BLOCK_BYTES + 1), b"")
-                    if answer.status_code < 500 and answer.status_code != 429:
-                        break
-            except self.failures as error:
-                cause = str(error) or type(error).__name__
-        raise StageError(
-            f"{self.address} did not give {cid} ({cause}). Check data.cid and data.gateway."
-        )
+        url = urls.with_credentials(f"{self.address}/ipfs/{cid}", self.given)
+        url += "&format=raw" if urls.query_of(url) else "?format=raw"
+
+        def fetch() -> bytes:
+            with self.client.stream("GET", url) as answer:
+                return next(answer.raise_for_status().iter_bytes(MAX_BLOCK_BYTES + 1), b"")
+
+        try:
+            return TRANSFER.call(fetch, self.address)
+        except self.failures as error:
+            status = status_of(error)
+            cause = f"HTTP {status}" if status else urls.without_credentials(cause_of(error), url)
+            what = f"{self.address} did not give {cid} ({cause})."
+            failure = service_failure(error, what, "Check data.cid and data.gateway.", StageError)
+        raise failure  # Out here, so that no cause that quotes the URL goes along.
