@@ -9,7 +9,7 @@ CHAINS = {
     "eip155:8453": ("0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913", "USD Coin"),
     "eip155:84532": ("0x036CbD53842c5426634e7929541eC2318f3dCF7e", "USDC"),
 }
-ALGORAND = "algorand:wGHE2Pwdvd7S12BL5FaOP20EGYesN73ktiC1qzkkit8="
+ALGORAND = "algorand:wGHE2Pwdvd7S12BL5FaOP20EGYesN73k"
 PERMIT2, ITSELF = "0x000000000022D473030F116dDEE9F6B43aC78BA3", "0x" + "fa" * 20
 
 
@@ -35,6 +35,8 @@ class Facilitator(StandIn):
     def __init__(self):
         super().__init__()
         self.settled, self.is_broke, self.transaction = [], False, None
+        self.script = []
+        """The next answers to /settle: a status, a reason and a transaction."""
 
     def answer(self, request):
         if request.route == "GET /supported":
@@ -58,6 +60,10 @@ class Facilitator(StandIn):
             return (200, {"isValid": True, "payer": payer}) if payer else (400, refusal)
         assert (request.route, bool(payer)) == ("POST /settle", True)
         answer = {"success": not self.is_broke, "network": terms["network"], "transaction": ""}
+        if self.script:
+            status, reason, transaction = self.script.pop(0)
+            changes = {"success": not reason, "errorReason": reason, "transaction": transaction}
+            return status, answer | changes
         if self.is_broke:
             return 200, answer | {"errorReason": "insufficient_funds"}
         self.settled.append((payer, terms["payTo"], int(terms["amount"])))

@@ -202,6 +202,35 @@ def test_no_answer_goes_out_unless_its_own_settlement_succeeded(shop):
     assert shop.refusal(payment_for(required)) == "This payment has been used."
 
 
+PENDING = (200, "settlement_pending", "0xsent")
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "recorded"),
+    [
+        ([PENDING, (200, None, "0xsent")], 200, "settled"),
+        ([(500, *PENDING[1:]), (200, None, "0xsent")], 200, "settled"),
+        ([PENDING, PENDING], 502, "settling"),
+        ([PENDING, (400, "nonce_already_used", "")], 502, "settling"),
+        ([PENDING, (200, "transaction_failed", "0xsent")], 402, "refused"),
+    ],
+)
+def test_a_pending_settlement_is_asked_for_again_and_keeps_its_hash(shop, script, status, recorded):
+    payment, shop.facilitator.script = payment_for(shop.open().required()), [*script]
+    reply = shop.ask(payment)
+    assert (reply.status_code, "fruit" in reply.text) == (status, status == 200)
+    assert shop.facilitator.requests.count("POST /settle") == 2
+    with closing(sqlite3.connect(shop.ledger)) as ledger:
+        rows = ledger.execute("SELECT status, tx FROM payments").fetchall()
+    assert rows == [(recorded, "0xsent")]
+
+
+def test_a_busy_facilitator_is_given_the_time_that_it_asks_for(shop):
+    shop.facilitator.faults.update({"/supported": ["503"], "/verify": ["429"], "/settle": ["429"]})
+    assert shop.ask(payment_for(shop.open().required())).is_success
+    assert len(shop.facilitator.settled) == 1
+
+
 @pytest.mark.parametrize("asks", [False, True])
 def test_a_stream_is_metered_and_shows_its_usage_only_if_asked(shop, asks):
     options = {"stream": True, "stream_options": {"include_usage": asks}}

@@ -50,6 +50,10 @@ class Payments:
             (payer, tokens, units, payment),
         )
 
+    def broadcast(self, payment: str, transaction: str) -> bool:
+        """It is on its way to the chain. False if that transaction is another request's."""
+        return self._change("UPDATE payments SET tx = ? WHERE id = ?", (transaction, payment))
+
     def settled(self, payment: str, transaction: str) -> bool:
         """False if that transaction has paid for another request."""
         statement = "UPDATE payments SET status = 'settled', tx = ? WHERE id = ?"

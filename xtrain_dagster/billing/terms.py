@@ -18,7 +18,7 @@ from xtrain_dagster.recipe.release import X402
 NETWORKS = {
     "base": "eip155:8453",
     "base-sepolia": "eip155:84532",
-    "algorand": "algorand:wGHE2Pwdvd7S12BL5FaOP20EGYesN73ktiC1qzkkit8=",
+    "algorand": "algorand:wGHE2Pwdvd7S12BL5FaOP20EGYesN73k",  # CAIP-2 cuts the hash at 32.
 }
 UNITS_IN_A_USDC = 10**6
 
