@@ -4,11 +4,14 @@ import html
 import http.client
 import json
 import os
+import re
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,6 +19,7 @@ from filelock import FileLock
 from xtrain_dagster.home import Home
 from xtrain_dagster.recipe.automation import Automation
 from xtrain_dagster.record import Stored
+from xtrain_dagster.retrying import ONCE, OUTBOX, TooSoonError, is_transient, wait_asked
 
 TIMEOUT_SECONDS = 10
 KEPT_SECONDS = 7 * 86400
@@ -23,9 +27,24 @@ Log = Callable[[str], None]
 
 
 class Alert(Stored):
+    FORMAT = 2
+
     variable: str
     """The address is a secret, so only its variable's name is stored."""
     text: str
+    problem: str | None = None
+    """Why the last try failed."""
+    refused: bool = False
+    """For a lasting cause. It is kept to be shown, and not sent again."""
+    tries: int = 0
+    not_before: datetime | None = None
+
+
+@dataclass(frozen=True)
+class _Failure:
+    problem: str
+    lasting: bool = False
+    retry_after: float = 0
 
 
 def alert(home: Home, automation: Automation, text: str, page: str, log: Log) -> None:
@@ -44,20 +63,49 @@ def alert(home: Home, automation: Automation, text: str, page: str, log: Log) ->
 
 
 def deliver(home: Home, log: Log) -> None:
-    """Oldest first. What a webhook does not take is tried again, for a week."""
+    """Oldest first. What meets a transient fault is tried again for a week, and keeps its turn."""
     if not any(_outbox(home).glob("*.json")):
         return
     down = set()
     with FileLock(home.locks / "outbox.lock"):
         for path in sorted(_outbox(home).glob("*.json")):
-            with suppress(ValueError):
-                message = Alert.read(path)
-                body = json.dumps({"text": message.text}).encode()
-                if message.variable in down or not _call(message.variable, body, log):
-                    down.add(message.variable)
-                    if time.time() - path.stat().st_mtime < KEPT_SECONDS:
-                        continue
-            path.unlink()
+            try:
+                left: Alert | None = Alert.read(path)
+            except ValueError:
+                left = None
+            if left and not left.refused and left.variable not in down:
+                left = _send(left, path, log)
+                if left and not left.refused:
+                    down.add(left.variable)
+            if not left or time.time() - path.stat().st_mtime >= KEPT_SECONDS:
+                path.unlink()
+
+
+def _send(message: Alert, path: Path, log: Log) -> Alert | None:
+    """What stays in the outbox."""
+    now = datetime.now(UTC)
+    if message.not_before and now < message.not_before:
+        return message
+    failure = _call(message.variable, json.dumps({"text": message.text}).encode(), log)
+    if failure is None:
+        return None
+    if address_problem(message.variable):  # Another process may have the variable.
+        return message
+    tries = message.tries + 1
+    wait = timedelta(seconds=OUTBOX.pause(tries, failure.retry_after))
+    message = Alert(
+        variable=message.variable,
+        text=message.text,
+        problem=failure.problem,
+        refused=failure.lasting,
+        tries=tries,
+        not_before=None if failure.lasting else datetime.now(UTC) + wait,
+    )
+    with suppress(OSError):  # On a full disk it is tried again on the next tick.
+        made = path.stat().st_mtime
+        message.write(path)
+        os.utime(path, (made, made))
+    return message
 
 
 def heartbeat(automation: Automation, log: Log) -> None:
@@ -65,8 +113,17 @@ def heartbeat(automation: Automation, log: Log) -> None:
         _call(automation.heartbeat_env, None, log)
 
 
+def unsent(home: Home) -> list[Alert]:
+    """Those that wait, and those that were refused within a week. Oldest first."""
+    found = []
+    for path in sorted(_outbox(home).glob("*.json")):
+        with suppress(OSError, ValueError):  # It may have just been delivered.
+            found.append(Alert.read(path))
+    return found
+
+
 def undelivered(home: Home) -> int:
-    return len([*_outbox(home).glob("*.json")])
+    return len(unsent(home))
 
 
 def ui_address(home: Home) -> str:
@@ -82,20 +139,43 @@ def address_problem(variable: str) -> str | None:
     return None if is_web else f"{variable} does not hold an http or https address"
 
 
-def _call(variable: str, body: bytes | None, log: Log) -> bool:
-    if not (problem := address_problem(variable)):
-        try:
-            headers = {"Content-Type": "application/json"} if body else {}
-            request = urllib.request.Request(os.environ[variable].strip(), body, headers)
-            urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS).close()
-            return True
-        except urllib.error.HTTPError as error:
-            problem = f"the address in {variable} answered {error.code}"
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            # Its message may quote the address.
-            problem = f"the address in {variable} could not be reached ({type(error).__name__})"
-    log(f"The {'alert' if body else 'heartbeat'} was not sent: {problem}.")
-    return False
+def _call(variable: str, body: bytes | None, log: Log) -> _Failure | None:
+    problem = address_problem(variable)
+    failure = _Failure(problem) if problem else _request(variable, body)
+    if failure:
+        log(f"The {'alert' if body else 'heartbeat'} was not sent: {failure.problem}.")
+    return failure
+
+
+def _request(variable: str, body: bytes | None) -> _Failure | None:
+    address = os.environ[variable].strip()
+
+    def send() -> str:
+        headers = {"Content-Type": "application/json"} if body else {}
+        request = urllib.request.Request(address, body, headers)
+        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+            return response.url
+
+    try:
+        answered_at = ONCE.call(send, address)
+    except (OSError, ValueError, http.client.HTTPException, TooSoonError) as error:
+        problem = f"the address in {variable} {_described(error)}"
+        return _Failure(problem, not is_transient(error), wait_asked(error))
+    if body and answered_at != address:  # urllib follows a redirect with a GET and no body.
+        return _Failure(f"the address in {variable} redirects to another", lasting=True)
+    return None
+
+
+def _described(error: Exception) -> str:
+    """Not by its message, which may quote the address."""
+    if isinstance(error, TooSoonError):
+        return "has asked for a pause"
+    if not isinstance(error, urllib.error.HTTPError):
+        return f"could not be reached ({type(error).__name__})"
+    with error, suppress(OSError, http.client.HTTPException):
+        if re.fullmatch(rb"[a-z]+(_[a-z]+)+", reason := error.read(60)):  # as Slack names a cause
+            return f"answered {error.code} {reason.decode()}"
+    return f"answered {error.code}"
 
 
 def _outbox(home: Home) -> Path:

@@ -6,7 +6,7 @@ from xtrain_dagster.cli.options import Json, SomeRecipes, open_catalog
 from xtrain_dagster.cli.output import plain, print_json, print_table
 
 if TYPE_CHECKING:
-    from xtrain_dagster.upkeep.status import Status
+    from xtrain_dagster.upkeep.status import Status, UnsentAlert
 
 
 def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
@@ -20,20 +20,25 @@ def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
     from xtrain_dagster.home import Home
     from xtrain_dagster.launching.instance import open_instance
     from xtrain_dagster.launching.switches import daemon_is_up, switches
-    from xtrain_dagster.upkeep.status import status_of
+    from xtrain_dagster.upkeep.status import status_of, unsent_alerts
 
     home, catalog = Home.from_environment(), open_catalog(recipes)
     with open_instance(home) as instance:
         on, is_up = switches(instance, catalog), daemon_is_up(instance)
     with ThreadPoolExecutor(usable_cores()) as pool:
         found = list(pool.map(lambda each: status_of(each, home, **on[each.name]), catalog))
+    alerts = unsent_alerts(home)
     if as_json:
         listed = [each.model_dump(mode="json") for each in found]
-        print_json({"ok": True, "daemon_running": is_up, "recipes": listed})
+        unsent = [each.model_dump(mode="json") for each in alerts]
+        print_json(
+            {"ok": True, "daemon_running": is_up, "recipes": listed, "unsent_alerts": unsent}
+        )
         return
     header = ["recipe", "live release", "last run (UTC)", "rows waiting", "next tick", "sensor"]
     print_table(header, map(_row, found))
     notes = [f"{each.recipe}: {note}" for each in found for note in _notes(each)]
+    notes += _alert_notes(alerts)
     if not is_up and any(each.schedule_on or each.sensor_on for each in found):
         notes.append("No schedule or sensor will tick until you start: xtrain up")
     if notes:
@@ -51,6 +56,16 @@ def _row(each: "Status") -> list[str]:
         f"{each.next_tick:%Y-%m-%d %H:%M %Z}" if each.next_tick else "off",
         "on" if each.sensor_on else "off",
     ]
+
+
+def _alert_notes(alerts: "list[UnsentAlert]") -> list[str]:
+    notes = []
+    for refused, label in ((True, "Alerts refused"), (False, "Alerts waiting")):
+        if found := [each for each in alerts if each.refused == refused]:
+            problem = next((each.problem for each in reversed(found) if each.problem), None)
+            why = f", because {problem}" if problem else ""
+            notes.append(f"{label}: {len(found)}{why}. The last: {found[-1].headline}")
+    return notes
 
 
 def _notes(each: "Status") -> list[str]:

@@ -1,10 +1,12 @@
 """Where a recipe stands."""
 
+import html
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
 
+from xtrain_dagster.automation.alerts import unsent
 from xtrain_dagster.automation.attempt import Attempts, Ending
 from xtrain_dagster.automation.due import follow_up_at
 from xtrain_dagster.automation.waiting import rows_waiting
@@ -37,6 +39,23 @@ class Status(Record):
     follow_up_at: datetime | None = None
     """Of a retry, or of the full retrain after a refused warm start."""
     error: str | None = None
+
+
+class UnsentAlert(Record):
+    headline: str
+    refused: bool
+    problem: str | None
+
+
+def unsent_alerts(home: Home) -> list[UnsentAlert]:
+    return [
+        UnsentAlert(
+            headline=html.unescape(each.text.partition("\n")[0]),
+            refused=each.refused,
+            problem=each.problem,
+        )
+        for each in unsent(home)
+    ]
 
 
 def status_of(
