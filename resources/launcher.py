@@ -102,7 +102,7 @@ class Inbox:
     reporter: Reporter
     seen: int = 0
     output: str | None = None
-    error: tuple[int, str, bool, bool] | None = None
+    error: tuple[int, str, bool, bool, float] | None = None
 
     def read(self, session: dg.PipesSession) -> None:
         for message in session.get_custom_messages()[self.seen :]:
@@ -114,16 +114,16 @@ class Inbox:
                     self.reporter.progress(done, total, note)
                 case {"output": output}:
                     self.output = output
-                case {"error": [exit_code, text, expected, passing]}:
-                    self.error = (exit_code, text, expected, passing)
+                case {"error": [exit_code, text, expected, passing, wait]}:
+                    self.error = (exit_code, text, expected, passing, wait)
 
     def result(self, status: int, log: Path) -> Output:
         if self.output is not None:
             return Output.model_validate_json(self.output)
         if self.error:
-            exit_code, text, expected, passing = self.error
+            exit_code, text, expected, passing, wait = self.error
             text += "" if expected else f"\nThe traceback is in {log}"
-            raise error_for(exit_code, text, passing=passing)
+            raise error_for(exit_code, text, passing=passing, retry_after=wait)
         if status >= 0:
             cause = f"exited with status {status} and no result"
         else:

@@ -44,5 +44,5 @@ def work(job_file: Path) -> None:
 def report_failure(pipes: PipesContext, error: Exception) -> None:
     failure = as_expected(error)
     expected = failure is error or is_disk_full(error)
-    report = [failure.exit_code, str(failure), expected, failure.passing]
+    report = [failure.exit_code, str(failure), expected, failure.passing, failure.retry_after]
     pipes.report_custom_message({"error": report})

@@ -13,20 +13,21 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 
 from filelock import FileLock
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from xtrain_dagster.api import logs
 from xtrain_dagster.api.jobs import Job, JobFolder, Jobs
 from xtrain_dagster.api.progress import Progress
 from xtrain_dagster.api.settings import Settings
 from xtrain_dagster.api.sources import download
-from xtrain_dagster.errors import PassingError, XtrainError, as_expected
+from xtrain_dagster.errors import XtrainError, as_expected
 from xtrain_dagster.interrupts import quiet_about_interrupts
 from xtrain_dagster.launching.dequeuer import Dequeuer
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.launching.queue import Queue
+from xtrain_dagster.retrying import TRANSFER
 
 TURN_SECONDS = 0.3
 NEW_JOBS_IN_A_TURN = 2
@@ -44,17 +45,12 @@ class Fetch(threading.Thread):
         self.stop = threading.Event()
 
     def run(self) -> None:
-        retrying = Retrying(
-            retry=retry_if_exception_type(PassingError),
-            stop=stop_after_attempt(4),
-            wait=wait_exponential(),
-            reraise=True,
-        )
         try:
             for each in self.job.downloads:
                 if not (target := self.folder.path / each.name).exists():
                     logs.say(self.folder.path, f"Downloading {each.field}.")
-                    retrying(download, each.url, target, each.field, self.settings, self.stop)
+                    arguments = each.url, target, each.field, self.settings, self.stop
+                    TRANSFER.call(partial(download, *arguments))
         except Exception as error:
             self.error = as_expected(error)
 

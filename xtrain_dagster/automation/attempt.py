@@ -21,6 +21,8 @@ Origin = Literal["command", "ui", "automation"]
 
 
 class Attempt(Stored):
+    FORMAT = 2
+
     run_id: str
     origin: Origin
     started_at: datetime
@@ -29,6 +31,8 @@ class Attempt(Stored):
     error: str | None = None
     passing: bool = False
     """Whether the error may go away by itself."""
+    retry_after: float = 0
+    """The seconds for which the service behind the error wanted no request."""
     retries: int = 0
     """The runs before it that met a passing fault, one after another."""
     warm: bool = False

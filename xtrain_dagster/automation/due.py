@@ -7,6 +7,7 @@ from xtrain_dagster.automation.stamp import Watched, settings_stamp, watched
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.recipe.automation import Automation
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.retrying import Backoff
 
 
 def schedule_skip(launch: Launch, last: Attempt | None) -> str | None:
@@ -39,7 +40,7 @@ def follow_up_at(last: Attempt, automation: Automation) -> datetime | None:
         return ended
     delays = automation.retry_seconds
     if last.may_pass and last.origin == "automation" and last.retries < len(delays):
-        return ended + timedelta(seconds=delays[last.retries])
+        return ended + timedelta(seconds=Backoff(delays).pause(last.retries + 1, last.retry_after))
     return None
 
 

@@ -79,6 +79,7 @@ class Journal:
                 "ending": ending,
                 "error": text,
                 "passing": ending == "failed" and bool(error and error.passing),
+                "retry_after": error.retry_after if error else 0,
                 "warm": bool(run and run.warm_start_refused),
                 "live": Registry(launch.home.releases / launch.file.name).live_number(),
                 "not_live": self.not_live,

@@ -13,6 +13,7 @@ import yaml
 from xtrain_dagster.data.kinds import METHODS as KINDS
 from xtrain_dagster.data.row import Kind
 from xtrain_dagster.data.sources.bucket import is_url
+from xtrain_dagster.data.sources.urls import bare
 from xtrain_dagster.device import Device
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.home import Home
@@ -54,10 +55,10 @@ def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: 
     named = wishes.model and _as_seen_from(wishes.model, path.parent)
     model = named or model_for(device, wishes.method)
     source = _source(data, path.parent, wishes)
-    found = survey(_reading(source, model, device, home), data, kind, _named(wishes, kind))
+    found = survey(_reading(source, model, device, home), bare(data), kind, _named(wishes, kind))
     if source["source"] == "local" and not is_url(data):
         source["path"] = _relative(Path(data), path.parent)
-    test = hold_out(found.rows, found.total, data)
+    test = hold_out(found.rows, found.total, bare(data))
     method, left = wishes.method or METHODS[found.kind], found.total - test.rows
     settings = choose(found.rows, left, method, model, device)
     reasons = any("reasoning_content" in turn for row in found.rows for turn in row.messages)

@@ -63,6 +63,7 @@ class Courier:
                     ]
                 ),
                 passing=any(error.passing for error in failures.values()),
+                retry_after=max(error.retry_after for error in failures.values()),
             )
         return done
 

@@ -73,7 +73,7 @@ class Till:
             return _payment_required(request, engine, offers, str(error))
         except FacilitatorError as error:
             self.say(str(error))
-            return error_response(502, "The payment's facilitator did not answer.")
+            return error_response(502, error.for_buyer)
 
     async def _serve(self, order: Order, proof: Proof, engine: Engine, ask: Ask) -> web.Response:
         """The answer is held back until it is paid for, even a streamed one."""

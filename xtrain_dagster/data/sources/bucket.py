@@ -43,9 +43,8 @@ def scan(url: str, field: str) -> list[Found]:
 
 
 @contextmanager
-def open_file(item: Item, changed: XtrainError, given: str = "") -> Iterator[Any]:
+def open_file(item: Item, changed: XtrainError, given: str) -> Iterator[Any]:
     """`given` is the recipe's URL, whose login and query the item does not hold."""
-    given = given or item.location
 
     def ask(request: Callable[[], T]) -> T:
         return _ask(request, TRANSFER, given, f"Cannot read {item.location}", changed)

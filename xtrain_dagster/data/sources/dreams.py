@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from xtrain_dagster.data.row import Kind
-from xtrain_dagster.data.sources import local
+from xtrain_dagster.data.sources import local, urls
 from xtrain_dagster.data.sources.pinned import Found, Listing
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.pipeline.launch import Launch
@@ -44,7 +44,8 @@ def _dreams(spec: Source, field: str, file: RecipeFile) -> list[Found]:
     ]
     if not dated:
         raise UsageError(
-            f"{field}: {spec.path} holds no ltm/<agent>/<YYYYMMDD_HHMMSS>_training.jsonl. "
+            f"{field}: {urls.bare(str(spec.path))} holds no "
+            "ltm/<agent>/<YYYYMMDD_HHMMSS>_training.jsonl. "
             "Give the folder that holds ltm/."
         )
     return local.recent([each for _, each in sorted(dated, key=lambda pair: pair[0])], spec, field)

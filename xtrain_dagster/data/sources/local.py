@@ -15,7 +15,7 @@ from stat import S_ISDIR, S_ISREG
 from xtrain_dagster.data.readers.record import Hints, Records
 from xtrain_dagster.data.readers.suffixes import PROSE, READERS, type_suffix
 from xtrain_dagster.data.row import Kind
-from xtrain_dagster.data.sources import bucket
+from xtrain_dagster.data.sources import bucket, urls
 from xtrain_dagster.data.sources.pinned import Found, Item, Listing
 from xtrain_dagster.errors import PassingError, UsageError
 from xtrain_dagster.pipeline.launch import Launch
@@ -61,7 +61,7 @@ def records(item: Item, spec: Source, hints: Hints, store: Store) -> Records:
 
     changed = PassingError(f"{item.location} changed during the run. Run it again.")
     if bucket.is_url(item.location):
-        with bucket.open_file(item, changed) as file:
+        with bucket.open_file(item, changed, str(spec.path)) as file:
             yield from read_records(file, item.name, hints)
         return
     try:
@@ -120,7 +120,7 @@ def select(
     if not data:
         held = f" It holds {_some([each.name for each in files])}." if files else ""
         types = ", ".join(suffix[1:] for suffix in READERS)
-        raise UsageError(f"{field}: {spec.path} has no data file ({types}).{held}")
+        raise UsageError(f"{field}: {urls.bare(str(spec.path))} has no data file ({types}).{held}")
     read = {each.name for each in data}
     others = [each.name for each in files if each.name not in read]
     notices = [f"{field}: not read, because they are not {kind} data: {_some(others)}."]
@@ -134,8 +134,8 @@ def recent(files: list[Found], spec: Source, field: str) -> list[Found]:
     if kept := [each for each in files if each.modified is None or each.modified >= since]:
         return kept
     raise UsageError(
-        f"{field}: none of the {len(files)} files in {spec.path} was modified in the last "
-        f"{spec.window_days:g} days. Add data, or raise window_days."
+        f"{field}: none of the {len(files)} files in {urls.bare(str(spec.path))} was modified in "
+        f"the last {spec.window_days:g} days. Add data, or raise window_days."
     )
 
 
