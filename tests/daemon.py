@@ -55,6 +55,15 @@ def descendants(pid):
         return []
 
 
+def listening_ports(pid):
+    """Every TCP port of a process and of all that it started."""
+    ports = set()
+    for each in [psutil.Process(pid), *descendants(pid)]:
+        with suppress(psutil.NoSuchProcess):
+            ports |= {c.laddr.port for c in each.net_connections() if c.status == "LISTEN"}
+    return ports
+
+
 def workers_under(pid):
     """The forks of a zygote, and not the zygote."""
     zygotes = []

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import os
+import pkgutil
 import sys
 from functools import cache
 from pathlib import Path
@@ -80,16 +81,39 @@ async def health(_):
     return web.Response()
 
 
+def through(name):
+    """Puts each request to the ASGI middleware that --middleware names, as vLLM does."""
+
+    @web.middleware
+    async def middleware(request, handler):
+        refusal = []
+
+        async def send(message):
+            refusal.append(message)
+
+        async def app(*_):
+            pass
+
+        headers = [(key.lower(), value) for key, value in request.raw_headers]
+        scope = {"type": "http", "path": request.path, "headers": headers}
+        await pkgutil.resolve_name(name)(app)(scope, None, send)
+        return web.Response(status=refusal[0]["status"]) if refusal else await handler(request)
+
+    return middleware
+
+
 def main():
     parser = argparse.ArgumentParser()
     for name in ("folder", "serve", "model"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--port", type=int)
+    parser.add_argument("--middleware", action="append", default=[])
     arguments, _ = parser.parse_known_args()
     (arguments.folder / f"{os.getpid()}.json").write_text(json.dumps(sys.argv[2:]))
     if (arguments.folder / "crash").exists():
         sys.exit("HIP out of memory")
-    app = web.Application()
+    names = [] if (arguments.folder / "no middleware").exists() else arguments.middleware
+    app = web.Application(middlewares=[*map(through, names)])
     app.update(folder=arguments.folder, model=arguments.model)
     app.add_routes([web.post("/v1/completions", complete), web.post("/v1/chat/completions", chat)])
     app.add_routes([web.get("/health", health)])

@@ -16,6 +16,10 @@ def require_free_port(host: str, port: int, option: str = "--port") -> None:
         ) from None
 
 
+def http_address(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

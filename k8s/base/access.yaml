@@ -34,7 +34,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: xtrain}
 subjects:
   - {kind: ServiceAccount, name: xtrain}
 ---
-# The UI, the code server and torchrun have no login. The API has one, and is left open.
+# The code server and torchrun have no login, and no pod needs the UI. The API is left open.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

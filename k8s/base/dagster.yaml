@@ -21,7 +21,7 @@ run_launcher:
     service_account_name: xtrain
     dagster_home: {env: DAGSTER_HOME}
     instance_config_map: xtrain-dagster
-    # The UI has no login, so a run's tags may ask for more memory and change nothing else.
+    # A run's tags may ask for more memory and change nothing else.
     only_allow_user_defined_k8s_config_fields:
       container_config: {resources: true}
 

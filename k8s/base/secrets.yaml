@@ -6,7 +6,7 @@ kind: Secret
 metadata:
   name: xtrain-postgres
 ---
-# XTRAIN_API_TOKEN
+# XTRAIN_API_TOKEN for the UI and the job API, and XTRAIN_API_KEY for a release's own Deployment
 apiVersion: v1
 kind: Secret
 metadata:

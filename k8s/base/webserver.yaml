@@ -11,12 +11,11 @@ spec:
     spec:
       containers:
         - name: xtrain
-          args:
-            - dagster-webserver
-            - --workspace
-            - /opt/dagster/workspace.yaml
-            - --host=0.0.0.0
-            - --port=3000
+          args: [xtrain, up, --ui-only, --host=0.0.0.0, --port=3000]
+          env:
+            - name: XTRAIN_API_TOKEN
+              valueFrom:
+                secretKeyRef: {name: xtrain-api, key: XTRAIN_API_TOKEN}
           ports:
             - {name: http, containerPort: 3000}
           startupProbe:

@@ -10,6 +10,8 @@ from tests.api.bodies import ROWS, dialogs, rows_dataset, stock
 from xtrain_dagster.api.app import build_app
 from xtrain_dagster.api.jobs import Jobs
 from xtrain_dagster.api.settings import Settings
+from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.guard.variables import API_TOKEN
 from xtrain_dagster.home import Home
 from xtrain_dagster.recipe.load import load_recipe
 
@@ -63,7 +65,8 @@ class Api(Caller):
         limits = {"max_body_bytes": 1 << 20, "max_download_bytes": 1 << 20, "max_queue": 100}
         fields = {"home": self.home, "roots": [self.root], "cancel_seconds": 0, **limits}
         self.settings = Settings(**fields | changes)
-        self.client = TestClient(build_app(self.settings, token), base_url="http://127.0.0.1")
+        app = build_app(self.settings, Guard(API_TOKEN, token))
+        self.client = TestClient(app, base_url="http://127.0.0.1")
 
     def folder(self, job_uuid="j1"):
         return Jobs(self.home).find(job_uuid)

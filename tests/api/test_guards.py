@@ -15,8 +15,6 @@ from tests.api.bodies import classic_sft, rows_dataset, uri_dataset, v1_sft
 from tests.api.rig import CLASSIC_SFT, SFT, V1
 from tests.waiting import wait_for
 from xtrain_dagster.api.guards import allowed_host
-from xtrain_dagster.api.server import serving
-from xtrain_dagster.errors import UsageError
 from xtrain_dagster.recipe.fields import flatten
 
 ROW = b'{"prompt": "a", "completion": "b"}\n'
@@ -67,17 +65,6 @@ def rows_at(api, url):
     name = f"n{len(api.get('/v1/datasets')['data'])}"
     api.post("/v1/datasets", uri_dataset(name, url))
     return api.client.get(f"/v1/datasetio/iterrows/{name}").json()
-
-
-@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1"])
-def test_any_address_but_loopback_is_refused_without_a_token(api, monkeypatch, host):
-    def listen(*_):
-        raise AssertionError("it went on to listen")
-
-    monkeypatch.setenv("XTRAIN_API_TOKEN", " ")
-    monkeypatch.setattr("xtrain_dagster.api.server.require_free_port", listen)
-    with pytest.raises(UsageError, match="XTRAIN_API_TOKEN"):
-        serving(api.settings, host, 1, print, dequeue=False).__enter__()
 
 
 def test_with_a_token_only_the_health_routes_answer_without_it(api):

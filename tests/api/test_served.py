@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote
 
-import httpx2
 import psutil
 import pytest
 import uvicorn
@@ -26,6 +25,8 @@ from tests.api.served import TOKEN, Served
 from tests.daemon import runs, workers_under
 from tests.waiting import has_ended, wait_for
 from xtrain_dagster.api.app import build_app
+from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.guard.variables import API_TOKEN
 from xtrain_dagster.ports import free_port
 
 pytestmark = pytest.mark.api
@@ -162,9 +163,7 @@ def test_a_killed_job_goes_on_under_xtrain_up_and_a_cancelled_one_leaves_no_proc
         assert served.status("j1")["status"] == "in_progress"
         wait_for(lambda: "Resuming after step" in served.job_log("j1"), 600)
         query = {"query": "{ runsOrError { ... on Runs { results { runId jobName } } } }"}
-        shown = httpx2.post(
-            f"http://127.0.0.1:{served.port}/graphql", json=query, trust_env=False, timeout=120
-        )
+        shown = served.client.post(f"http://127.0.0.1:{served.port}/graphql", json=query)
         newest = shown.json()["data"]["runsOrError"]["results"][0]
         assert newest == {"runId": served.status("j1")["run_id"], "jobName": "adhoc_pipeline"}
 
@@ -182,7 +181,8 @@ def test_schemathesis_finds_no_server_error(api, tmp_path):
     api.post(SFT, v1_sft())
     api.end("j1")
     api.restart(max_queue=10_000)
-    config = uvicorn.Config(build_app(api.settings, TOKEN), port=free_port(), log_level="error")
+    app = build_app(api.settings, Guard(API_TOKEN, TOKEN))
+    config = uvicorn.Config(app, port=free_port(), log_level="error")
     thread = threading.Thread(target=(server := uvicorn.Server(config)).run, daemon=True)
     thread.start()
     wait_for(lambda: server.started)

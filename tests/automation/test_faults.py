@@ -94,11 +94,10 @@ def kill_under_daemon(up, victim, rng):
     if victim == "up":
         up.stop(signal.SIGKILL)
     else:
-        daemons = [
-            each for each in descendants(up.process.pid) if "dagster._daemon" in each.cmdline()
-        ]
+        keepers = psutil.Process(up.process.pid).children()
+        (daemon,) = (c for k in keepers if "dagster-daemon" in k.cmdline() for c in k.children())
         family = descendants(up.process.pid)
-        daemons[0].kill()
+        daemon.kill()
         wait_for(lambda: up.process.poll() is not None)  # systemd would start it again
         wait_for(lambda: all(has_ended(each.pid) for each in family))
     up.start()

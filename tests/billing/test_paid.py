@@ -21,6 +21,8 @@ from tests.publish.stand_in import StandIn
 from tests.waiting import wait_for
 from xtrain_dagster.billing.order import Pricer
 from xtrain_dagster.billing.terms import Terms
+from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.guard.variables import API_KEY
 from xtrain_dagster.recipe.release import X402
 from xtrain_dagster.serve.engine import Engine
 from xtrain_dagster.serve.front import Front
@@ -66,7 +68,8 @@ def paid_port(release, terms, model):
     async def start():
         till = await Till.open(terms, print)
         front = Front(open_client(), Engine(release, SimpleNamespace(url=model.address), "m"), till)
-        await (runner := web.AppRunner(front.application(), handler_cancellation=True)).setup()
+        app = front.application(Guard(API_KEY, on_loopback=False))
+        await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         return front, runner
 

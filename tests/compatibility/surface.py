@@ -13,6 +13,8 @@ from xtrain_dagster.api.app import build_app
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.cli.main import app
 from xtrain_dagster.embedding import LiveRelease
+from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.guard.variables import API_TOKEN
 from xtrain_dagster.home import Home, recipes_folder
 from xtrain_dagster.recipe.catalog import read_catalog
 from xtrain_dagster.resources.launchpad import Launchpad
@@ -85,7 +87,7 @@ def dagster_names():
 
 
 def routes(settings):
-    document = build_app(settings, None).openapi()
+    document = build_app(settings, Guard(API_TOKEN)).openapi()
     for path, methods in document["paths"].items():
         yield from (f"route {method.upper()} {path}" for method in methods)
     for name, schema in document["components"]["schemas"].items():

@@ -90,7 +90,10 @@ class Deployment:
     def graphql(self, query, **variables):
         address = f"http://127.0.0.1:{self.kubelet.ports['3000']}/graphql"
         body = {"query": query, "variables": variables}
-        return urllib3.request("POST", address, json=body, timeout=120).json()["data"]
+        token = self.kubelet.environment(self.pod("xtrain-webserver"))["XTRAIN_API_TOKEN"]
+        headers = {"Authorization": f"Bearer {token}"}
+        answer = urllib3.request("POST", address, json=body, headers=headers, timeout=120)
+        return answer.json()["data"]
 
     def execute(self, pod, command):
         """As `kubectl exec` does."""

@@ -25,6 +25,15 @@ def test_a_second_rendering_follows_the_recipes_and_keeps_patches_and_secrets(be
     assert (render(tmp_path / "other") / "secrets/postgres.env").read_text() != password
 
 
+def test_an_install_from_before_the_models_key_gains_one_and_keeps_its_token(tmp_path):
+    secrets = render(tmp_path / "k8s") / "secrets/api.env"
+    secrets.write_text("XTRAIN_API_TOKEN=kept")
+    render(tmp_path / "k8s")
+    token, key = secrets.read_text().splitlines()
+    assert (token, key[:15], len(key)) == ("XTRAIN_API_TOKEN=kept", "XTRAIN_API_KEY=", 63)
+    assert secrets.stat().st_mode & 0o077 == 0
+
+
 def test_it_lists_the_files_to_copy_and_what_will_not_work_there(bench, tmp_path, capsys):
     suites = [{"name": "s", "path": "tests $(x).jsonl", "metric": "scores:exact"}]
     changes = {"data.path": "data/*.jsonl", "eval.suites": suites, "data.exclude": "../gone.txt"}

@@ -8,7 +8,8 @@ import yaml
 from tests.product import run_here
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.recipe.release import Serve
-from xtrain_dagster.serve.command import Bundle, server_command
+from xtrain_dagster.serve.command import SERVERS, Bundle, server_command
+from xtrain_dagster.serve.kubernetes import manifest
 from xtrain_dagster.serve.stages import SERVING_BUNDLE
 
 
@@ -50,6 +51,20 @@ def test_a_bundle_that_cannot_work_is_refused_up_front(bench, changes, message):
         SERVING_BUNDLE.pin(bench.launch(changes))
 
 
+@pytest.mark.parametrize("backend", SERVERS)
+def test_the_deployment_asks_for_the_callers_key_and_gets_no_other_secret(backend):
+    deployment, _, *others = yaml.safe_load_all(manifest(bundle(backend=backend), "a", "gfx942"))
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    source = {"secretKeyRef": {"name": "xtrain-api", "key": "XTRAIN_API_KEY"}}
+    secrets = [each for each in container["env"] if "valueFrom" in each]
+    assert secrets == [{"name": "XTRAIN_ENGINE_KEY", "valueFrom": source}]
+    if backend == "sglang":
+        assert "--api-key $(XTRAIN_ENGINE_KEY)" in " ".join(container["command"])
+    else:
+        assert container["command"][-2:] == ["--middleware", "xtrain_key.RequireKey"]
+        assert "class RequireKey" in others[0]["data"]["xtrain_key.py"]
+
+
 def test_a_name_stays_text_in_the_script_and_the_manifest(released, tmp_path):
     name = "it's $(touch ran); `touch ran`"
     outcome = run_here("tiny", overrides={"meta.run_name": json.dumps(name)})
@@ -63,7 +78,7 @@ def test_a_name_stays_text_in_the_script_and_the_manifest(released, tmp_path):
     assert f"--served-model-name={name}" in words.splitlines()
     assert not (release / "ran").exists()
 
-    deployment, _ = yaml.safe_load_all((release / "bundle" / "kubernetes.yaml").read_text())
+    deployment, *_ = yaml.safe_load_all((release / "bundle" / "kubernetes.yaml").read_text())
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     assert f"--served-model-name={name.replace('$', '$$')}" in container["command"]
     assert container["resources"]["limits"] == {"amd.com/gpu": 1}

@@ -3,10 +3,13 @@
 import os
 import signal
 
+import httpx2
 import openai
+import psutil
 import pytest
 
 from tests import vllm_stand_in
+from tests.daemon import listening_ports
 from tests.product import built, run_here
 from tests.serve.serving import WITH_A_CARD, serving
 from tests.waiting import has_ended, wait_for
@@ -55,6 +58,22 @@ def test_a_release_that_does_not_start_takes_nothing_down(served, vllm):
     publish_another()
     served.says("Staying on release 1. The server for release 2 did not start (exit code 1): HIP")
     assert answering(served) == 1
+
+
+def test_the_key_guards_the_public_port_and_never_reaches_the_server(
+    released, vllm, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XTRAIN_API_KEY", "marked-key")
+    monkeypatch.setenv("XTRAIN_API_TOKEN", "marked-token")
+    with serving(tmp_path / "log", program=WITH_A_CARD) as served:
+        assert served.client.with_options(api_key="marked-key").chat.completions.create(**HELLO)
+        with pytest.raises(openai.AuthenticationError, match="XTRAIN_API_KEY"):
+            served.client.with_options(api_key="marked-token").chat.completions.create(**HELLO)
+        ((pid, words),) = vllm_stand_in.starts(vllm).items()
+        assert "marked-" not in f"{psutil.Process(pid).environ()} {words} {served.log.read_text()}"
+        (port,) = listening_ports(pid)
+        url = f"http://127.0.0.1:{port}/v1/chat/completions"
+        assert httpx2.post(url, json=HELLO, trust_env=False).status_code == 401
 
 
 def test_a_server_that_dies_ends_the_command_with_an_error(served, vllm):

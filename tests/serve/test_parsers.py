@@ -14,6 +14,7 @@ from xtrain_dagster.evaluate.engine import Decoding
 from xtrain_dagster.evaluate.vllm_engine import VllmSettings, generation_request, likelihood_request
 from xtrain_dagster.recipe.release import Serve
 from xtrain_dagster.serve.command import SERVERS, Bundle, server_command
+from xtrain_dagster.serve.keyed import keyed
 from xtrain_dagster.serve.programs import environment_of
 from xtrain_dagster.serve.readiness import probe_request
 
@@ -52,6 +53,8 @@ def test_the_servers_own_parser_takes_every_command_and_request(backend, tmp_pat
     server, every = SERVERS[backend], list(bundles(backend))
     commands = [server_command(bundle, "model", "127.0.0.1", 8123) for bundle in every]
     others = [[*commands[0], *server.half_memory], probe_request(WITH_TOOLS, NAME)]
+    others += [keyed(commands[0], "key")]
+    others += [[*commands[0], "--log-level", "warning"]] if backend == "sglang" else []
     others += scoring() if server.program == "vllm" else []
     wrong = [[*commands[0], "--no-such-flag"], [*commands[0], "--reasoning-parser", "deepseek.r1"]]
 

@@ -9,10 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from xtrain_dagster.api import dataset_routes, job_routes
-from xtrain_dagster.api.door import HEALTH, Door, error_reply
+from xtrain_dagster.api.body import HEALTH, JsonBody, error_reply
 from xtrain_dagster.api.refusals import RefusedError
 from xtrain_dagster.api.settings import Settings
 from xtrain_dagster.errors import UsageError, as_expected, is_disk_full
+from xtrain_dagster.guard.middleware import Guarded
+from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.record import Record
 from xtrain_dagster.version import VERSION
 
@@ -27,7 +29,7 @@ class Error(Record):
     error: Detail
 
 
-def build_app(settings: Settings, token: str | None) -> FastAPI:
+def build_app(settings: Settings, guard: Guard) -> FastAPI:
     app = FastAPI(
         title="xtrain",
         summary="Fine-tuning jobs, in both dialects of Llama Stack's post-training API.",
@@ -44,7 +46,8 @@ def build_app(settings: Settings, token: str | None) -> FastAPI:
         app.get(path)(health)
     for kind in (UsageError, RequestValidationError, HTTPException, OSError, Exception):
         app.add_exception_handler(kind, _reply_to)
-    app.add_middleware(Door, token=token, max_body_bytes=settings.max_body_bytes)
+    app.add_middleware(JsonBody, max_body_bytes=settings.max_body_bytes)
+    app.add_middleware(Guarded, guard=guard, probes=HEALTH)  # The last one added is the first run.
     return app
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.cli.options import BehindProxy
 from xtrain_dagster.cli.output import say
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ Daemon = Annotated[
 def api(
     port: ApiPort = PORT,
     host: ApiHost = "127.0.0.1",
+    behind_proxy: BehindProxy = False,
     allow_root: Roots = None,
     allow_host: Hosts = None,
     assignments: Defaults = None,
@@ -57,13 +59,19 @@ def api(
     import time
 
     from xtrain_dagster.api.server import serving
+    from xtrain_dagster.guard.rules import Guard
+    from xtrain_dagster.guard.variables import API_TOKEN
     from xtrain_dagster.k8s.settings import on_cluster
     from xtrain_dagster.launching.servers import until_interrupted
 
+    guard = Guard.for_port(API_TOKEN, host, behind_proxy=behind_proxy)
     dequeue = daemon and not on_cluster()
     limits = max_body_mb, max_download_mb, max_queue
     settings = api_settings(allow_root, allow_host, assignments, *limits)
-    with serving(settings, host, port, say, dequeue=dequeue) as check, until_interrupted(say):
+    with (
+        serving(settings, host, port, guard, say, dequeue=dequeue) as check,
+        until_interrupted(say),
+    ):
         while True:
             time.sleep(1)
             check()

@@ -80,7 +80,8 @@ def k8s(
     for notice in notices:
         say(f"note: {notice}")
     print(plain(f"Wrote {out}, with the overlay {overlay} and: {', '.join(names) or 'no recipe'}."))
-    print(plain(f"Keep {out / 'secrets'}: it holds the database's password. Next:\n"))
+    print(plain(f"Keep {out / 'secrets'}: it holds the database's password."))
+    print(plain("Sign in to the UI with the XTRAIN_API_TOKEN in its api.env. Next:\n"))
     print(plain("\n".join(f"  {command}" for command in commands)))
 
 

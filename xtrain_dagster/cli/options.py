@@ -59,7 +59,10 @@ AllowCode = Annotated[
     bool,
     typer.Option("--allow-code-execution", help="Let tasks run code that the model writes."),
 ]
-Host = Annotated[str, typer.Option(help="The address to listen on. There is no login.")]
+BehindProxy = Annotated[
+    bool,
+    typer.Option("--behind-proxy", help="A proxy checks who calls, so no secret is needed."),
+]
 
 
 def open_catalog(recipes: list[str] | None) -> "list[RecipeFile | BrokenRecipe]":

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from xtrain_dagster.cli.options import Host, RecipeArgument
+from xtrain_dagster.cli.options import BehindProxy, RecipeArgument
 from xtrain_dagster.cli.output import say
 from xtrain_dagster.cli.releases import ReleaseNumber, registry_of, release_folder
 from xtrain_dagster.errors import UsageError
@@ -19,7 +19,10 @@ def serve(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The default is the release's serve.port.")
     ] = None,
-    host: Host = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs XTRAIN_API_KEY.")
+    ] = "127.0.0.1",
+    behind_proxy: BehindProxy = False,
     wait_minutes: Annotated[
         float, typer.Option(min=0, help="How long to wait for cards that are in use.")
     ] = 360,
@@ -29,6 +32,8 @@ def serve(
     Example: xtrain serve demo --follow
     """
     from xtrain_dagster.billing.terms import terms_for
+    from xtrain_dagster.guard.rules import Guard
+    from xtrain_dagster.guard.variables import API_KEY
     from xtrain_dagster.home import Home
     from xtrain_dagster.resources.detection import best_device
     from xtrain_dagster.resources.pool import serving_on
@@ -40,8 +45,9 @@ def serve(
         raise UsageError("Give --follow or --release, not both.")
     home, folder = Home.from_environment(), release_folder(recipe, release)
     released, terms = open_release(folder), terms_for(recipe, folder, home)
+    guard = Guard.for_port(API_KEY, host, behind_proxy=behind_proxy, charges=terms is not None)
     device, settings = best_device(), released.bundle.serve
     service = Service(registry_of(recipe), device, home.logs, follow, say, terms)
     count = 1 if why_not_own_server(released, device) else settings.tensor_parallel
     with serving_on(device, count, f"xtrain serve {released.listing.recipe}", wait_minutes, say):
-        service.run(released, host, port or settings.port)
+        service.run(released, host, port or settings.port, guard)

@@ -5,18 +5,29 @@ from typing import Annotated
 import typer
 
 from xtrain_dagster.cli import api as options
-from xtrain_dagster.cli.options import Host
+from xtrain_dagster.cli.options import BehindProxy
 from xtrain_dagster.cli.output import say
 from xtrain_dagster.errors import UsageError
+
+UI_OPTIONS = ("port", "host", "behind_proxy", "ui_only")
 
 
 def up(
     context: typer.Context,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The UI's port.")] = 3000,
-    host: Host = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The UI's address. Any but loopback needs XTRAIN_API_TOKEN.")
+    ] = "127.0.0.1",
+    behind_proxy: BehindProxy = False,
+    ui_only: Annotated[
+        bool, typer.Option("--ui-only", help="On Kubernetes, where the daemon has its own pod.")
+    ] = False,
     api: Annotated[bool, typer.Option("--api", help="Serve the job API too.")] = False,
     api_port: options.ApiPort = options.PORT,
     api_host: options.ApiHost = "127.0.0.1",
+    api_behind_proxy: Annotated[
+        bool, typer.Option("--api-behind-proxy", help="As --behind-proxy, for the job API.")
+    ] = False,
     allow_root: options.Roots = None,
     allow_host: options.Hosts = None,
     assignments: options.Defaults = None,
@@ -28,21 +39,41 @@ def up(
 
     Example: xtrain up --port 3001
     """
+    from xtrain_dagster.guard.rules import Guard
+    from xtrain_dagster.guard.variables import API_TOKEN
     from xtrain_dagster.home import Home, recipes_folder
-    from xtrain_dagster.launching.ui import serve_ui
+    from xtrain_dagster.launching.ui import Ui, only_one_up
 
+    if api and ui_only:
+        raise UsageError("Give --api or --ui-only, not both.")
     if not api:
-        for option in context.command.params:
-            source = context.get_parameter_source(option.name or "")
-            if option.name not in ("port", "host") and source and source.name == "COMMANDLINE":
-                raise UsageError(f"{option.opts[0]} is for the job API. Add --api.")
-        serve_ui(Home.from_environment(), recipes_folder(), host, port, say)
+        _refuse_api_options(context)
+    home = Home.from_environment()
+    guard = Guard.for_port(API_TOKEN, host, behind_proxy=behind_proxy)
+    ui = Ui(home, host, port, guard, say)
+    if ui_only:
+        ui.run_alone()
+        return
+    if not api:
+        with only_one_up(home):
+            ui.run(recipes_folder())
         return
     from xtrain_dagster.api.server import serving
     from xtrain_dagster.ports import require_free_port
 
+    api_guard = Guard.for_port(
+        API_TOKEN, api_host, behind_proxy=api_behind_proxy, flag="--api-behind-proxy"
+    )
     limits = max_body_mb, max_download_mb, max_queue
     settings = options.api_settings(allow_root, allow_host, assignments, *limits)
-    require_free_port(api_host, api_port, "--api-port")
-    with serving(settings, api_host, api_port, say, dequeue=False) as check:
-        serve_ui(settings.home, recipes_folder(), host, port, say, check)
+    with only_one_up(home):
+        require_free_port(api_host, api_port, "--api-port")
+        with serving(settings, api_host, api_port, api_guard, say, dequeue=False) as check:
+            ui.run(recipes_folder(), check)
+
+
+def _refuse_api_options(context: typer.Context) -> None:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name not in UI_OPTIONS and source and source.name == "COMMANDLINE":
+            raise UsageError(f"{option.opts[0]} is for the job API. Add --api.")

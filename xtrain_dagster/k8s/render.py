@@ -12,6 +12,7 @@ import yaml
 
 from xtrain_dagster.errors import UsageError, is_disk_full
 from xtrain_dagster.files import write_atomically
+from xtrain_dagster.guard.variables import SECRETS
 from xtrain_dagster.k8s.inputs import DATA, Upload
 from xtrain_dagster.k8s.install import Install, kustomization
 from xtrain_dagster.recipe.load import RecipeFile
@@ -22,7 +23,7 @@ MOST_RECIPE_BYTES = 180_000
 """`kubectl apply` keeps a second copy of a ConfigMap in an annotation of at most 256 KiB."""
 
 OWN_KUSTOMIZATION = """\
-# Yours to edit: xtrain k8s leaves this file and secrets/ as they are.
+# Yours to edit: xtrain k8s leaves this file and the values in secrets/ as they are.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -105,13 +106,19 @@ def _write_secrets(folder: Path) -> None:
     contents = {
         ".gitignore": "*.env\n",
         "postgres.env": f"DAGSTER_PG_PASSWORD={secrets.token_hex(24)}\n",
-        "api.env": f"XTRAIN_API_TOKEN={secrets.token_hex(24)}\n",
         "credentials.env": CREDENTIALS,
     }
     for name, content in contents.items():
         if not (folder / name).exists():
             write_atomically(folder / name, content)
             os.chmod(folder / name, 0o600)
+    api = folder / "api.env"
+    lines = api.read_bytes().splitlines() if api.exists() else []
+    present = {line.partition(b"=")[0].strip() for line in lines}
+    if missing := [name for name in SECRETS if name.encode() not in present]:
+        lines += [f"{name}={secrets.token_hex(24)}".encode() for name in missing]
+        write_atomically(api, b"\n".join(lines) + b"\n")
+        os.chmod(api, 0o600)
 
 
 def _upload_script(install: Install, uploads: Sequence[Upload]) -> bytes:

@@ -1,35 +1,36 @@
-"""Starting the processes that stay up beside a command, and ending them with it."""
+"""Starting the servers that stay up beside a command, and ending them with it."""
 
 import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import uvicorn
+from starlette.types import ASGIApp
+
+from xtrain_dagster.errors import StageError
+from xtrain_dagster.guard.variables import without_port_secrets
 from xtrain_dagster.home import Home
 from xtrain_dagster.k8s.settings import on_cluster
-
-API_TOKEN = "XTRAIN_API_TOKEN"
 
 
 @contextmanager
 def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Run a command on the Dagster instance. Nothing that it starts outlives this process."""
     environment = {
-        **os.environ,
+        **without_port_secrets(os.environ),
         **({} if on_cluster() else {"DAGSTER_HOME": str(home.dagster)}),
         "DAGSTER_DISABLE_TELEMETRY": "1",
-        "PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS", "ignore:Function `dev_command`"),
         "XTRAIN_HOME": str(home.root),
         "XTRAIN_RECIPES": str(recipes),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
     }
-    environment.pop(API_TOKEN, None)  # No run has a use for it.
-    # A shell starts background jobs with SIGINT ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     keeper = subprocess.Popen(
         [sys.executable, "-P", "-m", "xtrain_dagster.launching.keeper", *command],
         stdin=subprocess.PIPE,
@@ -41,6 +42,34 @@ def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.P
     finally:
         with suppress(KeyboardInterrupt):
             keeper.communicate()  # Closing its input is what stops it.
+
+
+@contextmanager
+def listening(app: ASGIApp, host: str, port: int, name: str) -> Iterator[Callable[[], None]]:
+    """Serve an application from a thread. Gives a function that raises once that has died."""
+    config = uvicorn.Config(app, host, port, log_level="warning", timeout_graceful_shutdown=2)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, daemon=True)
+
+    def check() -> None:
+        if not thread.is_alive():
+            raise StageError(f"{name} has stopped. Its output is above.")
+
+    thread.start()
+    try:
+        while not server.started:
+            check()
+            time.sleep(0.05)
+        yield check
+    finally:
+        server.should_exit = True
+        thread.join(5)
+
+
+def interrupt_on_signals() -> None:
+    # A shell starts background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @contextmanager

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
+from starlette.datastructures import Headers
 
+from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.serve.engine import Engine
 
 if TYPE_CHECKING:
@@ -29,8 +32,20 @@ class Front:
     engine: Engine
     till: "Till | None" = None
 
-    def application(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    def application(self, guard: Guard) -> web.Application:
+        # On a paid route the payment stands in for the key, and nothing is generated without it.
+        unguarded = ("/health", *ROUTES) if self.till else ("/health",)
+
+        @web.middleware
+        async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+            headers = Headers(raw=[(name.lower(), value) for name, value in request.raw_headers])
+            if request.path in unguarded or not (refusal := guard.refusal(headers)):
+                return await handler(request)
+            response = error_response(refusal.status, refusal.reason)
+            response.headers.update(refusal.headers)
+            return response
+
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[guarded])
         app.add_routes([web.get("/health", self.health), web.get("/v1/models", self.models)])
         app.add_routes(web.post(route, self.forward) for route in ROUTES)
         return app

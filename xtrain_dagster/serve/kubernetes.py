@@ -1,27 +1,36 @@
 """A Deployment and Service that serve a recipe's live release from the shared volume."""
 
 import re
+from typing import Any
 
 import yaml
 
+from xtrain_dagster.guard.variables import API_KEY
 from xtrain_dagster.serve.command import SERVERS, Bundle, server_command
+from xtrain_dagster.serve.keyed import KEY_VARIABLE, MIDDLEWARE, keyed
 from xtrain_dagster.serve.programs import NO_USAGE_REPORTS
 
 MOUNT = "/releases"
+MIDDLEWARE_MOUNT = "/opt/xtrain-key"
+KEY_SOURCE = {"secretKeyRef": {"name": "xtrain-api", "key": API_KEY}}
 
 
 def manifest(bundle: Bundle, recipe_name: str, gfx_arch: str) -> str:
     name = re.sub("[^a-z0-9]+", "-", f"xtrain-{recipe_name}".lower())[:63].rstrip("-")
     labels, port = {"app.kubernetes.io/name": name}, bundle.serve.port
     command = server_command(bundle, f"{MOUNT}/live/model", "0.0.0.0", port)
+    # Kubernetes would expand $(NAME) in a user's text.
+    command = keyed([word.replace("$", "$$") for word in command], f"$({KEY_VARIABLE})")
     health = {"path": "/health", "port": port}
     family = "mi35x" if gfx_arch == "gfx950" else "mi30x"
-    container = {
+    container: dict[str, Any] = {
         "name": "server",
         "image": bundle.serve.image or SERVERS[bundle.serve.backend].image.format(family=family),
-        # Kubernetes would expand $(NAME) in a user's text.
-        "command": [word.replace("$", "$$") for word in command],
-        "env": [{"name": key, "value": value} for key, value in NO_USAGE_REPORTS.items()],
+        "command": command,
+        "env": [
+            *({"name": key, "value": value} for key, value in NO_USAGE_REPORTS.items()),
+            {"name": KEY_VARIABLE, "valueFrom": KEY_SOURCE},
+        ],
         "ports": [{"containerPort": port}],
         "resources": {"limits": {"amd.com/gpu": bundle.serve.tensor_parallel}},
         "startupProbe": {"httpGet": dict(health), "periodSeconds": 10, "failureThreshold": 180},
@@ -40,6 +49,14 @@ def manifest(bundle: Bundle, recipe_name: str, gfx_arch: str) -> str:
         {"name": "home", "persistentVolumeClaim": {"claimName": "xtrain-home"}},
         {"name": "shm", "emptyDir": {"medium": "Memory"}},
     ]
+    others = []
+    if bundle.serve.backend == "sglang":
+        command += ["--log-level", "warning"]  # At `info` it logs its arguments, and so the key.
+    else:
+        others.append(_middleware(name))
+        volumes.append({"name": "key", "configMap": {"name": name}})
+        container["volumeMounts"].append({"name": "key", "mountPath": MIDDLEWARE_MOUNT})
+        container["env"].append({"name": "PYTHONPATH", "value": MIDDLEWARE_MOUNT})
     deployment = {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
@@ -59,4 +76,10 @@ def manifest(bundle: Bundle, recipe_name: str, gfx_arch: str) -> str:
         "metadata": {"name": name},
         "spec": {"selector": labels, "ports": [{"port": port}]},
     }
-    return yaml.safe_dump_all([deployment, service], sort_keys=False)
+    return yaml.safe_dump_all([deployment, service, *others], sort_keys=False)
+
+
+def _middleware(name: str) -> dict[str, Any]:
+    """The source of what checks the key, since vLLM's image has no xtrain."""
+    data = {MIDDLEWARE.name: MIDDLEWARE.read_text("utf-8")}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}

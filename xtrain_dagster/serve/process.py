@@ -3,21 +3,27 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
 
 import aiohttp
 
 from xtrain_dagster.errors import StageError
+from xtrain_dagster.guard.variables import without_port_secrets
 from xtrain_dagster.ports import free_port
+from xtrain_dagster.serve.keyed import KEY_VARIABLE, MIDDLEWARE, keyed
 from xtrain_dagster.serve.programs import environment_of
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 1800
 STOP_SECONDS = 20
 LOG_TAIL_BYTES = 4096
+_KEY = secrets.token_hex(32)
+"""What this process's servers ask for, and its clients send."""
 
 
 class ServerProcess:
@@ -28,11 +34,11 @@ class ServerProcess:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._server = subprocess.Popen(
-                command(port),
+                keyed(command(port), _KEY),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=environment_of(program),
+                env=_environment(program),
                 process_group=0,
             )
         # The pipe closes however this process ends, and then the server's cards are freed.
@@ -66,9 +72,18 @@ class ServerProcess:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with client.get(f"{self.url}/health", timeout=patience) as reply:
                     if reply.ok:
-                        return
+                        return await self._require_keyed(client, name)
             await asyncio.sleep(0.25)
         raise self.failure(f"The server for {name} did not start")
+
+    async def _require_keyed(self, client: aiohttp.ClientSession, name: str) -> None:
+        """Another version of the server might not take up the key, and would say nothing."""
+        wrong, patience = {"Authorization": "Bearer wrong"}, aiohttp.ClientTimeout(total=30)
+        async with client.get(f"{self.url}/v1/models", headers=wrong, timeout=patience) as reply:
+            if reply.status != HTTPStatus.UNAUTHORIZED:
+                raise self.failure(
+                    f"The server for {name} answers without its key, so any web page could call it"
+                )
 
     def stop(self) -> None:
         self._server.terminate()
@@ -81,10 +96,19 @@ class ServerProcess:
         self._server.wait()
 
 
+def _environment(program: Path) -> dict[str, str]:
+    environment = without_port_secrets(environment_of(program))
+    imports = filter(None, [environment.get("PYTHONPATH"), str(MIDDLEWARE.parent)])
+    return environment | {KEY_VARIABLE: _KEY, "PYTHONPATH": os.pathsep.join(imports)}
+
+
 def open_client() -> aiohttp.ClientSession:
-    """With no time limit, for an answer may take minutes."""
+    """For this process's own servers. It has no time limit, for an answer may take minutes."""
     # A kept connection can be closed by the server just as a request is sent down it.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     return aiohttp.ClientSession(
-        connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=1 << 22
+        connector=connector,
+        headers={"Authorization": f"Bearer {_KEY}"},
+        timeout=aiohttp.ClientTimeout(),
+        read_bufsize=1 << 22,
     )

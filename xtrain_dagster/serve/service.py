@@ -14,6 +14,7 @@ from aiohttp import web
 from xtrain_dagster.billing.terms import Terms
 from xtrain_dagster.device import Device
 from xtrain_dagster.errors import XtrainError
+from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.ports import require_free_port
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.serve.engine import Engine, start_engine, why_not_own_server
@@ -40,19 +41,21 @@ class Service:
     terms: Terms | None = None
     """What to charge."""
 
-    def run(self, release: Released, host: str, port: int) -> None:
+    def run(self, release: Released, host: str, port: int, guard: Guard) -> None:
         require_free_port(host, port)
         with contextlib.suppress(asyncio.CancelledError):
-            asyncio.run(self._serve(release, host, port))
+            asyncio.run(self._serve(release, host, port, guard))
 
-    async def _serve(self, release: Released, host: str, port: int) -> None:
+    async def _serve(self, release: Released, host: str, port: int, guard: Guard) -> None:
         task = asyncio.current_task()
         assert task is not None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         async with open_client() as client, self._till(release) as till:
             front = Front(client, await self._start(release, client), till)
-            runner = web.AppRunner(front.application(), access_log=None, handler_cancellation=True)
+            runner = web.AppRunner(
+                front.application(guard), access_log=None, handler_cancellation=True
+            )
             try:
                 await runner.setup()
                 require_free_port(host, port)  # again, for loading can take minutes

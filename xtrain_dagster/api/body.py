@@ -1,13 +1,9 @@
-"""What every request passes before a route sees it: who sent it, and how large it is."""
+"""Reading a request's body before a route sees it: JSON, and not too large."""
 
-import ipaddress
-import secrets
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from pydantic_core import from_json
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,22 +14,14 @@ HEALTH = ("/health", "/v1/health")
 SMALL_BODY_BYTES = 1 << 16
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def error_reply(status: int, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
     text = detail.encode(errors="replace").decode()
     return JSONResponse({"error": {"detail": text}}, status, headers)
 
 
 @dataclass
-class Door:
+class JsonBody:
     app: ASGIApp
-    token: str | None
     max_body_bytes: int
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,8 +29,7 @@ class Door:
             return await self.app(scope, receive, send)
         request = Request(scope, receive)
         try:
-            refusal = None if scope["path"] in HEALTH else self._stranger(request.headers)
-            body = refusal or await self._body(request)
+            body = await self._body(request)
         except ClientDisconnect:
             return None
         if isinstance(body, JSONResponse):
@@ -56,27 +43,6 @@ class Door:
         headers = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
         headers.append((b"content-type", b"application/json"))
         return await self.app({**scope, "headers": headers}, again, send)
-
-    def _stranger(self, headers: Headers) -> JSONResponse | None:
-        if self.token:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = secrets.compare_digest(given.strip().encode("latin-1"), self.token.encode())
-            if scheme.lower() == "bearer" and matches:
-                return None
-            detail = "Send the server's XTRAIN_API_TOKEN, as `Authorization: Bearer TOKEN`."
-            return error_reply(401, detail, {"www-authenticate": "Bearer"})
-        # Any web page can have a browser post to loopback, or point a name of its own there.
-        try:
-            host = urlsplit(f"//{headers.get('host', 'localhost')}").hostname or ""
-        except ValueError:
-            host = ""
-        if is_loopback(host) and "origin" not in headers:
-            return None
-        return error_reply(
-            403,
-            "Without a token this server answers programs on its own machine only, and no web "
-            "page or proxy. Set XTRAIN_API_TOKEN.",
-        )
 
     async def _body(self, request: Request) -> bytes | JSONResponse:
         """As UTF-8, and known to be JSON that can be stored and sent back."""

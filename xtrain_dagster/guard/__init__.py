@@ -1,0 +1,1 @@
+"""Who may use the ports of the UI, `xtrain serve` and the job API."""
