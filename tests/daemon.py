@@ -16,7 +16,8 @@ from xtrain_dagster.releases.registry import Registry
 
 
 class Up:
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
+        self.options = options
         self.log, self.port, self.process = folder / "up.log", free_port(), None
 
     def __enter__(self):
@@ -28,7 +29,7 @@ class Up:
 
     def start(self):
         with self.log.open("w") as output:
-            command = [*XTRAIN, "up", "--port", str(self.port)]
+            command = [*XTRAIN, "up", *self.options, "--port", str(self.port)]
             self.process = subprocess.Popen(command, stdout=output, stderr=output)
         wait_for(
             lambda: "The UI is at" in self.log.read_text() or self.process.poll() is not None, 300

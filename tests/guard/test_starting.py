@@ -2,10 +2,12 @@
 
 import asyncio
 import signal
+from importlib.metadata import version
 
 import httpx2
 import psutil
 import pytest
+import yaml
 
 from tests import vllm_stand_in
 from tests.daemon import Up, descendants, listening_ports
@@ -15,7 +17,9 @@ from xtrain_dagster.errors import StageError
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.guard.variables import API_KEY, API_TOKEN
 from xtrain_dagster.home import Home
+from xtrain_dagster.k8s.render import MANIFESTS
 from xtrain_dagster.launching.ui import only_one_up
+from xtrain_dagster.ports import free_port
 from xtrain_dagster.serve.process import ServerProcess, open_client
 
 
@@ -86,7 +90,7 @@ def test_a_second_up_is_refused_and_leaves_the_address_for_alerts(refusal, comma
 
 
 @pytest.mark.faults
-def test_up_has_one_port_keeps_its_secrets_and_outlives_its_code_server(bench, monkeypatch):
+def test_up_opens_no_other_port_keeps_its_secrets_and_outlives_its_code_server(bench, monkeypatch):
     def jobs():
         query = (
             "{ repositoriesOrError { ... on RepositoryConnection { nodes { jobs { name } } } } }"
@@ -96,12 +100,14 @@ def test_up_has_one_port_keeps_its_secrets_and_outlives_its_code_server(bench, m
     monkeypatch.setenv(API_TOKEN, "marked-token")
     monkeypatch.setenv(API_KEY, "marked-key")
     bench.recipe()
-    with Up(bench.folder) as up:
+    api_port = free_port()
+    with Up(bench.folder, "--api", f"--api-port={api_port}") as up:
         headers = {"authorization": "Bearer marked-token"}
         address = f"http://127.0.0.1:{up.port}"
         client = httpx2.Client(base_url=address, headers=headers, trust_env=False, timeout=120)
         assert "tiny_pipeline" in jobs()
-        assert listening_ports(up.process.pid) == {up.port}
+        assert listening_ports(up.process.pid) == {up.port, api_port}
+        assert client.get(f"http://127.0.0.1:{api_port}/v1/datasets").json() == {"data": []}
         family = descendants(up.process.pid)
         for each in family:
             assert "marked-" not in f"{each.environ()} {each.cmdline()}"
@@ -114,6 +120,26 @@ def test_up_has_one_port_keeps_its_secrets_and_outlives_its_code_server(bench, m
         assert "later_pipeline" in jobs()
     assert up.process.returncode == 0
     assert "marked-" not in up.log.read_text()
+
+
+@pytest.mark.faults
+def test_the_clusters_ui_passes_its_probe_and_asks_for_the_token(tmp_path, monkeypatch):
+    pod = next(yaml.safe_load_all((MANIFESTS / "base/webserver.yaml").read_text()))
+    (container,) = pod["spec"]["template"]["spec"]["containers"]
+    (tmp_path / "workspace.yaml").write_text("load_from: []")
+    (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    for name, value in {"XTRAIN_K8S_CARD": "none", "DAGSTER_HOME": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv(container["env"][0]["name"], "t0ken")
+    with Up(tmp_path, *container["args"][2:], "--host=127.0.0.1") as up:
+        client = httpx2.Client(base_url=f"http://127.0.0.1:{up.port}", trust_env=False, timeout=60)
+        probe, query = container["livenessProbe"]["httpGet"]["path"], {"query": "{ version }"}
+        assert client.get(probe, headers={"host": "pod.test:3000"}).status_code == 200
+        assert client.post("/graphql", json=query).status_code == 401
+        reply = client.post("/graphql", json=query, headers={"authorization": "Bearer t0ken"})
+        assert reply.json() == {"data": {"version": version("dagster")}}
+        assert descendants(up.process.pid) == []
+    assert up.process.returncode == 0
 
 
 def test_a_models_server_that_does_not_take_up_its_key_is_not_used(tmp_path, monkeypatch):

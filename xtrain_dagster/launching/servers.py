@@ -41,7 +41,13 @@ def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.P
         yield keeper
     finally:
         with suppress(KeyboardInterrupt):
-            keeper.communicate()  # Closing its input is what stops it.
+            ask_to_stop(keeper)
+            keeper.wait()
+
+
+def ask_to_stop(keeper: subprocess.Popen[bytes]) -> None:
+    assert keeper.stdin is not None
+    keeper.stdin.close()
 
 
 @contextmanager

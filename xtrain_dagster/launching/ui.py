@@ -21,7 +21,12 @@ from xtrain_dagster.home import Home
 from xtrain_dagster.k8s.settings import on_cluster
 from xtrain_dagster.launching.dequeuer import as_the_daemon
 from xtrain_dagster.launching.instance import open_instance, workspace_file
-from xtrain_dagster.launching.servers import interrupt_on_signals, kept, until_interrupted
+from xtrain_dagster.launching.servers import (
+    ask_to_stop,
+    interrupt_on_signals,
+    kept,
+    until_interrupted,
+)
 from xtrain_dagster.launching.webserver import LOCATION, webserver
 from xtrain_dagster.ports import http_address, require_free_port
 from xtrain_dagster.recipe.catalog import recipe_paths
@@ -77,6 +82,7 @@ class Ui:
             code = code_stack.enter_context(_code_server(instance, home, recipes, address))
             command = ["dagster-daemon", "run", "--log-level", "warning", "-w", str(workspace)]
             daemon = stack.enter_context(kept(command, home, recipes))
+            stack.callback(lambda: ask_to_stop(code))  # Runs save while the daemon winds down.
             ui = stack.enter_context(
                 webserver(instance, workspace, self.host, self.port, self.guard)
             )
