@@ -1,5 +1,6 @@
 """The options of one Dagster run, and the recipes that it has frozen."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from pydantic import Field, PrivateAttr
 
 from xtrain_dagster.automation.attempt import Attempts, Origin
 from xtrain_dagster.automation.journal import Journal
+from xtrain_dagster.errors import as_expected
 from xtrain_dagster.pipeline.graph import asset_stages, check_stage_names, lineage, with_checks
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.run import Run
@@ -144,16 +146,27 @@ class Launchpad(dg.ConfigurableResource["Launchpad"]):
                 for journal in journals:
                     journal.close(cancelled=cancelled, log=context.log.warning)
             for launch in (journal.launch for journal in journals):
-                if retention := launch.recipe.automation.retention:
-                    keep = {launch.file.name: retention.releases}
-                    swept = sweep(launch.home, keep, retention.days, dry_run=False)
-                    forget_runs(instance, retention.days, job_name(launch.file.name))
-                    context.log.info(f"automation.retention freed {swept.bytes / 1e6:,.1f} MB.")
+                _apply_retention(launch, instance, context.log)
 
     def _check(self, launch: Launch, stages: list[str], gpu: RocmGpu) -> None:
         check_stage_names(self.force, internal_too=True)
         if any(stage.name == "checkpoint" for stage in lineage(stages)):
             gpu.check(launch.recipe, launch.device)
+
+
+def _apply_retention(launch: Launch, instance: dg.DagsterInstance, log: logging.Logger) -> None:
+    if not (retention := launch.recipe.automation.retention):
+        return
+    try:
+        keep = {launch.file.name: retention.releases}
+        swept = sweep(launch.home, keep, retention.days, dry_run=False)
+        forget_runs(instance, retention.days, job_name(launch.file.name))
+    except Exception as error:  # The run's own result stands, as does the next recipe's retention.
+        log.warning(f"automation.retention stopped. {as_expected(error)}")
+        return
+    for notice in swept.notices:
+        log.warning(f"automation.retention: {notice}")
+    log.info(f"automation.retention freed {swept.bytes / 1e6:,.1f} MB.")
 
 
 def _origin(run: dg.DagsterRun) -> Origin:

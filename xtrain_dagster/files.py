@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,6 +39,18 @@ def link_file(source: str | Path, target: str | Path) -> None:
 
 def link_tree(source: Path, target: Path) -> None:
     shutil.copytree(source, target, copy_function=link_file, dirs_exist_ok=True)
+
+
+def discard(path: Path, trash: Path) -> None:
+    """A folder leaves by one rename, so that no half of it is ever seen. Empty `trash` after."""
+    with suppress(FileNotFoundError):
+        if not path.is_dir():
+            return path.unlink()
+        try:
+            trash.mkdir(parents=True, exist_ok=True)
+            path.rename(trash / uuid.uuid4().hex)
+        except OSError:  # A full disk, or a folder on another one.
+            shutil.rmtree(path)
 
 
 def files_under(folder: Path) -> list[Path]:

@@ -18,7 +18,7 @@ from tests.backends.primus_stand_in import STEP
 from tests.backends.rig import MI300X, empty_environment, job_on, task_for
 from tests.bench import CPU, Bench
 from tests.tiny import build_model
-from tests.train.rig import Trained, token_rows
+from tests.train.rig import stored, token_rows
 from xtrain_dagster.backends.architecture import architecture_of
 from xtrain_dagster.backends.build import build
 from xtrain_dagster.backends.install import install
@@ -80,7 +80,7 @@ def run(bench, changes=None, tensors=None, validation=None):
         launch=replace(job.launch, device=CPU),
         pins=job.pins.model_copy(update={"dtype": "float32"}),
     )
-    return Trained(job.out, build(job, bench.transcript))
+    return stored(job, build(job, bench.transcript))
 
 
 def call():

@@ -16,7 +16,7 @@ from tests.backends.rig import METHODS, installed, job_on, listening_proxy
 from tests.bench import CPU, Bench, Transcript
 from tests.product import MORE, built, gated_recipe, run_here, xtrain_json
 from tests.tiny import build_model, write_jsonl
-from tests.train.rig import Trained, token_rows, train
+from tests.train.rig import stored, token_rows, train
 from xtrain_dagster.backends.build import build
 from xtrain_dagster.backends.programs import PROGRAMS
 from xtrain_dagster.errors import PassingError, StageError
@@ -156,7 +156,7 @@ def test_axolotl_on_two_processes_takes_the_same_steps(bench):
     job = job_on(
         bench, changes | {"hardware.cpu_processes": 2}, CPU.model_copy(update={"count": 2})
     )
-    theirs = Trained(job.out, build(job, bench.transcript))
+    theirs = stored(job, build(job, bench.transcript))
     assert theirs.metrics["devices"] == 2
     assert theirs.curve() == pytest.approx(ours.curve(), rel=0.02)
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.api.rig import Api
 from tests.product import built, run_here, xtrain_json
+from xtrain_dagster.cli.main import main
 from xtrain_dagster.home import Home
 from xtrain_dagster.serve.released import open_release
 from xtrain_dagster.store.store import Store
@@ -46,6 +47,7 @@ def test_the_releases_list_verify_and_roll_back(home, capsys):
 
 def test_the_recipe_goes_on_from_its_stored_rows_and_releases(home, tmp_path):
     changes = {"model.name": str(tmp_path / "root" / "small"), "serve.port": 9001}
+    assert main(["new-key"]) == 0  # The archive holds no private key.
     outcome = run_here("tiny", overrides=changes)
     assert "published_listing" in built(outcome)
     assert outcome.stages["published_listing"].metrics["release"] == 3

@@ -9,7 +9,7 @@ import pytest
 
 from tests.ranks.runs import BUILD, ROOT
 from tests.train.conftest import _one_thread, bench_of, family_model  # noqa: F401
-from tests.train.rig import Trained
+from tests.train.rig import stored
 from xtrain_dagster.store.entry import Output
 from xtrain_dagster.train.ranks.agent import loopback_store
 from xtrain_dagster.train.ranks.post import Inbox
@@ -37,7 +37,7 @@ def on_ranks(tiny_model):
             news.read(Inbox(folder))
             if news.output is None:
                 raise news.failure(stopped=False)
-            return Trained(job.out, Output.model_validate_json(news.output))
+            return stored(job, Output.model_validate_json(news.output))
 
         yield run
         nursery.kill()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.train.rig import Trained, checkpoint_job, token_rows
+from tests.train.rig import checkpoint_job, stored, token_rows
 from xtrain_dagster.train import checkpoint, devices
 from xtrain_dagster.train.loop import Loop
 from xtrain_dagster.train.plan import PLAN, Plan
@@ -67,7 +67,7 @@ def job_for(bench, changes, count=1, device=None, dtype="float32", key=None):
 
 
 def build(job, transcript):
-    return Trained(job.out, checkpoint.build(job, transcript))
+    return stored(job, checkpoint.build(job, transcript))
 
 
 def assert_alike(run, alone, tolerance=1e-4):
@@ -100,6 +100,11 @@ def losing_a_rank(*arguments):
 
 def stopping_one_rank(*arguments):
     return _with_signal(signal.SIGTERM, *arguments)
+
+
+def killed_at_export(*arguments):
+    checkpoint.finish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    return checkpoint.build_rank(*arguments)
 
 
 def as_on_an_older_torch(*arguments):

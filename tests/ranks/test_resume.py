@@ -51,7 +51,6 @@ def test_sigterm_to_one_rank_saves_all_and_resuming_changes_no_bit(bench, on_ran
     resumed = on_ranks(job_for(bench, changes, 2), bench.transcript)
     assert "Resuming after step 2 of 6." in bench.transcript.lines
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
-    assert not state_files(bench)
 
 
 @pytest.mark.parametrize("fault", ["damaged", "missing"])
@@ -68,4 +67,14 @@ def test_one_bad_shard_sends_every_rank_back_to_the_state_before(bench, on_ranks
         newest.write_bytes(newest.read_bytes()[:-500])
     resumed = on_ranks(job_for(bench, changes, 2), bench.transcript)
     assert "Resuming after step 1 of 6." in bench.transcript.lines
+    assert resumed.output.identity == whole.output.identity
+
+
+def test_shards_that_were_trained_to_the_end_are_not_trained_again(bench, on_ranks):
+    changes, said = LONGER | FSDP, Transcript()
+    whole = on_ranks(job_for(bench, changes, 2), bench.transcript)
+    with pytest.raises(StageError, match="A rank was killed or lost"):
+        on_ranks(job_for(bench, changes, 2), bench.transcript, "tests.ranks.runs:killed_at_export")
+    resumed = on_ranks(job_for(bench, changes, 2), said)
+    assert "Resuming after step 6 of 6." in said.lines
     assert resumed.output.identity == whole.output.identity

@@ -15,7 +15,7 @@ from tests.product import built, run_here
 from xtrain_dagster.cid import file_cid
 from xtrain_dagster.files import files_under
 from xtrain_dagster.home import Home
-from xtrain_dagster.receipt.keys import trusted_keys
+from xtrain_dagster.receipt.keys import new_signing_key, trusted_keys
 from xtrain_dagster.receipt.licences import licence_fields
 from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.receipt.verify import verify_folder
@@ -104,6 +104,7 @@ def test_a_receipt_is_made_again_if_its_key_or_files_changed_before_the_release(
     first, port = live(released).resolve(), {"serve.port": 9001}
     built(run_here("tiny", overrides=port, to="receipt"))
     (released.folder / "home" / "keys" / "signing.key").unlink()
+    new_signing_key(Home.from_environment())
     built(run_here("tiny", overrides=port, force=["eval_report"]))
     assert read_receipt(live(released)).key_id != read_receipt(first).key_id
     assert differences(live(released)) == differences(first) == ()

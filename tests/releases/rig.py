@@ -23,7 +23,7 @@ def add(registry, asked=None, expected=None, test="{}", **fields):
     """By default, new weights that have passed against the live release."""
     state = expected or registry.snapshot().state
     asked = asked or candidate(f"weights {state.latest + 1}", state.live)
-    gate = asked.gates[-1]
+    gate, champion = asked.gates[-1], registry.inspect().champion
 
     def fill(folder, number):
         files = {TENSORS: gate.weights, TEST: test, "trained_rows.parquet": ""}
@@ -34,6 +34,7 @@ def add(registry, asked=None, expected=None, test="{}", **fields):
         unsigned = Envelope.around(statement(hashes, "", {}), lambda _: Signature(keyid="", sig=""))
         (folder / "receipt.json").write_bytes(bytes(unsigned))
         references = {"live": gate.live} if gate.live else {}
+        references |= {"champion": champion.number} if champion else {}
         usual = {
             "recipe": "support",
             "number": number,

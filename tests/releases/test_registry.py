@@ -88,11 +88,10 @@ def test_a_state_that_is_lost_or_old_stops_all_until_the_live_release_is_named(r
     add(registry), add(registry), roll_back(registry), add(registry)
     state = registry.root / "state.json"
     state.unlink() if content is None else state.write_text(content)
-    for action in (
-        lambda: add(registry),
-        lambda: roll_back(registry),
-        lambda: sweep(Home.from_environment(), {"support": 1}, 0, dry_run=False),
-    ):
+    swept = sweep(Home.from_environment(), {"support": 1}, 0, dry_run=False)
+    assert swept.paths == ()
+    assert "xtrain rollback support --to 3" in swept.notices[0]
+    for action in (lambda: add(registry), lambda: roll_back(registry)):
         with pytest.raises(StageError, match="xtrain rollback support --to 3"):
             action()
     assert roll_back(registry, 3) == 3

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +102,13 @@ def checkpoint_job(bench, changes=None, rows=None, validation=None, plan=None):
 
 def train(bench, changes=None, rows=None, validation=None, plan=None, reporter=None):
     job = checkpoint_job(bench, changes, rows, validation, plan)
-    return Trained(job.out, run_build(CHECKPOINT.build, job, reporter or bench.transcript))
+    return stored(job, run_build(CHECKPOINT.build, job, reporter or bench.transcript))
+
+
+def stored(job, output):
+    """The store drops a run's state once it has the result, and these jobs go around it."""
+    shutil.rmtree(job.launch.store.state_folder(job.key))
+    return Trained(job.out, output)
 
 
 def autotune(bench, changes=None):

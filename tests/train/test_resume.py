@@ -97,7 +97,6 @@ def test_sigterm_saves_first_and_the_next_run_goes_on_from_there(bench, changes)
     transcript = Transcript()
     assert_same_run(train(bench, changes, validation=validation, reporter=transcript), whole)
     assert transcript.steps[0][0] == 3
-    assert not list(bench.folder.glob("home/store/state/*"))
 
 
 def test_sigterm_in_the_middle_of_a_step_drops_that_step_at_once(bench, monkeypatch):

@@ -82,7 +82,6 @@ def build(job: Job[CheckpointPins], reporter: Reporter) -> Output:
             collected = collect(job, task, backend, progress.history, telemetry, reporter)
         workplace.write_config(replace(task, start=0), backend, job.out)
         output = report(job, task, steps, progress, collected, telemetry.summary())
-        shutil.rmtree(work)
     return output.model_copy(update={"notices": (*widened, *output.notices)})
 
 

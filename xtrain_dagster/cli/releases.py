@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xtrain_dagster.cli.options import Json, RecipeArgument
-from xtrain_dagster.cli.output import print_json, print_table
+from xtrain_dagster.cli.output import print_json, print_table, say
 
 if TYPE_CHECKING:
     from xtrain_dagster.releases.registry import Registry
@@ -39,11 +39,12 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
     Example: xtrain releases demo
     """
     registry = registry_of(recipe)
-    snapshot = registry.snapshot()
+    snapshot = registry.inspect()
+    problems = registry.problems(snapshot)
     states = {
         release.number: {
             "live": release == snapshot.live,
-            "champion": release == snapshot.champion,
+            "champion": release == snapshot.champion and not snapshot.lost_champion,
             "rolled_back": release.number in snapshot.state.rolled_back,
             "pruned": not snapshot.has_weights(release),
         }
@@ -58,10 +59,12 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
             | release.model_dump(mode="json", include=shown)
             for release in snapshot.releases
         ]
-        print_json({"releases": listed})
-    elif not snapshot.releases:
+        damaged = [{"release": number, "problem": text} for number, text in problems.items()]
+        print_json({"releases": listed, "damaged": damaged})
+        return
+    if not snapshot.releases and not problems:
         print(f"{registry.root.name} has no release yet.")
-    else:
+    elif snapshot.releases:
         tasks = list(dict.fromkeys(task for each in snapshot.releases for task in each.scores))
         rows = [
             [
@@ -79,6 +82,8 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
             for release in snapshot.releases
         ]
         print_table(["release", "state", "made (UTC)", "verdict", *tasks], rows)
+    for number, problem in problems.items():
+        say(f"Release {number}{' (live)' if number == snapshot.state.live else ''}: {problem}")
 
 
 def rollback(
@@ -96,7 +101,10 @@ def rollback(
     from xtrain_dagster.store.store import Store
 
     registry = registry_of(recipe)
+    choices = registry.inspect().before_live if to is None else []
     release = registry.roll_back(to, Store(Home.from_environment().store))
+    for number in (each for each in choices if each > release.number):
+        say(f"Release {number} is damaged, and was passed over.")
     if as_json:
         print_json({"recipe": registry.root.name, "ok": True, "release": release.number})
     else:

@@ -1,5 +1,6 @@
 """Materialising a recipe's assets in this process, in the instance that the UI shows."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.assets.groups import adhoc_note
 from xtrain_dagster.automation.attempt import Attempts
 from xtrain_dagster.automation.due import wants_full_retrain
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.errors import UsageError, as_expected, is_disk_full
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.home import Home, recipes_folder
 from xtrain_dagster.launching.instance import open_instance
@@ -27,6 +28,7 @@ from xtrain_dagster.recipe.overrides import refuse_secrets
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.resources.history import job_name, reap_killed_runs
 from xtrain_dagster.resources.launchpad import COMMAND_TAG
+from xtrain_dagster.upkeep.room import require_history_room
 
 
 def run(
@@ -84,16 +86,25 @@ def run(
     partial = len(selected) < len(asset_stages())
 
     def execute(instance: dg.DagsterInstance) -> Outcome:
-        result = definitions.resolve_job_def(job_name(group)).execute_in_process(
-            run_config=run_config(launchpad),
-            instance=instance,
-            tags={COMMAND_TAG: "true"},
-            partition_key=None if listed else file.name,
-            asset_selection=[dg.AssetKey([group, name]) for name in selected] if partial else None,
-            raise_on_error=False,
-        )
-        return recorder.outcome(file.name, result.run_id, selected, success=result.success)
+        run_id, assets = str(uuid.uuid4()), [dg.AssetKey([group, name]) for name in selected]
+        try:
+            result = definitions.resolve_job_def(job_name(group)).execute_in_process(
+                run_config=run_config(launchpad),
+                instance=instance,
+                tags={COMMAND_TAG: "true"},
+                partition_key=None if listed else file.name,
+                asset_selection=assets if partial else None,
+                raise_on_error=False,
+                run_id=run_id,
+            )
+        except Exception as error:
+            if not is_disk_full(error):
+                raise
+            recorder.failed(recorder.running, as_expected(error))
+            return recorder.outcome(file.name, run_id, selected, success=False)
+        return recorder.outcome(file.name, run_id, selected, success=result.success)
 
+    require_history_room(home)
     with open_instance(home) as instance:
         reap_killed_runs(instance, home)
         if not listed:

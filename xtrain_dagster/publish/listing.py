@@ -13,6 +13,7 @@ from xtrain_dagster.publish.repair import repair_files
 from xtrain_dagster.publish.stages import PUBLISHED_LISTING
 from xtrain_dagster.publish.survey import hindrance_to, survey
 from xtrain_dagster.recipe.release import Publish
+from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import UNGATED
 from xtrain_dagster.releases.release import Release
 from xtrain_dagster.store.entry import Entry, Output
@@ -28,6 +29,9 @@ def publish(run: Run, inputs: Mapping[str, Entry], courier: Courier) -> Result:
         folder = run.registry.folder(existing.number)
         if repaired := repair_files(folder, inputs, run.launch.store):
             notices.append(f"Release {existing.number} got back {', '.join(repaired)}.")
+        # Not only after a repair: an earlier run may have been killed between the two.
+        is_pruned = not run.registry.snapshot().has_weights(existing)
+        if is_pruned and not damage_of(folder, existing, SERVED, run.launch.store):
             run.registry.mark_restored(existing.number)
     else:
         from xtrain_dagster.publish.assembly import add_release  # It loads cryptography.

@@ -27,8 +27,9 @@ def repair_files(release: Path, inputs: Mapping[str, Entry], store: Store) -> li
     repaired = [name for name in doubtful if name not in sound]
     for name in repaired:
         target = release / name
-        scratch = target.with_name(f".{target.name}.tmp")
-        scratch.parent.mkdir(parents=True, exist_ok=True)
+        # Outside the release, where a kill could leave a file that no receipt names.
+        scratch = release.with_name(".repair")
+        target.parent.mkdir(parents=True, exist_ok=True)
         scratch.unlink(missing_ok=True)
         link_file(stored[name].path, scratch)
         scratch.replace(target)

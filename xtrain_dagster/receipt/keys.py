@@ -14,9 +14,17 @@ from filelock import FileLock
 from xtrain_dagster.encoding import decode
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.files import write_atomically
+from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.home import Home
 from xtrain_dagster.receipt.envelope import Signature
-from xtrain_dagster.receipt.key_files import MAKE_ONE, PUBLIC_KEY, keys_folder, own_key
+from xtrain_dagster.receipt.key_files import (
+    MAKE_ONE,
+    PRIVATE_KEY,
+    PUBLIC_KEY,
+    VARIABLE,
+    keys_folder,
+    require_key,
+)
 
 ALGORITHM = ec.ECDSA(hashes.SHA256())
 PEM = serialization.Encoding.PEM
@@ -61,20 +69,28 @@ class SigningKey:
 
 
 def signing_key(home: Home) -> SigningKey:
-    """Made on first use. The public half of a key that it replaces stays trusted."""
-    folder = keys_folder(home)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        path = own_key() or folder / "signing.key"
-        if not path.exists():
+    """Made on a home's first use, and never again unasked."""
+    with _lock(home):
+        if not (path := require_key(home)).exists():
             _make_key(path)
-        key, public = _read_private_key(path), folder / PUBLIC_KEY
-        former = public.read_bytes() if public.exists() else None
-        if former != key.public.pem:
-            if former:
-                public.replace(folder / f"former-{hashlib.sha256(former).hexdigest()[:16]}.pub")
-            write_atomically(public, key.public.pem)
-    return key
+        return _trust(_read_private_key(path), home)
+
+
+def new_signing_key(home: Home) -> SigningKey:
+    """In the place of one that is lost or damaged."""
+    if os.environ.get(VARIABLE):
+        raise UsageError(f"{VARIABLE} names the key to sign with. Unset it, or name another.")
+    with _lock(home):
+        path = keys_folder(home) / PRIVATE_KEY
+        if path.exists():
+            try:
+                _read_private_key(path)
+            except UsageError:
+                path.rename(path.with_name(f"damaged-{hash_file(path)[:16]}.key"))
+            else:
+                raise UsageError(f"{path} is a sound key. To replace it, move it away first.")
+        _make_key(path)
+        return _trust(_read_private_key(path), home)
 
 
 def trusted_keys(home: Home) -> list[PublicKey]:
@@ -97,6 +113,23 @@ def read_public_key(path: Path) -> PublicKey:
             f"XTRAIN_HOME/keys/{PUBLIC_KEY}."
         )
     return PublicKey(key)
+
+
+def _lock(home: Home) -> FileLock:
+    keys_folder(home).mkdir(parents=True, exist_ok=True)
+    return FileLock(keys_folder(home) / ".lock")
+
+
+def _trust(key: SigningKey, home: Home) -> SigningKey:
+    """The public half of a key that it replaces stays trusted."""
+    public = keys_folder(home) / PUBLIC_KEY
+    former = public.read_bytes() if public.exists() else None
+    if former != key.public.pem:
+        if former:
+            name = f"former-{hashlib.sha256(former).hexdigest()[:16]}.pub"
+            write_atomically(public.with_name(name), former)
+        write_atomically(public, key.public.pem)
+    return key
 
 
 def _read_private_key(path: Path) -> SigningKey:

@@ -131,9 +131,10 @@ def _against_replacing(
                 f"which is live. Run again with --force {each.gate}."
             )
     if history.lost_champion and weights != live.weights:
+        fate = "damaged" if history.lost_champion in history.damaged else "gone"
         yield Objection(
-            f"Refused: release {history.lost_champion}, the champion, is gone, so nothing can be "
-            "compared with it. Restore it, or let the live release take its place: "
+            f"Refused: release {history.lost_champion}, the champion, is {fate}, so nothing can "
+            "be compared with it. Restore it, or let the live release take its place: "
             f'xtrain run {candidate.recipe} --accept-test "WHY"',
             f"no-champion-{last.comparison}",
         )
@@ -144,7 +145,7 @@ def _against_replacing(
             f"ungated-{last.comparison}",
         )
     for number in history.state.rolled_back if weights != live.weights else ():
-        undone = history.numbered(number)
+        undone = history.numbered(number) or history.damaged.get(number)
         if undone and (
             undone.weights == weights
             or undone.checkpoint == candidate.checkpoint != live.checkpoint

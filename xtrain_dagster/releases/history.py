@@ -28,9 +28,22 @@ class State(Stored):
     """By the release that was live when each was accepted."""
 
 
+class Damaged(Record):
+    """A release whose listing cannot be read, with what its receipt says if that can."""
+
+    problem: str
+    weights: str | None = None
+    checkpoint: str | None = None
+    entries: dict[str, str] | None = None
+    parent: tuple[str, int] | None = None
+    """The recipe and the number of the release that it was trained from."""
+
+
 class Snapshot(Record):
     releases: tuple[Release, ...]
     state: State
+    damaged: dict[int, Damaged] = {}
+    """By number. They are not among `releases`."""
 
     @property
     def live(self) -> Release | None:
@@ -48,12 +61,19 @@ class Snapshot(Record):
 
     @property
     def lost_champion(self) -> int | None:
-        """The number of a champion whose record is gone. The live release remembers it."""
+        """The number of a champion that is gone or damaged. The live release remembers it."""
         if (live := self.live) is None or live.beats_champion:
             return None
         number = live.judgements[live.last_gate].references.get("champion")
-        counts = number and number >= self._counted_from and number not in self.state.rolled_back
-        return number if counts and not self.numbered(number) else None
+        if number and self._counts(number):
+            return None if self.numbered(number) else number
+        # Nothing says that a damaged release is not the champion, unless a later one has won.
+        winner = self.champion.number if self.champion and self.champion.beats_champion else 0
+        doubtful = [n for n in self.damaged if winner < n < live.number and self._counts(n)]
+        return next((n for n in doubtful if n not in self.state.pruned), None)
+
+    def _counts(self, number: int) -> bool:
+        return number >= self._counted_from and number not in self.state.rolled_back
 
     @property
     def _counted_from(self) -> int:
@@ -64,6 +84,13 @@ class Snapshot(Record):
     def standing(self) -> list[Release]:
         out = {*self.state.rolled_back, *self.state.pruned}
         return [each for each in self.releases if each.number not in out]
+
+    @property
+    def before_live(self) -> list[int]:
+        """The numbers that a rollback may go back to, newest first, damaged or not."""
+        numbers = {*(each.number for each in self.releases), *self.damaged}
+        numbers -= {*self.state.rolled_back, *self.state.pruned}
+        return sorted((n for n in numbers if n < (self.state.live or 0)), reverse=True)
 
     def has_weights(self, release: Release) -> bool:
         return release.number not in self.state.pruned

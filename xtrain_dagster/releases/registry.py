@@ -10,7 +10,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.errors import GateRefusedError, PassingError, StageError, UsageError, cause_of
+from xtrain_dagster.errors import (
+    GateRefusedError,
+    PassingError,
+    StageError,
+    UsageError,
+    cause_of,
+    is_disk_full,
+)
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.models.weights import weights_in
@@ -18,10 +25,13 @@ from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import Candidate, Existing, decide
 from xtrain_dagster.releases.history import NewTest, Snapshot, State
+from xtrain_dagster.releases.listings import read_listings
 from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
+from xtrain_dagster.releases.served import drop_ended_holds, held_releases, hold_release
 from xtrain_dagster.store.store import Store
 
 STATE = "state.json"
+SCRATCH = ".scratch"
 READINGS = 3
 
 
@@ -37,19 +47,52 @@ class Registry:
         return self.root / f"{number:04d}"
 
     def snapshot(self) -> Snapshot:
-        state = self._state()
-        snapshot = Snapshot(releases=self._releases(state.latest), state=state)
-        if state.live and not snapshot.live:
+        """For whatever compares with the live release or builds on it, and so needs it."""
+        snapshot, recipe = self.inspect(), self.root.name
+        if (live := snapshot.state.live) and not snapshot.live:
+            problem = self.problems(snapshot)[live]
             raise LostStateError(
-                f"The live release's folder, {self.folder(state.live)}, is gone. Restore it from "
-                f"a backup, or choose another: xtrain rollback {self.root.name} --to NUMBER"
+                f"Release {live} is live, and cannot be read. {problem} Or choose another: "
+                f"xtrain rollback {recipe} --to NUMBER"
             )
         return snapshot
 
+    def inspect(self) -> Snapshot:
+        """Whichever releases are damaged, the live one included."""
+        return self._listings(self._state())
+
+    def problems(self, snapshot: Snapshot) -> dict[int, str]:
+        """What is wrong with each release that cannot be read. Only the live one must exist."""
+        found = {number: each.problem for number, each in snapshot.damaged.items()}
+        if (live := snapshot.state.live) and not snapshot.live:
+            found.setdefault(live, f"{self.folder(live)} is gone. Restore it from a backup.")
+        return found
+
+    def rebuilt(self) -> Snapshot:
+        """From the releases alone. Those between one and the release it replaced were undone."""
+        latest = max([*self._numbers(), self._linked("live") or 0])
+        found = self._listings(State(latest=latest))
+        releases = found.releases
+        line = [*releases[-1:]]
+        while line and (before := [r for r in releases if r.number == line[-1].replaced]):
+            line += before
+        undone = [n for new, old in pairwise(line) for n in range(old.number + 1, new.number)]
+        pruned = [
+            each.number
+            for each in releases
+            if not any(self.folder(each.number).glob("model/*.safetensors"))
+        ]
+        state = State(
+            latest=latest, live=latest or None, rolled_back=tuple(undone), pruned=tuple(pruned)
+        )
+        return found.model_copy(update={"state": state})
+
     def usable(self, number: int | None = None) -> Release:
         """The release of that number, by default the live one, if it still has its weights."""
-        snapshot, recipe = self.snapshot(), self.root.name
+        snapshot, recipe = self.snapshot() if number is None else self.inspect(), self.root.name
         release = snapshot.live if number is None else snapshot.numbered(number)
+        if number in snapshot.damaged:
+            raise StageError(snapshot.damaged[number].problem)
         if release is None:
             missing = f"yet. Make one with: xtrain run {recipe}" if number is None else f"{number}."
             raise UsageError(f"{recipe} has no release {missing}")
@@ -106,7 +149,7 @@ class Registry:
                 raise GateRefusedError(objection.text)
             if not state.latest:
                 self._write(state)  # From now on, a release without a state means a lost state.
-            number, scratch = state.latest + 1, self.root / ".scratch"
+            number, scratch = state.latest + 1, self.root / SCRATCH
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
             release = fill(scratch, number)
@@ -126,32 +169,26 @@ class Registry:
             scratch.replace(path)
 
     def roll_back(self, number: int | None, store: Store) -> Release:
-        """Make `number` live, by default the last release before the live one that still stands.
+        """Make `number` live, by default the last sound one that stands before the live release.
 
         Given a number, it also mends a registry whose state is lost.
         """
         with self._lock():
             try:
-                snapshot = self.snapshot()
+                snapshot = self.inspect()
             except LostStateError:
                 if number is None:
                     raise
-                snapshot = self._rebuilt()
+                snapshot = self.rebuilt()
             state = snapshot.state
             if state.live is None:
                 raise UsageError(f"{self.root.name} has no release yet.")
-            earlier = [each.number for each in snapshot.standing if each.number < state.live]
-            target = snapshot.numbered(max(earlier, default=None) if number is None else number)
-            if target is None:
-                wanted = f"before {state.live} to go back to" if number is None else number
-                raise UsageError(f"{self.root.name} has no release {wanted}.")
-            self.require_weights(snapshot, target)
-            damage = damage_of(self.folder(target.number), target, SERVED, store)
-            if objection := decide(Existing(target, "rollback", damage), snapshot).objection:
-                raise GateRefusedError(
-                    f"Nothing was rolled back, because {objection.text}. Restore it from a "
-                    "backup, or choose another release with --to."
+            choices = snapshot.before_live if number is None else [number]
+            if not choices:
+                raise UsageError(
+                    f"{self.root.name} has no release before {state.live} to go back to."
                 )
+            target = self._first_sound(choices, snapshot, store)
             undone = {*state.rolled_back, *range(target.number + 1, state.live + 1)}
             rolled_back = tuple(sorted(undone - {target.number}))
             changes = {"live": target.number, "rolled_back": rolled_back}
@@ -173,11 +210,37 @@ class Registry:
                 f"receipt and reports are in {self.folder(release.number)}."
             )
 
-    def prune(self, choose: Callable[[Snapshot], set[int]]) -> None:
-        """Mark releases as having no weights. The choice is made where no rollback can cross it."""
+    def hold(self, number: int) -> FileLock:
+        """Keep a release's weights from `prune` until this lock is released or its process ends."""
+        with self._lock():
+            with suppress(LostStateError):  # Then nothing is pruned.
+                if number in self._state().pruned:
+                    raise UsageError(f"The weights of release {number} were removed to free space.")
+            return hold_release(self.root, number)
+
+    def held(self) -> set[int]:
+        return held_releases(self.root)
+
+    def prune(
+        self,
+        choose: Callable[[Snapshot], set[int]],
+        make_room: Callable[[set[int]], None] = lambda _: None,
+    ) -> None:
+        """Mark releases as having no weights. The choice is made where no rollback can cross it.
+
+        On a full disk, `make_room` is to remove the chosen ones' weights before they are marked.
+        """
         with self._lock():
             snapshot = self.snapshot()
-            self._set_pruned(snapshot.state, {*snapshot.state.pruned, *choose(snapshot)})
+            chosen = choose(snapshot) - self.held()
+            drop_ended_holds(self.root)
+            try:
+                self._set_pruned(snapshot.state, {*snapshot.state.pruned, *chosen})
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                make_room(chosen)
+                self._set_pruned(snapshot.state, {*snapshot.state.pruned, *chosen})
 
     def mark_restored(self, number: int) -> None:
         with self._lock():
@@ -210,34 +273,26 @@ class Registry:
             f"xtrain rollback {self.root.name} --to {linked or 'NUMBER'}"
         )
 
-    def _rebuilt(self) -> Snapshot:
-        """From the releases alone. Those between one and the release it replaced were undone."""
-        latest = max([*self._numbers(), self._linked("live") or 0])
-        releases = self._releases(latest)
-        line = [*releases[-1:]]
-        while line and (before := [r for r in releases if r.number == line[-1].replaced]):
-            line += before
-        undone = [n for new, old in pairwise(line) for n in range(old.number + 1, new.number)]
-        pruned = [
-            each.number
-            for each in releases
-            if not any(self.folder(each.number).glob("model/*.safetensors"))
-        ]
-        state = State(
-            latest=latest, live=latest or None, rolled_back=tuple(undone), pruned=tuple(pruned)
-        )
-        return Snapshot(releases=releases, state=state)
+    def _first_sound(self, numbers: list[int], snapshot: Snapshot, store: Store) -> Release:
+        reasons = []
+        for number in numbers:
+            if damaged := snapshot.damaged.get(number):
+                reasons.append(f"{damaged.problem} Or choose another release with --to.")
+                continue
+            if (release := snapshot.numbered(number)) is None:
+                raise UsageError(f"{self.root.name} has no release {number}.")
+            self.require_weights(snapshot, release)
+            damage = damage_of(self.folder(number), release, SERVED, store)
+            if not (objection := decide(Existing(release, "rollback", damage), snapshot).objection):
+                return release
+            reasons.append(
+                f"{objection.text}. Restore it from a backup, or choose another release with --to."
+            )
+        raise GateRefusedError(f"Nothing was rolled back, because {reasons[0]}")
 
-    def _releases(self, latest: int) -> tuple[Release, ...]:
-        releases = []
-        for folder in filter(Path.exists, map(self.folder, range(1, latest + 1))):
-            try:
-                releases.append(Release.read(folder / LISTING))
-            except (OSError, ValueError) as error:
-                raise StageError(
-                    f"{folder / LISTING} is damaged ({cause_of(error)}). Restore it from a backup."
-                ) from None
-        return tuple(releases)
+    def _listings(self, state: State) -> Snapshot:
+        counted = sorted(number for number in self._numbers() if 0 < number <= state.latest)
+        return read_listings({number: self.folder(number) for number in counted}, state)
 
     def _numbers(self) -> list[int]:
         return [int(path.name) for path in self.root.glob("[0-9]*") if path.name.isdecimal()]

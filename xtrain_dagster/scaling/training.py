@@ -37,6 +37,7 @@ from xtrain_dagster.train.objectives.objective import (
     make_objective,
 )
 from xtrain_dagster.train.state import load_state
+from xtrain_dagster.train.trained import load_trained, prepare_state, save_trained
 from xtrain_dagster.train.tuning import choose_tuning
 
 
@@ -56,20 +57,20 @@ def build(job: Job[ExperimentPins], reporter: Reporter) -> Output:
     prepare_process(launch)
     # A killed run's worker may outlive it, and still be writing here.
     with launch.store.lock(f"state-{job.key}"):
-        state.mkdir(parents=True, exist_ok=True)
+        prepare_state(state)
         clock = Clock(state, job.pins.config.max_runtime_seconds)
         telemetry = open_telemetry(job.recipe, launch.device, state / JOURNAL, log=reporter.log)
         try:
             with telemetry:
                 setup = _set_up(job, state, telemetry, reporter)
-                loop = _loop(job, setup, telemetry, clock)
-                with clock.running():
-                    history = loop.run()
+                if not (history := load_trained(setup, telemetry)):
+                    loop = _loop(job, setup, telemetry, clock)
+                    with clock.running():
+                        history = loop.run()
+                    save_trained(setup, history)
         except torch.OutOfMemoryError:
             raise StageError(f"{launch.device.name} ran out of memory.") from None
-        output = _finish(job, setup, history, telemetry, clock.reading.seconds)
-        shutil.rmtree(state)
-    return output
+        return _finish(job, setup, history, telemetry, clock.reading.seconds)
 
 
 def _set_up(

@@ -6,8 +6,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from xtrain_dagster.device import Device
 from xtrain_dagster.pipeline.requirements import require_extra
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.serve.command import SERVERS, server_command
 from xtrain_dagster.serve.process import LOOPBACK, ServerProcess
 from xtrain_dagster.serve.programs import find_program
@@ -21,9 +24,13 @@ class Engine:
     model: str
     """What this server calls the model."""
     in_flight: int = 0
+    hold: FileLock | None = None
+    """It keeps the weights from `xtrain gc`."""
 
     async def stop(self) -> None:
         await asyncio.to_thread(self.process.stop)
+        if self.hold:
+            self.hold.release()
 
 
 def why_not_own_server(release: Released, device: Device) -> str | None:
@@ -49,8 +56,13 @@ def start_engine(release: Released, device: Device, logs: Path, *, share_cards: 
 
     if program is None and bundle.quantized:
         require_extra("quark", "quantize", "Serving a quantized release with transformers")
-    process = ServerProcess(program or Path(sys.executable), command, log)
-    return Engine(release, process, bundle.served_name if program else folder)
+    hold = Registry(Path(folder).parents[1]).hold(release.listing.number)
+    try:
+        process = ServerProcess(program or Path(sys.executable), command, log)
+    except BaseException:
+        hold.release()
+        raise
+    return Engine(release, process, bundle.served_name if program else folder, hold=hold)
 
 
 def _transformers_command(release: Released, device: Device, port: int) -> list[str]:

@@ -16,6 +16,8 @@ def cached_digests(paths: list[Path], database: Path) -> list[str]:
     try:
         return _digests(paths, database)
     except sqlite3.DatabaseError as error:
+        if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+            return [*map(hash_file, paths)]  # A full disk can still be read.
         if error.sqlite_errorname not in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
             raise
         database.unlink(missing_ok=True)

@@ -11,10 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.files import files_under
+from xtrain_dagster.files import discard, files_under
 from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.store.digests import cached_digests
 from xtrain_dagster.store.entry import MANIFEST, Entry, FileInfo, Ingredients, Manifest, Output
+
+SEALED = ".sealed"
+"""Ends the name of a whole entry that has yet to take the place of what came before it."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Store:
     def get(self, kind: str, key: str) -> Entry | None:
         """The entry, unless it is absent or damaged."""
         path = self.root / kind / key
+        if path.with_name(key + SEALED).exists():  # Its run may have been killed.
+            self._put_in_place(path)
         self.mark_used(path)
         try:
             manifest = Manifest.read(path / MANIFEST)
@@ -75,9 +80,8 @@ class Store:
                 scratch.mkdir(parents=True)
                 manifest = _seal(scratch, kind, ingredients, build(scratch))
                 path.parent.mkdir(exist_ok=True)
-                if path.exists():
-                    path.rename(attempts / "replaced")
-                scratch.rename(path)
+                scratch.rename(path.with_name(key + SEALED))
+                self._put_in_place(path)
             finally:
                 shutil.rmtree(attempts, ignore_errors=True)
         return Entry(path, manifest)
@@ -95,7 +99,7 @@ class Store:
             os.utime(path)
 
     def state_folder(self, key: str) -> Path:
-        """Where unfinished work for this key outlasts its run."""
+        """Where unfinished work for this key outlasts its run. It goes once the entry is whole."""
         return self.root / "state" / key
 
     def cache_folder(self, name: str) -> Path:
@@ -108,6 +112,17 @@ class Store:
     def digests(self, paths: list[Path]) -> list[str]:
         """SHA-256 of files, reading only those that may have changed."""
         return cached_digests(paths, self.cache_folder("digests") / "v1.sqlite")
+
+    def _put_in_place(self, path: Path) -> None:
+        """The old entry and the unfinished work go only here, where a sealed entry is at hand."""
+        sealed = path.with_name(path.name + SEALED)
+        trash = self.root / "trash" / uuid.uuid4().hex
+        with self.sweep_lock():
+            if sealed.exists():
+                discard(self.state_folder(path.name), trash)
+                discard(path, trash)
+                sealed.rename(path)
+        shutil.rmtree(trash, ignore_errors=True)
 
     def _uncache(self, damaged: Path) -> None:
         """A cached file that is hard-linked into a damaged entry would damage the new one too."""

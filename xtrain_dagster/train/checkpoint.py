@@ -1,7 +1,6 @@
 """Building `checkpoint`: set the run up, resume it if it was begun, train, and save the result."""
 
 import math
-import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -40,7 +39,8 @@ from xtrain_dagster.train.ranks.group import ALONE, Group
 from xtrain_dagster.train.ranks.loading import spread_over
 from xtrain_dagster.train.ranks.torchrun import run_ranks
 from xtrain_dagster.train.stages import CheckpointPins
-from xtrain_dagster.train.state import drop_unfinished, load_state, saved_states
+from xtrain_dagster.train.state import load_state, saved_states
+from xtrain_dagster.train.trained import load_trained, prepare_state, save_trained, was_begun
 from xtrain_dagster.train.tuning import choose_tuning
 from xtrain_dagster.train.warm_start import at_lower_rate, load_adapter, new_and_replayed
 
@@ -64,8 +64,7 @@ def build_rank(job: Job[CheckpointPins], reporter: Reporter, group: Group) -> Ou
     # A killed run's worker may outlive it, and still be writing here.
     with job.launch.store.lock(f"state-{job.key}") if group.leads else nullcontext():
         if group.leads:
-            state.mkdir(parents=True, exist_ok=True)
-            drop_unfinished(state)
+            prepare_state(state)
         else:
             journal = state / f"rank-{group.rank}.unused"
             silent = Telemetry(enable_for_current_rank=False)
@@ -88,9 +87,7 @@ def build_rank(job: Job[CheckpointPins], reporter: Reporter, group: Group) -> Ou
         group.wait()
         if not group.leads:
             return None
-        output = finish(job, setup, history, telemetry)
-        shutil.rmtree(state)
-    return output
+        return finish(job, setup, history, telemetry)
 
 
 def _set_up(
@@ -163,7 +160,7 @@ def _speed_settings(
     if isinstance(job.launch, Replay) and job.launch.speed:
         here = tuning.model_dump(include={"devices", "sharded"})
         dtype, tuning = job.launch.speed[0], job.launch.speed[1].model_copy(update=here)
-    if saved_states(state) and (state / TUNING).exists():
+    if was_begun(state) and (state / TUNING).exists():
         # All but recomputation change the last bits, so a resumed run keeps what it began with.
         begun = Tuning.read(state / TUNING)
         if (begun.devices, begun.sharded) == (tuning.devices, tuning.sharded):
@@ -179,6 +176,8 @@ def _train(setup: Setup, telemetry: Recorder, launch: Launch) -> History:
     objective = make_objective(setup)
     with telemetry.span("optimizer_initialization"):
         optimizer = make_optimizer(learner.held.values(), setup.file.recipe.train.optimizer)
+    if history := load_trained(setup, telemetry):
+        return history
     loop = Loop(setup, objective, optimizer, telemetry)
     if (tell := launch.on_validation) and learner.group.leads:
         loop.after_validation = lambda past: tell(past.step, total, past.validations[-1]["loss"])
@@ -191,4 +190,6 @@ def _train(setup: Setup, telemetry: Recorder, launch: Launch) -> History:
                 reporter.log(f"Resuming after step {loop.history.step} of {total}.")
             del saved
     reporter.progress(loop.history.step, total, "starting")
-    return loop.run()
+    history = loop.run()
+    save_trained(setup, history)
+    return history

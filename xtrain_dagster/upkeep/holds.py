@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
 from xtrain_dagster.automation.attempt import Attempts
 from xtrain_dagster.home import Home
+from xtrain_dagster.locks import is_held
 from xtrain_dagster.models.pin import parent_recipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.record import Stored
@@ -55,5 +58,10 @@ def active_holds(home: Home) -> list[Hold]:
     return [
         Hold.read(path)
         for path in home.recipes.glob("*/hold.json")
-        if Attempts(home, path.parent.name).is_running()
+        if is_taken(Attempts(home, path.parent.name).lock())
     ]
+
+
+def is_taken(lock: FileLock) -> bool:
+    """Without making the lock's file, for which a full disk may have no room."""
+    return Path(lock.lock_file).exists() and is_held(lock)

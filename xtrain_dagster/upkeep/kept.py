@@ -21,6 +21,26 @@ def kept_releases(snapshot: Snapshot, newest: int | None) -> set[int]:
     return kept
 
 
+def kept_by_recipe(
+    home: Home,
+    snapshots: Mapping[str, Snapshot],
+    keep: Mapping[str, int],
+    also: set[tuple[str, int]],
+) -> dict[str, set[int]]:
+    kept = {name: kept_releases(each, keep.get(name)) for name, each in snapshots.items()}
+    for name, number in also:
+        kept.setdefault(name, set()).add(number)
+    releases = [r for name, s in snapshots.items() for r in s.releases if r.number in kept[name]]
+    for name, number in built_upon(releases, home):
+        kept.setdefault(name, set()).add(number)
+    return kept
+
+
+def dropped_releases(kept: set[int], newest: int | None, snapshot: Snapshot) -> set[int]:
+    whole = {release.number for release in snapshot.releases if snapshot.has_weights(release)}
+    return whole - kept - kept_releases(snapshot, newest)
+
+
 def built_upon(releases: list[Release], home: Home) -> set[tuple[str, int]]:
     """The releases of other recipes whose weights lie under these, as in an SFT then DPO chain."""
     folders = [folder for release in releases for folder in _folders(release.base_model)]

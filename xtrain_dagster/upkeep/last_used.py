@@ -16,7 +16,9 @@ def last_entry(home: Home, recipe: str, stage: str) -> Entry | None:
 def in_use(home: Home) -> list[tuple[str, str]]:
     """The kind and key of what every recipe used last, and of the training that it began."""
     used = [(note.stem, note.read_text()) for note in home.recipes.glob("*/*.key")]
-    return used + [("state", note.read_text()) for note in home.recipes.glob("*/checkpoint.begun")]
+    begun = [note.read_text() for note in home.recipes.glob("*/checkpoint.begun")]
+    # Its run may have been killed after the checkpoint was stored, and before that was noted.
+    return used + [(kind, key) for key in begun for kind in ("state", "checkpoint")]
 
 
 def recipes_run(home: Home) -> list[str]:

@@ -1,14 +1,19 @@
 """Whether the disk can hold what a run is about to make."""
 
+import errno
+import os
 import shutil
 from pathlib import Path
 
-from xtrain_dagster.errors import PassingError
+from xtrain_dagster.errors import PassingError, as_expected
+from xtrain_dagster.home import Home
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.train.memory import shape_of
 
 HALF, SINGLE = 2, 4
+HISTORY_BYTES = 4 << 20
+"""For one run's database in Dagster, and for the journals of those that all runs share."""
 
 
 def least_bytes(launch: Launch) -> int | None:
@@ -27,6 +32,11 @@ def free_bytes(folder: Path) -> int:
 
 def nearest_existing(folder: Path) -> Path:
     return next(each for each in (folder, *folder.parents) if each.exists())
+
+
+def require_history_room(home: Home) -> None:
+    if free_bytes(home.dagster) < HISTORY_BYTES:
+        raise as_expected(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
 
 
 def require_room(launch: Launch) -> None:
