@@ -15,7 +15,6 @@ from xtrain_dagster.errors import (
     PassingError,
     StageError,
     UsageError,
-    cause_of,
     is_disk_full,
 )
 from xtrain_dagster.files import write_atomically
@@ -28,15 +27,19 @@ from xtrain_dagster.releases.history import NewTest, Snapshot, State
 from xtrain_dagster.releases.listings import read_listings
 from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
 from xtrain_dagster.releases.served import drop_ended_holds, held_releases, hold_release
+from xtrain_dagster.releases.state_file import (
+    LostStateError,
+    finish_link,
+    folder_name,
+    folder_numbers,
+    linked_number,
+    live_number,
+    read_state,
+    write_state,
+)
 from xtrain_dagster.store.store import Store
 
-STATE = "state.json"
 SCRATCH = ".scratch"
-READINGS = 3
-
-
-class LostStateError(StageError):
-    """Nothing says which of the releases is live."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Registry:
     root: Path
 
     def folder(self, number: int) -> Path:
-        return self.root / f"{number:04d}"
+        return self.root / folder_name(number)
 
     def snapshot(self) -> Snapshot:
         """For whatever compares with the live release or builds on it, and so needs it."""
@@ -59,7 +62,7 @@ class Registry:
 
     def inspect(self) -> Snapshot:
         """Whichever releases are damaged, the live one included."""
-        return self._listings(self._state())
+        return self._listings(read_state(self.root))
 
     def problems(self, snapshot: Snapshot) -> dict[int, str]:
         """What is wrong with each release that cannot be read. Only the live one must exist."""
@@ -70,7 +73,7 @@ class Registry:
 
     def rebuilt(self) -> Snapshot:
         """From the releases alone. Those between one and the release it replaced were undone."""
-        latest = max([*self._numbers(), self._linked("live") or 0])
+        latest = max([*folder_numbers(self.root), linked_number(self.root, "live") or 0])
         found = self._listings(State(latest=latest))
         releases = found.releases
         line = [*releases[-1:]]
@@ -101,10 +104,7 @@ class Registry:
 
     def live_number(self) -> int | None:
         """For a server that asks often and must stay up: None also if the state is unreadable."""
-        try:
-            return State.read(self.root / STATE).live
-        except (OSError, ValueError, UsageError):
-            return None
+        return live_number(self.root)
 
     def reference(self, role: Role, release: Release, state: State, store: Store) -> Reference:
         """A release as a rival. Damaged weights score badly, and would let any candidate pass."""
@@ -148,7 +148,9 @@ class Registry:
             if objection := decide(candidate, snapshot).objection:
                 raise GateRefusedError(objection.text)
             if not state.latest:
-                self._write(state)  # From now on, a release without a state means a lost state.
+                write_state(
+                    self.root, state
+                )  # From now on, a release without a state means a lost state.
             number, scratch = state.latest + 1, self.root / SCRATCH
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
@@ -158,7 +160,7 @@ class Registry:
                 # Left by a run that was killed before the state counted it.
                 self.folder(number).rename(self.root / f".uncounted-{release.created_at:%s%f}")
             scratch.rename(self.folder(number))
-            self._write(state.model_copy(update={"latest": number, "live": number}))
+            write_state(self.root, state.model_copy(update={"latest": number, "live": number}))
         return release
 
     def amend(self, number: int, change: Callable[[Release], Release]) -> None:
@@ -192,7 +194,7 @@ class Registry:
             undone = {*state.rolled_back, *range(target.number + 1, state.live + 1)}
             rolled_back = tuple(sorted(undone - {target.number}))
             changes = {"live": target.number, "rolled_back": rolled_back}
-            self._write(state.model_copy(update=changes))
+            write_state(self.root, state.model_copy(update=changes))
         return target
 
     def accept_test(self, number: int, test: bytes, reason: str) -> None:
@@ -201,7 +203,9 @@ class Registry:
         with self._lock():
             state = self.snapshot().state
             write_atomically(self._test_file(new.digest), test)
-            self._write(state.model_copy(update={"new_tests": {**state.new_tests, number: new}}))
+            write_state(
+                self.root, state.model_copy(update={"new_tests": {**state.new_tests, number: new}})
+            )
 
     def require_weights(self, snapshot: Snapshot, release: Release) -> None:
         if not snapshot.has_weights(release):
@@ -214,7 +218,7 @@ class Registry:
         """Keep a release's weights from `prune` until this lock is released or its process ends."""
         with self._lock():
             with suppress(LostStateError):  # Then nothing is pruned.
-                if number in self._state().pruned:
+                if number in read_state(self.root).pruned:
                     raise UsageError(f"The weights of release {number} were removed to free space.")
             return hold_release(self.root, number)
 
@@ -250,28 +254,7 @@ class Registry:
     def mend_link(self) -> None:
         """A run may have been killed between writing the state and moving the link."""
         with self._lock():
-            self._finish_link(self.snapshot().state)
-
-    def _state(self) -> State:
-        path = self.root / STATE
-        for _ in range(READINGS):  # Another process may be between two of its steps.
-            numbers, linked, coming = self._numbers(), self._linked("live"), self._linked(".live")
-            try:
-                state = State.read(path) if path.exists() or numbers else State()
-            except (OSError, ValueError) as error:
-                problem = f"is damaged ({cause_of(error)})" if path.exists() else "is gone"
-                continue
-            # A killed run may leave one folder that the state does not count, or a link that has
-            # yet to take the place of the old one.
-            is_counted = max(numbers, default=0) <= state.latest + 1
-            is_linked = linked is None or state.live in (linked, coming)
-            if is_counted and is_linked and bool(state.live) == bool(state.latest):
-                return state
-            problem = "does not agree with the releases and the link beside it"
-        raise LostStateError(
-            f"{path} {problem}, so nothing says which release is live. Name it: "
-            f"xtrain rollback {self.root.name} --to {linked or 'NUMBER'}"
-        )
+            finish_link(self.root, self.snapshot().state)
 
     def _first_sound(self, numbers: list[int], snapshot: Snapshot, store: Store) -> Release:
         reasons = []
@@ -291,41 +274,17 @@ class Registry:
         raise GateRefusedError(f"Nothing was rolled back, because {reasons[0]}")
 
     def _listings(self, state: State) -> Snapshot:
-        counted = sorted(number for number in self._numbers() if 0 < number <= state.latest)
+        counted = sorted(
+            number for number in folder_numbers(self.root) if 0 < number <= state.latest
+        )
         return read_listings({number: self.folder(number) for number in counted}, state)
-
-    def _numbers(self) -> list[int]:
-        return [int(path.name) for path in self.root.glob("[0-9]*") if path.name.isdecimal()]
-
-    def _linked(self, link: str) -> int | None:
-        with suppress(OSError, ValueError):
-            return int((self.root / link).readlink().name)
-        return None
 
     def _test_file(self, digest: str) -> Path:
         return self.root / "accepted_tests" / f"{digest}.json"
 
     def _set_pruned(self, state: State, numbers: set[int]) -> None:
         if numbers != set(state.pruned):
-            self._write(state.model_copy(update={"pruned": tuple(sorted(numbers))}))
-
-    def _write(self, state: State) -> None:
-        """`live` is a link for servers that mount the folder, and a witness to the state."""
-        if (coming := self._linked(".live")) and coming == self.live_number():
-            (self.root / ".live").replace(self.root / "live")  # What a killed run left undone.
-        self._prepare_link(state)
-        state.write(self.root / STATE)
-        self._finish_link(state)
-
-    def _prepare_link(self, state: State) -> None:
-        if state.live and self._linked(".live") != state.live:
-            (link := self.root / ".live").unlink(missing_ok=True)
-            link.symlink_to(self.folder(state.live).name)
-
-    def _finish_link(self, state: State) -> None:
-        self._prepare_link(state)
-        if state.live:
-            (self.root / ".live").replace(self.root / "live")
+            write_state(self.root, state.model_copy(update={"pruned": tuple(sorted(numbers))}))
 
     def _lock(self) -> FileLock:
         return FileLock(self.root / ".lock")
