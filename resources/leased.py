@@ -48,7 +48,8 @@ def run_leased(build: str, job: Job[Pins], reporter: Reporter) -> Output:
         for path in set(folder.glob("*.json")) - {own}:
             with suppress(OSError, ValueError):
                 parts.append(Spent.read(path).usage)
-        shutil.rmtree(folder, ignore_errors=True)
+        if not store.state_folder(job.key).exists():  # Or a later attempt may go on from it.
+            shutil.rmtree(folder, ignore_errors=True)
     return output.model_copy(update={"usage": together(parts)})
 
 

@@ -91,6 +91,8 @@ def cause_of(error: Exception) -> str:
 def is_disk_full(error: BaseException) -> bool:
     return any(
         getattr(cause, "errno", None) in NO_ROOM
+        # SQLite calls it a "disk I/O error" when there is no room for its journal's index.
+        or getattr(cause, "sqlite_errorname", None) == "SQLITE_IOERR_SHMSIZE"
         or (not isinstance(cause, XtrainError) and any(w in str(cause) for w in NO_ROOM_WORDS))
         for cause in causes(error)
     )

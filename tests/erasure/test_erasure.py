@@ -167,7 +167,7 @@ def test_with_too_few_accepted_items_left_the_live_release_stays(released):
     assert re.search(r"4\d of the items that release 1 was accepted on are excluded", outcome.error)
 
 
-def test_a_release_of_format_1_keeps_the_rest_of_its_test(tmp_path, capsys, monkeypatch):
+def test_a_release_of_format_1_keeps_the_rest_of_its_test(tmp_path, capsys):
     with tarfile.open(Path(__file__).parents[1] / "compatibility/homes/0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     recipe = tmp_path / "recipes/tiny.yaml"
@@ -175,6 +175,7 @@ def test_a_release_of_format_1_keeps_the_rest_of_its_test(tmp_path, capsys, monk
     write_jsonl(tmp_path / "recipes/data/leak.jsonl", TEST[:1])
     (tmp_path / "recipes/forget.txt").write_text(entry_for(TEST[0]))
     changes = {"model.name": str(tmp_path / "root" / "small")}
+    assert xtrain_json(capsys, "new-key")[0] == 0
     assert run_here("tiny", overrides=changes, to="source_rows").ok
     assert holders(TEST[0]["prompt"])
     assert xtrain_json(capsys, "gc", "--purge-excluded")[0] == 0

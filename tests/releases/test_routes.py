@@ -242,7 +242,7 @@ def test_a_renamed_recipe_stops_until_its_releases_follow(released):
     assert "checkpoint" not in built(run_here("router"))
 
 
-def test_a_release_of_format_1_is_protected_by_what_it_stored(tmp_path):
+def test_a_release_of_format_1_is_protected_by_what_it_stored(tmp_path, capsys):
     with tarfile.open(Path(__file__).parents[1] / "compatibility/homes/0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     write_jsonl(tmp_path / "recipes/test.jsonl", [row | {"completion": "zz"} for row in TEST[:9]])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xtrain_dagster.cli.options import Json, open_catalog
-from xtrain_dagster.cli.output import plain, print_json
+from xtrain_dagster.cli.output import plain, print_json, say
 from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
@@ -52,8 +52,11 @@ def gc(
         raise UsageError(f"--purge-excluded needs every recipe's data.exclude. {broken[0].error}")
     counts = {f.name: r.releases for f in files if (r := f.recipe.automation.retention)}
     counts |= {path.name: keep for path in home.releases.glob("*")} if keep else {}
+    # The purge comes first, because old entries tell it what an id once stood for.
     purge, runs = _purge(home, files, dry_run) if purge_excluded else (None, 0)
     swept = sweep(home, counts, older_than, dry_run=dry_run)
+    for notice in swept.notices:
+        say(notice)
     if older_than is not None:
         with open_instance(home) as instance:
             runs += forget_runs(instance, older_than, dry_run=dry_run)

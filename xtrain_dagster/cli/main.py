@@ -1,6 +1,7 @@
 """The `xtrain` command. Each command imports what it needs when it runs, so help is instant."""
 
 import io
+import os
 import sys
 
 import typer
@@ -30,6 +31,7 @@ from xtrain_dagster.cli import (
 )
 from xtrain_dagster.cli.output import print_failure, report_error
 from xtrain_dagster.errors import UsageError, XtrainError, as_expected, is_disk_full
+from xtrain_dagster.guard.variables import SECRETS
 from xtrain_dagster.version import VERSION
 
 INTERRUPTED = 130
@@ -70,7 +72,13 @@ app.add_typer(scaling.app, name="scaling", short_help="Predict a large run from 
 
 
 @app.callback(invoke_without_command=True)
-def _options(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+def _options(
+    context: typer.Context,
+    version: bool = typer.Option(False, "--version", help="Print the version."),
+) -> None:
+    if context.invoked_subcommand not in ("up", "api", "serve"):  # Workers would inherit them.
+        for name in SECRETS:
+            os.environ.pop(name, None)
     if version:
         print(f"xtrain {VERSION}")
         raise typer.Exit

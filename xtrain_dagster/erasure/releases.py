@@ -24,6 +24,7 @@ from xtrain_dagster.releases.erasures import (
 from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import ACCEPTED, RECEIPT, Reference
+from xtrain_dagster.releases.state_file import LostStateError
 from xtrain_dagster.store.store import Store
 
 
@@ -36,7 +37,10 @@ class _Locked(Store):
 def erase_from_releases(home: Home, eraser: Eraser, *, dry_run: bool) -> Iterator[Path]:
     """Gives each file that changes. Call it while the store still has the tests of format 1."""
     for registry in map(Registry, sorted(home.releases.glob("*/"))):
-        history = registry.snapshot()
+        try:
+            history = registry.inspect()
+        except LostStateError:
+            history = registry.rebuilt()
         for folder in sorted(registry.root.glob("*/reports/")):
             if (release := folder.parent).is_symlink():
                 continue

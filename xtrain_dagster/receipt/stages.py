@@ -5,7 +5,7 @@ from pydantic import JsonValue
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.pipeline.stage import Pins, Stage
-from xtrain_dagster.receipt.key_files import own_key
+from xtrain_dagster.receipt.key_files import require_key
 
 
 class ReceiptPins(Pins):
@@ -17,7 +17,7 @@ class ReceiptPins(Pins):
 
 
 def _pin(launch: Launch) -> ReceiptPins:
-    own_key()
+    require_key(launch.home)
     file = launch.file
     return ReceiptPins(recipe=hash_value([file.name, file.sha256, file.recipe.model_dump_json()]))
 

@@ -147,10 +147,8 @@ class Registry:
                 )
             if objection := decide(candidate, snapshot).objection:
                 raise GateRefusedError(objection.text)
-            if not state.latest:
-                write_state(
-                    self.root, state
-                )  # From now on, a release without a state means a lost state.
+            if not state.latest:  # From now on, a release without a state means a lost state.
+                write_state(self.root, state)
             number, scratch = state.latest + 1, self.root / SCRATCH
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
