@@ -20,4 +20,5 @@ class StoreResource(dg.ConfigurableResource["StoreResource"]):
 
     @property
     def store(self) -> Store:
+        self.home.make_private()
         return Store(self.home.store)

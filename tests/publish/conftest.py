@@ -20,7 +20,7 @@ class World:
     def recipe(self, changes=None, without=()):
         kubo = self.lighthouse.kubo
         sections = {
-            "hf": {"repo": REPO},
+            "hf": {"repo": REPO, "private": False},
             "lighthouse": {
                 "api_url": f"{self.lighthouse.address}/api/v0/add",
                 "gateway": kubo.gateway if kubo else self.lighthouse.address,

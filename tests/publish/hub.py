@@ -43,7 +43,7 @@ class Hub(StandIn):
             return self._create(json.loads(request.body))
         if route == "POST /api/validate-yaml":
             header = yaml.safe_load(json.loads(request.body)["content"].split("---\n")[1])
-            assert header["license"]
+            assert "license" not in header or header["license"]
             return 200, {}
         assert self.private is not None, "there is no such repository"
         if route.startswith(f"GET {api}/tree/"):

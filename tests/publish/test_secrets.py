@@ -81,6 +81,8 @@ def test_no_secret_reaches_the_store_the_logs_the_receipt_or_dagster(world, kubo
         "train.env.openai_apikey=MARKED-4",
         "train.env={AWS_SECRET_ACCESS_KEY: MARKED-2}",
         "publish.lighthouse.api_key_env=MARKED.3",
+        "train.env.SLACK_WEBHOOK=https://127.0.0.1/MARKED",
+        "data.path=https://127.0.0.1/rows.csv?code=MARKED",
     ],
 )
 def test_a_secret_where_it_would_be_kept_is_refused_and_not_repeated(bench, capsys, assignment):

@@ -122,6 +122,14 @@ def test_no_weight_goes_to_a_public_repository_when_the_recipe_says_private(rele
     assert world.lighthouse.requests == world.mindx.requests == []
 
 
+@pytest.mark.parametrize(("before", "after"), [(None, True), (False, False), (True, True)])
+def test_a_new_repository_is_private_and_an_old_one_stays_as_it_is(released, world, before, after):
+    world.hub.private = before
+    world.recipe({"publish.hf": {"repo": REPO}}, only("hf"))
+    assert listing(world.send())["sent"] == ["hf"]
+    assert world.hub.private is after
+
+
 @pytest.mark.parametrize("says_so", ["the recipe", "the Hub"])
 def test_a_private_model_is_never_mirrored(released, world, says_so):
     world.hub.private = True if says_so == "the Hub" else None

@@ -28,15 +28,17 @@ def rerun_receipt(receipt: Receipt, inputs: Path | None, allow_code_execution: b
     if inputs is None:
         note = adhoc_note(home, receipt.recipe_name)
         inputs = Path(note.read_text()).parent if note.exists() else recipes_folder()
+    inputs = inputs.expanduser().resolve()
     with _empty_home(home) as scratch:
         recipe = recipes_folder() / f"rerun_{receipt.recipe_name}.yaml"
-        write_atomically(recipe, yaml.safe_dump(restored_recipe(receipt, scratch.root)))
+        content = restored_recipe(receipt, home, inputs, scratch.root)
+        write_atomically(recipe, yaml.safe_dump(content))
         outcome = run_with_progress(
             str(recipe),
             None,
             to="serving_bundle",
             allow_code_execution=allow_code_execution,
-            copy_of=inputs.expanduser().resolve() / recipe.name,
+            copy_of=inputs / recipe.name,
             resources={"launchpad": replaying_launchpad(receipt, home)},
         )
         if outcome.error:
@@ -59,6 +61,7 @@ def _empty_home(home: Home) -> Iterator[Home]:
     scratch = Home(home.store / "scratch" / name)
     variables = {"XTRAIN_HOME": str(scratch.root), "XTRAIN_RECIPES": str(scratch.root / "recipe")}
     before = {variable: os.environ.get(variable) for variable in variables}
+    home.make_private()
     with Store(home.store).lock(name):
         scratch.root.mkdir(parents=True)
         home.locks.mkdir(exist_ok=True)

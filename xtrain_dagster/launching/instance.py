@@ -25,6 +25,7 @@ def workspace_file() -> Path:
 
 
 def open_instance(home: Home) -> dg.DagsterInstance:
+    home.make_private()
     if on_cluster():
         return dg.DagsterInstance.from_config(str(dagster_home(home)))
     try:

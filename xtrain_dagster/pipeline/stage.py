@@ -12,7 +12,6 @@ from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.record import Record
-from xtrain_dagster.redaction import without_secrets
 from xtrain_dagster.releases.release import Parent, Reference, Role
 from xtrain_dagster.store.entry import Entry, Output
 
@@ -108,7 +107,7 @@ class Stage(Generic[PinsT]):
 
     def settings(self, recipe: Recipe) -> dict[str, JsonValue]:
         return {
-            name: without_secrets(value)
+            name: value
             for name, value in flatten(recipe, self.reads).items()
             if not is_under(name, self.ignores)
         }

@@ -13,6 +13,7 @@ from xtrain_dagster.receipt.contents import release_files
 from xtrain_dagster.receipt.keys import SigningKey, signing_key
 from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.receipt.seal import sealed
+from xtrain_dagster.releases.access import make_readable
 from xtrain_dagster.releases.release import ACCEPTED, RECEIPT, Release
 from xtrain_dagster.store.entry import Entry
 
@@ -43,6 +44,7 @@ def _fill(folder: Path, number: int, run: Run, inputs: Mapping[str, Entry]) -> R
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         link_file(file.path, folder / name)
+    make_readable(folder.parent, folder, *folder.rglob("*"))
     verdicts = [run.verdict(gate) for gate in gates]
     refused = any(verdict.verdict == "fail" for verdict in verdicts)
     return Release(

@@ -2,56 +2,68 @@
 
 import json
 from datetime import UTC, datetime
+from pathlib import Path
 
 from xtrain_dagster.data.trained_rows import write_trained_rows
 from xtrain_dagster.errors import StageError
+from xtrain_dagster.files import files_under
 from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.markdown import table
 from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.pipeline.stage import Job, Pins, Reporter
 from xtrain_dagster.receipt.card import model_card
+from xtrain_dagster.receipt.configs import write_public_configs
 from xtrain_dagster.receipt.contents import CARD, MODEL_SIGNATURE, release_files
 from xtrain_dagster.receipt.envelope import Envelope
 from xtrain_dagster.receipt.items import ITEMS, Unmeasured
 from xtrain_dagster.receipt.key_files import PUBLIC_KEY
 from xtrain_dagster.receipt.keys import signing_key
 from xtrain_dagster.receipt.lineage import base_record, parent_record
+from xtrain_dagster.receipt.listed_recipe import listed_recipe
+from xtrain_dagster.receipt.listed_stages import listed_tuning, stage_record
+from xtrain_dagster.receipt.locations import LOCAL_PATHS, local_paths
 from xtrain_dagster.receipt.model_signature import sign_model
-from xtrain_dagster.receipt.record import Receipt, StageRecord
-from xtrain_dagster.redaction import without_secrets
+from xtrain_dagster.receipt.record import Receipt
 from xtrain_dagster.releases.release import RECEIPT
-from xtrain_dagster.store.entry import PAGE, Entry, Output
+from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.train.plan import TUNING
 
 
 def build(job: Job[Pins], reporter: Reporter) -> Output:
     key = signing_key(job.launch.home)
-    receipt = _describe(job, key.public.id)
-    files = {name: file.sha256 for name, file in release_files(job.inputs).items()}
+    receipt, stored = _describe(job, key.public.id), release_files(job.inputs)
+    write_public_configs(stored, job.out)
+    files = {name: file.sha256 for name, file in stored.items()} | _hashes(job.out)
     weights = {n.removeprefix("model/"): sha for n, sha in files.items() if n.startswith("model/")}
     sign_model(weights, key.path, job.out / MODEL_SIGNATURE)
     (job.out / PUBLIC_KEY).write_bytes(key.public.pem)
-    (job.out / CARD).write_text(model_card(receipt, job.recipe), "utf-8", errors="replace")
+    (job.out / CARD).write_text(model_card(receipt), "utf-8", errors="replace")
     write_trained_rows(job.out, job.inputs, job.parent.trained_rows.parent if job.parent else None)
-    files |= {path.name: hash_file(path) for path in job.out.iterdir()}
+    paths = local_paths(job.recipe.model_dump(mode="json"), receipt.recipe_as_written)
+    if paths.paths:
+        paths.write(job.out / LOCAL_PATHS)
+    files |= _hashes(job.out)
     receipt = receipt.model_copy(update={"files": files})
     (job.out / RECEIPT).write_bytes(bytes(Envelope.around(receipt.as_statement(), key.sign)))
     (job.out / PAGE).write_text(_page(receipt), encoding="utf-8")
     return Output(identity=job.key, metrics={"files_signed": len(files), "key_id": key.public.id})
 
 
+def _hashes(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): hash_file(path) for path in files_under(folder)}
+
+
 def _describe(job: Job[Pins], key_id: str) -> Receipt:
     checkpoint = job.inputs["checkpoint"]
-    if (trained := checkpoint.manifest.output.origin) is None:
+    stages = {name: stage_record(name, entry, job.recipe) for name, entry in job.inputs.items()}
+    if (trained := stages["checkpoint"].origin) is None:
         raise StageError("The checkpoint does not say what built it. Run with --force checkpoint.")
     items = {name: ITEMS[name](job, trained) for name in job.recipe.receipt.include}
     tuning = checkpoint.path / TUNING
     whole, written = (
-        without_secrets(job.recipe.model_dump(mode="json", exclude_unset=only_written))
+        listed_recipe(job.recipe.model_dump(mode="json", exclude_unset=only_written))
         for only_written in (False, True)
     )
-    assert isinstance(whole, dict)
-    assert isinstance(written, dict)
     return Receipt(
         recipe_name=job.launch.file.name,
         recipe_sha256=job.launch.file.sha256,
@@ -63,23 +75,10 @@ def _describe(job: Job[Pins], key_id: str) -> Receipt:
         override_reason=job.override_reason,
         measured={k: None if isinstance(v, Unmeasured) else v for k, v in items.items()},
         not_measured={k: v.reason for k, v in items.items() if isinstance(v, Unmeasured)},
-        tuning=json.loads(tuning.read_bytes()) if tuning.exists() else None,
+        tuning=listed_tuning(json.loads(tuning.read_bytes())) if tuning.exists() else None,
         recipe=whole,
         recipe_as_written=written,
-        stages={name: _record(entry) for name, entry in job.inputs.items()},
-    )
-
-
-def _record(entry: Entry) -> StageRecord:
-    manifest = entry.manifest
-    return StageRecord(
-        key=manifest.key,
-        identity=entry.identity,
-        ingredients=manifest.ingredients,
-        metrics=entry.metrics,
-        files={name: info.sha256 for name, info in manifest.files.items()},
-        origin=manifest.output.origin,
-        usage=manifest.output.usage,
+        stages=stages,
     )
 
 

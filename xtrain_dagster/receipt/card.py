@@ -1,4 +1,4 @@
-"""The model card: a release's `README.md`, written from its receipt."""
+"""The model card: a release's `README.md`, written from its receipt and nothing else."""
 
 import re
 from collections import Counter
@@ -12,6 +12,7 @@ from xtrain_dagster.receipt.licences import licence_fields
 from xtrain_dagster.receipt.lineage import DataOrigin, data_origins
 from xtrain_dagster.receipt.record import Receipt
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.redaction import HIDDEN
 
 USAGE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,7 +28,9 @@ answer = model.generate(**inputs, max_new_tokens=128)[0, inputs["input_ids"].sha
 print(tokenizer.decode(answer, skip_special_tokens=True))"""
 
 
-def model_card(receipt: Receipt, recipe: Recipe) -> str:
+def model_card(receipt: Receipt) -> str:
+    # Without the fields that a receipt leaves out, `publish` is not a valid section.
+    recipe = Recipe.model_validate({**receipt.recipe, "publish": {}})
     gate = receipt.stages.get("quantized_weights") or receipt.stages["eval_report"]
     tasks: Any = gate.metrics.get("tasks") or {}
     origins = data_origins(recipe, receipt.stages["source_rows"].ingredients)
@@ -79,7 +82,8 @@ def _metadata(
 def _facts(receipt: Receipt, recipe: Recipe) -> Iterator[tuple[str, object]]:
     base, parent, trained = receipt.base_model, receipt.parent, receipt.stages["checkpoint"]
     yield "By", recipe.meta.project
-    yield "From", f"{base.name} at {base.commit}" if base.commit else base.name
+    name = base.name.replace(f"{HIDDEN}/", "the publisher's own copy of ")
+    yield "From", f"{name} at {base.commit}" if base.commit else name
     if parent and parent.warm_start:
         yield "Continued from", f"release {parent.release}"
     yield "Method", f"{recipe.train.method.kind}, {trained.metrics['steps']} steps"
@@ -87,7 +91,8 @@ def _facts(receipt: Receipt, recipe: Recipe) -> Iterator[tuple[str, object]]:
         yield "Device", trained.origin.device.name
     if quantized := receipt.stages.get("quantized_weights"):
         yield "Quantized to", quantized.metrics["scheme"]
-    yield "Licence", recipe.meta.license
+    yield "Licence", recipe.meta.license or "None is stated"
+    yield "Base model's licence", base.license or "Not known here: see the base model's own terms"
 
 
 def _scores(receipt: Receipt, tasks: dict[str, Any], verdict: str) -> Iterator[str]:
@@ -127,10 +132,11 @@ def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
 
 def _usage(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
     system, variables = recipe.data.system_prompt, recipe.model.chat_template_kwargs
+    hub = receipt.recipe["publish"]["hf"]
     messages = [{"role": "system", "content": system}] if system else []
     yield code_block(
         USAGE.format(
-            name=recipe.publish.hf.repo if recipe.publish.hf else ".",
+            name=hub["repo"] if hub else ".",
             trust=", trust_remote_code=True" if recipe.model.trust_remote_code else "",
             messages=[*messages, {"role": "user", "content": "Hello"}],
             variables=f", **{variables!r}" if variables else "",

@@ -1,10 +1,12 @@
 """What a rerun made, against what the receipt records."""
 
+import os
 from collections.abc import Iterator, Mapping
 
 from xtrain_dagster.publish.repair import TENSORS
 from xtrain_dagster.receipt.record import Receipt
 from xtrain_dagster.record import Record
+from xtrain_dagster.redaction import HIDDEN
 from xtrain_dagster.store.entry import Manifest
 
 DATA = ("source_rows", "dataset_shards", "token_shards")
@@ -62,6 +64,9 @@ def _conditions(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> Iterator[s
     for name in (name for name in DATA if name in rebuilt):
         if rebuilt[name].ingredients.version != receipt.stages[name].ingredients.version:
             yield f"This xtrain builds {name} differently from the one that made the release."
+    for name, value in receipt.recipe["train"]["env"].items():
+        if HIDDEN in value and name not in os.environ:
+            yield f"The recipe set {name}, whose value no receipt holds. The rerun went without it."
     then, now = receipt.stages["checkpoint"].origin, rebuilt["checkpoint"].output.origin
     if not then or not now:
         return

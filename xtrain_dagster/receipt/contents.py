@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.receipt.key_files import PUBLIC_KEY
-from xtrain_dagster.releases.release import RECEIPT, TRAINED_ROWS
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.store.entry import PAGE, Entry
 
 CARD = "README.md"
 MODEL_SIGNATURE = "model.sig"
+ADAPTER = "checkpoint/adapter/"
+AS_PUBLISHED = "published/"
+"""A file in this folder of a release takes its namesake's place in a published copy."""
 GATES = ("eval_report", "quantized_weights")
 PAPERS = (CARD, MODEL_SIGNATURE, PUBLIC_KEY, RECEIPT)
 """They lie beside the weights in a published copy."""
@@ -39,7 +42,7 @@ def release_files(inputs: Mapping[str, Entry]) -> dict[str, StoredFile]:
         reports = (name for name in inputs[gate].manifest.files if "/" not in name)
         take(inputs[gate], reports, f"reports/{gate}/")
     if "receipt" in inputs:
-        take(inputs["receipt"], (*PAPERS, TRAINED_ROWS))
+        take(inputs["receipt"], (name for name in inputs["receipt"].manifest.files if name != PAGE))
     return files
 
 
@@ -48,10 +51,12 @@ def published_names(names: Iterable[str]) -> dict[str, str]:
 
     The weights lie at the top, where transformers looks. The reports quote the test set, and stay.
     """
-    published = {}
+    published, replaced = {}, {}
     for name in names:
         if name.startswith("model/"):
             published[name.removeprefix("model/")] = name
-        elif name.startswith("checkpoint/adapter/"):
+        elif name.startswith(ADAPTER):
             published[name.removeprefix("checkpoint/")] = name
-    return published | {name: name for name in PAPERS}
+        elif name.startswith(AS_PUBLISHED):
+            replaced[name.removeprefix(AS_PUBLISHED)] = name
+    return published | replaced | {name: name for name in PAPERS}

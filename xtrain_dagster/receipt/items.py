@@ -11,6 +11,7 @@ from xtrain_dagster.origin import Origin, commit_of
 from xtrain_dagster.pipeline.stage import Job, Pins
 from xtrain_dagster.receipt.contents import GATES
 from xtrain_dagster.receipt.lineage import data_origins
+from xtrain_dagster.receipt.listed_stages import METRICS
 from xtrain_dagster.recipe.release import ReceiptItem
 
 
@@ -54,7 +55,7 @@ def _dataset_cids(job: Job[Pins], _: Origin) -> JsonValue:
 
 
 def _eval_report(job: Job[Pins], _: Origin) -> JsonValue:
-    return {name: job.inputs[name].metrics for name in GATES if name in job.inputs}
+    return {name: METRICS[name](job.inputs[name].metrics) for name in GATES if name in job.inputs}
 
 
 def _energy(job: Job[Pins], _: Origin) -> JsonValue | Unmeasured:

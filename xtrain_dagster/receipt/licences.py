@@ -1,6 +1,13 @@
-"""`meta.license` in the Hub's terms. The Hub refuses a card that names a licence it lacks."""
+"""Licences as model cards state them. The Hub refuses a card that names one it lacks."""
 
 import re
+from pathlib import Path
+
+import yaml
+
+from xtrain_dagster.errors import is_disk_full
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.receipt.contents import CARD
 
 KNOWN = re.compile(
     r"""apache-2\.0 | mit | isc | zlib | unlicense | wtfpl | postgresql | ncsa | ms-pl | unknown
@@ -15,8 +22,40 @@ KNOWN = re.compile(
 )
 
 
-def licence_fields(licence: str) -> dict[str, str]:
+def licence_fields(licence: str | None) -> dict[str, str]:
+    if not licence:
+        return {}
     name = re.sub(r"[^a-z0-9.+]+", "-", licence.lower()).strip("-")
     if KNOWN.fullmatch(name):
         return {"license": name}
     return {"license": "other", "license_name": name.replace("+", "-plus")}
+
+
+def licence_of(weights: Weights) -> str | None:
+    """What its card states, or else its base's. None where there is no such card to be had."""
+    from huggingface_hub import metadata_load
+
+    card = weights.folder / CARD if weights.folder else _downloaded_card(weights)
+    try:
+        header = (metadata_load(card) if card else None) or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        header = {}
+    stated = header.get("license")
+    if stated == "other":
+        stated = header.get("license_name") or stated
+    if isinstance(stated, list):
+        stated = ", ".join(map(str, stated))
+    if isinstance(stated, str) and re.fullmatch(r"[\w .,+-]{1,200}", stated):
+        return stated
+    return licence_of(weights.base) if weights.base else None
+
+
+def _downloaded_card(weights: Weights) -> Path | None:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(weights.name, CARD, revision=weights.commit))
+    except Exception as error:  # Transport errors share no base class with the Hub's own.
+        if is_disk_full(error):
+            raise
+        return None

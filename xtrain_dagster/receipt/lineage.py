@@ -9,9 +9,10 @@ from xtrain_dagster.hashing import hash_file
 from xtrain_dagster.models.pin import parent_recipe
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.stage import Job, Pins
+from xtrain_dagster.receipt.licences import licence_of
+from xtrain_dagster.receipt.locations import public_location
 from xtrain_dagster.receipt.record import BaseModel, ParentRelease, read_receipt
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.redaction import text_without_secrets
 from xtrain_dagster.releases.release import RECEIPT
 from xtrain_dagster.store.entry import Ingredients
 
@@ -38,16 +39,27 @@ def data_origins(recipe: Recipe, source_rows: Ingredients) -> list[DataOrigin]:
             continue
         text = f"The publisher's own files ({count:,}), hashed in the receipt"
         if spec.source == "lighthouse":
-            text = f"IPFS {text_without_secrets(spec.cid or spec.path or spec.hf_id)}"
+            text = f"IPFS {public_location(spec.cid or spec.path or spec.hf_id)}"
         origins.append(DataOrigin(field, text, digests))
     return origins
 
 
 def base_record(base: Weights) -> BaseModel:
-    hub_id = base.name if base.commit else None
     if release := _release_holding(base):
-        hub_id = read_receipt(release).base_model.hub_id
-    return BaseModel(name=base.name, commit=base.commit, identity=base.identity, hub_id=hub_id)
+        root = read_receipt(release).base_model
+        hub_id, licence = (
+            root.hub_id,
+            root.license or (licence_of(base.base) if base.base else None),
+        )
+    else:
+        hub_id, licence = base.name if base.commit else None, licence_of(base)
+    return BaseModel(
+        name=public_location(base.name),
+        commit=base.commit,
+        identity=base.identity,
+        hub_id=hub_id,
+        license=licence,
+    )
 
 
 def parent_record(job: Job[Pins]) -> ParentRelease | None:

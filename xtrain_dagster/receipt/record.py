@@ -17,7 +17,8 @@ from xtrain_dagster.store.entry import Ingredients
 from xtrain_dagster.usage import Usage
 
 PREDICATE_TYPE = "urn:xtrain:receipt"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 held the whole recipe, and all of each stage's pins and metrics."""
 
 
 class BaseModel(Record):
@@ -26,6 +27,8 @@ class BaseModel(Record):
     identity: str
     hub_id: str | None
     """The Hub model at the root of its lineage, if there is one."""
+    license: str | None = None
+    """As the card of the model at that root states it."""
 
 
 class ParentRelease(Record):
@@ -42,6 +45,7 @@ class StageRecord(Record):
     key: str
     identity: str
     ingredients: Ingredients
+    """Only those that are listed, so they need not hash to `key`."""
     metrics: dict[str, JsonValue]
     files: dict[str, str]
     """SHA-256 by file name."""
@@ -64,7 +68,7 @@ class Receipt(Record):
     tuning: dict[str, JsonValue] | None
     """What decided the gradients' last bits. Only the built-in trainer tells."""
     recipe: dict[str, Any]
-    """With defaults filled in and overrides applied."""
+    """Its listed fields, with defaults filled in and overrides applied."""
     recipe_as_written: dict[str, Any]
     """Without the defaults, since xtrain chooses some settings itself unless they are written."""
     stages: dict[str, StageRecord]

@@ -14,8 +14,10 @@ from xtrain_dagster.models.pin import RELEASE_PREFIX, parent_recipe
 from xtrain_dagster.models.weights import Weights, weights_in
 from xtrain_dagster.pipeline.launch import Launch
 from xtrain_dagster.receipt.lineage import data_origins
+from xtrain_dagster.receipt.locations import LOCAL_PATHS, find_local_paths, hidden_locations
 from xtrain_dagster.receipt.record import Receipt
 from xtrain_dagster.receipt.replay import Replay
+from xtrain_dagster.recipe.overrides import with_value
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.redaction import HIDDEN
 from xtrain_dagster.releases.history import State
@@ -29,9 +31,11 @@ OUTWARD = ("publish", "receipt", "telemetry", "automation")
 """Sections that change no weights, and would write or send something."""
 
 
-def restored_recipe(receipt: Receipt, scratch: Path) -> dict[str, Any]:
+def restored_recipe(receipt: Receipt, home: Home, inputs: Path, scratch: Path) -> dict[str, Any]:
     """With each Hub name held to its commit. The copy of a new plan goes to `scratch`."""
-    recipe = {k: deepcopy(v) for k, v in receipt.recipe_as_written.items() if k not in OUTWARD}
+    recipe: Any = {k: deepcopy(v) for k, v in receipt.recipe_as_written.items() if k not in OUTWARD}
+    for field, place in _found_again(receipt, home, inputs).items():
+        recipe = with_value(recipe, field.split("."), place, field)
     if variables := recipe.get("train", {}).get("env"):
         recipe["train"]["env"] = {k: v for k, v in variables.items() if HIDDEN not in v}
     if receipt.base_model.commit:
@@ -50,7 +54,26 @@ def restored_recipe(receipt: Receipt, scratch: Path) -> dict[str, Any]:
     ):
         source.pop("window_days", None)  # The receipt names the files, whatever their age is now.
         source.update({"revision": origin.commit} if origin.commit else {})
-    return recipe
+    return dict(recipe)
+
+
+def _found_again(receipt: Receipt, home: Home, inputs: Path) -> dict[str, str]:
+    """Each hidden location: where it was, if this home knows, or else by its name in `inputs`."""
+    releases = home.releases / receipt.recipe_name
+    known = find_local_paths(releases, receipt.files.get(LOCAL_PATHS)).paths
+    places = {}
+    for field, name in hidden_locations(receipt.recipe_as_written):
+        here = inputs / (name or field)
+        has_moved = (
+            field in known and here.exists() and not Path(known[field]).expanduser().exists()
+        )
+        places[field] = known[field] if field in known and not has_moved else str(here)
+        if field == "model.name" and not Path(places[field]).expanduser().exists():
+            raise UsageError(
+                f"The base model was a local folder, {name}. Give the folder that holds it with "
+                "--inputs."
+            )
+    return places
 
 
 def replay_of(launch: Launch, receipt: Receipt, home: Home) -> Replay:

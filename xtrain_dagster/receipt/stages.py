@@ -25,7 +25,7 @@ def _pin(launch: Launch) -> ReceiptPins:
 RECEIPT = Stage(
     name="receipt",
     description="The signed record of what the release was made from, and its model card.",
-    version=3,
+    version=4,
     build="xtrain_dagster.receipt.build:build",
     pin=_pin,
     inputs=(

@@ -24,8 +24,9 @@ def refuse_secrets(overrides: Mapping[str, object]) -> None:
         content: Any = apply_overrides({}, {name: value})
         if without_secrets(content) != content:
             raise UsageError(
-                f"override {name}: it holds a secret, and the run's history would keep it. "
-                "Put it in the environment, which workers inherit."
+                f"override {name}: it may hold a secret, and the run's history would keep it. "
+                "Put a variable in the environment, which workers inherit, and an address in "
+                "the recipe's file."
             )
 
 

@@ -38,8 +38,8 @@ class Serve(Section):
 class HuggingFace(Section):
     repo: str
     """The Hub repository to upload to."""
-    private: bool = False
-    """Whether that repository is private."""
+    private: bool | None = None
+    """Without it, a new repository is private, and one that exists keeps its visibility."""
 
 
 class Lighthouse(Section):

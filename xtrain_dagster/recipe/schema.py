@@ -21,10 +21,10 @@ class Meta(Section):
     """The name the model is served under."""
     seed: int = Field(default=2048, ge=0)
     """Fixes the split, the order of the rows and the initial weights."""
-    license: str = "apache-2.0"
-    """The licence recorded in the receipt."""
+    license: str | None = None
+    """The licence that the model card states. Without it, the card states none."""
     description: str = ""
-    """Recorded in the receipt."""
+    """Published in the model card and the receipt."""
 
 
 class Hardware(Section):

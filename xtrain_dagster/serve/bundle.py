@@ -6,6 +6,7 @@ from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.markdown import code_block
 from xtrain_dagster.models.weights import served_entry
 from xtrain_dagster.pipeline.stage import Job, Reporter
+from xtrain_dagster.receipt.record import FORMAT
 from xtrain_dagster.serve.command import BUNDLE, Bundle, server_command
 from xtrain_dagster.serve.kubernetes import manifest
 from xtrain_dagster.serve.programs import NO_USAGE_REPORTS
@@ -43,12 +44,13 @@ def build(job: Job[ServePins], reporter: Reporter) -> Output:
     script.write_text("\n".join([*lines, f'exec {command} "$@"\n']), encoding="utf-8")
     script.chmod(0o755)
     kubernetes = manifest(bundle, job.pins.recipe_name, recipe.hardware.gfx_arch)
-    (job.out / "kubernetes.yaml").write_text(kubernetes)
+    (job.out / "kubernetes.yaml").write_text(kubernetes, encoding="utf-8")
     (job.out / PAGE).write_text(f"In the release's folder:\n\n{code_block(command)}\n", "utf-8")
-    # A release's card never changes, so another licence makes another release.
+    # A release's card never changes, so another licence makes another release. So does another
+    # format of receipt, or what an earlier one let through would still be sent.
     terms = recipe.meta.model_dump(include={"project", "license", "description"})
     return Output(
-        identity=hash_value([command, kubernetes, terms]),
+        identity=hash_value([command, kubernetes, terms, FORMAT]),
         metrics={"backend": serve.backend, "command": command},
         notices=tuple(notices),
     )

@@ -44,7 +44,7 @@ def _pin(launch: Launch) -> ServePins:
 SERVING_BUNDLE = Stage(
     name="serving_bundle",
     description="The exact vLLM or SGLang command for these weights, and its Kubernetes manifest.",
-    version=1,
+    version=2,
     build="xtrain_dagster.serve.bundle:build",
     pin=_pin,
     inputs=("quantized_weights", "merged_weights"),

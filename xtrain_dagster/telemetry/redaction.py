@@ -4,17 +4,16 @@ import os
 import re
 from urllib.parse import unquote
 
+from xtrain_dagster.redaction import HIDDEN, text_without_secrets
+
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|AUTH|CREDENTIAL|HEADERS", re.IGNORECASE)
 _IN_AN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[^\s'\"]+")
 _AUTHORIZATION = re.compile(r"(?<=Basic )\S+|(?<=Bearer )\S+")
 
 
 def describe(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {error}"
-    for secret in sorted(_secrets(), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    text = _AUTHORIZATION.sub("***", _IN_AN_ADDRESS.sub("***", text))
-    return " ".join(text.split())[:300]
+    text = text_without_secrets(f"{type(error).__name__}: {error}", _secrets())
+    return " ".join(_AUTHORIZATION.sub(HIDDEN, text).split())[:300]
 
 
 def _secrets() -> set[str]:
@@ -25,4 +24,4 @@ def _secrets() -> set[str]:
     values += [unquote(value) for value in values]
     # A header list or `user:password` may be quoted back one part at a time.
     parts = [part for value in values for part in re.split(r"[,=:&\s]", value)]
-    return {each for each in values + parts if len(each) >= 6}
+    return {*values, *parts}

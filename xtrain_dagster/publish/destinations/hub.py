@@ -51,7 +51,8 @@ class Hub(Publisher):
         return f"{self.endpoint}/{self.settings.repo}"
 
     def describe(self) -> str:
-        return f"weights, receipt and card, {'private' if self.settings.private else 'public'}"
+        visibility = {None: "private if the repository is new", True: "private", False: "public"}
+        return f"weights, receipt and card, {visibility[self.settings.private]}"
 
     def check(self) -> None:
         try:
@@ -75,7 +76,9 @@ class Hub(Publisher):
         api, files = HfApi(endpoint=self.endpoint, token=self._token()), parcel.files
         with self._client():
             wanted = self.settings.private
-            repo = api.create_repo(self.settings.repo, private=wanted, exist_ok=True).repo_id
+            # For a repository that exists, this call changes nothing.
+            private = wanted is not False
+            repo = api.create_repo(self.settings.repo, private=private, exist_ok=True).repo_id
             info = api.model_info(repo, timeout=self.timeout)
             if wanted and info.private is not True:
                 raise SendError(
@@ -99,7 +102,7 @@ class Hub(Publisher):
                 parent_commit=info.sha,
             )
         notices = []
-        if info.private and not wanted:
+        if info.private and wanted is False:
             notices.append(f"publish.hf.private: false did not apply, because {repo} is private.")
         if foreign := ", ".join(sorted(others - stale)[:5]):
             notices.append(f"{repo} also holds {foreign}, which xtrain verify will call added.")
