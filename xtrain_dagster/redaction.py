@@ -49,6 +49,8 @@ _SECRET_LABEL = re.compile(
 )
 _HARMLESS_PARAMETERS = ("cid-version", "format", "id", "page", "provider", "run_id")
 _LOGIN = re.compile(r"(?<=://)[^/\s\"]+(?=@)")
+_LONG_NAME = re.compile(r"(?<=[^/]/)(?=[\w-]*\d)[\w-]{20,}")
+"""Some services take their key in the path."""
 _QUERY = re.compile(r"(/[^\s/?\"'\\]*\?)([^\s\"'\\]+)")
 
 
@@ -64,6 +66,8 @@ def without_secrets(value: JsonValue, under: str = "") -> JsonValue:
     if not isinstance(value, str):
         return value
     is_url = re.fullmatch(r"\S+://\S+", value)
+    if is_url and under.endswith(("_url", "gateway")):
+        return _LONG_NAME.sub(HIDDEN, text_without_secrets(value))
     return text_without_secrets(value) if is_url else _LOGIN.sub(HIDDEN, value)
 
 

@@ -18,6 +18,7 @@ from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.resources.launcher import InProcessLauncher
 
 SIGNED = "X-Amz-Credential=MARKED%2Fs3&code=MARKED-code"
+PATH_KEY = "MARKED-0123456789abcdef"
 
 
 class Bucket(StandIn):
@@ -60,11 +61,11 @@ def marked(world, bucket, monkeypatch):
         "autotune.plan_path": str(local / "plan.json"),
         "data.path": str(local / "rows"),
         "data.exclude": str(local / "excluded.txt"),
-        "data.gateway": f"{login}/MARKED",
+        "data.gateway": f"{login}/{PATH_KEY}",
         "data.mix": [{"path": f"{bucket.address}/more.jsonl?{SIGNED}", "weight": 0.1}],
         "train.env": {
-            "SLACK_WEBHOOK": f"{world.mindx.address}/services/MARKED",
-            "ETH_RPC_URL": f"{world.bankon.address}/v3/MARKED",
+            "SLACK_WEBHOOK": f"{world.mindx.address}/services/{PATH_KEY}",
+            "ETH_RPC_URL": f"{world.bankon.address}/v3/{PATH_KEY}",
             "ANY_NAME": "MARKED-value",
             "NCCL_MIN_NCHANNELS": "8",
         },
@@ -72,13 +73,13 @@ def marked(world, bucket, monkeypatch):
         "eval.regression.baseline": str(model),
         "serve.image": "LOCAL.example/server:1",
         "publish.hf": {"repo": REPO},
-        "publish.lighthouse.gateway": f"{world.lighthouse.address}/MARKED",
+        "publish.lighthouse.gateway": f"{world.lighthouse.address}/{PATH_KEY}",
         "publish.mindx.api_url": f"{world.mindx.address}/v1/agents?{SIGNED}",
         "publish.agenticplace.api_url": f"{world.agenticplace.address}/v1/listings?{SIGNED}",
         "publish.agenticplace.api_key_env": "PLACE_KEY",
-        "publish.agenticplace.chain_map_url": f"{world.agenticplace.address}/MARKED",
+        "publish.agenticplace.chain_map_url": f"{world.agenticplace.address}/{PATH_KEY}",
         "publish.bankon.api_url": f"{world.bankon.address}/v1/subname?{SIGNED}",
-        "publish.billing.x402.facilitator_url": f"{login}/MARKED",
+        "publish.billing.x402.facilitator_url": f"{login}/{PATH_KEY}",
         "receipt.output": str(local / "receipt.json"),
         "telemetry.custom_metadata": {"customer": "LOCAL"},
         "telemetry.session_tag": "LOCAL",

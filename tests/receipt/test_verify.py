@@ -75,7 +75,7 @@ def test_no_field_of_the_receipt_can_change(release, key):
     payload = base64.b64decode(envelope["payload"])
     for field in json.loads(payload)["predicate"]:
         statement = json.loads(payload)
-        statement["predicate"][field] = 2
+        statement["predicate"][field] = 0
         edited = base64.b64encode(json.dumps(statement, separators=(",", ":")).encode()).decode()
         text = json.dumps(envelope | {"payload": edited}, indent=2)
         (release / "receipt.json").write_text(f"{text}\n")

@@ -59,7 +59,9 @@ def test_every_field_of_mindxtrains_schema_has_its_default_choices_and_bounds():
         )
 
     def compare(their, our, name):
-        if "default" in their:
+        if name in (".meta.license", ".publish.hf.private"):  # Nobody chose Apache-2.0 or public.
+            assert our["default"] is None
+        elif "default" in their:
             assert our["default"] == their["default"], name
         for variant in variants(their, theirs):
             mine = variants(our, ours)
