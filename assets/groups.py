@@ -45,7 +45,7 @@ def adhoc_assets() -> list[dg.AssetsDefinition]:
         note = adhoc_note(home, context.partition_key)
         if not note.exists():
             raise UsageError(f"No recipe is known as {context.partition_key}. Use xtrain run FILE.")
-        return Path(note.read_text())
+        return Path(note.read_text(encoding="utf-8"))
 
     return [_asset(ADHOC, stage, locate, str(stage.version), []) for stage in asset_stages()]
 

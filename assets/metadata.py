@@ -14,7 +14,7 @@ from xtrain_dagster.store.entry import PAGE
 def metadata_of(result: Result, seconds: float) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     if result.path and (page := result.path / PAGE).exists():
-        metadata["summary"] = dg.MetadataValue.md(page.read_text())
+        metadata["summary"] = dg.MetadataValue.md(page.read_text(encoding="utf-8"))
     if notices := result.output.notices:
         lines = [f"- {escape(notice, limit=1000)}" for notice in notices]
         metadata["notices"] = dg.MetadataValue.md("\n".join(lines))

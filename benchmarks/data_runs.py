@@ -51,7 +51,7 @@ def run_to_tokens(rows: Path, home: Path, dedupe: dict[str, bool]) -> Measured:
         "eval": {"harness": {"tasks": []}},
     }
     recipe.parent.mkdir(parents=True, exist_ok=True)
-    recipe.write_text(yaml.safe_dump(content))
+    recipe.write_text(yaml.safe_dump(content), encoding="utf-8")
     command = [sys.executable, "-m", "xtrain_dagster.cli", "run", str(recipe)]
     environment = os.environ | {"XTRAIN_HOME": str(home), "XTRAIN_RECIPES": str(recipe.parent)}
     with tempfile.TemporaryFile() as output:

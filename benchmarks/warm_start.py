@@ -27,24 +27,24 @@ def measure(recipe: Path, to: str | None, **overrides: object) -> dict[str, Any]
 
 
 def main(data: Path, work: Path) -> None:
-    rows = (data / "train.jsonl").read_text().splitlines(keepends=True)
+    rows = (data / "train.jsonl").read_text(encoding="utf-8").splitlines(keepends=True)
     random.Random(0).shuffle(rows)
     new, folder = round(len(rows) * NEW_SHARE), work / "rows"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    content = yaml.safe_load(RECIPE.read_text())
+    content = yaml.safe_load(RECIPE.read_text(encoding="utf-8"))
     content["data"]["path"] = str(folder)
     content["eval"]["suites"][0]["path"] = str(data / "test.jsonl")
     content["train"]["warm_start"] = True
     content["quantize"] = {"enabled": False}
     recipe = work / "growing.yaml"
-    recipe.write_text(yaml.safe_dump(content))
+    recipe.write_text(yaml.safe_dump(content), encoding="utf-8")
     os.environ["XTRAIN_HOME"] = str(work / "home")
     os.chdir(work)
 
-    (folder / "1-old.jsonl").write_text("".join(rows[new:]))
+    (folder / "1-old.jsonl").write_text("".join(rows[new:]), encoding="utf-8")
     runs = {"release 1": measure(recipe, None)}
-    (folder / "2-new.jsonl").write_text("".join(rows[:new]))
+    (folder / "2-new.jsonl").write_text("".join(rows[:new]), encoding="utf-8")
     warm = runs["warm start"] = measure(recipe, "eval_report")
     full = runs["full retrain"] = measure(recipe, "eval_report", **{"train.warm_start": False})
     if "warm_start" not in warm or "warm_start" in full:

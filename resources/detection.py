@@ -19,7 +19,11 @@ INTEGRATED = re.compile(r"gfx(90[2c]|103[3567]|1103|115\d)")
 
 def cpu() -> Device:
     info = Path("/proc/cpuinfo")
-    model = re.search(r"^model name\s*: (.+)$", info.read_text(), re.M) if info.exists() else None
+    model = (
+        re.search(r"^model name\s*: (.+)$", info.read_text(encoding="utf-8"), re.M)
+        if info.exists()
+        else None
+    )
     name = model[1] if model else platform.processor() or platform.machine()
     return Device(kind="cpu", name=name, arch=platform.machine(), memory_bytes=host_memory())
 
@@ -72,5 +76,9 @@ def alike(found: list[Card], device: Device) -> list[Card]:
 def torch_build() -> dict[str, str]:
     """The `hip`, `rocm` and `cuda` versions that torch was built for, read from its source."""
     spec = find_spec("torch")
-    text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    text = (
+        Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
+        if spec and spec.origin
+        else ""
+    )
     return dict(re.findall(r"^(hip|rocm|cuda)\b[^=]*= *['\"](.+)['\"]", text, re.M))

@@ -113,7 +113,7 @@ def _free_for(turn: Path, cards: Sequence[Card]) -> tuple[list[Card], str]:
 
 
 def _holder(path: Path) -> Note | None:
-    with path.open("a") as file:
+    with path.open("a", encoding="utf-8") as file:
         with suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return None
@@ -125,10 +125,14 @@ def _holder(path: Path) -> Note | None:
 
 @contextmanager
 def _holding(path: Path, mode: int, note: Note | None = None) -> Iterator[None]:
-    with path.open("a+") as file:  # On NFS, a shared lock needs a file that is open for reading.
+    with path.open(
+        "a+", encoding="utf-8"
+    ) as file:  # On NFS, a shared lock needs a file that is open for reading.
         fcntl.flock(file, mode)
         if note:  # In place, because the lock is on this very file.
-            path.write_text(json.dumps({"format": Note.FORMAT, **note.model_dump()}))
+            path.write_text(
+                json.dumps({"format": Note.FORMAT, **note.model_dump()}), encoding="utf-8"
+            )
         yield
 
 
@@ -142,7 +146,7 @@ def _folder() -> Path:
     folder = Path(os.path.expanduser(os.environ.get(LOCKS) or f"{cache}/xtrain/cards")).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "desk").open("a").close()
+        (folder / "desk").open("a", encoding="utf-8").close()
     except OSError as error:
         raise UsageError(
             f"Cards are leased through files in {folder}, which cannot be written "

@@ -131,6 +131,6 @@ def _read_rapl() -> dict[str, Reading]:
     for zone in (detection.ROOT / "sys/class/powercap").glob("intel-rapl:*"):
         used, limit = (read_number(zone / name) for name in ("energy_uj", "max_energy_range_uj"))
         # The other zones are parts of a package, or hold the packages.
-        if used is not None and (zone / "name").read_text().startswith("package"):
+        if used is not None and (zone / "name").read_text(encoding="utf-8").startswith("package"):
             readings[zone.name] = Reading(joules=used / 1e6, wraps_at=limit and limit / 1e6)
     return readings

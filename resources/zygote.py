@@ -24,7 +24,7 @@ GRACE_SECONDS = 8
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    replies = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
     os.dup2(2, 1)
     lifeline, held = os.pipe()
     while line := sys.stdin.readline():

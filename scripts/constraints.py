@@ -33,7 +33,9 @@ def main() -> None:
     needed("xtrain-dagster", set(extras), seen)
     names = sorted(name for name in seen if not name.startswith((*WITH_TORCH, "xtrain")))
     lines = [f"{name}=={distribution(name).version}\n" for name in names]
-    (Path(__file__).parents[1] / "constraints.txt").write_text(HEADER + "".join(lines))
+    (Path(__file__).parents[1] / "constraints.txt").write_text(
+        HEADER + "".join(lines), encoding="utf-8"
+    )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ GPU_TORCH = (
 
 def gpu_torch(python: Path | str) -> tuple[str, Path] | None:
     """The version of this interpreter's torch and the folder it is in, if it is a GPU build."""
-    probe = subprocess.run([python, "-c", GPU_TORCH], capture_output=True, text=True)
+    probe = subprocess.run(
+        [python, "-c", GPU_TORCH], capture_output=True, text=True, encoding="utf-8"
+    )
     version, _, package = probe.stdout.rstrip("\n").rpartition("\n")[2].partition(" ")
     return (version, Path(package).parent) if version else None
 
@@ -39,7 +41,7 @@ def main() -> None:
         # --system-site-packages would miss a torch that is itself in a virtual environment,
         # as it is in AMD's images.
         packages = next((ROOT / ".venv").glob("lib/python*/site-packages"))
-        (packages / "gpu-torch.pth").write_text(f"{outside[1]}\n")
+        (packages / "gpu-torch.pth").write_text(f"{outside[1]}\n", encoding="utf-8")
     if kept := gpu_torch(PYTHON):
         print(f"Keeping torch {kept[0]}.", flush=True)
     else:

@@ -80,9 +80,9 @@ def render() -> str:
         f"\n## {name}\n\n{table(variants(node)[0], name)}\n"
         for name, node in SCHEMA["properties"].items()
     ]
-    return PAGE.read_text().partition(MARK)[0] + MARK + "".join(tables)
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "".join(tables)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render())
-    (PAGE.parents[1] / "recipes" / SCHEMA_FILE).write_text(schema_text())
+    PAGE.write_text(render(), encoding="utf-8")
+    (PAGE.parents[1] / "recipes" / SCHEMA_FILE).write_text(schema_text(), encoding="utf-8")

@@ -28,7 +28,7 @@ def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
+        with open("/sys/fs/cgroup/cpu.max", encoding="utf-8") as file:
             quota, period = file.read().split()
         return max(1, min(cores, int(quota) // int(period)))
     except (OSError, ValueError):  # no cgroup v2, or a quota of "max"
@@ -38,7 +38,7 @@ def usable_cores() -> int:
 def host_memory() -> int:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
-        with open("/sys/fs/cgroup/memory.max") as file:
+        with open("/sys/fs/cgroup/memory.max", encoding="utf-8") as file:
             return min(total, int(file.read()))
     except (OSError, ValueError):  # no cgroup v2, or a limit of "max"
         return total

@@ -9,7 +9,18 @@ from pathlib import Path
 from xtrain_dagster.files import write_atomically
 
 _IGNORED = "# xtrain keeps its signing key and your rows here.\n"
-_PRIVATE_PARTS = ("keys", "store", "releases", "dagster", "logs", "jobs", "datasets", "sweeps")
+_PRIVATE_PARTS = (
+    "keys",
+    "store",
+    "releases",
+    "dagster",
+    "logs",
+    "jobs",
+    "datasets",
+    "sweeps",
+    "excluded",
+    "outbox",
+)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,12 @@ def commit_of(file: Path) -> Commit | None:
     def git(*arguments: str) -> str:
         command = ["git", "--literal-pathspecs", "--no-optional-locks", *arguments]
         return subprocess.check_output(
-            command, cwd=file.parent, text=True, stderr=subprocess.DEVNULL, timeout=30
+            command,
+            cwd=file.parent,
+            text=True,
+            stderr=subprocess.DEVNULL,
+            timeout=30,
+            encoding="utf-8",
         )
 
     try:

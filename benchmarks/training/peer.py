@@ -84,7 +84,9 @@ def train(name: str, peer: Peer, rows: list[dict[str, list[int]]], folder: str) 
 def peak_resident_bytes() -> int:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return 1024 * int(
+        re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text(encoding="utf-8"))[0]
+    )
 
 
 def main(request_file: str, result_file: str) -> None:
@@ -95,7 +97,7 @@ def main(request_file: str, result_file: str) -> None:
     for peer in peers:
         gc.collect()
         results.append(asdict(train(model, peer, rows, request["adapters"])))
-    Path(result_file).write_text(json.dumps(results))
+    Path(result_file).write_text(json.dumps(results), encoding="utf-8")
 
 
 if __name__ == "__main__":

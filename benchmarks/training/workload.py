@@ -73,7 +73,7 @@ class Workload:
             "eval": {"harness": {"tasks": []}},
         }
         path = self.folder / f"{self.name}.yaml"
-        path.write_text(yaml.safe_dump(recipe))
+        path.write_text(yaml.safe_dump(recipe), encoding="utf-8")
         return path
 
     @cached_property
@@ -142,7 +142,7 @@ class Workload:
             "peers": [*map(asdict, peers)],
             "rows": [*map(labelled, rows)],
         }
-        request.write_text(json.dumps(content))
+        request.write_text(json.dumps(content), encoding="utf-8")
         self.run_module("benchmarks.training.peer", request, result, python=python)
         return [Timed(**each) for each in json.loads(result.read_bytes())]
 
@@ -155,7 +155,9 @@ class Workload:
         )
         variables[cards] = variables.get(cards, "0").partition(",")[0]
         command = [python, "-m", module, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, env=variables)
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=variables, encoding="utf-8"
+        )
         if done.returncode:
             raise SystemExit(f"{module} failed:\n{done.stderr[-4000:]}")
         return done.stdout

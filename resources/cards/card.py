@@ -72,6 +72,7 @@ def ask(*command: str) -> str:
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             timeout=TOOL_SECONDS,
+            encoding="utf-8",
         )
     except (OSError, subprocess.SubprocessError):
         return ""
@@ -79,6 +80,6 @@ def ask(*command: str) -> str:
 
 def read_number(path: Path) -> int | None:
     try:
-        return int(path.read_text())
+        return int(path.read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return None

@@ -65,5 +65,10 @@ def _from_listing(listed: amd_smi.Listed, version: str | None) -> Card:
 
 def _installed_version() -> str | None:
     with suppress(OSError):
-        return (amd_smi.rocm_root() / ".info" / "version").read_text().strip().partition("-")[0]
+        return (
+            (amd_smi.rocm_root() / ".info" / "version")
+            .read_text(encoding="utf-8")
+            .strip()
+            .partition("-")[0]
+        )
     return None

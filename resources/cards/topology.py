@@ -85,6 +85,9 @@ def _arch(target: int) -> str | None:
 
 def _properties(path: Path) -> dict[str, int]:
     try:
-        return {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", path.read_text())}
+        return {
+            name: int(value)
+            for name, value in re.findall(r"(\w+) (\d+)", path.read_text(encoding="utf-8"))
+        }
     except OSError:  # The kernel hides a card that a container is not allowed.
         return {}

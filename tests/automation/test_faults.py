@@ -106,7 +106,7 @@ def kill_under_daemon(up, victim, rng):
 
 @pytest.mark.parametrize(
     ("in_commands", "under_daemon"),
-    [pytest.param(3, 0, marks=pytest.mark.faults), pytest.param(46, 4, marks=pytest.mark.soak)],
+    [pytest.param(3, 0, marks=pytest.mark.faults), pytest.param(196, 4, marks=pytest.mark.soak)],
 )
 def test_killed_runs_end_where_an_undisturbed_one_does(
     bench, monkeypatch, in_commands, under_daemon

@@ -26,6 +26,7 @@ def serving(
 ) -> Iterator[Callable[[], None]]:
     """Gives a function that raises once either half has died."""
     require_free_port(host, port)
+    settings.home.make_private()
     try:
         Jobs(settings.home).root.mkdir(parents=True, exist_ok=True)
     except OSError as error:

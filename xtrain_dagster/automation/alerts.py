@@ -128,7 +128,11 @@ def undelivered(home: Home) -> int:
 
 def ui_address(home: Home) -> str:
     """XTRAIN_URL, or else where `xtrain up` last listened."""
-    last = home.ui_address.read_text() if home.ui_address.exists() else "http://127.0.0.1:3000"
+    last = (
+        home.ui_address.read_text(encoding="utf-8")
+        if home.ui_address.exists()
+        else "http://127.0.0.1:3000"
+    )
     return (os.environ.get("XTRAIN_URL") or last).rstrip("/")
 
 

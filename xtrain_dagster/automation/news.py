@@ -68,7 +68,11 @@ def tell_if_stale(home: Home, recipe: str, automation: Automation, now: datetime
     watched = home.recipes / recipe / "watched_since"
     if not releases and not watched.exists():
         write_atomically(watched, now.isoformat())
-    since = releases[-1].created_at if releases else datetime.fromisoformat(watched.read_text())
+    since = (
+        releases[-1].created_at
+        if releases
+        else datetime.fromisoformat(watched.read_text(encoding="utf-8"))
+    )
     periods = (now - since) // timedelta(hours=automation.stale_after_hours)
     if periods >= 1 and _is_news(home, recipe, "stale", [since.isoformat(), periods]):
         last = Attempts(home, recipe).last(whole=False)
@@ -89,7 +93,7 @@ def forget_broken(home: Home, recipe: str) -> None:
 
 def _is_news(home: Home, recipe: str, topic: str, facts: object) -> bool:
     note, digest = home.recipes / recipe / f"told_{topic}", hash_value(facts)
-    if note.exists() and note.read_text() == digest:
+    if note.exists() and note.read_text(encoding="utf-8") == digest:
         return False
     write_atomically(note, digest)
     return True

@@ -81,7 +81,9 @@ def _make_environment(program: Program, place: Place, folder: Path) -> None:
         return
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     pins = folder / "constraints.txt"
-    pins.write_text("".join(f"{pin}\n" for pin in lend(packages, Path(place.python))))
+    pins.write_text(
+        "".join(f"{pin}\n" for pin in lend(packages, Path(place.python))), encoding="utf-8"
+    )
     pip += ["--constraint", str(pins)]
     _run([*pip, "--no-deps", *program.packages], place)
     if needed := [*map(str, _requirements(program, packages)), *program.beside]:

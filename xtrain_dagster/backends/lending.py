@@ -87,4 +87,6 @@ def _declare_triton(version: str, packages: Path) -> None:
     """ROCm's Triton has another name, so pip would write NVIDIA's over it."""
     folder = packages / f"triton-{version}.dist-info"
     folder.mkdir()
-    (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: triton\nVersion: {version}\n")
+    (folder / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: triton\nVersion: {version}\n", encoding="utf-8"
+    )

@@ -59,6 +59,7 @@ class Place(Record):
                 capture_output=True,
                 text=True,
                 env=self.environment(),
+                encoding="utf-8",
             )
             if not probe.returncode:
                 return json.loads(probe.stdout.strip().rpartition("\n")[2])

@@ -72,7 +72,9 @@ def place_tokenizer(shards: Path, work: Path, *, trust_remote_code: bool) -> int
 
 def write_config(task: Task, backend: Backend, folder: Path) -> str:
     name = f"{task.recipe.train.backend}.yaml"
-    (folder / name).write_text(yaml.safe_dump(backend.translate(task), sort_keys=False))
+    (folder / name).write_text(
+        yaml.safe_dump(backend.translate(task), sort_keys=False), encoding="utf-8"
+    )
     return name
 
 

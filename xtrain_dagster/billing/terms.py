@@ -77,7 +77,7 @@ def _recipe_file(recipe: str, home: Home) -> Path | None:
     given = Path(recipe).expanduser()
     listed = [path for path in recipe_paths(recipes_folder()) if name_of(path) == name_of(given)]
     note = home.recipes / name_of(given) / "path"  # of a recipe from outside the recipes folder
-    noted = [Path(note.read_text())] if note.exists() else []
+    noted = [Path(note.read_text(encoding="utf-8"))] if note.exists() else []
     return next((path for path in (given, *listed, *noted) if path.is_file()), None)
 
 

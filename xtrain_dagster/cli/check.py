@@ -12,6 +12,7 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
     """
     from xtrain_dagster.backends.capabilities import unapplied, with_whole_groups
     from xtrain_dagster.backends.checks import check_recipe
+    from xtrain_dagster.redaction import without_secrets
 
     file = open_recipe(recipe, assignments)
     try:
@@ -21,6 +22,6 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
     for notice in (*file.notices, *unapplied(file.recipe), *with_whole_groups(file.recipe)[1]):
         say(f"note: {notice}")
     if as_json:
-        print_json(file.recipe.model_dump(mode="json"))
+        print_json(without_secrets(file.recipe.model_dump(mode="json")))
     else:
         print(plain(f"{recipe} is valid."))

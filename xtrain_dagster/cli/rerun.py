@@ -27,7 +27,9 @@ def rerun_receipt(receipt: Receipt, inputs: Path | None, allow_code_execution: b
     home = Home.from_environment()
     if inputs is None:
         note = adhoc_note(home, receipt.recipe_name)
-        inputs = Path(note.read_text()).parent if note.exists() else recipes_folder()
+        inputs = (
+            Path(note.read_text(encoding="utf-8")).parent if note.exists() else recipes_folder()
+        )
     inputs = inputs.expanduser().resolve()
     with _empty_home(home) as scratch:
         recipe = recipes_folder() / f"rerun_{receipt.recipe_name}.yaml"

@@ -141,6 +141,7 @@ def _reading(source: dict[str, str], model: str, device: Device, home: Home) -> 
     bare = {"meta": {"project": "new", "run_name": "new"}, "model": {"name": model}, "data": source}
     recipe = Recipe.model_validate(bare)
     file = RecipeFile(name="new", path=Path.cwd() / "new.yaml", sha256="", recipe=recipe)
+    home.make_private()
     return Launch(file, home, Store(home.store), device)
 
 
@@ -177,4 +178,6 @@ def _template() -> jinja2.Template:
         trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["value"] = value
-    return environment.from_string(Path(__file__).with_name("recipe.yaml.jinja").read_text())
+    return environment.from_string(
+        Path(__file__).with_name("recipe.yaml.jinja").read_text(encoding="utf-8")
+    )

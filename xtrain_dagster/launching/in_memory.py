@@ -68,7 +68,7 @@ def run_lora_training(
             "eval": {"harness": {"tasks": []}, "regression": {"per_task": UNJUDGED}},
         }
         path = folder / "run_lora_training.yaml"
-        path.write_text(yaml.safe_dump(recipe))
+        path.write_text(yaml.safe_dump(recipe), encoding="utf-8")
         try:
             outcome = run(path, to="checkpoint", accept_data=True)
         except UsageError as error:
@@ -99,7 +99,7 @@ def run_lora_training(
 
 def _write_rows(path: Path, examples: Sequence[Example]) -> str:
     rows = ({name: example.get(name, "") for name in FIELDS} for example in examples)
-    path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
+    path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows), encoding="utf-8")
     return path.name
 
 

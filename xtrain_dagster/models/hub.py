@@ -35,7 +35,7 @@ def resolve_commit(name: str, revision: str | None, field: str, memory: Path) ->
             raise refused from None
         fault = error
     if note.exists():
-        return note.read_text()
+        return note.read_text(encoding="utf-8")
     if last_seen:
         return last_seen
     raise not_given(

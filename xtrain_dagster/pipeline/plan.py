@@ -98,7 +98,11 @@ def _release_step(run: Run) -> Step:
 def _changes(run: Run, stage: Stage[Pins], *, settled: bool) -> str:
     """What differs from the entry this recipe last used. Unsettled inputs are not compared."""
     note = run.last_key_file(stage)
-    last = run.launch.store.get(stage.name, note.read_text()) if note.exists() else None
+    last = (
+        run.launch.store.get(stage.name, note.read_text(encoding="utf-8"))
+        if note.exists()
+        else None
+    )
     if last is None:
         return "not built yet"
     then = last.manifest.ingredients

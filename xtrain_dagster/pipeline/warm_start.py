@@ -81,7 +81,7 @@ def note_refusal(launch: Launch, checkpoint_key: str) -> None:
 def _was_refused(launch: Launch, checkpoint_key: str) -> bool:
     """By these gates: one run with a stricter threshold says nothing about the usual recipe."""
     note = _refusal_note(launch, checkpoint_key)
-    return note.exists() and note.read_text() == _gates(launch)
+    return note.exists() and note.read_text(encoding="utf-8") == _gates(launch)
 
 
 def _gates(launch: Launch) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from xtrain_dagster.files import link_file
 from xtrain_dagster.receipt.contents import release_files
 from xtrain_dagster.receipt.record import read_receipt
+from xtrain_dagster.releases.access import make_readable
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
@@ -32,5 +33,6 @@ def repair_files(release: Path, inputs: Mapping[str, Entry], store: Store) -> li
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch.unlink(missing_ok=True)
         link_file(stored[name].path, scratch)
+        make_readable(scratch)
         scratch.replace(target)
     return repaired

@@ -21,7 +21,9 @@ def require_own_line(file: RecipeFile, home: Home) -> None:
     }
     for other in sorted(home.releases.glob("*")):
         note = home.recipes / other.name / "path"
-        if other.name in present or (note.exists() and Path(note.read_text()).exists()):
+        if other.name in present or (
+            note.exists() and Path(note.read_text(encoding="utf-8")).exists()
+        ):
             continue
         with suppress(StageError):
             theirs = read_receipt(other / "live").recipe["meta"]

@@ -66,7 +66,7 @@ def fit_study(store: Store, book: Book, resamples: int) -> tuple[Entry, bool]:
 
         fit = fit_points(points, ALL_PARAMETERS, resamples, warnings)
         fit.write(out / FIT)
-        (out / PAGE).write_text(markdown.image(draw(fit, None), "The fit") + "\n")
+        (out / PAGE).write_text(markdown.image(draw(fit, None), "The fit") + "\n", encoding="utf-8")
         law = fit.parametric.model_dump(exclude={"intervals", "draws"})
         metrics = {"runs": len(points), **law}
         return Output(identity=hash_value(law), metrics=metrics, notices=fit.warnings)

@@ -46,7 +46,9 @@ def build(job: Job[TokenizerPins], reporter: Reporter) -> Output:
         notices.append("The tokenizer has no end token, so nothing marks where a row ends.")
     folder = job.out / TOKENIZER_FOLDER
     tokenizer.save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps({"vocab_size": pins.vocab_size}))
+    (folder / "config.json").write_text(
+        json.dumps({"vocab_size": pins.vocab_size}), encoding="utf-8"
+    )
     identity = hash_file(folder / "tokenizer.json")
     return Output(identity=identity, metrics={"tokens": size}, notices=tuple(notices))
 

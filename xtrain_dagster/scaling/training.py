@@ -150,7 +150,9 @@ def _finish(
         "dtype": learner.dtype,
     }
     history.write(job.out / HISTORY)
-    (job.out / "experiment.json").write_text(config.model_dump_json(indent=2) + "\n")
+    (job.out / "experiment.json").write_text(
+        config.model_dump_json(indent=2) + "\n", encoding="utf-8"
+    )
     if (setup.state / JOURNAL).exists():
         shutil.copy(setup.state / JOURNAL, job.out / JOURNAL)
     (job.out / PAGE).write_text(timing.markdown(), encoding="utf-8")

@@ -25,19 +25,21 @@ def tune_gemms(exercise: Callable[[], None], has_time: Callable[[], bool], resul
             exercise()
             tunable.record_untuned_enable(False)
             # TunableOp puts the device's number into the name.
-            recorded = "".join(path.read_text() for path in sorted(folder.glob("untuned*.csv")))
+            recorded = "".join(
+                path.read_text(encoding="utf-8") for path in sorted(folder.glob("untuned*.csv"))
+            )
             tunable.tuning_enable(True)
             for shape in dict.fromkeys(recorded.splitlines()):
                 if not has_time():
                     break
-                (folder / "one.csv").write_text(shape + "\n")
+                (folder / "one.csv").write_text(shape + "\n", encoding="utf-8")
                 tunable.tune_gemm_in_file(str(folder / "one.csv"))
         finally:
             tunable.record_untuned_enable(False)
             tunable.tuning_enable(False)
     # Some versions write their own file only as the process exits, which a worker skips.
     tuned: Sequence[Any] = tunable.get_results()
-    with results.open("w", newline="") as file:
+    with results.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerows([("Validator", *pair) for pair in tunable.get_validators()])
         writer.writerows(tuned)

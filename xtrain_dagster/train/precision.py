@@ -39,6 +39,8 @@ def _trainable_in(precision: str, field: str) -> Dtype:
 
 def _has_native_bfloat16() -> bool:
     try:
-        return not NATIVE_BFLOAT16_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+        return not NATIVE_BFLOAT16_FLAGS.isdisjoint(
+            Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
+        )
     except OSError:
         return False

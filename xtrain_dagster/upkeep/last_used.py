@@ -7,7 +7,7 @@ from xtrain_dagster.store.store import Store
 
 def last_entry(home: Home, recipe: str, stage: str) -> Entry | None:
     try:
-        key = home.last_key(recipe, stage).read_text()
+        key = home.last_key(recipe, stage).read_text(encoding="utf-8")
     except FileNotFoundError:
         return None
     return Store(home.store).get(stage, key)
@@ -15,8 +15,8 @@ def last_entry(home: Home, recipe: str, stage: str) -> Entry | None:
 
 def in_use(home: Home) -> list[tuple[str, str]]:
     """The kind and key of what every recipe used last, and of the training that it began."""
-    used = [(note.stem, note.read_text()) for note in home.recipes.glob("*/*.key")]
-    begun = [note.read_text() for note in home.recipes.glob("*/checkpoint.begun")]
+    used = [(note.stem, note.read_text(encoding="utf-8")) for note in home.recipes.glob("*/*.key")]
+    begun = [note.read_text(encoding="utf-8") for note in home.recipes.glob("*/checkpoint.begun")]
     # Its run may have been killed after the checkpoint was stored, and before that was noted.
     return used + [(kind, key) for key in begun for kind in ("state", "checkpoint")]
 

@@ -23,7 +23,7 @@ class Orders:
     """The file of the adapter that a warm start continues from."""
 
     def write(self, folder: Path) -> None:
-        (folder / ORDERS).write_text(json.dumps(vars(self)))
+        (folder / ORDERS).write_text(json.dumps(vars(self)), encoding="utf-8")
 
     @classmethod
     def read(cls) -> "Orders":

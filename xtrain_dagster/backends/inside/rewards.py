@@ -19,7 +19,7 @@ def reward(number: int) -> Callable[..., list[float | None]]:
         question = Path(f"reward-{os.environ.get('RANK', 0)}.json")
         answer = question.with_suffix(".answer")
         answer.unlink(missing_ok=True)
-        question.write_text(json.dumps({"reward": number, "columns": columns}))
+        question.write_text(json.dumps({"reward": number, "columns": columns}), encoding="utf-8")
         os.write(1, f"\n{QUESTION}{question}\n".encode())
         while not answer.exists():
             os.write(1, b"\n")  # It fails once the worker has gone.

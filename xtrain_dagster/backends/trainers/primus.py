@@ -156,7 +156,7 @@ def prepare(task: Task) -> None:
     folder.mkdir(exist_ok=True)
     np.save(folder / "train.npy", np.array(ordered, object))
     lengths = {"max_samples_per_bin": 1, "dataset_max_seqlen": length, "min_packed_seqlen": length}
-    (folder / "packed_metadata.jsonl").write_text(json.dumps([lengths]))
+    (folder / "packed_metadata.jsonl").write_text(json.dumps([lengths]), encoding="utf-8")
 
 
 def command(task: Task, config: str) -> list[str]:

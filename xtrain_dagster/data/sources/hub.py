@@ -103,7 +103,9 @@ def _folder_files(spec: Source, field: str, file: RecipeFile) -> list[Found]:
     folder = file.resolve(spec.hf_id)
     paths = [str(folder)]
     if (card := folder / "README.md").is_file():
-        outside = re.findall(r"""\.\./[^\s"',\]]+""", card.read_text(errors="replace"))
+        outside = re.findall(
+            r"""\.\./[^\s"',\]]+""", card.read_text(errors="replace", encoding="utf-8")
+        )
         paths += [str(folder / path) for path in outside if any(folder.glob(path))]
     return [
         found
