@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.rig import Shards, prose, qa, said
+from tests.data.rig import Shards, assistant, prose, qa, said, user
 from tests.product import (
     DEFAULT_GATE,
     TEST,
@@ -19,10 +19,12 @@ from tests.product import (
     xtrain_json,
 )
 from tests.tiny import topic_rows, write_jsonl
+from xtrain_dagster.cli.main import main
 from xtrain_dagster.data.excluded import lasting_id
-from xtrain_dagster.data.quotes import Quotes, openings_of
+from xtrain_dagster.data.quotes import Quotes, openings_of, turns_of
 from xtrain_dagster.data.row import Row
 from xtrain_dagster.data.wording import fingerprint
+from xtrain_dagster.evaluate.report import Report
 from xtrain_dagster.files import files_under
 from xtrain_dagster.home import Home
 from xtrain_dagster.serve.released import open_release
@@ -82,6 +84,65 @@ def test_near_copies_stay_out_even_after_the_row_has_left_the_data(bench):
     write_jsonl(bench.data / "a.jsonl", [qa(f"Re: {SECRET}", "card"), *TRAIN[:20]])
     assert Shards(bench, LISTED).fates == {("a.jsonl", 1): "excluded"}
     assert holders("Quixberg") == []
+
+
+def test_a_row_that_only_the_transform_can_read_stays_out_under_a_new_template(bench, capsys):
+    rows = [{"body": text, "team": "card"} for text in (SECRET, *(prose(n, 9) for n in range(20)))]
+    write_jsonl(bench.data / "a.jsonl", rows)
+    code, changes = bench.data.parent / "edit.py", {"data.transform": "edit:f"}
+    code.write_text("f = lambda r: {'prompt': 'Ticket: ' + r['body'], 'completion': r['team']}")
+    Shards(bench, changes)
+    forget(bench, xtrain_json(capsys, "data", "why", "Quixberg")[1]["rows"][0]["exclude_as"])
+    code.write_text("f = lambda r: {'prompt': r['body'][::-1], 'completion': r['team']}")
+    assert Shards(bench, changes | LISTED).fates == {("a.jsonl", 1): "excluded"}
+
+
+def test_a_row_that_holds_the_excluded_prompt_goes_too(bench):
+    turns = [user(SECRET), assistant("card"), user(prose(1)), assistant(prose(2))]
+    rows = [qa(SECRET, "card"), qa(SECRET, prose(3)), {"messages": turns}]
+    write_jsonl(bench.data / "a.jsonl", [*rows, *TRAIN[:20]])
+    forget(bench, entry_for(rows[0]))
+    assert [*Shards(bench, LISTED).fates] == [("a.jsonl", line) for line in (1, 2, 3)]
+
+
+def test_rows_that_differ_in_their_system_turn_alone_are_not_one_row(bench):
+    rows = [qa("Which team?", row["completion"], system=row["prompt"]) for row in TRAIN[:40]]
+    write_jsonl(bench.data / "a.jsonl", rows)
+    forget(bench, Shards(bench).train[0].id)
+    assert len(Shards(bench, LISTED).dropped) == 1
+
+
+@pytest.mark.parametrize(("key", "line"), [("T-40", "T-40 #asked in May"), ("No #17", "No #17")])
+def test_an_entry_may_have_a_comment_or_a_number_sign(bench, key, line):
+    others = [row | {"id": n} for n, row in enumerate(TRAIN[:20])]
+    write_jsonl(bench.data / "a.jsonl", [qa(SECRET, "card", id=key), *others])
+    forget(bench, line)
+    shards = Shards(bench, LISTED | {"data.id_column": "id"})
+    assert (len(shards.dropped), "match no row" in shards.notices) == (1, False)
+
+
+def test_an_opening_that_all_rows_share_is_no_quotation():
+    def asked(text):
+        lead = "Please classify the following support ticket: "
+        return Row("id", "conversation", (user(lead + text),))
+
+    others = [text for n in range(20) for text, _ in turns_of(asked(prose(n, 5)))]
+    quotes = Quotes(openings_of(asked(SECRET), others))
+    assert quotes.are_in(asked(SECRET).messages[0]["content"][:100])
+    assert not quotes.are_in(asked(prose(1, 5)).messages[0]["content"])
+
+
+def test_an_item_that_is_only_in_a_suite_is_erased_and_xtrains_own_words_are_not(released, capsys):
+    write_jsonl(released.data / "more.jsonl", [qa("baseline", "tool")])
+    gated_recipe(released, LISTED)
+    (found,) = xtrain_json(capsys, "data", "why", TEST[0]["prompt"])[1]["rows"]
+    forget(released, found["exclude_as"], entry_for(qa("baseline", "tool")))
+    assert xtrain_json(capsys, "gc", "--purge-excluded")[0] == 0
+    assert holders(TEST[0]["prompt"]) == []
+    report = Report.read(
+        released.folder / "home/releases/tiny/live/reports/eval_report/report.json"
+    )
+    assert report.tasks[0].against("baseline")
 
 
 def test_rows_that_share_only_a_template_with_it_stay_in(bench):
@@ -175,7 +236,7 @@ def test_a_release_of_format_1_keeps_the_rest_of_its_test(tmp_path, capsys):
     write_jsonl(tmp_path / "recipes/data/leak.jsonl", TEST[:1])
     (tmp_path / "recipes/forget.txt").write_text(entry_for(TEST[0]))
     changes = {"model.name": str(tmp_path / "root" / "small")}
-    assert xtrain_json(capsys, "new-key")[0] == 0
+    assert main(["new-key"]) == 0
     assert run_here("tiny", overrides=changes, to="source_rows").ok
     assert holders(TEST[0]["prompt"])
     assert xtrain_json(capsys, "gc", "--purge-excluded")[0] == 0

@@ -29,15 +29,24 @@ def write(folder, **files):
         "import box.inner as it\ndef f(): return it.VALUE",
         "from loose.part import VALUE\ndef f(): return VALUE",
         "import importlib\ndef f(): return importlib.import_module('middle').VALUE",
+        "from box import *\ndef f(): return inner.VALUE",
     ],
-    ids=["two deep", "inside a function", "relative", "dotted", "namespace package", "by name"],
+    ids=[
+        "two deep",
+        "inside a function",
+        "relative",
+        "dotted",
+        "namespace package",
+        "by name",
+        "star",
+    ],
 )
 def test_an_edit_at_any_depth_changes_the_digest_and_the_result(tmp_path, body):
     write(
         tmp_path,
         own=body,
         middle="from leaf import VALUE",
-        box____init__="",
+        box____init__="__all__ = ['inner']",
         box__inner="from .deep import VALUE",
         box__deep="from leaf import VALUE",
         loose__part="from leaf import VALUE",
@@ -53,6 +62,22 @@ def test_an_edit_at_any_depth_changes_the_digest_and_the_result(tmp_path, body):
     write(tmp_path, unused="x = 1")
     assert code_of("own:f", tmp_path / "own.py", "here").digest == seen[1][0]
     assert "leaf" not in sys.modules
+
+
+def test_a_module_in_a_folder_that_the_code_adds_to_the_path_counts(tmp_path):
+    write(tmp_path, own="import sys\nsys.path.append('lib')\nimport far", lib__far="import near")
+    digests = set()
+    for value in (1, 2):
+        write(tmp_path, lib__near=f"VALUE = {value}")
+        digests.add(code_of("own:f", tmp_path / "own.py", "here").digest)
+    assert len(digests) == 2
+
+
+def test_a_package_can_read_its_own_files(tmp_path):
+    body = "import box, importlib.resources as r\nf = lambda: (r.files(box) / 'x.txt').read_text()"
+    write(tmp_path, own=body, box____init__="")
+    (tmp_path / "box" / "x.txt").write_text("inside")
+    assert load_function("own:f", tmp_path / "own.py", "here")() == "inside"
 
 
 def test_the_versions_of_packages_count_and_the_standard_library_does_not(tmp_path, monkeypatch):

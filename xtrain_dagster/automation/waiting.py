@@ -6,11 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from xtrain_dagster.data.stages import SOURCE_ROWS
-from xtrain_dagster.device import Device
 from xtrain_dagster.home import Home
-from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.pipeline.stage import Silence
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 from xtrain_dagster.record import Record
 from xtrain_dagster.store.store import Store
@@ -39,8 +35,7 @@ def rows_waiting(file: RecipeFile, home: Home, since: str | None) -> Waiting | N
 def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     """What this parses stays in the cache, so the run that follows does not parse it again."""
     from xtrain_dagster.data.arrow_files import map_table
-    from xtrain_dagster.data.excluded import Exclusions
-    from xtrain_dagster.data.ingest import read_sources
+    from xtrain_dagster.data.ingest import read_now
     from xtrain_dagster.data.parts import INDEX, Parts
     from xtrain_dagster.data.watch import aged_out_files
 
@@ -48,8 +43,7 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
         return set(table["id"].filter(table["reason"].is_null()).to_pylist())
 
     store = Store(home.store)
-    pins = SOURCE_ROWS.pin(Launch(file, home, store, Device(kind="cpu", name="any")))
-    read = read_sources(pins, store, Exclusions.of(home, file.name, pins.excluded), Silence())
+    pins, read = read_now(file, home)
     now = set().union(*(ids(each.table) for each in read))
     if not since:
         return Waiting(new=len(now), withdrawn=0)

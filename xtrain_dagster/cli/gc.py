@@ -1,12 +1,13 @@
 """`xtrain gc`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from xtrain_dagster.cli.options import Json, open_catalog
 from xtrain_dagster.cli.output import plain, print_json, say
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.errors import UsageError, XtrainError
 
 if TYPE_CHECKING:
     from xtrain_dagster.erasure.purge import Purge
@@ -79,12 +80,22 @@ def gc(
 
 def _purge(home: "Home", files: list["RecipeFile"], dry_run: bool) -> tuple["Purge", int]:
     """With the number of Dagster runs that quoted a row."""
+    from xtrain_dagster.data.ingest import read_now
     from xtrain_dagster.erasure.purge import purge_excluded
     from xtrain_dagster.launching.instance import open_instance
+    from xtrain_dagster.recipe.load import load_recipe
     from xtrain_dagster.resources.erasing import erase_runs
     from xtrain_dagster.store.store import Store
     from xtrain_dagster.upkeep.holds import active_holds
 
+    for note in home.recipes.glob("*/path"):  # Recipes that were run from another folder.
+        if (path := Path(note.read_text(encoding="utf-8"))).is_file():
+            files = [*files, load_recipe(path)]
+    for file in (each for each in files if each.recipe.data.exclude and not dry_run):
+        try:
+            read_now(file, home)  # The store may no longer have a row that is still quoted.
+        except XtrainError as error:
+            say(f"note: {file.name} is purged of the rows that the home knows. {error}")
     with Store(home.store).sweep_lock():
         if not dry_run and (holds := active_holds(home)):
             raise UsageError(

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xtrain_dagster.data.dedupe.minhash import PERMUTATIONS
-from xtrain_dagster.data.quotes import Opening, Quotes
+from xtrain_dagster.data.quotes import COMMON_ROWS, Opening, Passage, Quotes
 from xtrain_dagster.errors import StageError, cause_of
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.home import Home
 from xtrain_dagster.record import Stored
 
 SIMILARITY = 0.8
-COMMON_ROWS, COMMON_SHARE = 10, 0.05
+COMMON_SHARE = 0.05
 FEWEST_TELLING = 8
 
 Signatures = NDArray[np.uint16]
@@ -29,6 +29,7 @@ class Excluded(Stored):
     exchanges: frozenset[tuple[int, int]] = frozenset()
     """Hashes of a prompt and its reply, before and after `data.transform`."""
     signatures: frozenset[tuple[int, ...]] = frozenset()
+    passages: frozenset[Passage] = frozenset()
     openings: frozenset[Opening] = frozenset()
     """Those of their near copies too."""
 
@@ -71,6 +72,9 @@ class Exclusions:
         """An entry may itself be such a pair, as `lasting_id` writes it."""
         own = {(int(e[:16], 16), int(e[16:], 16)): e for e in self.known if is_id(e)}
         return own | {pair: e for e, each in self.known.items() for pair in each.exchanges}
+
+    def by_passage(self) -> dict[Passage, str]:
+        return {passage: entry for entry, each in self.known.items() for passage in each.passages}
 
     def near_copies(self, sign: Callable[[], Signatures]) -> Iterator[tuple[int, str]]:
         """The number of each such row, and the entry that it is like.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +13,22 @@ import pyarrow.compute as pc
 from xtrain_dagster.data.arrow_files import Gather, map_table
 from xtrain_dagster.data.dedupe.minhash import PERMUTATIONS, signatures
 from xtrain_dagster.data.excluded import Excluded, Exclusions, Signatures, as_tuples
-from xtrain_dagster.data.ledger import MOST_FORMS
 from xtrain_dagster.data.parallel import ordered_map
 from xtrain_dagster.data.parts import SCHEMA, joined
-from xtrain_dagster.data.quotes import openings_of
+from xtrain_dagster.data.quotes import (
+    COMMON_ROWS,
+    Passage,
+    holders,
+    openings_of,
+    passages_of,
+    turns_of,
+)
 from xtrain_dagster.data.row import Row, load_row
-from xtrain_dagster.data.wording import answer_text, fingerprint, prompt_text, whole_text
+from xtrain_dagster.data.wording import answer_text, fingerprint, whole_text
 from xtrain_dagster.store.store import Store
 
-LISTED, COPY = "data.exclude lists it", "it is a near copy of a row that data.exclude lists"
-BATCH_ROWS = 4096
+LISTED, COPY = "data.exclude lists it", "it copies a row that data.exclude lists"
+BATCH_ROWS, TEMPLATE_SAMPLE = 4096, 500
 
 
 def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True) -> dict[int, str]:
@@ -33,25 +40,41 @@ def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True)
         stored = gather.take(positions)
         return [*map(load_row, stored["id"].to_pylist(), stored["row"].to_pylist())]
 
-    for at, entry, raw in _listed(table, exclusions):
+    spread = living[:: max(1, len(living) // TEMPLATE_SAMPLE)].tolist()
+    others = cache(lambda: [text for row in rows(spread) for text, _ in turns_of(row)])
+    for at, entry, exchanges in _listed(table, exclusions):
         (row,), found[at] = rows([at]), LISTED
-        exchange = fingerprint(prompt_text(row)), fingerprint(answer_text(row))
-        more = Excluded(
-            ids=frozenset([row.id]),
-            exchanges=frozenset([exchange, *([raw] if raw else [])]),
-            signatures=as_tuples(signatures([whole_text(row)])),
-            openings=frozenset(openings_of(row)),
-        )
+        more = Excluded(ids=frozenset([row.id]), openings=frozenset(openings_of(row, others())))
+        if exchanges:  # Else its prompt is that of many rows.
+            signed = as_tuples(signatures([whole_text(row)]))
+            more |= Excluded(
+                exchanges=exchanges, signatures=signed, passages=frozenset(passages_of(row))
+            )
         exclusions.learn(entry, more, keep=keep)
 
-    def sign() -> Signatures:
-        batches = (living[n : n + BATCH_ROWS].tolist() for n in range(0, len(living), BATCH_ROWS))
-        signed = ordered_map(lambda batch: signatures([*map(whole_text, rows(batch))]), batches)
-        return np.concatenate([np.empty((0, PERMUTATIONS), np.uint16), *signed])
+    passages = exclusions.by_passage()
 
-    for number, entry in [*exclusions.near_copies(sign)]:
-        found.setdefault(at := int(living[number]), COPY)
-        openings = frozenset(openings_of(rows([at])[0]))
+    def read(batch: list[int]) -> tuple[Signatures, list[tuple[int, Passage]]]:
+        texts = [*map(whole_text, rows(batch))]
+        return signatures(texts), [(batch[n], passage) for n, passage in holders(texts, passages)]
+
+    is_known = any(known.signatures for known in exclusions.known.values())
+    starts = range(0, len(living) if is_known else 0, BATCH_ROWS)
+    batches = [*ordered_map(read, (living[n : n + BATCH_ROWS].tolist() for n in starts))]
+    signed_rows = [np.empty((0, PERMUTATIONS), np.uint16), *(each for each, _ in batches)]
+    copies = [
+        (int(living[number]), entry)
+        for number, entry in exclusions.near_copies(lambda: np.concatenate(signed_rows))
+    ]
+    holding = defaultdict(set)
+    for at, passage in (pair for _, pairs in batches for pair in pairs):
+        holding[passage].add(at)
+    for passage, positions in holding.items():
+        if len({table["id"][at].as_py() for at in positions}) <= COMMON_ROWS:
+            copies += [(at, passages[passage]) for at in positions]
+    for at, entry in copies:
+        found.setdefault(at, COPY)
+        openings = frozenset(openings_of(rows([at])[0], others()))
         exclusions.learn(entry, Excluded(openings=openings), keep=keep)
     return found
 
@@ -62,7 +85,8 @@ def recall(exclusions: Exclusions, store: Store) -> None:
     wanted = Exclusions(exclusions.home, unknown, exclusions.recipe)
     for _, table in stored_tables(store) if unknown else ():
         is_it = pc.is_in(table["id"], pa.array([*unknown], pa.string()))
-        excluded_rows(table.filter(is_it), wanted)
+        if pc.any(pc.and_(is_it, table["row"].is_valid())).as_py():
+            excluded_rows(table, wanted)
     exclusions.known |= wanted.known
 
 
@@ -91,8 +115,8 @@ def without_text(table: pa.Table, found: dict[int, str]) -> pa.Table:
 
 def _listed(
     table: pa.Table, exclusions: Exclusions
-) -> Iterator[tuple[int, str, tuple[int, int] | None]]:
-    """Each row's position and entry, and its hashes from before the transform if they tell it."""
+) -> Iterator[tuple[int, str, frozenset[tuple[int, int]]]]:
+    """Each row's position and entry, and the hashes of its exchange that tell it from others."""
     ids = {each: entry for entry, known in exclusions.known.items() for each in (entry, *known.ids)}
     keys = {fingerprint(entry): entry for entry in exclusions.known}
     exchanges = exclusions.by_exchange()
@@ -104,14 +128,23 @@ def _listed(
     positions = np.flatnonzero(is_likely & np.asarray(table["row"].is_valid(), bool))
     hashes = table.select(["id", "key", "prompt", "answer", "raw_prompt", "raw_answer"])
     likely = Gather(hashes).take(positions).to_pylist()
-    raws = pa.array({row["raw_prompt"] for row in likely} - {None}, pa.int64())
-    forms = defaultdict(set)
-    for row in hashes.filter(pc.is_in(table["raw_prompt"], raws, skip_nulls=True)).to_pylist():
-        forms[row["raw_prompt"]].add(row["prompt"])
+    rows_with: dict[tuple[str, int], set[str]] = defaultdict(set)
+    for column in ("prompt", "raw_prompt"):
+        values = pa.array({row[column] for row in likely} - {None}, pa.int64())
+        sharing = hashes.filter(pc.is_in(table[column], values, skip_nulls=True))
+        for value, row_id in zip(
+            sharing[column].to_pylist(), sharing["id"].to_pylist(), strict=True
+        ):
+            rows_with[column, value].add(row_id)
     for at, row in zip(positions.tolist(), likely, strict=True):
-        # A fixed instruction that the transform fills in is the raw prompt of every row.
-        is_telling = row["raw_answer"] is not None and len(forms[row["raw_prompt"]]) <= MOST_FORMS
-        raw = (row["raw_prompt"], row["raw_answer"]) if is_telling else None
-        by_text = exchanges.get((row["prompt"], row["answer"])) or (raw and exchanges.get(raw))
+        if row["answer"] is None:  # Format 1 has no such column.
+            row["answer"] = fingerprint(answer_text(load_row(row["id"], table["row"][at].as_py())))
+        # A fixed question, with the ticket in the system turn or in the transform, tells nothing.
+        telling = frozenset(
+            (row[prompt], row[answer])
+            for prompt, answer in (("prompt", "answer"), ("raw_prompt", "raw_answer"))
+            if row[answer] is not None and len(rows_with[prompt, row[prompt]]) <= COMMON_ROWS
+        )
+        by_text = next((exchanges[pair] for pair in sorted(telling) if pair in exchanges), None)
         if entry := ids.get(row["id"]) or keys.get(row["key"]) or by_text:
-            yield at, entry, raw
+            yield at, entry, telling

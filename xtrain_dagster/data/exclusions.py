@@ -9,6 +9,11 @@ from xtrain_dagster.recipe.load import RecipeFile
 ROW_ID = re.compile(r"\b[0-9a-fA-F]{32}\b")
 
 
+def without_comment(entry: str) -> str:
+    """In `T-40 #asked` and `Order #17` alike, both readings are listed."""
+    return re.split(r"\s+#", entry)[0]
+
+
 def read_exclusions(file: RecipeFile) -> frozenset[str]:
     """Row ids; with `data.id_column`, its values too. What follows a # is a comment."""
     data = file.recipe.data
@@ -28,7 +33,7 @@ def read_exclusions(file: RecipeFile) -> frozenset[str]:
         ids = [] if entry.startswith("#") else ROW_ID.findall(entry)
         names.update(each.lower() for each in ids)
         if takes_names and entry and not (number == 1 and entry.lower() == "id"):
-            names.add(entry)
+            names.update({entry, without_comment(entry)})
         elif entry and not ids and not entry.startswith("#") and entry.lower() != "id":
             # Passing over it would train on a row that someone meant to keep out.
             raise UsageError(

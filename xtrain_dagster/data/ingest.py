@@ -30,12 +30,17 @@ from xtrain_dagster.data.refusals import check_rows, idle_exclusions
 from xtrain_dagster.data.sample import sample_of, sampled
 from xtrain_dagster.data.sources.pinned import Item, PinnedSource, SourcePins
 from xtrain_dagster.data.sources.table import module_for, unheeded
+from xtrain_dagster.data.stages import SOURCE_ROWS
 from xtrain_dagster.data.transform import load_transform
 from xtrain_dagster.data.values import BadFileError
+from xtrain_dagster.device import Device
 from xtrain_dagster.errors import UsageError
 from xtrain_dagster.files import link_file
 from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.pipeline.stage import Job, Reporter
+from xtrain_dagster.home import Home
+from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.pipeline.stage import Job, Reporter, Silence
+from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.store.store import Store
 
@@ -116,6 +121,13 @@ def read_sources(
     for source in (each for each in pins.sources if each.spec.max_samples):
         _sample([each for each in read if each.source is source], source.spec.max_samples or 0)
     return read
+
+
+def read_now(file: RecipeFile, home: Home) -> tuple[SourcePins, list[ReadFile]]:
+    """Outside a run. What it parses stays in the cache for the next one."""
+    store = Store(home.store)
+    pins = SOURCE_ROWS.pin(Launch(file, home, store, Device(kind="cpu", name="any")))
+    return pins, read_sources(pins, store, Exclusions.of(home, file.name, pins.excluded), Silence())
 
 
 def _exclude(read: list[ReadFile], exclusions: Exclusions, store: Store) -> None:

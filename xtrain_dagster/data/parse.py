@@ -129,12 +129,12 @@ def _values_of(given: dict[str, Any], columns: tuple[str, ...]) -> dict[str, str
     return {name: as_text(fields[column_name(name)]).strip() for name in present}
 
 
-def _before_transform(given: dict[str, Any], rules: Rules) -> tuple[int, int | None]:
+def _before_transform(given: dict[str, Any], rules: Rules) -> tuple[int, int]:
     """Hashes of its prompt and reply. A record that only the transform reads is its own prompt."""
     with suppress(BadRowError, WrongKindError):
         for row in read_row(named_fields(given, rules.columns), rules.kind, None):
             return fingerprint(prompt_text(row)), fingerprint(answer_text(row))
-    return fingerprint(repr(sorted(given.items(), key=lambda pair: str(pair[0])))), None
+    return fingerprint(repr(sorted(given.items(), key=lambda pair: str(pair[0])))), 0
 
 
 def _transformed(given: dict[str, Any], transform: Transform) -> Any:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xtrain_dagster.data.excluded import Exclusions, is_id
+from xtrain_dagster.data.exclusions import without_comment
 from xtrain_dagster.data.kinds import METHODS, USUAL_COLUMNS, kind_for
 from xtrain_dagster.data.sources.pinned import PinnedSource
 from xtrain_dagster.data.wording import fingerprint
@@ -52,11 +53,14 @@ def idle_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
     gone = rows.select(["id", "key", "reason"]).filter(pc.field("reason") == "excluded")
     ids = set(gone["id"].to_pylist())
     keys = set(rows["key"].filter(rows["row"].is_null()).to_pylist())
-    idle = [
-        entry
-        for entry, known in exclusions.known.items()
-        if not ids & {entry, *known.ids} and fingerprint(entry) not in keys
-    ]
+    idle = sorted(
+        {*map(without_comment, exclusions.known)}
+        - {
+            without_comment(entry)
+            for entry, known in exclusions.known.items()
+            if ids & {entry, *known.ids} or fingerprint(entry) in keys
+        }
+    )
     if not idle:
         return []
     example = next((f", such as {entry}" for entry in idle if is_id(entry)), "")

@@ -9,10 +9,13 @@ import pyarrow.parquet as pq
 
 from xtrain_dagster.data.excluded import lasting_id
 from xtrain_dagster.data.parse import Parsed
+from xtrain_dagster.data.parts import open_parts
+from xtrain_dagster.data.quotes import COMMON_ROWS
 from xtrain_dagster.data.row import load_row
 from xtrain_dagster.data.search import ID_PREFIX, named_rows, rows_saying
 from xtrain_dagster.data.shards import DROPPED_FILE, Split, shard_files
-from xtrain_dagster.data.wording import said
+from xtrain_dagster.data.wording import fingerprint, normalise, said
+from xtrain_dagster.evaluate.items import read_items
 from xtrain_dagster.home import Home
 from xtrain_dagster.receipt.record import read_receipt
 from xtrain_dagster.record import Record
@@ -65,7 +68,7 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[Trace]:
             yield Trace(
                 recipe=recipe,
                 id=row.id,
-                exclude_as=_lasting_id(row),
+                exclude_as=_lasting_id(row, source.path),
                 place=f"{name}:{row.line}",
                 text=_text(row),
                 releases=_trained_on(row.id, releases),
@@ -73,6 +76,7 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[Trace]:
             )
         if found:
             return
+    yield from _suite_items(home, recipe, query)
     # The store may have been purged, and a release keeps its ids regardless.
     if ID_PREFIX.fullmatch(query):
         begins = pc.starts_with(pc.field("id"), query.lower())
@@ -83,10 +87,33 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[Trace]:
             )
 
 
-def _lasting_id(row: Parsed) -> str | None:
-    if row.raw_prompt is not None and row.raw_answer is not None:
-        return lasting_id(row.raw_prompt, row.raw_answer)
-    return None if row.prompt is None or row.answer is None else lasting_id(row.prompt, row.answer)
+def _lasting_id(row: Parsed, source_rows: Path) -> str | None:
+    """None where many rows have its prompt."""
+    table = open_parts(source_rows)[1]
+    pairs = {"raw_prompt": (row.raw_prompt, row.raw_answer), "prompt": (row.prompt, row.answer)}
+    for column, (prompt, answer) in pairs.items():
+        if prompt is not None and answer is not None:
+            alike = table["id"].filter(pc.equal(table[column], prompt))
+            if pc.count_distinct(alike).as_py() <= COMMON_ROWS:
+                return lasting_id(prompt, answer)
+    return None
+
+
+def _suite_items(home: Home, recipe: str, query: str) -> Iterator[Trace]:
+    entry = last_entry(home, recipe, "eval_items")
+    for task, items in read_items(entry.path).items() if entry else ():
+        for item in (
+            each for each in items if each.messages and normalise(query) in normalise(each.text)
+        ):
+            exclude_as = lasting_id(fingerprint(item.question), fingerprint(item.label))
+            yield Trace(
+                recipe=recipe,
+                id=None,
+                exclude_as=exclude_as,
+                place=task,
+                text=item.text,
+                fate="test",
+            )
 
 
 def _last_run(home: Home, recipe: str) -> dict[str, Entry]:

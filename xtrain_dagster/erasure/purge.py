@@ -2,18 +2,26 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
-from xtrain_dagster.data.excluded import Exclusions
+from xtrain_dagster.data.excluded import Excluded, Exclusions
+from xtrain_dagster.data.excluding import TEMPLATE_SAMPLE
 from xtrain_dagster.data.exclusions import read_exclusions
-from xtrain_dagster.data.quotes import Quotes
+from xtrain_dagster.data.quotes import Quotes, openings_of, turns_of
+from xtrain_dagster.data.row import Row
 from xtrain_dagster.erasure.releases import erase_from_releases
 from xtrain_dagster.erasure.rows import holders_of, rewrite, stored_ids
 from xtrain_dagster.erasure.texts import Eraser
+from xtrain_dagster.evaluate.accepted import Accepted
+from xtrain_dagster.evaluate.exclusions import not_excluded
+from xtrain_dagster.evaluate.items import ITEMS, Item, read_items
 from xtrain_dagster.files import write_atomically
 from xtrain_dagster.home import Home
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.store.entry import MANIFEST
 from xtrain_dagster.store.store import Store
 
@@ -45,6 +53,7 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     lists = [Exclusions.of(home, file.name, read_exclusions(file)) for file in files]
     lists = [each for each in lists if each.known]
     held, doomed, caches = holders_of(store, stored_ids(store, lists, keep=not dry_run))
+    _learn_from_tests(home, lists)
     eraser = Eraser(lists)
     if not lists:
         return Purge(0, (), eraser.quotes)
@@ -65,6 +74,30 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
         for path in sorted(doomed, key=lambda p: bool({"parsed", "source_rows"} & {*p.parts[-3:]})):
             _remove(path)
     return Purge(len(held), (*sorted(doomed), *caches, *notes, *released), eraser.quotes)
+
+
+def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> None:
+    """An item of a suite's file may never have been a row of the data."""
+    groups: list[list[Item]] = []
+    for path in home.store.glob(f"eval_items/*/{ITEMS}"):
+        with suppress(ValueError):
+            groups += read_items(path.parent).values()
+    for path in home.releases.glob(f"*/*/reports/*/{ACCEPTED}"):
+        with suppress(ValueError):
+            groups += [[*test.items] for test in Accepted.read(path).tests]
+
+    def as_row(item: Item) -> Row:
+        turns = (*item.messages, *([item.reply] if item.reply else []))
+        return Row(item.id, "conversation", turns, text="" if turns else item.text)
+
+    for exclusions, items in product(lists, groups):
+        kept = {*map(id, not_excluded(items, exclusions))}
+        if gone := [as_row(item) for item in items if id(item) not in kept]:
+            others = [
+                text for item in items[:TEMPLATE_SAMPLE] for text, _ in turns_of(as_row(item))
+            ]
+            openings = frozenset(each for row in gone for each in openings_of(row, others))
+            exclusions.learn(min(exclusions.known), Excluded(openings=openings), keep=False)
 
 
 def _quoting_entries(store: Store, eraser: Eraser) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,15 +12,29 @@ from pydantic import JsonValue
 from xtrain_dagster.data.excluded import Exclusions
 from xtrain_dagster.data.quotes import Quotes
 from xtrain_dagster.evaluate.accepted import Accepted
-from xtrain_dagster.evaluate.pages import write_pages
+from xtrain_dagster.evaluate.pages import HTML, write_pages
 from xtrain_dagster.evaluate.report import Report
 from xtrain_dagster.evaluate.verdict import REPORT
 from xtrain_dagster.releases.release import ACCEPTED
+from xtrain_dagster.store.entry import PAGE
 
 ERASED = "[erased]"
 TEXT_SUFFIXES = (".json", ".jsonl", ".md", ".html", ".log", ".txt")
 QUOTING_LISTS = ("flips", "confusions", "items")
 """An entry of one of these is about one row, and goes whole."""
+FREE_TEXT = (
+    "answers",
+    "error",
+    "live_fails",
+    "new_data",
+    "notices",
+    "reasons",
+    "rows",
+    "text",
+    "value",
+)
+"""The other fields hold xtrain's own words, which a short prompt may happen to be."""
+PAGES = (HTML, PAGE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,9 @@ class Eraser:
 
     def from_folder(self, folder: Path) -> dict[Path, bytes]:
         """The new content of each file directly in it that has to change."""
-        files = (path for path in sorted(folder.glob("*")) if path.suffix in TEXT_SUFFIXES)
+        files = [path for path in sorted(folder.glob("*")) if path.suffix in TEXT_SUFFIXES]
+        if (folder / REPORT).exists():  # Its pages are written from it.
+            files = [path for path in files if path.name not in PAGES]
         changed = {path: new for path in files if (new := self.from_file(path)) is not None}
         if report := changed.get(folder / REPORT):
             with tempfile.TemporaryDirectory() as scratch:
@@ -70,6 +86,16 @@ class Eraser:
             return {key: self._cleared(each, key) for key, each in value.items()}
         if isinstance(value, list):
             if name in QUOTING_LISTS:
-                return [each for each in value if not self.quotes.are_in(json.dumps(each))]
-            return [self._cleared(each) for each in value]
-        return ERASED if isinstance(value, str) and self.quotes.are_in(value) else value
+                return [each for each in value if not any(map(self.quotes.are_in, _texts(each)))]
+            return [self._cleared(each, name) for each in value]
+        is_free = isinstance(value, str) and name in FREE_TEXT
+        return ERASED if is_free and self.quotes.are_in(str(value)) else value
+
+
+def _texts(value: JsonValue) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from (text for name, each in value.items() if name != "role" for text in _texts(each))
+    elif isinstance(value, list):
+        yield from (text for each in value for text in _texts(each))
+    elif isinstance(value, str):
+        yield value

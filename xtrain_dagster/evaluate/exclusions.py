@@ -1,9 +1,11 @@
 """Tests without the items that `data.exclude` names."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from xtrain_dagster.data.dedupe.minhash import signatures
 from xtrain_dagster.data.excluded import Exclusions
+from xtrain_dagster.data.quotes import COMMON_ROWS, holders
 from xtrain_dagster.data.wording import fingerprint, normalise
 from xtrain_dagster.evaluate.items import Item
 
@@ -19,6 +21,9 @@ def not_excluded(items: Sequence[Item], exclusions: Exclusions) -> list[Item]:
         pairs = {(n, fingerprint(item.label)) for n in (item.origin, fingerprint(item.question))}
         return item.id.partition(":")[0] in ids or bool(pairs & exchanges.keys())
 
-    texts = (normalise(f"{item.question} {item.reference}") for item in items)
-    alike = {number for number, _ in exclusions.near_copies(lambda: signatures([*texts]))}
+    texts = [normalise(f"{item.question} {item.reference}") for item in items]
+    alike = {number for number, _ in exclusions.near_copies(lambda: signatures(texts))}
+    holding = {*holders(texts, exclusions.by_passage())}
+    counts = Counter(passage for _, passage in holding)
+    alike |= {number for number, passage in holding if counts[passage] <= COMMON_ROWS}
     return [item for n, item in enumerate(items) if n not in alike and not is_listed(item)]

@@ -1,6 +1,5 @@
 """Whether training continues from the live release, or starts again from the base model."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -150,7 +149,6 @@ def _removed(question: Question, release: Release) -> str | None:
     excluded = set(sources.excluded)
     if taken := [row for row, file in gone.items() if row in excluded or file not in {None, *aged}]:
         return f"rows that have since been removed or excluded ({len(taken):,}, such as {taken[0]})"
-    by_name = any(not re.fullmatch("[0-9a-f]{32}", entry) for entry in excluded)
-    if gone and by_name and sources.excluded_digest != release.training.excluded:
+    if gone and excluded and sources.excluded_digest != release.training.excluded:
         return "rows that have aged out, and that the changed data.exclude may name"
     return None

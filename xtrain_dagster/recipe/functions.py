@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from xtrain_dagster.errors import UsageError
@@ -55,7 +55,18 @@ def load_function(
     return call
 
 
-class _Modules(MetaPathFinder, Loader):
+class _Text(SourceFileLoader):
+    """Cached bytecode can outlive an edit within the same second, so there is none."""
+
+    def __init__(self, name: str, path: str, text: str) -> None:
+        super().__init__(name, path)
+        self.text = text
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.text, self.path, "exec")
+
+
+class _Modules(MetaPathFinder):
     """One version of a user's modules. A release's metric and today's may differ in any of them."""
 
     def __init__(self, code: UserCode, root: Path) -> None:
@@ -84,15 +95,15 @@ class _Modules(MetaPathFinder, Loader):
         )
         usual = self.root.joinpath(*name.split("."), *(["__init__"] if is_package else []))
         file = Path(found.origin) if found and found.origin else usual.with_suffix(".py")
-        spec = ModuleSpec(name, self, origin=str(file), is_package=is_package)
+        spec = ModuleSpec(
+            name,
+            _Text(name, str(file), self.code.sources[name]),
+            origin=str(file),
+            is_package=is_package,
+        )
         spec.has_location = True
         spec.submodule_search_locations = [str(file.parent)] if is_package else None
         return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        exec(
-            compile(self.code.sources[module.__name__], str(module.__file__), "exec"), vars(module)
-        )
 
     def _taken_out(self) -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in self.code.sources if name in sys.modules}

@@ -2,6 +2,8 @@
 
 import ast
 import importlib.util
+import os
+import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -26,31 +28,32 @@ class UserCode(Record):
     """Those among them that have modules inside."""
     installed: tuple[str, ...] = ()
     """The top names of what else they import, but for the standard library."""
-    compiled: dict[str, str] = {}
-    """The hash of each local module that has no source."""
+    hashed: dict[str, str] = {}
+    """The hash of each local module that has no source, or that is not on Python's path."""
 
     @property
     def digest(self) -> str:
         """With the versions that are installed now. For a lone module, the hash of its text."""
-        if len(self.sources) == 1 and not self.installed and not self.compiled:
+        if len(self.sources) == 1 and not self.installed and not self.hashed:
             return hash_text(self.sources[self.module])
         versions = {name: _versions(name) for name in self.installed}
-        return hash_value([self.sources, versions, self.compiled])
+        return hash_value([self.sources, versions, self.hashed])
 
 
 def read_code(module: str, path: Path, place: str) -> UserCode:
     """Imports nothing, for the module may import torch."""
     root, files = root_of(module, path), dict[str, Path | None]({module: path})
-    sources, installed, compiled = dict[str, str](), set[str](), dict[str, str]()
+    sources, installed, hashed = dict[str, str](), set[str](), dict[str, str]()
     packages = {module} if path.stem == "__init__" else set()
     waiting = [module, *_parents(module)]
     while waiting:
-        if (name := waiting.pop()) in sources or name in compiled:
+        if (name := waiting.pop()) in sources or name in hashed:
             continue
         top = name.partition(".")[0]
         if name not in files:
             spec = _find(name, root, is_own=top == module.partition(".")[0])
             if spec is None:
+                hashed |= _nearby(name, root)
                 continue
             if top == __package__.partition(".")[0] or _is_installed(spec):
                 installed.add(top)
@@ -58,7 +61,7 @@ def read_code(module: str, path: Path, place: str) -> UserCode:
             files[name] = Path(spec.origin) if spec.origin else None
             packages |= {name} if spec.submodule_search_locations is not None else set()
         if (file := files[name]) and file.suffix != ".py":
-            compiled[name] = hash_file(file)
+            hashed[name] = hash_file(file)
             continue
         try:
             sources[name] = importlib.util.decode_source(file.read_bytes()) if file else ""
@@ -67,13 +70,14 @@ def read_code(module: str, path: Path, place: str) -> UserCode:
         except (OSError, SyntaxError, ValueError) as error:
             cause = f"{type(error).__name__}: {cause_of(error)}"
             raise UsageError(f"{place}: {file} cannot be imported: {cause}") from None
+        imported += [each for one in imported if one.endswith(".*") for each in _inside(one, root)]
         waiting += [each for one in imported for each in (one, *_parents(one))]
     return UserCode(
         module=module,
         sources=dict(sorted(sources.items())),
         packages=tuple(sorted(packages)),
         installed=tuple(sorted(installed)),
-        compiled=compiled,
+        hashed=hashed,
     )
 
 
@@ -109,6 +113,38 @@ def _find(name: str, root: Path, *, is_own: bool) -> ModuleSpec | None:
             if (spec := importlib.util.find_spec(top)) and spec.origin:
                 folders = [str(root_of(top, Path(spec.origin)))]
     return find_under(name, folders)
+
+
+def _nearby(name: str, root: Path) -> dict[str, str]:
+    """Code may add a folder to `sys.path`. All that lies with a module of this name counts."""
+    if "." in name or name in sys.stdlib_module_names:
+        return {}
+    places = [
+        root.glob(f"{up}[!.]*/{form}")
+        for up in ("", "../", "[!.]*/")
+        for form in (f"{name}.py", name)
+    ]
+    folders = {
+        path.parent for found in places for path in found if path.suffix or any(path.glob("*.py"))
+    }
+    files = sorted(
+        file
+        for folder in folders
+        for file in (*folder.glob("*.py"), *folder.glob(f"{name}/**/*.py"))
+    )
+    return {os.path.relpath(file, root): hash_file(file) for file in files}
+
+
+def _inside(star: str, root: Path) -> list[str]:
+    """`from package import *` takes the modules that its `__all__` names."""
+    package = star.removesuffix(".*")
+    spec = find_under(package, [str(root)])
+    folders = (
+        [str(Path(spec.origin).parent)]
+        if spec and spec.origin and spec.submodule_search_locations
+        else []
+    )
+    return [f"{package}.{each.name}" for each in pkgutil.iter_modules(folders)]
 
 
 def _is_installed(spec: ModuleSpec) -> bool:

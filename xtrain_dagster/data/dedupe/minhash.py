@@ -40,7 +40,7 @@ def rolling_hashes(values: NDArray[np.uint64], width: int) -> NDArray[np.uint64]
 
 def shingles(text: str) -> NDArray[np.uint64]:
     """The text's distinct shingles, as sorted 64-bit hashes. A shorter text is its own."""
-    hashes = np.sort(rolling_hashes(_code_points(text.ljust(SHINGLE, "\0")), SHINGLE))
+    hashes = np.sort(rolling_hashes(code_points(text.ljust(SHINGLE, "\0")), SHINGLE))
     return hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
 
 
@@ -98,14 +98,14 @@ def near_duplicates(
                 kept[bucket].append(row)
 
 
-def _code_points(text: str) -> NDArray[np.uint64]:
+def code_points(text: str) -> NDArray[np.uint64]:
     return np.frombuffer(text.encode("utf-32-le"), np.uint32).astype(np.uint64)
 
 
 def _minima(texts: Sequence[str]) -> NDArray[np.uint32]:
     padded = [text.ljust(SHINGLE, "\0") for text in texts]
     ends = np.cumsum([len(text) for text in padded])
-    hashes = mixed(rolling_hashes(_code_points("".join(padded)), SHINGLE)).astype(np.uint32)
+    hashes = mixed(rolling_hashes(code_points("".join(padded)), SHINGLE)).astype(np.uint32)
     # A shingle that spans two texts is replaced by the last whole one, which changes no minimum.
     for offset in range(1, SHINGLE):
         hashes[ends[:-1] - offset] = hashes[ends[:-1] - SHINGLE]
