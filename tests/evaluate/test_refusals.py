@@ -54,7 +54,7 @@ def test_small_nightly_losses_that_add_up(bench):
     thorough = {"train.method.kind": "full", "train.optimizer.lr": 0.003}
     thorough["eval.regression.release_threshold_pct"] = -8
     counts = Counter(row["prompt"].split()[-1] for row in TEST)
-    first, second = [noun for noun, count in counts.items() if count in (3, 4)][:2]
+    first, second = [noun for noun, count in counts.items() if count == 3]  # 5 points each
     recipe = gated_recipe(bench, thorough)
     built(run_here(recipe))
     train_on(bench, forgetting(first))

@@ -33,7 +33,7 @@ def test_a_candidate_worse_than_its_baseline_is_never_published(released, capsys
     for stage in ("quantized_weights", "serving_bundle", "receipt", "published_listing"):
         code, alone = xtrain_json(capsys, "run", "worse", "--only", stage)
         assert (code, alone["stages"][stage]["status"]) == (3, "blocked")
-    assert xtrain_json(capsys, "releases", "worse") == (0, {"releases": []})
+    assert xtrain_json(capsys, "releases", "worse") == (0, {"releases": [], "damaged": []})
 
 
 def test_a_model_worse_than_the_live_one_needs_an_operators_reason(released, capsys, monkeypatch):

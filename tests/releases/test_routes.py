@@ -20,6 +20,7 @@ from tests.product import (
     xtrain_json,
 )
 from tests.tiny import write_jsonl
+from xtrain_dagster.cli.main import main
 from xtrain_dagster.evaluate.report import Report
 from xtrain_dagster.home import Home
 from xtrain_dagster.receipt.record import read_receipt
@@ -245,7 +246,7 @@ def test_a_renamed_recipe_stops_until_its_releases_follow(released):
 def test_a_release_of_format_1_is_protected_by_what_it_stored(tmp_path, capsys):
     with tarfile.open(Path(__file__).parents[1] / "compatibility/homes/0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    assert xtrain_json(capsys, "new-key")[0] == 0
+    assert main(["new-key"]) == 0
     write_jsonl(tmp_path / "recipes/test.jsonl", [row | {"completion": "zz"} for row in TEST[:9]])
     changes = DEFAULT_GATE | UNTRAINED | {"model.name": str(tmp_path / "root" / "small")}
     error = refused("tiny", overrides=changes)

@@ -18,7 +18,6 @@ from tests.product import XTRAIN, xtrain_json
 from tests.scaling.configs import saved, tiny
 from tests.tiny import build_tokenizer
 from tests.waiting import wait_for
-from xtrain_dagster.data.purge import purge_excluded
 from xtrain_dagster.data.shards import read_groups, read_split
 from xtrain_dagster.errors import StageError, UsageError
 from xtrain_dagster.launching.outcome import Recorder
@@ -211,12 +210,17 @@ def test_a_given_tokenizer_is_used_if_it_fits(study, tmp_path):
         study().submit(tiny())
 
 
-def test_purging_an_excluded_row_reaches_the_sequences(study):
+def test_purging_an_excluded_row_reaches_the_sequences(study, tmp_path, capsys):
     runs = study()
     store, key = Store(runs.ledger.home.store), runs.prepare([tiny()])[270].sequences_key
     dataset = last_entry(runs.ledger.home, f"study-{runs.source.name}", "dataset_shards")
-    excluded = frozenset([next(read_split(dataset.path, "train")).id])
-    assert store.root / "sequences" / key in purge_excluded(store, excluded, dry_run=True).paths
+    (tmp_path / "forget.txt").write_text(next(read_split(dataset.path, "train")).id)
+    (file := tmp_path / "study.yaml").write_text(
+        "data: {source: local, path: overridden, exclude: forget.txt}"
+    )
+    runs.source.model_copy(update={"file": file}).remember(runs.ledger.home)
+    purged = xtrain_json(capsys, "gc", "--purge-excluded", "--dry-run")[1]["purged"]
+    assert str(store.root / "sequences" / key) in purged["paths"]
 
 
 def test_a_study_runs_what_it_can_pay_for_and_two_commands_share_the_rest(study, tmp_path, capsys):

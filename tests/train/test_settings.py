@@ -15,6 +15,7 @@ from xtrain_dagster.errors import UsageError
 from xtrain_dagster.recipe.train import Train
 from xtrain_dagster.train import state
 from xtrain_dagster.train.environment import worker_environment
+from xtrain_dagster.train.trained import TRAINED
 
 BASE = {"train.schedule.epochs": 2, "train.schedule.warmup_ratio": 0}
 KIND = "train.method.kind"
@@ -172,9 +173,12 @@ def test_gradient_checkpointing_recomputes_and_changes_no_bit(bench, unchanged):
 
 def test_save_steps_sets_when_states_are_saved(bench, monkeypatch):
     saved = []
-    monkeypatch.setattr(state.Saver, "_write", lambda _, step, __: saved.append(step))
+    monkeypatch.setattr(
+        state.Saver, "_write", lambda saver, step, _: saved.append((step, saver.folder.name))
+    )
     train(bench, {"train.save_steps": 2})
-    assert saved == [2, 4]
+    assert [step for step, folder in saved if folder != TRAINED] == [2, 4]
+    assert saved[-1] == (6, TRAINED)
 
 
 def test_the_throttles_percent_sets_the_threads(bench, monkeypatch):

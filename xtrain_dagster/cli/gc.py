@@ -85,12 +85,17 @@ def _purge(home: "Home", files: list["RecipeFile"], dry_run: bool) -> tuple["Pur
     from xtrain_dagster.launching.instance import open_instance
     from xtrain_dagster.recipe.load import load_recipe
     from xtrain_dagster.resources.erasing import erase_runs
+    from xtrain_dagster.scaling.catalog import remembered, study_names
+    from xtrain_dagster.scaling.stages import recipe_for
     from xtrain_dagster.store.store import Store
     from xtrain_dagster.upkeep.holds import active_holds
 
     for note in home.recipes.glob("*/path"):  # Recipes that were run from another folder.
         if (path := Path(note.read_text(encoding="utf-8"))).is_file():
             files = [*files, load_recipe(path)]
+    for study in (remembered(home, name) for name in study_names(home)):
+        if study.file and study.file.is_file():
+            files = [*files, recipe_for(study.load())]
     for file in (each for each in files if each.recipe.data.exclude and not dry_run):
         try:
             read_now(file, home)  # The store may no longer have a row that is still quoted.
