@@ -12,8 +12,10 @@ from pathlib import Path
 from tests.api.bodies import classic_sft
 from tests.api.rig import CLASSIC_SFT, Api, Works
 from tests.bench import Bench
-from tests.product import MORE, built, gated_recipe, run_here
+from tests.erasure.test_erasure import entry_for
+from tests.product import MORE, TEST, TRAIN, built, gated_recipe, run_here
 from tests.tiny import build_model, write_jsonl
+from xtrain_dagster.cli.main import main as xtrain
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.version import VERSION
 
@@ -32,8 +34,11 @@ def main():
     os.environ.update(XTRAIN_HOME=str(PLACE / "home"), XTRAIN_RECIPES=str(PLACE / "recipes"))
     os.environ.pop("XTRAIN_SEND", None)
     bench = Bench(PLACE, build_model(PLACE / "root" / "small", **SMALL))
-    changes = {"train.optimizer.lr": 0.02, "eval.regression.release_threshold_pct": -100}
+    changes = {"train.method.kind": "full", "eval.regression.release_threshold_pct": -100}
     built(run_here(gated_recipe(bench, changes)))
+    (PLACE / "recipes/forget.txt").write_text(f"{entry_for(TEST[0])}\n{entry_for(TRAIN[0])}\n")
+    gated_recipe(bench, changes | {"data.exclude": "forget.txt"})
+    assert xtrain(["gc", "--purge-excluded"]) == 0
     write_jsonl(bench.data / "more.jsonl", MORE)
     built(run_here("tiny"))
     api = Api(PLACE)
