@@ -17,9 +17,9 @@ UNHELD_SECONDS = 120
 
 
 @contextmanager
-def holding(home: Home, run_id: str) -> Iterator[None]:
-    """Hold a lock for as long as a run's steps live in this process."""
-    with FileLock(path := _lock_file(home, run_id), thread_local=False):
+def holding(home: Home, run_id: str, *, whole: bool = False) -> Iterator[None]:
+    """Hold a lock for as long as a run's steps live in this process, or else the `whole` run."""
+    with FileLock(path := _lock_file(home, run_id, whole=whole), thread_local=False):
         try:
             yield
         finally:
@@ -34,7 +34,8 @@ def reap_killed_runs(instance: dg.DagsterInstance, home: Home, *, shared: bool =
     for run in instance.get_runs(dg.RunsFilter(statuses=[Status.STARTED, Status.CANCELING])):
         if has_own_pod(run) and instance.run_monitoring_enabled:
             continue  # Dagster asks the cluster, which also knows why the pod ended.
-        path = _lock_file(home, run.run_id)
+        of_steps, of_run = (_lock_file(home, run.run_id, whole=whole) for whole in (False, True))
+        path = of_run if of_run.exists() else of_steps
         if not path.exists() and (shared or _silence(instance, run.run_id) < UNHELD_SECONDS):
             continue
         try:
@@ -42,7 +43,8 @@ def reap_killed_runs(instance: dg.DagsterInstance, home: Home, *, shared: bool =
                 current = instance.get_run_by_id(run.run_id)
                 if current and not current.is_finished:
                     instance.report_run_failed(current, "The process of this run was killed.")
-                path.unlink(missing_ok=True)
+                of_steps.unlink(missing_ok=True)
+                of_run.unlink(missing_ok=True)
         except TimeoutError:
             continue
 
@@ -84,8 +86,8 @@ def forget_runs(
     return len(doomed)
 
 
-def _lock_file(home: Home, run_id: str) -> Path:
-    return home.locks / f"run-{run_id}.lock"
+def _lock_file(home: Home, run_id: str, *, whole: bool) -> Path:
+    return home.locks / f"run-{run_id}{'-whole' if whole else ''}.lock"
 
 
 def _silence(instance: dg.DagsterInstance, run_id: str) -> float:

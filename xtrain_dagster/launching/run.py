@@ -26,7 +26,7 @@ from xtrain_dagster.recipe.catalog import ADHOC, find_recipe, is_listed, name_of
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.overrides import refuse_secrets
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.resources.history import job_name, reap_killed_runs
+from xtrain_dagster.resources.history import holding, job_name, reap_killed_runs
 from xtrain_dagster.resources.launchpad import COMMAND_TAG
 from xtrain_dagster.upkeep.room import require_history_room
 
@@ -88,15 +88,16 @@ def run(
     def execute(instance: dg.DagsterInstance) -> Outcome:
         run_id, assets = str(uuid.uuid4()), [dg.AssetKey([group, name]) for name in selected]
         try:
-            result = definitions.resolve_job_def(job_name(group)).execute_in_process(
-                run_config=run_config(launchpad),
-                instance=instance,
-                tags={COMMAND_TAG: "true"},
-                partition_key=None if listed else file.name,
-                asset_selection=assets if partial else None,
-                raise_on_error=False,
-                run_id=run_id,
-            )
+            with holding(home, run_id, whole=True):
+                result = definitions.resolve_job_def(job_name(group)).execute_in_process(
+                    run_config=run_config(launchpad),
+                    instance=instance,
+                    tags={COMMAND_TAG: "true"},
+                    partition_key=None if listed else file.name,
+                    asset_selection=assets if partial else None,
+                    raise_on_error=False,
+                    run_id=run_id,
+                )
         except Exception as error:
             if not is_disk_full(error):
                 raise
