@@ -91,7 +91,7 @@ class Nights(RuleBasedStateMachine):
         self.test = dict(enumerate(answers()[:24]))
         # All that follows is kept apart from the product, to judge it by.
         self.live, self.models, self.own, self.replaced = None, {}, {}, {}
-        self.refused, self.undone = set(), set()
+        self.refused, self.undone, self.gated = set(), set(), set()
 
     def teardown(self):
         shutil.rmtree(self.home.root)
@@ -218,12 +218,13 @@ class Nights(RuleBasedStateMachine):
                     for model in (self.models[old], self.model)
                 )
                 assert now >= was - MARGIN, f"{was} fell to {now}"
-            assert self.test or not before, "an ungated model replaced a gated one"
+            assert self.test or old not in self.gated, "an ungated model replaced a gated one"
             undone = {self.models[n] for n in self.undone} - {self.models[old]}
             assert self.model not in undone, "rolled-back weights came back"
         own = {name: items for name, items in before.items() if items != self.test and self.saw_all}
         if self.test:
             own[self.name] = self.test | own.get(self.name, {})
+            self.gated.add(number)
         self.live, self.models[number], self.own[number] = number, self.model, own
 
 
