@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xtrain_dagster.data.dedupe.minhash import PERMUTATIONS
-from xtrain_dagster.data.quotes import COMMON_ROWS, Opening, Passage, Quotes
+from xtrain_dagster.data.quotes import COMMON_ROWS, Opening, Passage
 from xtrain_dagster.errors import StageError, cause_of
 from xtrain_dagster.hashing import hash_value
 from xtrain_dagster.home import Home
@@ -57,10 +57,6 @@ class Exclusions:
                     "Restore it, or delete it and run with --force source_rows."
                 ) from None
         return exclusions
-
-    @property
-    def quotes(self) -> Quotes:
-        return Quotes(opening for each in self.known.values() for opening in each.openings)
 
     def learn(self, entry: str, more: Excluded, *, keep: bool = True) -> None:
         if (known := self.known[entry] | more) != self.known[entry]:

@@ -27,12 +27,8 @@ ROWS_A_LABEL = 10
 
 class Today:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
-        self.entries, self.ledger = entries, Ledger(entries["source_rows"].path)
-        ledger, shards, tokens = (
-            self.ledger,
-            entries["dataset_shards"].path,
-            entries["token_shards"].path,
-        )
+        ledger = self.ledger = Ledger(entries["source_rows"].path)
+        shards, tokens = entries["dataset_shards"].path, entries["token_shards"].path
         self.ids = ledger.table["id"].combine_chunks()
         self.answers = ledger.numbers("answer")
         self.digests = digests_of(entries["source_rows"].manifest.ingredients)

@@ -52,11 +52,11 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     store = Store(home.store)
     lists = [Exclusions.of(home, file.name, read_exclusions(file)) for file in files]
     lists = [each for each in lists if each.known]
+    if not lists:
+        return Purge(0, (), Quotes(()))
     held, doomed, caches = holders_of(store, stored_ids(store, lists, keep=not dry_run))
     _learn_from_tests(home, lists)
     eraser = Eraser(lists)
-    if not lists:
-        return Purge(0, (), eraser.quotes)
     doomed |= {*_quoting_entries(store, eraser), *store.root.glob("scratch/*/")}
     doomed |= {*store.root.glob("trash/*/")}
     notes = {
