@@ -5,8 +5,6 @@ from typing import ClassVar
 
 from xtrain_dagster.retrying import causes, is_transient, wait_asked
 
-may_pass = is_transient
-
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # safetensors, torch and SQLite report a full disk in words only.
 NO_ROOM_WORDS = ("No space left on device", "Disk quota exceeded", "database or disk is full")
