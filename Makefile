@@ -47,7 +47,7 @@ test-gpu: install
 
 # Needs conda-forge's kubernetes-server, kubernetes-client, etcd and postgresql on PATH.
 test-k8s: .venv/.hadolint
-	$(BIN)/pytest -m k8s tests/k8s
+	$(BIN)/pytest -m k8s tests/runtime/k8s
 
 # Neither Debian nor conda-forge has this linter.
 .venv/.hadolint: $(INSTALLED)
@@ -57,7 +57,7 @@ test-k8s: .venv/.hadolint
 test-backends: export XTRAIN_BACKENDS ?= $(abspath .tools/backends)
 test-backends: install
 	$(BIN)/xtrain backend install axolotl unsloth torchtune
-	$(BIN)/pytest -m backends tests/backends
+	$(BIN)/pytest -m backends tests/stages/train/backends tests/programs
 
 # The two versions of Llama Stack's client cannot share an environment.
 CLIENTS ?= .tools/clients
@@ -81,9 +81,9 @@ test-soak: install
 # vLLM's and SGLang's own argument parsers, kept out of .venv. They take 1.7 GB and need Linux.
 PARSERS ?= .tools/parsers
 test-parsers: install $(PARSERS)/.installed
-	PARSERS=$(abspath $(PARSERS)) $(BIN)/pytest -m parsers tests/serve
+	PARSERS=$(abspath $(PARSERS)) $(BIN)/pytest -m parsers tests/apps/serving
 
-$(PARSERS)/.installed: tests/serve/parsers.txt | install
+$(PARSERS)/.installed: tests/apps/serving/parsers.txt | install
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(PARSERS) -r $<
 	touch $@
 
@@ -106,7 +106,7 @@ bench-scaling: install
 
 docs: install
 	$(BIN)/python scripts/recipe_reference.py
-	$(BIN)/python -m xtrain_dagster.backends.table docs/backends.md
+	$(BIN)/python -m xtrain_dagster.stages.train.backends.table docs/backends.md
 
 # Adds new public names to the snapshot that tests/compatibility holds them to.
 snapshot: install

@@ -8,13 +8,13 @@ from xtrain_dagster.assets.automation import group_job, new_data_sensor, nightly
 from xtrain_dagster.assets.caretaker import caretaker
 from xtrain_dagster.assets.groups import adhoc_assets, broken_asset, recipe_assets
 from xtrain_dagster.assets.scaling import scaling_assets, scaling_jobs
-from xtrain_dagster.home import Home
-from xtrain_dagster.models.pin import parent_recipe
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.model_names import parent_recipe
 from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
-from xtrain_dagster.resources.launchpad import Launchpad
 from xtrain_dagster.resources.monitor import Monitor
 from xtrain_dagster.resources.publishers import Publishers
+from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.site import gpu_resource, launcher_resource
 from xtrain_dagster.resources.store import StoreResource
 
@@ -63,7 +63,7 @@ def build_definitions(
             "gpu": gpu_resource(),
             "store": StoreResource(root=str(home.root)),
             "launcher": launcher_resource(),
-            "launchpad": Launchpad(),
+            "launchpad": RunOptions(),
             "monitor": Monitor(),
             "publishers": Publishers(),
             **(resources or {}),

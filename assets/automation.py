@@ -4,19 +4,19 @@ import time
 
 import dagster as dg
 
-from xtrain_dagster.automation.alerts import heartbeat
-from xtrain_dagster.automation.attempt import Attempt, Attempts
-from xtrain_dagster.automation.due import schedule_skip, sensor_skip
-from xtrain_dagster.automation.stamp import Watched, watched
-from xtrain_dagster.automation.waiting import rows_waiting
-from xtrain_dagster.errors import UsageError
-from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.pipeline.automation.alerts import heartbeat
+from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts
+from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip
+from xtrain_dagster.pipeline.automation.stamp import Watched, watched
+from xtrain_dagster.pipeline.automation.waiting import rows_waiting
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
-from xtrain_dagster.record import Record
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.resources.history import is_starting, job_name
-from xtrain_dagster.resources.launchpad import Launchpad
+from xtrain_dagster.resources.run_history import is_starting, job_name
+from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
 
 ASK_AGAIN_SECONDS = 300
@@ -86,22 +86,22 @@ def new_data_sensor(file: RecipeFile) -> dg.SensorDefinition:
         context: dg.SensorEvaluationContext, store: StoreResource, gpu: RocmGpu
     ) -> dg.RunRequest | dg.SkipReason:
         heartbeat(automation, context.log.warning)
-        launch, attempts = _as_it_is_now(file, store, gpu), Attempts(store.home, file.name)
-        cursor, now = Cursor.model_validate_json(context.cursor or "{}"), watched(launch)
+        invocation, attempts = _as_it_is_now(file, store, gpu), Attempts(store.home, file.name)
+        cursor, now = Cursor.model_validate_json(context.cursor or "{}"), watched(invocation)
         if now != cursor.seen:
             cursor = Cursor(seen=now, seen_at=time.time())
             context.update_cursor(cursor.model_dump_json())
         if is_busy(context.instance, attempts):
             return dg.SkipReason("Waiting for the current run to end.")
         last = attempts.last(whole=True)
-        if reason := sensor_skip(launch, last, now):
+        if reason := sensor_skip(invocation, last, now):
             return dg.SkipReason(reason)
         if (still := time.time() - cursor.seen_at) < automation.settle_seconds:
             return dg.SkipReason("The data has changed. Waiting for it to settle.")
-        asked = hash_value([cursor.seen_at, last and last.run_id, launch.file.sha256])[:16]
+        asked = hash_value([cursor.seen_at, last and last.run_id, invocation.file.sha256])[:16]
         if cursor.too_few and cursor.too_few[0] == asked:
             return dg.SkipReason(cursor.too_few[1])
-        if reason := _too_few(launch, last, now):
+        if reason := _too_few(invocation, last, now):
             counted = cursor.model_copy(update={"too_few": (asked, reason)})
             context.update_cursor(counted.model_dump_json())
             return dg.SkipReason(reason)
@@ -114,22 +114,22 @@ def is_busy(instance: dg.DagsterInstance, attempts: Attempts) -> bool:
     return is_starting(instance, job_name(attempts.recipe)) or attempts.is_running()
 
 
-def _as_it_is_now(file: RecipeFile, store: StoreResource, gpu: RocmGpu) -> Launch:
+def _as_it_is_now(file: RecipeFile, store: StoreResource, gpu: RocmGpu) -> Invocation:
     """A run reads the file anew. So must a tick, or after an edit they would never agree."""
     try:
-        return Launchpad().launch(load_recipe(file.path), store, gpu)
+        return RunOptions().invocation(load_recipe(file.path), store, gpu)
     except UsageError as error:
         raise dg.Failure(str(error)) from None
 
 
-def _too_few(launch: Launch, last: Attempt | None, now: Watched) -> str | None:
+def _too_few(invocation: Invocation, last: Attempt | None, now: Watched) -> str | None:
     """Rows wait only after a success, and only if they are all that has changed."""
-    least = launch.recipe.automation.min_new_rows
+    least = invocation.recipe.automation.min_new_rows
     if least == 1 or (
         last and not (last.succeeded and last.watched and last.watched.model == now.model)
     ):
         return None
-    waiting = rows_waiting(launch.file, launch.home, last.rows if last else None)
+    waiting = rows_waiting(invocation.file, invocation.home, last.rows if last else None)
     if waiting is None or waiting.withdrawn or waiting.new >= least:
         return None
     return f"{waiting.new:,} new rows are waiting. automation.min_new_rows is {least:,}."

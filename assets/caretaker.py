@@ -6,15 +6,15 @@ from datetime import UTC, datetime
 import dagster as dg
 
 from xtrain_dagster.assets.automation import ASK_AGAIN_SECONDS, is_busy
-from xtrain_dagster.automation import news
-from xtrain_dagster.automation.alerts import Log, deliver
-from xtrain_dagster.automation.attempt import Attempts
-from xtrain_dagster.automation.due import follow_up_at
-from xtrain_dagster.errors import XtrainError
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.errors import XtrainError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.pipeline.automation import alert_texts as news
+from xtrain_dagster.pipeline.automation.alerts import Log, deliver
+from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.pipeline.automation.due import follow_up_at
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
-from xtrain_dagster.resources.history import job_name, reap_killed_runs
+from xtrain_dagster.resources.run_history import job_name, reap_killed_runs
 from xtrain_dagster.resources.store import StoreResource
 
 EVERY_SECONDS = 15
@@ -28,7 +28,7 @@ def caretaker(
         jobs=jobs or None,
         minimum_interval_seconds=EVERY_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
-        description="Retries passing faults, starts the full retrain after a refused warm start, "
+        description="Retries transient faults, starts the full retrain after a refused warm start, "
         "and sends the alerts that no run is there to send.",
     )
     def sensor(

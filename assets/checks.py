@@ -2,9 +2,9 @@
 
 import dagster as dg
 
-from xtrain_dagster.evaluate.verdict import Verdict
-from xtrain_dagster.markdown import code_block
+from xtrain_dagster.base.markdown import code_block
 from xtrain_dagster.releases.decision import Decision
+from xtrain_dagster.releases.verdict import Verdict
 from xtrain_dagster.store.entry import PAGE, Entry
 
 CHECK = "no_regression"

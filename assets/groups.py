@@ -7,19 +7,19 @@ import dagster as dg
 
 from xtrain_dagster.assets.checks import CHECK
 from xtrain_dagster.assets.step import Step, materialize
-from xtrain_dagster.errors import UsageError
-from xtrain_dagster.home import Home
-from xtrain_dagster.markdown import code_block
-from xtrain_dagster.models.pin import parent_recipe
-from xtrain_dagster.pipeline.graph import asset_inputs, asset_stages, check_of, code_version
-from xtrain_dagster.pipeline.stage import Pins, Stage
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.markdown import code_block
+from xtrain_dagster.core.model_names import parent_recipe
+from xtrain_dagster.core.stage import Pins, Stage
+from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.launcher import WorkerLauncher
-from xtrain_dagster.resources.launchpad import Launchpad
 from xtrain_dagster.resources.monitor import Monitor
 from xtrain_dagster.resources.publishers import Publishers
+from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
 
 ADHOC_PARTITIONS = dg.DynamicPartitionsDefinition(name=ADHOC)
@@ -32,11 +32,13 @@ def recipe_assets(
 ) -> list[dg.AssetsDefinition]:
     """`parents` are the recipes whose release it may wait for, and `upstream` writes its data."""
     parent = parent_recipe(file.recipe.model.name)
-    after = [dg.AssetKey([parent, "published_listing"])] if parent and parent in parents else []
+    after = [dg.AssetKey([parent, STAGES.last.name])] if parent and parent in parents else []
     after += upstream
     return [
-        _asset(file.name, stage, lambda *_: file.path, code_version(stage, file.recipe), after)
-        for stage in asset_stages()
+        _asset(
+            file.name, stage, lambda *_: file.path, STAGES.code_version(stage, file.recipe), after
+        )
+        for stage in STAGES.assets
     ]
 
 
@@ -47,7 +49,7 @@ def adhoc_assets() -> list[dg.AssetsDefinition]:
             raise UsageError(f"No recipe is known as {context.partition_key}. Use xtrain run FILE.")
         return Path(note.read_text(encoding="utf-8"))
 
-    return [_asset(ADHOC, stage, locate, str(stage.version), []) for stage in asset_stages()]
+    return [_asset(ADHOC, stage, locate, str(stage.version), []) for stage in STAGES.assets]
 
 
 def adhoc_note(home: Home, name: str) -> Path:
@@ -72,13 +74,13 @@ def _asset(
 ) -> dg.AssetsDefinition:
     key = dg.AssetKey([group, stage.name])
     checks = {CHECK: "The weights are not measurably worse."} if stage.judges else {}
-    if check := check_of(stage.name):
+    if check := STAGES.check_of(stage.name):
         checks[check.name] = check.description
 
     @dg.asset(
         key=key,
         # A run freezes the parent's live release at its first step, so all first steps wait for it.
-        deps=[dg.AssetKey([group, name]) for name in asset_inputs(stage)] or after,
+        deps=[dg.AssetKey([group, name]) for name in STAGES.asset_inputs(stage)] or after,
         group_name=group,
         description=stage.description,
         code_version=version,
@@ -88,11 +90,11 @@ def _asset(
         ],
         partitions_def=ADHOC_PARTITIONS if group == ADHOC else None,
         output_required=bool(checks),
-        op_tags={"dagster/priority": -asset_stages().index(stage)},
+        op_tags={"dagster/priority": -STAGES.assets.index(stage)},
     )
     def stage_asset(
         context: dg.AssetExecutionContext,
-        launchpad: Launchpad,
+        launchpad: RunOptions,
         gpu: RocmGpu,
         store: StoreResource,
         launcher: WorkerLauncher,

@@ -6,8 +6,8 @@ from typing import Any
 import dagster as dg
 from pydantic import JsonValue
 
-from xtrain_dagster.markdown import escape
-from xtrain_dagster.pipeline.run import Result
+from xtrain_dagster.base.markdown import escape
+from xtrain_dagster.core.stage import Result
 from xtrain_dagster.store.entry import PAGE
 
 

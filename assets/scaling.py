@@ -9,26 +9,25 @@ from pydantic import Field
 
 from xtrain_dagster.assets.metadata import metadata_of
 from xtrain_dagster.assets.step import Step
-from xtrain_dagster.errors import UsageError, XtrainError, as_expected, is_disk_full
-from xtrain_dagster.home import Home
-from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.pipeline.run import Result
-from xtrain_dagster.pipeline.stage import Job, Pins, Stage
+from xtrain_dagster.base.errors import UsageError, XtrainError, as_expected, is_disk_full
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import AnyJob, Pins, Result, Stage
+from xtrain_dagster.pipeline.upkeep.holds import holding_store
 from xtrain_dagster.recipe.catalog import STUDIES
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.resources.history import holding
 from xtrain_dagster.resources.launcher import WorkerLauncher
-from xtrain_dagster.resources.launchpad import Launchpad
 from xtrain_dagster.resources.monitor import Monitor
+from xtrain_dagster.resources.run_history import holding
+from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
-from xtrain_dagster.scaling.catalog import StudySource, remembered, study_names
-from xtrain_dagster.scaling.config import RESAMPLES
-from xtrain_dagster.scaling.dispatch import run_experiment
-from xtrain_dagster.scaling.ledger import Ledger
-from xtrain_dagster.scaling.stages import STAGES, recipe_for
+from xtrain_dagster.stages.scaling.catalog import StudySource, remembered, study_names
+from xtrain_dagster.stages.scaling.config import RESAMPLES
+from xtrain_dagster.stages.scaling.dispatch import run_experiment
+from xtrain_dagster.stages.scaling.ledger import Ledger
+from xtrain_dagster.stages.scaling.stages import EXPERIMENT, recipe_for
 from xtrain_dagster.store.entry import Output
-from xtrain_dagster.upkeep.holds import holding_store
 
 STUDY_NAMES = dg.DynamicPartitionsDefinition(name=STUDIES)
 UNIQUE_IDS = dg.DynamicPartitionsDefinition(name="scaling_experiments")
@@ -64,17 +63,17 @@ class _Work:
         self.launcher: WorkerLauncher = resources.launcher
         self.home: Home = self.store.home
 
-    def launch(self, file: RecipeFile) -> Launch:
-        return Launchpad().launch(file, self.store, self.gpu)
+    def invocation(self, file: RecipeFile) -> Invocation:
+        return RunOptions().invocation(file, self.store, self.gpu)
 
     def log(self, message: str) -> None:
         self.context.log.info(message)
         self.monitor.log(self.name, message)
 
-    def execute(self, stage: Stage[Pins], job: Job[Pins]) -> Output:
+    def execute(self, stage: Stage[Pins], job: AnyJob) -> Output:
         self.built = True
         self.monitor.started(stage.name)
-        resources = (Launchpad(), self.gpu, self.store, self.launcher, self.monitor)
+        resources = (RunOptions(), self.gpu, self.store, self.launcher, self.monitor)
         return Step(self.context, stage, *resources).execute(stage, job)
 
     def materialize(self, make: Callable[[], Result]) -> dg.MaterializeResult[None]:
@@ -118,7 +117,7 @@ def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.Materi
     work = _Work(context)
 
     def make() -> Result:
-        from xtrain_dagster.scaling.corpus import prepare_corpus
+        from xtrain_dagster.stages.scaling.corpus import prepare_corpus
 
         if config.source:
             source = StudySource.model_validate_json(config.source)
@@ -126,7 +125,9 @@ def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.Materi
             source = remembered(work.home, context.partition_key)
         file = source.load()
         size = config.vocab_size or file.study.models.vocab_size
-        tokens, notices = prepare_corpus(work.launch(recipe_for(file)), file, size, work.execute)
+        tokens, notices = prepare_corpus(
+            work.invocation(recipe_for(file)), file, size, work.execute
+        )
         source.remember(work.home)
         Ledger(work.home, file.name).set_budget(file.study.budget_seconds)
         output = Output(
@@ -137,7 +138,7 @@ def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.Materi
     return work.materialize(make)
 
 
-@_asset("experiment", STAGES["experiment"][0], after="corpus")
+@_asset("experiment", EXPERIMENT.description, after="corpus")
 def experiment(
     context: dg.AssetExecutionContext, config: ExperimentConfig
 ) -> dg.MaterializeResult[None]:
@@ -152,9 +153,9 @@ def experiment(
             raise UsageError(f"No study has submitted {unique_id}. Use xtrain scaling run CONFIG.")
         submission, ledger = min(found, key=lambda pair: pair[0].has_ended)
         file = remembered(work.home, ledger.study).load()
-        launch = work.launch(recipe_for(file, submission.training_config))
+        invocation = work.invocation(recipe_for(file, submission.training_config))
         entry = run_experiment(
-            launch, ledger, unique_id, context.run.run_id, work.execute, work.log
+            invocation, ledger, unique_id, context.run.run_id, work.execute, work.log
         )
         return Result("built" if work.built else "reused", entry.manifest.output, entry.path)
 
@@ -166,7 +167,7 @@ def fit(context: dg.AssetExecutionContext, config: FitConfig) -> dg.MaterializeR
     work = _Work(context)
 
     def make() -> Result:
-        from xtrain_dagster.scaling.fit import fit_study
+        from xtrain_dagster.stages.scaling.stored_fit import fit_study
 
         book = Ledger(work.home, context.partition_key).read()
         entry, built = fit_study(work.store.store, book, max(0, config.resamples))

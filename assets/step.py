@@ -9,19 +9,20 @@ import dagster as dg
 
 from xtrain_dagster.assets.checks import data_check_result, gate_result
 from xtrain_dagster.assets.metadata import metadata_of
-from xtrain_dagster.errors import GateRefusedError, XtrainError, as_expected, is_disk_full
-from xtrain_dagster.interrupts import held_back
-from xtrain_dagster.pipeline.graph import check_of
-from xtrain_dagster.pipeline.stage import Job, Pins, Stage, run_build
+from xtrain_dagster.base.errors import GateRefusedError, XtrainError, as_expected, is_disk_full
+from xtrain_dagster.base.interrupts import held_back
+from xtrain_dagster.core.stage import AnyJob, Pins, Stage, run_build
+from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.upkeep.room import require_room
 from xtrain_dagster.releases.decision import Decision
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.launcher import Work, WorkerLauncher
-from xtrain_dagster.resources.launchpad import Launchpad
 from xtrain_dagster.resources.monitor import Monitor
 from xtrain_dagster.resources.publishers import Publishers
+from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.store.entry import Output
-from xtrain_dagster.upkeep.room import require_room
 
 LOG_PROGRESS_EVERY_SECONDS = 5
 """An event for each training step would swamp the event log."""
@@ -33,7 +34,7 @@ class Step:
 
     context: dg.AssetExecutionContext
     stage: Stage[Pins]
-    launchpad: Launchpad
+    launchpad: RunOptions
     gpu: RocmGpu
     store: StoreResource
     launcher: WorkerLauncher
@@ -53,10 +54,10 @@ class Step:
             with held_back():
                 self.context.log.info(f"{done}/{total or '?'} {note}")
 
-    def execute(self, stage: Stage[Pins], job: Job[Pins]) -> Output:
+    def execute(self, stage: Stage[Pins], job: AnyJob) -> Output:
         """Build this step's stage, or an internal one that it needs, where that stage asks."""
-        if stage.name in ("source_rows", "checkpoint") and "checkpoint" in self.selected_stages():
-            require_room(job.launch)
+        if (stage.trains or stage is SOURCE_ROWS) and self._will_train():
+            require_room(job.invocation)
         placement = stage.placement(job.recipe)
         if stage.checks and not job.references:
             placement = "worker"  # There is no model to ask.
@@ -65,11 +66,15 @@ class Step:
         if placement == "worker":
             work = Work(stage.name, stage.build, job, self.gpu.hidden())
             return self.launcher.run(self.context, work, self).model_copy(update={"usage": None})
-        device, trains = job.launch.device, stage.name == "checkpoint"
-        count, nodes = (device.count, job.recipe.hardware.nodes) if trains else (1, 1)
-        with self.gpu.lease(job.launch, count, stage.name, self) as lease:
+        device = job.invocation.device
+        count, nodes = (device.count, job.recipe.hardware.nodes) if stage.trains else (1, 1)
+        with self.gpu.lease(job.invocation, count, stage.name, self) as lease:
             work = Work(stage.name, stage.build, job, lease, count * (device.kind != "cpu"), nodes)
             return self.launcher.run(self.context, work, self)
+
+    def _will_train(self) -> bool:
+        selected = self.selected_stages()
+        return any(stage.trains and stage.name in selected for stage in STAGES)
 
     def selected_stages(self) -> list[str]:
         """Those that this process runs: just one, under an executor with a process for each."""
@@ -84,7 +89,7 @@ def materialize(
     step: Step, recipe: Path
 ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
     launchpad, stage, run = step.launchpad, step.stage, None
-    check = check_of(stage.name)
+    check = STAGES.check_of(stage.name)
     if launchpad.is_stopped(recipe):
         if stage.judges or check:  # Its check must have a result, and none can be had.
             raise dg.Failure("An earlier stage of this run failed.", allow_retries=False)
@@ -100,9 +105,11 @@ def materialize(
         run = launchpad.join(recipe, stages, dagster_run, step.store, step.gpu, step.log)
         step.monitor.started(stage.name)
         began = time.monotonic()
-        result = run.materialize(stage.name, step.execute, step.publishers.courier(step))
-        verdict = run.verdict(stage) if stage.judges and result.status != "skipped" else None
-        decision = run.decision([(check or stage).name]) if verdict or check else Decision(None)
+        result = run.materialize(stage.name, step.execute, step.publishers.sender(step))
+        verdict = run.gates.verdict(stage) if stage.judges and result.status != "skipped" else None
+        decision = (
+            run.gates.decision([(check or stage).name]) if verdict or check else Decision(None)
+        )
     except Exception as error:
         launchpad.stop(recipe)
         fail(stage.name if run else None, failure := as_expected(error))

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.data_runs import run_to_tokens, write_rows
-from xtrain_dagster.hashing import hash_file
+from xtrain_dagster.base.hashing import hash_file
 
 DEDUPE = {"minhash": True, "semdedup": True}
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.data_runs import Measured, run_to_tokens, write_rows
-from xtrain_dagster.data.rows_file import read_rows
+from xtrain_dagster.stages.data.rows_file import read_rows
 
 Rows = Iterator[dict[str, str]]
 FILES = 10

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import multinomial
 
-from xtrain_dagster.evaluate.gate import Rival, assess
-from xtrain_dagster.evaluate.items import Task
-from xtrain_dagster.evaluate.report import Report
-from xtrain_dagster.evaluate.rules import Rules
-from xtrain_dagster.evaluate.scores import ModelScores, TaskScores
 from xtrain_dagster.recipe.evaluation import Regression
+from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.evaluate.gate import Rival, assess
+from xtrain_dagster.stages.evaluate.report import Report
+from xtrain_dagster.stages.evaluate.rules import Rules
+from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
 
 ITEMS, TOSSED, SURE = 450, 0.16, 0.72
 SLIDE = 0.9

@@ -13,17 +13,17 @@ from pathlib import Path
 import datasketch
 import rensa
 
-from xtrain_dagster.data.dedupe.lessons import same_lesson
-from xtrain_dagster.data.dedupe.minhash import (
+from xtrain_dagster.stages.data.dedupe.minhash import (
     PERMUTATIONS,
     SHINGLE,
     choose_bands,
     near_duplicates,
     signatures,
 )
-from xtrain_dagster.data.row import Row
-from xtrain_dagster.data.rows_file import read_rows
-from xtrain_dagster.data.wording import whole_text
+from xtrain_dagster.stages.data.dedupe.same_answer import same_lesson
+from xtrain_dagster.stages.data.row import Row
+from xtrain_dagster.stages.data.rows_file import read_rows
+from xtrain_dagster.stages.data.wording import whole_text
 
 THRESHOLD = 0.85
 BANDS, WIDTH = choose_bands(THRESHOLD)

@@ -9,16 +9,16 @@ from typing import ClassVar, Literal
 
 import dagster as dg
 
-from xtrain_dagster.device import Device, usable_cores
-from xtrain_dagster.errors import UsageError
-from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.pipeline.stage import Reporter
+from xtrain_dagster.base.device import Device, usable_cores
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.resources import detection
-from xtrain_dagster.resources.cards.card import Card
-from xtrain_dagster.resources.leases import Wish, leased
-from xtrain_dagster.resources.pool import POOL, training_pool
-from xtrain_dagster.train.devices import BUILT_IN
+from xtrain_dagster.runtime import detection
+from xtrain_dagster.runtime.cards.card import Card
+from xtrain_dagster.runtime.leases import Wish, leased
+from xtrain_dagster.runtime.pool import POOL, training_pool
+from xtrain_dagster.stages.train.devices import BUILT_IN
 
 MEMORY_TOLERANCE = 0.9
 ELSEWHERE = "To use whatever device is here, set hardware.name: local and train.backend: trl_local."
@@ -84,17 +84,17 @@ class RocmGpu(dg.ConfigurableResource["RocmGpu"]):
 
     @contextmanager
     def lease(
-        self, launch: Launch, count: int, purpose: str, reporter: Reporter
+        self, invocation: Invocation, count: int, purpose: str, reporter: Reporter
     ) -> Iterator[dict[str, str]]:
         """Hold whole cards, and give the variables that show a worker those alone."""
-        device = launch.device
+        device = invocation.device
         if device.kind == "cpu":
             yield self.hidden()
             return
         if len(cards := detection.alike(self.pool(), device)) < count:
             raise UsageError(f"The run began with {count} × {device.name}, and has {len(cards)}.")
-        wish = Wish(cards, count, f"{launch.file.name}/{purpose}")
-        with leased(wish, launch.recipe.hardware.wait_minutes, reporter.log) as variables:
+        wish = Wish(cards, count, f"{invocation.file.name}/{purpose}")
+        with leased(wish, invocation.recipe.hardware.wait_minutes, reporter.log) as variables:
             yield variables
 
     def hidden(self) -> dict[str, str]:

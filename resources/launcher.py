@@ -10,11 +10,11 @@ from pathlib import Path
 import dagster as dg
 from pydantic import PrivateAttr
 
-from xtrain_dagster.errors import PassingError, StageError, error_for
-from xtrain_dagster.pipeline.stage import Job, Pins, Reporter, run_build
-from xtrain_dagster.resources.forks import Zygote, preload_for
+from xtrain_dagster.base.errors import StageError, TransientError, error_for
+from xtrain_dagster.core.stage import AnyJob, Reporter, run_build
+from xtrain_dagster.runtime.fork_client import Zygote, preload_for
+from xtrain_dagster.stages.train.environment import worker_environment
 from xtrain_dagster.store.entry import Output
-from xtrain_dagster.train.environment import worker_environment
 
 # Dagster warns of its own use of a preview feature, once for each worker.
 warnings.filterwarnings("ignore", message="Function `PipesMessageReader")
@@ -24,7 +24,7 @@ warnings.filterwarnings("ignore", message="Function `PipesMessageReader")
 class Work:
     name: str
     build: str
-    job: Job[Pins]
+    job: AnyJob
     lease: dict[str, str]
     """The variables that say which cards the worker may see."""
     cards: int | None = None
@@ -40,7 +40,7 @@ class WorkerLauncher(dg.ConfigurableResource["WorkerLauncher"]):
     def run(self, context: dg.AssetExecutionContext, work: Work, reporter: Reporter) -> Output:
         log = log_file(context, work)
         zygote = self._zygote_for(work.job, log)
-        inbox, preload = Inbox(reporter), preload_for(work.name, work.job.launch)
+        inbox, preload = WorkerMessages(reporter), preload_for(work.name, work.job.invocation)
         with (
             tempfile.TemporaryDirectory(prefix="xtrain-") as folder,
             dg.open_pipes_session(
@@ -65,9 +65,9 @@ class WorkerLauncher(dg.ConfigurableResource["WorkerLauncher"]):
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
         self._stop()
 
-    def _zygote_for(self, job: Job[Pins], log: Path) -> Zygote:
+    def _zygote_for(self, job: AnyJob, log: Path) -> Zygote:
         """Torch reads thread counts and ROCm variables as it loads, so the zygote gets them."""
-        environment = worker_environment(job.recipe, job.launch.device)
+        environment = worker_environment(job.recipe, job.invocation.device)
         zygote = self._zygote
         if zygote is None or zygote.environment != environment or zygote.process.poll() is not None:
             self._stop()
@@ -88,15 +88,15 @@ class InProcessLauncher(WorkerLauncher):
 
 
 def log_file(context: dg.AssetExecutionContext, work: Work) -> Path:
-    launch = work.job.launch
-    log = launch.home.logs / context.run.run_id / f"{launch.file.name}.{work.name}.log"
+    invocation = work.job.invocation
+    log = invocation.home.logs / context.run.run_id / f"{invocation.file.name}.{work.name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     context.log.info(f"The worker's own output goes to {log}")
     return log
 
 
 @dataclass
-class Inbox:
+class WorkerMessages:
     """What a worker has said so far."""
 
     reporter: Reporter
@@ -114,20 +114,20 @@ class Inbox:
                     self.reporter.progress(done, total, note)
                 case {"output": output}:
                     self.output = output
-                case {"error": [exit_code, text, expected, passing, wait]}:
-                    self.error = (exit_code, text, expected, passing, wait)
+                case {"error": [exit_code, text, expected, transient, wait]}:
+                    self.error = (exit_code, text, expected, transient, wait)
 
     def result(self, status: int, log: Path) -> Output:
         if self.output is not None:
             return Output.model_validate_json(self.output)
         if self.error:
-            exit_code, text, expected, passing, wait = self.error
+            exit_code, text, expected, transient, wait = self.error
             text += "" if expected else f"\nThe traceback is in {log}"
-            raise error_for(exit_code, text, passing=passing, retry_after=wait)
+            raise error_for(exit_code, text, transient=transient, retry_after=wait)
         if status >= 0:
             cause = f"exited with status {status} and no result"
         else:
             cause = f"was ended by {signal.Signals(-status).name}"
             cause += ", which most often means that memory ran out" * (status == -signal.SIGKILL)
-        kind = PassingError if -status in (signal.SIGKILL, signal.SIGTERM) else StageError
+        kind = TransientError if -status in (signal.SIGKILL, signal.SIGTERM) else StageError
         raise kind(f"The worker {cause}. Run again to continue. Its output is in {log}")

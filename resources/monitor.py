@@ -1,7 +1,7 @@
 """A view of a run from outside Dagster's event log. The command line draws its bars from it."""
 
-from xtrain_dagster.errors import XtrainError
-from xtrain_dagster.pipeline.run import Result
+from xtrain_dagster.base.errors import XtrainError
+from xtrain_dagster.core.stage import Result
 
 
 class Monitor:

@@ -2,12 +2,12 @@
 
 import dagster as dg
 
-from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.publish.courier import Courier
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.stages.publish.sender import Sender
 
 
 class Publishers(dg.ConfigurableResource["Publishers"]):
     """Sends releases to the destinations that their recipes name, in runs that may send."""
 
-    def courier(self, reporter: Reporter) -> Courier:
-        return Courier(reporter)
+    def sender(self, reporter: Reporter) -> Sender:
+        return Sender(reporter)

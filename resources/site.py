@@ -1,10 +1,10 @@
 """The two resources in which a cluster differs from a single machine."""
 
-from xtrain_dagster.k8s.settings import on_cluster
-from xtrain_dagster.pipeline.requirements import require_extra
+from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.k8s.gpu import ClusterGpu
 from xtrain_dagster.resources.launcher import WorkerLauncher
+from xtrain_dagster.runtime.k8s.settings import on_cluster
 
 
 def gpu_resource() -> RocmGpu:

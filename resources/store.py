@@ -5,7 +5,7 @@ from pathlib import Path
 import dagster as dg
 from pydantic import Field
 
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.store.store import Store
 
 

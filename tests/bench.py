@@ -6,12 +6,12 @@ from pathlib import Path
 import yaml
 
 from tests.tiny import topic_rows, write_jsonl
-from xtrain_dagster.device import Device
-from xtrain_dagster.home import Home
-from xtrain_dagster.pipeline.graph import lineage
-from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import run_build
+from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.pipeline.stage import run_build
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.overrides import apply_overrides
 from xtrain_dagster.store.store import Store
@@ -69,17 +69,17 @@ class Bench:
         path.write_text(yaml.safe_dump(apply_overrides(content, quoted)))
         return path
 
-    def launch(self, changes=None, name="tiny", **options):
+    def invocation(self, changes=None, name="tiny", **options):
         home = Home(self.folder / "home")
         file = load_recipe(self.recipe(changes, name))
-        return Launch(file, home, Store(home.store), **{"device": CPU, **options})
+        return Invocation(file, home, Store(home.store), **{"device": CPU, **options})
 
     def build(self, to, changes=None, name="tiny", force=(), **options):
         """Each stage's Result, by name, for `to` and all that it needs."""
-        run = Run(self.launch(changes, name, **options), [to], force=force)
+        run = Run(self.invocation(changes, name, **options), [to], force=force)
 
         def execute(stage, job):
             return run_build(stage.build, job, self.transcript)
 
-        stages = [stage for stage in lineage([to]) if not stage.internal]
+        stages = [stage for stage in STAGES.lineage([to]) if not stage.internal]
         return {stage.name: run.materialize(stage.name, execute) for stage in stages}

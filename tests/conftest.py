@@ -9,7 +9,7 @@ from hypothesis import settings
 from tests.bench import Bench
 from tests.tiny import build_model
 from tests.webhook import listening
-from xtrain_dagster import retrying
+from xtrain_dagster.base import retrying
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that share a core mostly wait for one another.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_PROC_BIND="false")

@@ -9,9 +9,9 @@ import psutil
 
 from tests.product import XTRAIN
 from tests.waiting import has_ended, wait_for
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.ports import free_port
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.ports import free_port
 from xtrain_dagster.releases.registry import Registry
 
 
@@ -70,7 +70,7 @@ def workers_under(pid):
     zygotes = []
     for each in descendants(pid):
         with suppress(psutil.NoSuchProcess):
-            if "xtrain_dagster.resources.zygote" in each.cmdline():
+            if "xtrain_dagster.runtime.fork_server" in each.cmdline():
                 zygotes.append((each, each.ppid()))
     return [each for each, parent in zygotes if parent in {z.pid for z, _ in zygotes}]
 

@@ -8,7 +8,7 @@ import sys
 import traceback
 from itertools import count
 
-from xtrain_dagster.errors import XtrainError, is_disk_full
+from xtrain_dagster.base.errors import XtrainError, is_disk_full
 
 NEEDS_ROOM = {"os.mkdir", "os.link", "os.symlink", "os.rename", "os.fsync", "shutil.copyfile"}
 CHANGES = NEEDS_ROOM | {"os.remove", "os.rmdir", "os.utime", "os.truncate"}

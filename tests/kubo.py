@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import httpx2
 
-from tests.data.servers import program, running
+from tests.stages.data.servers import program, running
 from tests.waiting import wait_for
-from xtrain_dagster.ports import free_port
+from xtrain_dagster.base.ports import free_port
 
 
 @contextmanager

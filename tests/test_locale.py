@@ -4,8 +4,8 @@ import ast
 import json
 from pathlib import Path
 
-from tests.data.rig import qa
 from tests.product import xtrain
+from tests.stages.data.rig import qa
 from tests.tiny import topic_rows, write_jsonl
 
 ROOT = Path(__file__).parents[1]

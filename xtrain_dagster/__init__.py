@@ -1,27 +1,31 @@
 """One YAML recipe in, a gated and quantized language model out, on Dagster."""
 
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from xtrain_dagster.version import VERSION as __version__  # noqa: N811
+from xtrain_dagster.base.table import Table
+from xtrain_dagster.base.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
-    from xtrain_dagster.embedding import live_release, load_definitions
+    from xtrain_dagster.component import load_definitions
     from xtrain_dagster.launching.in_memory import run_lora_training
     from xtrain_dagster.launching.run import run
+    from xtrain_dagster.releases.live import live_release
 
 __all__ = ["__version__", "live_release", "load_definitions", "run", "run_lora_training"]
 
-_MODULES = {
-    "live_release": "embedding",
-    "load_definitions": "embedding",
-    "run": "launching.run",
-    "run_lora_training": "launching.in_memory",
-}
+_PUBLIC: Table[object] = Table(
+    __package__,
+    {
+        "live_release": "releases.live:live_release",
+        "load_definitions": "component:load_definitions",
+        "run": "launching.run:run",
+        "run_lora_training": "launching.in_memory:run_lora_training",
+    },
+)
 
 
 def __getattr__(name: str) -> object:
     """Import Dagster only for those who use it: workers and `xtrain --help` do not."""
-    if name not in _MODULES:
+    if name not in _PUBLIC:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return resolve_name(f"xtrain_dagster.{_MODULES[name]}:{name}")
+    return _PUBLIC[name]

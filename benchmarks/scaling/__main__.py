@@ -14,13 +14,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from xtrain_dagster.home import Home
-from xtrain_dagster.scaling.config import RESAMPLES
-from xtrain_dagster.scaling.fit import FIT, Fit, fit_study
-from xtrain_dagster.scaling.ledger import Ledger
-from xtrain_dagster.scaling.plot import draw
-from xtrain_dagster.scaling.status import Completed
-from xtrain_dagster.scaling.target import Target
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.stages.scaling.config import RESAMPLES
+from xtrain_dagster.stages.scaling.fit import FIT, Fit, fit_study
+from xtrain_dagster.stages.scaling.ledger import Ledger
+from xtrain_dagster.stages.scaling.plot import draw
+from xtrain_dagster.stages.scaling.status import Completed
+from xtrain_dagster.stages.scaling.target import Target
 from xtrain_dagster.store.store import Store
 
 STUDY = Path(__file__).with_name("novels.yaml")

@@ -11,10 +11,10 @@ import time
 import numpy as np
 from scipy.optimize import minimize
 
-from xtrain_dagster.scaling.config import RESAMPLES
-from xtrain_dagster.scaling.fit import AS_GIVEN, fit_points
-from xtrain_dagster.scaling.parametric import DELTA, GRID, Law
-from xtrain_dagster.scaling.runs import Point
+from xtrain_dagster.stages.scaling.config import RESAMPLES
+from xtrain_dagster.stages.scaling.fit import AS_GIVEN, fit_points
+from xtrain_dagster.stages.scaling.parametric import DELTA, GRID, Law
+from xtrain_dagster.stages.scaling.runs import Point
 
 LAW = Law(E=1.69, A=406.4, B=410.7, alpha=0.34, beta=0.28)
 

@@ -14,15 +14,15 @@ from benchmarks.training.race import plain_table
 from benchmarks.training.records import ROWS_PER_STEP
 from benchmarks.training.results import Results
 from benchmarks.training.workload import Workload
-from xtrain_dagster.train.environment import cpu_threads, prepare_process
-from xtrain_dagster.train.fast.attention import NotServedError
-from xtrain_dagster.train.fast.choice import choose_path
-from xtrain_dagster.train.learner import load_learner
-from xtrain_dagster.train.memory import DEFAULT_MICRO_BATCH_TOKENS, device_class, estimate_on
-from xtrain_dagster.train.objectives.supervised import Supervised
-from xtrain_dagster.train.path import ModelPath
-from xtrain_dagster.train.plan import Tuning
-from xtrain_dagster.train.tuning import NEVER, attention_backends, choose_tuning, has_liger
+from xtrain_dagster.stages.train.environment import cpu_threads, prepare_process
+from xtrain_dagster.stages.train.fast.attention import NotServedError
+from xtrain_dagster.stages.train.fast.choice import choose_path
+from xtrain_dagster.stages.train.forward import ModelPath
+from xtrain_dagster.stages.train.learner import load_learner
+from xtrain_dagster.stages.train.memory import DEFAULT_MICRO_BATCH_TOKENS, device_class, estimate_on
+from xtrain_dagster.stages.train.objectives.supervised import Supervised
+from xtrain_dagster.stages.train.plan import Tuning
+from xtrain_dagster.stages.train.tuning import NEVER, attention_backends, choose_tuning, has_liger
 
 SAMPLE_TOKENS = 500
 FINALISTS = 2
@@ -34,10 +34,12 @@ KINDS = {
 
 class Inside:
     def __init__(self, work: Workload, results: Results) -> None:
-        self.work, self.results, launch = work, results, work.launch
+        self.work, self.results, invocation = work, results, work.invocation
         self.rows, dtype = work.first_steps(SAMPLE_TOKENS * work.scale), work.plan.dtype
-        sizes, threads = estimate_on(launch, dtype), cpu_threads(launch.recipe)
-        self.planned = choose_tuning(launch.recipe, launch.device, dtype, work.plan, sizes, threads)
+        sizes, threads = estimate_on(invocation, dtype), cpu_threads(invocation.recipe)
+        self.planned = choose_tuning(
+            invocation.recipe, invocation.device, dtype, work.plan, sizes, threads
+        )
 
     def full_search(self) -> Iterator[str]:
         """Each setting once. The plan and the fastest then take turns, so luck picks no winner."""
@@ -68,22 +70,24 @@ class Inside:
 
     @cached_property
     def _path(self) -> ModelPath:
-        launch, dtype = self.work.launch, self.work.plan.dtype
-        prepare_process(launch)
-        learner = load_learner(launch.recipe, launch.base_model(), launch.device, dtype, self._plan)
-        path = choose_path(learner, launch.recipe)
+        invocation, dtype = self.work.invocation, self.work.plan.dtype
+        prepare_process(invocation)
+        learner = load_learner(
+            invocation.recipe, invocation.base_model(), invocation.device, dtype, self._plan
+        )
+        path = choose_path(learner, invocation.recipe)
         self._steps(path)  # The first pass also pays for its memory.
         return path
 
     def _grid(self) -> Iterator[Tuning]:
-        launch = self.work.launch
-        usual = DEFAULT_MICRO_BATCH_TOKENS[device_class(launch.device)]
-        liger = ["liger"] * has_liger(launch.device)
+        invocation = self.work.invocation
+        usual = DEFAULT_MICRO_BATCH_TOKENS[device_class(invocation.device)]
+        liger = ["liger"] * has_liger(invocation.device)
         choices: dict[str, list[object]] = {
             "kernels": ["eager", "compiled", *liger],
             "attention_backend": [
                 None,
-                *attention_backends(launch.recipe, launch.device, self.work.plan.dtype),
+                *attention_backends(invocation.recipe, invocation.device, self.work.plan.dtype),
             ],
             "micro_batch_tokens": [2 * usual >> halvings for halvings in range(5)],
             "recompute_above": [NEVER, 0],
@@ -116,7 +120,7 @@ class Inside:
         self._path.tune(self._plan)
         with profile() as profiled:
             self._steps(self._path)
-        on_gpu, spent = self.work.launch.device.torch_name == "cuda", Counter[str]()
+        on_gpu, spent = self.work.invocation.device.torch_name == "cuda", Counter[str]()
         for event in profiled.key_averages():
             if event.device_type.name == "CPU":
                 kinds = (

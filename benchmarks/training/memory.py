@@ -5,8 +5,8 @@ from dataclasses import replace
 from benchmarks.training.race import plain_table
 from benchmarks.training.results import Results
 from benchmarks.training.workload import Workload
-from xtrain_dagster.train.memory import GIB, estimate_on
-from xtrain_dagster.train.precision import compute_dtype
+from xtrain_dagster.stages.train.memory import GIB, estimate_on
+from xtrain_dagster.stages.train.precision import compute_dtype
 
 # The second step is the first that holds the optimizer's state beside its activations.
 SHORT = {"autotune.enabled": False, "train.schedule.max_steps": 2, "train.batch.per_device": 4}
@@ -23,7 +23,9 @@ def compare_memory(work: Workload, results: Results) -> str:
     rows = []
     for name, changes in CASES.items():
         case = replace(work, changes={**SHORT, **changes})
-        sizes = estimate_on(case.launch, compute_dtype(case.launch.recipe, case.launch.device))
+        sizes = estimate_on(
+            case.invocation, compute_dtype(case.invocation.recipe, case.invocation.device)
+        )
         if sizes is None:
             return "This model's memory cannot be estimated."
         peak = results.obtain(f"memory: {name}", case.peak_bytes)

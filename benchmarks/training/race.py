@@ -11,9 +11,9 @@ from benchmarks.training import rivals
 from benchmarks.training.records import Peer, Timed
 from benchmarks.training.results import Results
 from benchmarks.training.workload import Workload
-from xtrain_dagster import markdown
+from xtrain_dagster.base import markdown
 from xtrain_dagster.models.config import read_config
-from xtrain_dagster.train.memory import GIB, shape_of
+from xtrain_dagster.stages.train.memory import GIB, shape_of
 
 AGREEMENT, DEAR_SECONDS = 1.05, 20
 """The median of three lies between any two, so two dear runs that agree settle it."""
@@ -106,7 +106,7 @@ def _against_limits(work: Workload, ours: list[dict[str, Any]], peak_bytes: floa
     seconds = median(each["run"]["seconds"] for each in ours)
     settings = ("dtype", "micro_batch_tokens", "gradient_checkpointing", "kernels", "attention")
     yield "xtrain's plan: " + ", ".join(f"{name} {metrics[name]}" for name in settings) + "."
-    if shape := shape_of(read_config(work.launch.base_model())):
+    if shape := shape_of(read_config(work.invocation.base_model())):
         # Only products that really ran: not attention's, nor those of a prefix that was shared.
         trained = sum(sum(row["loss_mask"][1:]) for row in work.rows)
         layers = 4 * shape.layer_weights + 6 * metrics["trained_parameters"]

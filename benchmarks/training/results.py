@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from xtrain_dagster.files import write_atomically
+from xtrain_dagster.base.files import write_atomically
 
 FORMAT = 1
 

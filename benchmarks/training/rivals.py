@@ -8,8 +8,8 @@ from typing import Any
 from benchmarks.training.records import ROWS_PER_STEP, Peer
 from benchmarks.training.results import Results
 from benchmarks.training.workload import Workload
-from xtrain_dagster.train.batches import TokenRow
-from xtrain_dagster.train.tuning import has_liger
+from xtrain_dagster.stages.train.batches import TokenRow
+from xtrain_dagster.stages.train.tuning import has_liger
 
 SAMPLE_TOKENS = 500
 FEWEST_TOKENS = 100
@@ -40,7 +40,7 @@ def candidates(work: Workload) -> list[Peer]:
 def search(work: Workload, results: Results) -> dict[str, dict[str, float]]:
     """Tokens a second on the first rows: by dtype with the defaults, then by settings."""
     # The slower dtype can be ten times slower, so a CPU gets only the end of one row.
-    on_cpu = work.launch.device.kind == "cpu"
+    on_cpu = work.invocation.device.kind == "cpu"
     ending = {name: work.rows[0][name][-32:] for name in ("input_ids", "loss_mask")}
     few = [ending] if on_cpu else work.rows[: 4 * ROWS_PER_STEP]
     by_dtype = [Peer(dtype, dtype) for dtype in DTYPES]
@@ -60,7 +60,7 @@ def rivals(work: Workload, found: dict[str, dict[str, float]], with_unsloth: boo
     dtype = fastest(found["dtype"])
     best = next(peer for peer in candidates(work) if peer.name == fastest(found["settings"]))
     peers = [Peer("TRL, defaults", dtype), Peer("TRL, tuned", dtype, best.settings)]
-    if has_liger(work.launch.device):
+    if has_liger(work.invocation.device):
         peers.append(Peer("TRL with Liger", dtype, best.settings | {"use_liger_kernel": True}))
     if with_unsloth:
         peers.append(Peer("Unsloth", dtype, {"per_device_train_batch_size": ROWS_PER_STEP}, True))

@@ -16,18 +16,18 @@ import yaml
 import xtrain_dagster
 from benchmarks.training import records
 from benchmarks.training.records import Peer, Timed
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.launching.outcome import StageOutcome
-from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.pipeline.forecast import Forecast, forecast
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.recipe.load import load_recipe
-from xtrain_dagster.resources.detection import best_device
+from xtrain_dagster.runtime.detection import best_device
+from xtrain_dagster.stages.train.batches import TokenRow, read_shards
+from xtrain_dagster.stages.train.environment import worker_environment
+from xtrain_dagster.stages.train.history import History
+from xtrain_dagster.stages.train.plan import PLAN, Plan
 from xtrain_dagster.store.store import Store
-from xtrain_dagster.train.batches import TokenRow, read_shards
-from xtrain_dagster.train.environment import worker_environment
-from xtrain_dagster.train.forecast import Forecast, forecast
-from xtrain_dagster.train.history import History
-from xtrain_dagster.train.plan import PLAN, Plan
 
 ROWS = {"gsm8k": 64, "clinc-banking": 320}
 SEQ_LEN = 1024
@@ -77,9 +77,9 @@ class Workload:
         return path
 
     @cached_property
-    def launch(self) -> Launch:
+    def invocation(self) -> Invocation:
         home = Home.from_environment()
-        return Launch(
+        return Invocation(
             load_recipe(self.recipe, self.changes), home, Store(home.store), best_device()
         )
 
@@ -99,7 +99,7 @@ class Workload:
         return self.folder / "adapters" / self.name
 
     def forecast(self) -> Forecast:
-        return forecast(Run(self.launch, ["checkpoint"]))
+        return forecast(Run(self.invocation, ["checkpoint"]))
 
     def first_steps(self, tokens: int) -> list[TokenRow]:
         """The rows of the fewest whole steps that hold this many tokens."""
@@ -148,7 +148,7 @@ class Workload:
 
     def run_module(self, module: str, *arguments: object, python: str = sys.executable) -> str:
         """What it prints. It gets the threads and variables that xtrain's own worker gets."""
-        variables = os.environ | worker_environment(self.launch.recipe, self.launch.device)
+        variables = os.environ | worker_environment(self.invocation.recipe, self.invocation.device)
         # One card, as xtrain has. With more, transformers would multiply the batch.
         cards = (
             "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in variables else "CUDA_VISIBLE_DEVICES"

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Literal
 
-from xtrain_dagster.device import Device
-from xtrain_dagster.k8s.settings import read_cluster
-from xtrain_dagster.pipeline.launch import Launch
-from xtrain_dagster.pipeline.stage import Reporter
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.resources import detection
-from xtrain_dagster.resources.cards.card import Card
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.train.memory import CARD_BYTES, GIB
+from xtrain_dagster.runtime import detection
+from xtrain_dagster.runtime.cards.card import Card
+from xtrain_dagster.runtime.k8s.settings import read_cluster
+from xtrain_dagster.stages.train.memory import CARD_BYTES, GIB
 
 ARCHS = {"mi300x": "gfx942", "mi325x": "gfx942", "mi350x": "gfx950", "mi355x": "gfx950"}
 
@@ -60,6 +60,6 @@ class ClusterGpu(RocmGpu):
 
     @contextmanager
     def lease(
-        self, launch: Launch, count: int, purpose: str, reporter: Reporter
+        self, invocation: Invocation, count: int, purpose: str, reporter: Reporter
     ) -> Iterator[dict[str, str]]:
-        yield self.hidden() if launch.device.kind == "cpu" else {}
+        yield self.hidden() if invocation.device.kind == "cpu" else {}

@@ -11,17 +11,17 @@ import dagster as dg
 from dagster_pipes import DAGSTER_PIPES_CONTEXT_ENV_VAR
 from filelock import FileLock
 
-from xtrain_dagster.errors import PassingError, StageError
-from xtrain_dagster.interrupts import held_back
-from xtrain_dagster.k8s.job import Order, image_digest, worker_job
-from xtrain_dagster.k8s.settings import read_cluster
-from xtrain_dagster.k8s.status import Status
-from xtrain_dagster.pipeline.stage import Reporter
-from xtrain_dagster.resources.k8s.api import Api
-from xtrain_dagster.resources.k8s.attempt import Attempt
-from xtrain_dagster.resources.k8s.exchange import Exchange, Request
-from xtrain_dagster.resources.k8s.messages import Printed, VolumeReader
-from xtrain_dagster.resources.launcher import Inbox, Work, WorkerLauncher, log_file
+from xtrain_dagster.base.errors import StageError, TransientError
+from xtrain_dagster.base.interrupts import held_back
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.resources.launcher import Work, WorkerLauncher, WorkerMessages, log_file
+from xtrain_dagster.runtime.k8s.api import Api
+from xtrain_dagster.runtime.k8s.attempt import JobAttempt
+from xtrain_dagster.runtime.k8s.exchange import Exchange, Request
+from xtrain_dagster.runtime.k8s.job import JobSpec, image_digest, worker_job
+from xtrain_dagster.runtime.k8s.messages import Printed, VolumeReader
+from xtrain_dagster.runtime.k8s.settings import read_cluster
+from xtrain_dagster.runtime.k8s.status import JobStatus
 from xtrain_dagster.store.entry import Output
 
 MOST_JOBS = 10
@@ -44,7 +44,7 @@ class KubernetesLauncher(WorkerLauncher):
         for _ in range(MOST_JOBS):
             # A folder for each Job, because a pod on a node that was cut off may still be writing.
             with tempfile.TemporaryDirectory(dir=out.parent, ignore_cleanup_errors=True) as folder:
-                exchange, inbox = Exchange(Path(folder)), Inbox(reporter)
+                exchange, inbox = Exchange(Path(folder)), WorkerMessages(reporter)
                 status = _run_job(context, work, exchange, inbox, log)
                 if inbox.output is None and status.phase == "lost":
                     reporter.log(f"The Job was interrupted. {status.reason}")
@@ -53,18 +53,22 @@ class KubernetesLauncher(WorkerLauncher):
                 shutil.rmtree(out)
                 exchange.out.rename(out)
                 return output
-        raise PassingError(
+        raise TransientError(
             f"The Job was interrupted {MOST_JOBS} times. {status.reason} Run again to continue."
         )
 
 
 def _run_job(
-    context: dg.AssetExecutionContext, work: Work, exchange: Exchange, inbox: Inbox, log: Path
-) -> Status:
-    cluster, launch, cards = read_cluster(), work.job.launch, work.cards or 0
+    context: dg.AssetExecutionContext,
+    work: Work,
+    exchange: Exchange,
+    inbox: WorkerMessages,
+    log: Path,
+) -> JobStatus:
+    cluster, invocation, cards = read_cluster(), work.job.invocation, work.cards or 0
     api = Api(cluster.namespace)
-    order = Order(
-        launch.file.name, work.name, context.run.run_id, cards, work.nodes, exchange.folder
+    order = JobSpec(
+        invocation.file.name, work.name, context.run.run_id, cards, work.nodes, exchange.folder
     )
     job = worker_job(order, cluster, api.template("xtrain-worker"), api.pod(cluster.pod))
     exchange.out.mkdir()
@@ -87,19 +91,19 @@ def _run_job(
             inbox.read(session)
             return inbox.output is not None or inbox.error is not None
 
-        minutes = launch.recipe.hardware.wait_minutes
-        status = Attempt(api, job, inbox.reporter.log, minutes, hear).run()
+        minutes = invocation.recipe.hardware.wait_minutes
+        status = JobAttempt(api, job, inbox.reporter.log, minutes, hear).run()
         first = inbox.error
         hear(last=True)
         inbox.error = first or inbox.error  # Later ones come of stopping the other nodes.
     return status
 
 
-def _result(inbox: Inbox, status: Status, log: Path) -> Output:
+def _result(inbox: WorkerMessages, status: JobStatus, log: Path) -> Output:
     if inbox.output is None:
         if status.phase == "deleted":
             raise StageError("Someone deleted the worker's Job. Run again to continue.")
         if status.phase == "ended" and status.reason:
-            raise PassingError(f"{status.reason} Run again to continue.")
+            raise TransientError(f"{status.reason} Run again to continue.")
     code = status.exit_code or 0
     return inbox.result(128 - code if 128 < code < 160 else code, log)

@@ -6,9 +6,9 @@ import dagster as dg
 from dagster._core.launcher.base import CheckRunHealthResult, WorkerStatus
 from dagster_k8s import K8sRunLauncher
 
-from xtrain_dagster.k8s.job import own_container
-from xtrain_dagster.resources.history import has_own_pod
-from xtrain_dagster.resources.k8s.api import Api, kubeconfig
+from xtrain_dagster.resources.run_history import has_own_pod
+from xtrain_dagster.runtime.k8s.api import Api, kubeconfig
+from xtrain_dagster.runtime.k8s.job import own_container
 
 
 class RunLauncher(K8sRunLauncher):

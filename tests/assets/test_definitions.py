@@ -6,7 +6,7 @@ import pytest
 
 from tests.product import STAGES
 from xtrain_dagster.assets.assembly import build_definitions
-from xtrain_dagster.home import Home, recipes_folder
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.recipe.catalog import read_catalog
 
 

@@ -13,9 +13,9 @@ from tests.daemon import Up, live, runs, workers_under
 from tests.product import MORE, STAGES, gated_recipe, run_here
 from tests.tiny import write_jsonl
 from tests.waiting import has_ended, wait_for
-from xtrain_dagster.automation.attempt import Attempts
-from xtrain_dagster.home import Home
-from xtrain_dagster.resources.launchpad import COMMAND_TAG
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.resources.run_options import COMMAND_TAG
 
 pytestmark = pytest.mark.browser
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -25,7 +25,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 def ui(folder):
     chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     with Up(folder) as up, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        browser = playwright.chromium.invocation(executable_path=chromium, args=QUIET)
         size = {"width": 1700, "height": 1100}
         page = browser.new_page(base_url=f"http://127.0.0.1:{up.port}", viewport=size)
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())

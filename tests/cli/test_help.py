@@ -66,7 +66,7 @@ def test_the_shell_completes_commands_recipes_and_stages(
 
 def test_json_holds_one_object_after_a_surprise_and_after_ctrl_c(capsys, monkeypatch):
     for error, code in ((RuntimeError("odd"), 1), (KeyboardInterrupt(), 130)):
-        monkeypatch.setattr("xtrain_dagster.init.saving.name_from", Mock(side_effect=error))
+        monkeypatch.setattr("xtrain_dagster.apps.init.saving.name_from", Mock(side_effect=error))
         with suppress(RuntimeError):
             assert main(["init", "rows.csv", "--json"]) == 130
         assert json.loads(capsys.readouterr().out)["exit_code"] == code

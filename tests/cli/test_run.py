@@ -10,10 +10,10 @@ import pytest
 
 from tests.product import STAGES, XTRAIN, built, gated_recipe, run_here, xtrain, xtrain_json
 from tests.waiting import has_ended, wait_for
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.cli.summary import print_summary
-from xtrain_dagster.errors import UsageError
-from xtrain_dagster.home import Home
 from xtrain_dagster.launching.instance import open_instance
 
 

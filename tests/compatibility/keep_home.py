@@ -9,15 +9,15 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests.api.bodies import classic_sft
-from tests.api.rig import CLASSIC_SFT, Api, Works
+from tests.apps.api.bodies import classic_sft
+from tests.apps.api.rig import CLASSIC_SFT, Api, Works
 from tests.bench import Bench
-from tests.erasure.test_erasure import entry_for
+from tests.pipeline.erasure.test_erasure import entry_for
 from tests.product import MORE, TEST, TRAIN, built, gated_recipe, run_here
 from tests.tiny import build_model, write_jsonl
+from xtrain_dagster.base.version import VERSION
 from xtrain_dagster.cli.main import main as xtrain
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.version import VERSION
 
 ARCHIVE = Path(__file__).with_name("homes") / f"{VERSION}.tar.xz"
 PLACE = Path("/tmp/xtrain-example")

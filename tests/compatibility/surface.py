@@ -9,15 +9,15 @@ import typer
 import xtrain_dagster
 from scripts.recipe_reference import SCHEMA, rows, variants
 from tests.product import xtrain_json
-from xtrain_dagster.api.app import build_app
+from xtrain_dagster.apps.api.app import build_app
 from xtrain_dagster.assets.assembly import build_definitions
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.cli.main import app
-from xtrain_dagster.embedding import LiveRelease
+from xtrain_dagster.component import LiveRelease
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.guard.variables import API_TOKEN
-from xtrain_dagster.home import Home, recipes_folder
 from xtrain_dagster.recipe.catalog import read_catalog
-from xtrain_dagster.resources.launchpad import Launchpad
+from xtrain_dagster.resources.run_options import RunOptions
 
 WITH_JSON = [
     "run tiny",
@@ -83,7 +83,7 @@ def dagster_names():
     yield from (f"schedule {each.name}" for each in repository.schedule_defs)
     yield from (f"sensor {each.name}" for each in definitions.sensors)
     yield from (f"resource {name}" for name in definitions.resources)
-    yield from (f"launchpad {name}" for name in Launchpad.model_fields)
+    yield from (f"launchpad {name}" for name in RunOptions.model_fields)
 
 
 def routes(settings):

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from tests.init.test_init import table
+from tests.apps.init.test_init import table
 from tests.product import built, run_here
 from tests.tiny import topic_rows
 

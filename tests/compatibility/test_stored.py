@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.rig import Api
+from tests.apps.api.rig import Api
 from tests.product import built, run_here, xtrain_json
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
-from xtrain_dagster.home import Home
-from xtrain_dagster.serve.released import open_release
+from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.store.store import Store
 
 ARCHIVES = sorted(Path(__file__).with_name("homes").glob("*.tar.xz"))

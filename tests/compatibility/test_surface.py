@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tests.api.rig import Api
+from tests.apps.api.rig import Api
 from tests.compatibility import surface
 
 SNAPSHOT = Path(__file__).with_name("public.txt")

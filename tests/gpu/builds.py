@@ -6,10 +6,10 @@ import time
 
 import torch
 
+from xtrain_dagster.stages.train import checkpoint
+from xtrain_dagster.stages.train.loop import Loop
+from xtrain_dagster.stages.train.ranks.torchrun import run_ranks
 from xtrain_dagster.store.entry import Output
-from xtrain_dagster.train import checkpoint
-from xtrain_dagster.train.loop import Loop
-from xtrain_dagster.train.ranks.torchrun import run_ranks
 
 BUSY_BYTES = 1 << 28
 
@@ -43,4 +43,4 @@ def stopping(job, reporter):
 
 
 def losing_a_rank(job, reporter):
-    return run_ranks("tests.ranks.runs:losing_a_rank", job, reporter)
+    return run_ranks("tests.stages.train.ranks.runs:losing_a_rank", job, reporter)

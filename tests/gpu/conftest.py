@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from tests.train.conftest import bench_of, family_model  # noqa: F401
-from xtrain_dagster.resources import detection
+from tests.stages.train.conftest import bench_of, family_model  # noqa: F401
 from xtrain_dagster.resources.gpu import RocmGpu
+from xtrain_dagster.runtime import detection
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,17 @@ import pytest
 
 from tests.gpu.worker import in_worker
 from tests.product import gated_recipe, xtrain
-from tests.ranks.runs import ADAM, FSDP, KIND, METHODS, ROOT, assert_alike, build, job_for
-from xtrain_dagster.errors import StageError
+from tests.stages.train.ranks.runs import (
+    ADAM,
+    FSDP,
+    KIND,
+    METHODS,
+    ROOT,
+    assert_alike,
+    build,
+    job_for,
+)
+from xtrain_dagster.base.errors import StageError
 
 pytestmark = pytest.mark.gpu
 

@@ -6,12 +6,12 @@ The tests' own process never opens a card, so the worker's environment is the re
 import dagster as dg
 
 from tests.bench import Transcript
-from tests.train.rig import Trained
-from xtrain_dagster.errors import XtrainError
+from tests.stages.train.rig import Trained
+from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.launcher import Work, WorkerLauncher
 
-CHECKPOINT = "xtrain_dagster.train.checkpoint:build"
+CHECKPOINT = "xtrain_dagster.stages.train.checkpoint:build"
 
 
 def in_worker(job, build=CHECKPOINT, transcript=None):
@@ -19,7 +19,9 @@ def in_worker(job, build=CHECKPOINT, transcript=None):
 
     @dg.asset
     def step(context: dg.AssetExecutionContext, launcher: WorkerLauncher):
-        with RocmGpu().lease(job.launch, job.launch.device.count, "test", transcript) as lease:
+        with RocmGpu().lease(
+            job.invocation, job.invocation.device.count, "test", transcript
+        ) as lease:
             try:
                 results.append(launcher.run(context, Work("test", build, job, lease), transcript))
             except XtrainError as error:

@@ -12,11 +12,11 @@ from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from xtrain_dagster.apps.serving.front import ROUTES, Front
 from xtrain_dagster.guard.middleware import Guarded
 from xtrain_dagster.guard.pages import GuardedPages
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.guard.variables import API_KEY, API_TOKEN
-from xtrain_dagster.serve.front import ROUTES, Front
 
 OWN, OTHER = "http://127.0.0.1:3000", "http://127.0.0.1:4000"
 SECRET = "s3cret + é"
@@ -53,11 +53,11 @@ def ask_api(guard, headers):
     return TestClient(Guarded(yes, guard, ()), OWN).post("/jobs", headers=headers).status_code
 
 
-def ask_model(guard, headers, path=ROUTES[0], till=None):
+def ask_model(guard, headers, path=ROUTES[0], paid=None):
     text = {k: v.decode() if isinstance(v, bytes) else v for k, v in headers.items()}
 
     async def ask():
-        async with AiohttpClient(AiohttpServer(YesFront(None, None, till).application(guard))) as c:
+        async with AiohttpClient(AiohttpServer(YesFront(None, None, paid).application(guard))) as c:
             method = "POST" if path in ROUTES else "GET"
             reply = await c.request(method, path, headers={"host": "127.0.0.1:3000", **text})
             return reply.status
@@ -106,11 +106,11 @@ def test_every_port_gives_the_same_answer(ask, guard, headers, status):
 
 @pytest.mark.parametrize(("secret", "refused"), [(None, 403), (SECRET, 401)])
 def test_billing_excuses_only_the_paid_routes(secret, refused):
-    guard, till = Guard(API_KEY, secret, on_loopback=False), SimpleNamespace()
+    guard, paid = Guard(API_KEY, secret, on_loopback=False), SimpleNamespace()
     for path in ROUTES:
-        assert (ask_model(guard, {}, path, till), ask_model(guard, {}, path)) == (200, refused)
-    assert ask_model(guard, {}, "/v1/models", till) == refused
-    assert ask_model(guard, {}, "/health", till) == 200
+        assert (ask_model(guard, {}, path, paid), ask_model(guard, {}, path)) == (200, refused)
+    assert ask_model(guard, {}, "/v1/models", paid) == refused
+    assert ask_model(guard, {}, "/health", paid) == 200
 
 
 def test_a_link_opens_the_ui_and_can_change_nothing():

@@ -12,15 +12,15 @@ import yaml
 from tests import vllm_stand_in
 from tests.daemon import Up, descendants, listening_ports
 from tests.waiting import wait_for
+from xtrain_dagster.apps.kubernetes.render import MANIFESTS
+from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.ports import free_port
 from xtrain_dagster.cli.main import main
-from xtrain_dagster.errors import StageError
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.guard.variables import API_KEY, API_TOKEN
-from xtrain_dagster.home import Home
-from xtrain_dagster.k8s.render import MANIFESTS
+from xtrain_dagster.inference.process import ServerProcess, open_client
 from xtrain_dagster.launching.ui import only_one_up
-from xtrain_dagster.ports import free_port
-from xtrain_dagster.serve.process import ServerProcess, open_client
 
 
 @pytest.fixture

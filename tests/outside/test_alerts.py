@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.data.servers import serving
 from tests.product import xtrain_json
-from xtrain_dagster import retrying
-from xtrain_dagster.automation.alerts import alert, deliver, unsent
+from tests.stages.data.servers import serving
+from xtrain_dagster.base import retrying
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.status import status as print_status
-from xtrain_dagster.home import Home
+from xtrain_dagster.pipeline.automation.alerts import alert, deliver, unsent
 from xtrain_dagster.recipe.automation import Automation
 
 

@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.data.servers import serving
 from tests.product import gated_recipe
+from tests.stages.data.servers import serving
 from xtrain_dagster import run
-from xtrain_dagster.automation.attempt import Attempts
-from xtrain_dagster.automation.due import follow_up_at
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.pipeline.automation.due import follow_up_at
 
 
 @pytest.mark.faults

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from tests.data.servers import serving
-from xtrain_dagster.errors import PassingError, UsageError
+from tests.stages.data.servers import serving
+from xtrain_dagster.base.errors import TransientError, UsageError
 
 JOB = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "train"}}
 
@@ -23,7 +23,7 @@ QUOTA = status(409, "Conflict", 'Operation cannot be fulfilled on resourcequotas
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
-    from xtrain_dagster.resources.k8s.api import Api
+    from xtrain_dagster.runtime.k8s.api import Api
 
     @contextmanager
     def answering(*replies):
@@ -62,7 +62,7 @@ def test_a_conflict_that_does_not_end_is_transient_and_a_refusal_is_not(cluster,
         with pytest.raises(UsageError, match="exceeded quota"):
             api.create_job(JOB)
         api.patience_seconds = 0
-        with pytest.raises(PassingError, match="resourcequotas"):
+        with pytest.raises(TransientError, match="resourcequotas"):
             api.create_job(JOB)
 
 

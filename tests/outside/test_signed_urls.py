@@ -5,12 +5,12 @@ import hashlib
 
 import pytest
 
-from tests.data import saved_forms as forms
-from tests.data.rig import Shards, pairs
-from tests.data.servers import serving
+from tests.stages.data import saved_forms as forms
+from tests.stages.data.rig import Shards, pairs
+from tests.stages.data.servers import serving
 from tests.tiny import topic_rows
-from xtrain_dagster.data.watch import source_stamp
-from xtrain_dagster.errors import XtrainError
+from xtrain_dagster.base.errors import XtrainError
+from xtrain_dagster.stages.data.watch import source_stamp
 
 ROWS = topic_rows(30)
 CONTENT = forms.table([*ROWS, ROWS[0]], ",").encode()
@@ -39,7 +39,9 @@ def test_signing_an_object_anew_is_no_new_data(bench, tag):
         shards = Shards(bench, first)
         assert (shards.said, [*shards.fates]) == (pairs(ROWS), [("rows.csv", 32)])
         assert Shards(bench, second).status("source_rows") == "reused"
-        assert source_stamp(bench.launch(first).file) == source_stamp(bench.launch(second).file)
+        assert source_stamp(bench.invocation(first).file) == source_stamp(
+            bench.invocation(second).file
+        )
     assert files_with_the_mark(bench) == []
     assert "MARKED" not in repr(bench.transcript)
 

@@ -5,13 +5,13 @@ import re
 
 import pytest
 
-from tests.data import saved_forms as forms
-from tests.data.rig import Shards, pairs
-from tests.data.servers import serving
+from tests.stages.data import saved_forms as forms
+from tests.stages.data.rig import Shards, pairs
+from tests.stages.data.servers import serving
 from tests.tiny import topic_rows, write_jsonl
-from xtrain_dagster.cid import file_cid
-from xtrain_dagster.data.watch import source_stamp
-from xtrain_dagster.errors import PassingError, XtrainError
+from xtrain_dagster.base.cid import file_cid
+from xtrain_dagster.base.errors import TransientError, XtrainError
+from xtrain_dagster.stages.data.watch import source_stamp
 
 ROWS = topic_rows(30)
 CONTENT = forms.jsonl(ROWS).encode()
@@ -82,32 +82,32 @@ def test_a_bucket_that_says_slow_down_is_read_after_a_pause(bench, in_bucket, wa
 def test_a_bucket_that_stays_slow_is_no_damaged_file(bench, in_bucket, waits, name, content):
     with serving(Object(content, GET=[SLOW_DOWN] * 4)) as address:
         error = failure(bench, in_bucket(address, name))
-        assert (error.passing, waits) == (True, [1, 4, 15])
+        assert (error.transient, waits) == (True, [1, 4, 15])
         assert "reduce your request rate" in str(error)
         assert "damaged" not in str(error)
         assert Shards(bench, in_bucket(address, name)).said == pairs(ROWS)
 
 
 @pytest.mark.parametrize(
-    ("fault", "passing", "words"),
+    ("fault", "transient", "words"),
     [
         (s3_error(403, "AccessDenied", "Access Denied"), False, "Check the address and the cred"),
         (s3_error(412, "PreconditionFailed", "One of the pre-conditions"), True, "changed during"),
     ],
 )
 def test_what_no_pause_would_mend_is_not_asked_again(
-    bench, in_bucket, waits, fault, passing, words
+    bench, in_bucket, waits, fault, transient, words
 ):
     with serving(Object(GET=[fault])) as address:
         error = failure(bench, in_bucket(address))
-    assert (error.passing, words in str(error), waits) == (passing, True, [])
+    assert (error.transient, words in str(error), waits) == (transient, True, [])
 
 
 def test_a_sensor_keeps_a_long_wait_from_tick_to_tick(bench, waits):
     with serving(server := Object(GET=[(429, b"", {"Retry-After": 3600})])) as address:
-        file = bench.launch({"data.path": f"{address}/rows.jsonl"}).file
+        file = bench.invocation({"data.path": f"{address}/rows.jsonl"}).file
         for _ in range(3):
-            with pytest.raises(PassingError):
+            with pytest.raises(TransientError):
                 source_stamp(file)
         assert (server.asked, waits) == (1, [])
         waits.append(3600)
@@ -128,11 +128,13 @@ def test_a_gateway_is_given_the_time_that_it_asks_for(bench, on_ipfs, waits):
     assert waits == [45, 4]
 
 
-@pytest.mark.parametrize(("status", "passing", "wait"), [(429, True, 900), (410, False, 0)])
-def test_a_gateways_long_wait_is_left_to_a_later_run(bench, on_ipfs, waits, status, passing, wait):
+@pytest.mark.parametrize(("status", "transient", "wait"), [(429, True, 900), (410, False, 0)])
+def test_a_gateways_long_wait_is_left_to_a_later_run(
+    bench, on_ipfs, waits, status, transient, wait
+):
     block, source = on_ipfs
     with serving(server := Object(block, GET=[(status, b"", {"Retry-After": 900})])) as gateway:
         with_key = gateway.replace("//", "//me:MARKED@") + "?token=MARKED"
         error = failure(bench, source | {"data.gateway": with_key})
-    assert (error.passing, error.retry_after, server.asked, waits) == (passing, wait, 1, [])
+    assert (error.transient, error.retry_after, server.asked, waits) == (transient, wait, 1, [])
     assert ("MARKED" in str(error), error.__context__) == (False, None)

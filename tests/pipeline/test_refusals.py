@@ -5,7 +5,7 @@ from pathlib import Path
 from tests.product import MORE, TRAIN, built, gated_recipe, mislabelled, run_here, xtrain_json
 from tests.tiny import write_jsonl
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.receipt.record import read_receipt
+from xtrain_dagster.releases.receipt import read_receipt
 
 
 def live(capsys, recipe="tiny"):
@@ -21,7 +21,7 @@ def test_a_candidate_worse_than_its_baseline_is_never_published(released, capsys
     assert "topics" in outcome.error
     assert outcome.stages["eval_report"].metrics["verdict"] == "fail"
     assert outcome.stages["published_listing"].status == "blocked"
-    with open_instance(released.launch().home) as instance:
+    with open_instance(released.invocation().home) as instance:
         events = [record.dagster_event for record in instance.all_logs(outcome.run_id)]
     (_, check) = [
         e.event_specific_data

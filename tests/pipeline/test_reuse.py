@@ -2,11 +2,11 @@
 
 from tests.product import MORE, STAGES, TRAIN, built, gated_recipe, run_here, xtrain_json
 from tests.tiny import write_jsonl
-from xtrain_dagster.pipeline.graph import asset_stages
+from xtrain_dagster.pipeline import graph
 
 
 def test_the_stages_are_the_eleven_of_the_contract():
-    assert [stage.name for stage in asset_stages()] == STAGES
+    assert [stage.name for stage in graph.STAGES.assets] == STAGES
 
 
 def test_a_second_run_builds_nothing(released):

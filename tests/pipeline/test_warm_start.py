@@ -5,13 +5,13 @@ import time
 import pyarrow.parquet as pq
 import pytest
 
-from tests.automation.ticks import Daemon
+from tests.pipeline.automation.ticks import Daemon
 from tests.product import MORE, TRAIN, built, gated_recipe, run_here
 from tests.tiny import write_jsonl
-from xtrain_dagster.hashing import hash_file
-from xtrain_dagster.pipeline.graph import stage_named
+from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.receipt.record import read_receipt
+from xtrain_dagster.releases.receipt import read_receipt
 
 WARM = {"train.warm_start": {"replay": 0.2, "full_every": 3}}
 QUICK = WARM | {"train.schedule.epochs": 1, "eval.suites": [], "data.window_days": 30}
@@ -20,8 +20,8 @@ QUICK = WARM | {"train.schedule.epochs": 1, "eval.suites": [], "data.window_days
 def start_of(bench, changes):
     """The parent that a run would take, or else why it retrains in full."""
     bench.build("token_shards", changes)
-    run = Run(bench.launch(changes), ["checkpoint"])
-    run.find(stage_named("checkpoint"))
+    run = Run(bench.invocation(changes), ["checkpoint"])
+    run.find(STAGES["checkpoint"])
     return run.start.training.parent or run.start.why_full
 
 

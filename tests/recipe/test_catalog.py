@@ -1,8 +1,7 @@
-from pathlib import Path
-
 import pytest
 
-from xtrain_dagster.errors import UsageError
+from tests.paths import ROOT
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.catalog import BrokenRecipe, find_recipe, read_catalog
 
 VALID = "{meta: {project: p, run_name: r}, model: {name: m}, data: {hf_id: d}}"
@@ -35,7 +34,7 @@ def test_an_input_is_sought_beside_the_recipe_and_then_in_the_working_directory(
 
 
 def test_every_shipped_recipe_is_valid():
-    folders = {path.parent for path in (Path(__file__).parents[2] / "recipes").rglob("*.yaml")}
+    folders = {path.parent for path in (ROOT / "recipes").rglob("*.yaml")}
     recipes = [recipe for folder in folders for recipe in read_catalog(folder)]
     assert recipes
     assert [recipe.error for recipe in recipes if isinstance(recipe, BrokenRecipe)] == []

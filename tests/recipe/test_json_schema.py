@@ -1,15 +1,14 @@
-from pathlib import Path
-
 import pytest
 import yaml
 from jsonschema_rs import Draft202012Validator, meta
 
+from tests.paths import ROOT
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.recipe.catalog import recipe_paths
 from xtrain_dagster.recipe.json_schema import SCHEMA_FILE, json_schema
 from xtrain_dagster.recipe.load import load_recipe
 
-RECIPES = Path(__file__).parents[2] / "recipes"
+RECIPES = ROOT / "recipes"
 VALIDATOR = Draft202012Validator(json_schema())
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from tests.tiny import shared_data
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.schema import Recipe

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from tests.data.rig import Shards, qa
 from tests.product import built, gated_recipe, run_here
+from tests.stages.data.rig import Shards, qa
 from tests.tiny import topic_rows, write_jsonl
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe import user_code
 from xtrain_dagster.recipe.functions import code_of, load_function
-from xtrain_dagster.train.rewards import pin_rewards
+from xtrain_dagster.stages.train.rewards import pin_rewards
 
 
 def write(folder, **files):
@@ -108,9 +108,9 @@ def test_a_rewards_helper_is_in_its_key(bench):
     method = {"train.method": {"kind": "grpo", "rewards": ["pay:f"]}}
     bench.recipe()
     write(bench.data.parent, pay="from rates import f", rates="f = min")
-    before = pin_rewards(bench.launch(method).file)
+    before = pin_rewards(bench.invocation(method).file)
     write(bench.data.parent, rates="f = max")
-    assert pin_rewards(bench.launch(method).file) != before
+    assert pin_rewards(bench.invocation(method).file) != before
 
 
 def test_after_a_metrics_helper_is_mended_both_models_are_marked_by_the_same_code(bench):

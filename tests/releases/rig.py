@@ -3,10 +3,10 @@
 import hashlib
 from datetime import UTC, datetime
 
-from xtrain_dagster.hashing import hash_file
+from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.receipt.envelope import Envelope, Signature, statement
 from xtrain_dagster.releases.decision import Candidate, Evidence
+from xtrain_dagster.releases.envelope import Envelope, Signature, statement
 from xtrain_dagster.releases.release import Judgement, Release, Training
 
 GATE = "eval_report"

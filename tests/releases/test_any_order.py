@@ -14,24 +14,28 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from tests.bench import CPU
 from tests.releases.rig import TENSORS, TEST, add, candidate
-from xtrain_dagster.errors import XtrainError
-from xtrain_dagster.evaluate import test_set
-from xtrain_dagster.evaluate.accepted import MissingEvidenceError, accepted_on, read_accepted
-from xtrain_dagster.evaluate.evidence import Case, Earlier, weigh
-from xtrain_dagster.evaluate.items import Item
-from xtrain_dagster.evaluate.scores import TaskScores
-from xtrain_dagster.evaluate.suites import own_task
-from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.errors import XtrainError
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.consent import Consent
-from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.pipeline.upkeep.gc import sweep
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.decision import decide
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.data.eval_sets import test_set
+from xtrain_dagster.stages.data.eval_sets.accepted import (
+    MissingEvidenceError,
+    accepted_on,
+    read_accepted,
+)
+from xtrain_dagster.stages.data.eval_sets.items import Item
+from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, weigh
+from xtrain_dagster.stages.evaluate.scores import TaskScores
+from xtrain_dagster.stages.evaluate.suites import own_task
 from xtrain_dagster.store.store import Store
-from xtrain_dagster.upkeep.sweep import sweep
 
 QUESTIONS, LABELS, MARGIN = 48, "abc", 2.5
 RECIPE = Recipe.model_validate(
@@ -178,8 +182,8 @@ class Nights(RuleBasedStateMachine):
 
     def _attempt(self, reason, typed):
         history, releases, missing = self.registry.snapshot(), [], []
-        launch = Launch(FILE, self.home, self.store, CPU, override_reason=reason)
-        consent, rivals = Consent(replace(launch, remembered=not typed), history), []
+        invocation = Invocation(FILE, self.home, self.store, CPU, override_reason=reason)
+        consent, rivals = Consent(replace(invocation, remembered=not typed), history), []
         for role, release in (("live", history.live), ("champion", history.champion)):
             if release:
                 found = self.registry.reference(role, release, history.state, self.store)

@@ -9,16 +9,16 @@ import pytest
 from tests.bench import CPU
 from tests.product import built, run_here, xtrain_json
 from tests.releases.rig import GATE, TENSORS, add
+from xtrain_dagster.apps.serving import model_server as engine
+from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.releases import release_folder
-from xtrain_dagster.errors import GateRefusedError, StageError, UsageError
-from xtrain_dagster.home import Home
+from xtrain_dagster.pipeline.upkeep.gc import sweep
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Judgement
-from xtrain_dagster.serve import engine
-from xtrain_dagster.serve.released import open_release
+from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.store.entry import Ingredients, Output
 from xtrain_dagster.store.store import Store
-from xtrain_dagster.upkeep.sweep import sweep
 
 HARMS = pytest.mark.parametrize(
     "harm", [lambda path: path.write_text(""), lambda path: path.unlink()], ids=["empty", "missing"]

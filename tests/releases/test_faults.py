@@ -6,19 +6,19 @@ from tests.bench import Transcript
 from tests.faults import each_fault
 from tests.product import GATED
 from tests.releases.rig import GATE, TENSORS, add
-from tests.train.rig import checkpoint_job
-from xtrain_dagster.home import Home
+from tests.stages.train.rig import checkpoint_job
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.stage import Job, Silence, run_build
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.pipeline.stage import Job, Silence, run_build
-from xtrain_dagster.publish.stages import PUBLISHED_LISTING
-from xtrain_dagster.receipt.keys import trusted_keys
-from xtrain_dagster.receipt.verify import verify_folder
+from xtrain_dagster.pipeline.upkeep.gc import sweep
 from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.publish.stages import PUBLISHED_LISTING
+from xtrain_dagster.stages.receipt.keys import trusted_keys
+from xtrain_dagster.stages.receipt.verify import verify_folder
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import Ingredients, Output
 from xtrain_dagster.store.store import Store
-from xtrain_dagster.train.stages import CHECKPOINT
-from xtrain_dagster.upkeep.sweep import sweep
 
 pytestmark = [pytest.mark.faults, pytest.mark.parametrize("kind", ["kill", "full disk"])]
 
@@ -54,11 +54,11 @@ def whole_live(registry, store):
 def test_a_checkpoint_is_trained_once(kind, home, bench):
     """The faults begin with the last step's end. Only one in the very next write costs steps."""
     job = checkpoint_job(bench, {"train.schedule.max_steps": 2, "train.method.r": 2})
-    store, state = job.launch.store, job.launch.store.state_folder(ONE.key)
+    store, state = job.invocation.store, job.invocation.store.state_folder(ONE.key)
 
     def obtain(reporter, kind="checkpoint"):
         def build(out):
-            own = Job(job.launch, job.pins, job.inputs, ONE.key, out)
+            own = Job(job.invocation, job.pins, job.inputs, ONE.key, out)
             return run_build(CHECKPOINT.build, own, reporter)
 
         return store.obtain(kind, ONE, build)
@@ -99,9 +99,9 @@ def test_a_forced_rebuild_leaves_the_old_entry_or_the_new(kind, home):
 def test_a_release_is_made_whole_or_not_at_all(kind, released, home):
     registry, port = Registry(home.releases / "tiny"), {"serve.port": 9001}
 
-    launch, seen = released.launch(GATED | port), set()
+    invocation, seen = released.invocation(GATED | port), set()
     released.build("receipt", GATED | port)
-    frozen = Run(launch, [PUBLISHED_LISTING.name])
+    frozen = Run(invocation, [PUBLISHED_LISTING.name])
 
     def publish(run):
         def execute(stage, job):
@@ -110,8 +110,8 @@ def test_a_release_is_made_whole_or_not_at_all(kind, released, home):
         return run.materialize(PUBLISHED_LISTING.name, execute).output.metrics["release"]
 
     for _ in each_fault(kind, home.root, lambda _: publish(frozen)):
-        seen.add(whole_live(registry, launch.store))
-        assert publish(Run(launch, [PUBLISHED_LISTING.name])) == 2
+        seen.add(whole_live(registry, invocation.store))
+        assert publish(Run(invocation, [PUBLISHED_LISTING.name])) == 2
         assert (registry.root / "live").resolve() == registry.folder(2)
         assert verify_folder(registry.folder(2), trusted_keys(home)).differences == ()
     assert seen == {1, 2}

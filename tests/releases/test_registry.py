@@ -3,14 +3,14 @@ import shutil
 import pytest
 
 from tests.releases.rig import GATE, TENSORS, add, candidate
-from xtrain_dagster.errors import GateRefusedError, StageError, UsageError
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.pipeline.upkeep.gc import sweep
 from xtrain_dagster.releases.decision import Candidate, Override
 from xtrain_dagster.releases.references import Packaging, already_judged
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Judgement
 from xtrain_dagster.store.store import Store
-from xtrain_dagster.upkeep.sweep import sweep
 
 
 @pytest.fixture

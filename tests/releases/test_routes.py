@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.automation.ticks import Daemon
-from tests.evaluate.test_harness import own_tasks
+from tests.paths import HOMES
+from tests.pipeline.automation.ticks import Daemon
 from tests.product import (
     DEFAULT_GATE,
     MORE,
@@ -19,12 +19,13 @@ from tests.product import (
     run_here,
     xtrain_json,
 )
+from tests.stages.evaluate.test_harness import own_tasks
 from tests.tiny import write_jsonl
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
-from xtrain_dagster.evaluate.report import Report
-from xtrain_dagster.home import Home
-from xtrain_dagster.receipt.record import read_receipt
+from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.evaluate.report import Report
 
 NEXT = {"fruit": "tool", "tool": "animal", "animal": "fruit"}
 UNTRAINED = {"train.schedule.max_steps": 1}
@@ -244,7 +245,7 @@ def test_a_renamed_recipe_stops_until_its_releases_follow(released):
 
 
 def test_a_release_of_format_1_is_protected_by_what_it_stored(tmp_path, capsys):
-    with tarfile.open(Path(__file__).parents[1] / "compatibility/homes/0.1.0.tar.xz") as archive:
+    with tarfile.open(HOMES / "0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     assert main(["new-key"]) == 0
     write_jsonl(tmp_path / "recipes/test.jsonl", [row | {"completion": "zz"} for row in TEST[:9]])

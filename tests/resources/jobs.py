@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.store.entry import Output
 
 

@@ -1,8 +1,8 @@
 import dagster as dg
 import pytest
 
-from xtrain_dagster.home import Home
-from xtrain_dagster.resources import history
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.resources import run_history as history
 
 
 @pytest.mark.parametrize(

@@ -9,18 +9,19 @@ import dagster as dg
 import pytest
 
 from tests.bench import Transcript
+from tests.paths import ROOT
 from tests.waiting import has_ended, wait_for
-from xtrain_dagster.errors import StageError, UsageError, XtrainError
-from xtrain_dagster.pipeline.stage import Job, Pins
+from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
+from xtrain_dagster.core.stage import Job, Pins
 from xtrain_dagster.resources import launcher as launching
 from xtrain_dagster.resources.launcher import Work, WorkerLauncher
 
 
 @pytest.fixture
 def job(bench, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(launching, "preload_for", lambda *_: [])
-    return Job(bench.launch({"train.env": {"FROM_RECIPE": "a"}}), Pins(), {}, "key", tmp_path)
+    return Job(bench.invocation({"train.env": {"FROM_RECIPE": "a"}}), Pins(), {}, "key", tmp_path)
 
 
 def launch_all(job, functions, transcript):
@@ -51,7 +52,7 @@ def test_workers_share_one_zygote_and_each_failure_is_told_apart(job):
     assert has_ended(first.metrics["parent"])
 
     assert (type(refused), str(refused)) == (UsageError, "rows.jsonl:3: not JSON.")
-    assert (type(surprised), surprised.passing, killed.passing) == (StageError, False, True)
+    assert (type(surprised), surprised.transient, killed.transient) == (StageError, False, True)
     assert "SIGKILL, which most often means that memory ran out" in str(killed)
     message, log = str(surprised).split("\nThe traceback is in ")
     assert message == "KeyError: 'surprise'"

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.store import digests
 from xtrain_dagster.store.entry import Ingredients, Output
 from xtrain_dagster.store.store import Store

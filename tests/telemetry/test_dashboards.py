@@ -9,7 +9,7 @@ import pytest
 
 from tests.telemetry.receiver import Receiver
 from tests.telemetry.scripts import events, play, steps
-from xtrain_dagster.files import files_under
+from xtrain_dagster.base.files import files_under
 from xtrain_dagster.recipe.telemetry import Mlflow, TensorBoard, Wandb
 
 pytestmark = pytest.mark.services

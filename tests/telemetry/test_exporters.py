@@ -1,11 +1,11 @@
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.paths import ROOT
 from tests.telemetry.receiver import Receiver, eventually
 from tests.telemetry.scripts import Clock, config, events, perform, play, steps, worked_example
 from xtrain_dagster.recipe.telemetry import Otlp
@@ -54,7 +54,7 @@ def has_ended(process):
 
 def start_killed_job(path, receiver, flush_seconds):
     command = [sys.executable, "-c", KILLED_JOB, path, receiver.url, str(flush_seconds)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, cwd=Path(__file__).parents[2])
+    return subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT)
 
 
 def test_spans_and_metrics_reach_an_otlp_receiver(path):

@@ -5,8 +5,8 @@ import pytest
 
 from tests.bench import CPU
 from tests.telemetry.scripts import Clock, events, perform, steps
-from xtrain_dagster.device import Device
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.telemetry import Telemetry
 from xtrain_dagster.telemetry.hardware import peak_tflops

@@ -9,7 +9,7 @@ from xtrain_dagster.cli.options import BehindProxy
 from xtrain_dagster.cli.output import say
 
 if TYPE_CHECKING:
-    from xtrain_dagster.api.settings import Settings
+    from xtrain_dagster.apps.api.settings import ApiSettings
 
 PORT = 8321
 MAX_BODY_MB, MAX_DOWNLOAD_MB, MAX_QUEUE = 32, 1024, 100
@@ -58,11 +58,11 @@ def api(
     """
     import time
 
-    from xtrain_dagster.api.server import serving
+    from xtrain_dagster.apps.api.server import serving
     from xtrain_dagster.guard.rules import Guard
     from xtrain_dagster.guard.variables import API_TOKEN
-    from xtrain_dagster.k8s.settings import on_cluster
     from xtrain_dagster.launching.servers import until_interrupted
+    from xtrain_dagster.runtime.k8s.settings import on_cluster
 
     guard = Guard.for_port(API_TOKEN, host, behind_proxy=behind_proxy)
     dequeue = daemon and not on_cluster()
@@ -84,15 +84,15 @@ def api_settings(
     max_body_mb: int,
     max_download_mb: int,
     max_queue: int,
-) -> "Settings":
-    from xtrain_dagster.api.guards import allowed_host, allowed_root
-    from xtrain_dagster.api.recipes import check_defaults
-    from xtrain_dagster.api.settings import Settings
-    from xtrain_dagster.home import Home
+) -> "ApiSettings":
+    from xtrain_dagster.apps.api.guards import allowed_host, allowed_root
+    from xtrain_dagster.apps.api.recipes import check_defaults
+    from xtrain_dagster.apps.api.settings import ApiSettings
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.recipe.overrides import parse_assignments
 
     check_defaults(defaults := parse_assignments(assignments or []))
-    return Settings(
+    return ApiSettings(
         home=Home.from_environment(),
         roots=tuple(map(allowed_root, roots or [])),
         hosts=tuple(allowed_host(h) for given in hosts or [] for h in given.split(",") if h),

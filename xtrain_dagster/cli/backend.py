@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from xtrain_dagster.backends.programs import PROGRAMS
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json
 from xtrain_dagster.cli.output import print_json, print_table, say
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.programs.table import PROGRAMS
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -29,8 +29,8 @@ def install(names: Names, force: Again = False, as_json: Json = False) -> None:
     """
     import os
 
-    from xtrain_dagster.backends import install as installing
-    from xtrain_dagster.backends.places import setting_of
+    from xtrain_dagster.programs import install as installing
+    from xtrain_dagster.programs.places import setting_of
 
     names = [name.lower().removesuffix("-rocm") for name in names]
     if unknown := [name for name in names if name not in PROGRAMS]:
@@ -68,7 +68,7 @@ def _show(names: "Iterable[str]", *, as_json: bool) -> None:
 
 
 def _describe(name: str) -> dict[str, str | None]:
-    from xtrain_dagster.backends.places import locate, why_unusable
+    from xtrain_dagster.programs.places import locate, why_unusable
 
     try:
         place = locate(name)

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import TransientError
 from xtrain_dagster.cli.options import RecipeArgument
 from xtrain_dagster.cli.output import plain, say
 from xtrain_dagster.cli.releases import ReleaseNumber, release_folder
-from xtrain_dagster.errors import PassingError
 
 
 def chat(
@@ -28,24 +28,26 @@ def chat(
     Example: xtrain chat demo "The VPN drops every ten minutes"
     """
     os.environ.setdefault("TQDM_DISABLE", "1")  # Quark would draw a bar into the answer.
-    from xtrain_dagster.serve.released import open_release
+    from xtrain_dagster.releases.released import open_release
 
     released = open_release(release_folder(recipe, release))
     if released.listing.verdict == "ungated":
         say(f"Release {released.listing.number} is ungated: no task or validation set judged it.")
 
-    from xtrain_dagster.resources import detection
-    from xtrain_dagster.resources.pool import serving_on
+    from xtrain_dagster.runtime import detection
+    from xtrain_dagster.runtime.pool import serving_on
 
     system = released.system_prompt if system is None else system
     with ExitStack() as held:
         device = detection.best_device()
         try:
             held.enter_context(serving_on(device, 1, "xtrain chat", 0, say))
-        except PassingError:
+        except TransientError:
             say(f"Every {device.name} is in use, so this chat runs on the CPU.")
             device = detection.cpu()
-        from xtrain_dagster.serve.chat import Chat  # Torch must load after the card is chosen.
+        from xtrain_dagster.apps.serving.chat import (
+            Chat,
+        )  # Torch must load after the card is chosen.
 
         conversation = Chat(released, device, system)
         for turn in [prompt] if prompt is not None else _typed_turns():

@@ -1,8 +1,8 @@
 """`xtrain check`."""
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json, RecipeArgument, Set, open_recipe
 from xtrain_dagster.cli.output import plain, print_json, say
-from xtrain_dagster.errors import UsageError
 
 
 def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False) -> None:
@@ -10,9 +10,9 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
 
     Example: xtrain check recipes/demo.yaml
     """
-    from xtrain_dagster.backends.capabilities import unapplied, with_whole_groups
-    from xtrain_dagster.backends.checks import check_recipe
-    from xtrain_dagster.redaction import without_secrets
+    from xtrain_dagster.base.redaction import without_secrets
+    from xtrain_dagster.stages.train.backends.capabilities import unapplied, with_whole_groups
+    from xtrain_dagster.stages.train.backends.checks import check_recipe
 
     file = open_recipe(recipe, assignments)
     try:

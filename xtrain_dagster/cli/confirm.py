@@ -22,11 +22,11 @@ def confirm(
 
     Example: xtrain confirm demo agenticplace --lost
     """
-    from xtrain_dagster.home import Home
-    from xtrain_dagster.publish.ledger import Ledger
+    from xtrain_dagster.base.home import Home
+    from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
 
     number = int(release_folder(recipe, release).name)
-    ledger = Ledger(Home.from_environment(), registry_of(recipe), number)
+    ledger = DeliveryLog(Home.from_environment(), registry_of(recipe), number)
     ledger.confirm(destination, arrived=arrived)
     if as_json:
         print_json({"ok": True, "release": number, "destination": destination, "arrived": arrived})

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError, error_for
 from xtrain_dagster.cli.options import Json, RecipeArgument, Set
 from xtrain_dagster.cli.output import console, plain, print_json, say
-from xtrain_dagster.errors import UsageError, error_for
 
 if TYPE_CHECKING:
-    from xtrain_dagster.data.tokens.view import Shown
-    from xtrain_dagster.data.trace import Trace
+    from xtrain_dagster.stages.data.tokens.view import Shown
+    from xtrain_dagster.stages.data.trace import RowHistory
 
 app = typer.Typer(help="Look at the rows.", rich_markup_mode=None)
 
@@ -42,7 +42,7 @@ def show(
     Example: xtrain data show demo -n 5
     """
     from xtrain_dagster.cli.run import run_with_progress
-    from xtrain_dagster.data.tokens.view import view_rows
+    from xtrain_dagster.stages.data.tokens.view import view_rows
 
     outcome = run_with_progress(recipe, assignments, to="token_shards")
     folder = outcome.stages["token_shards"].path
@@ -77,10 +77,10 @@ def why(
 
     Example: xtrain data why demo "the VPN drops"
     """
-    from xtrain_dagster.data.trace import trace_rows
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.base.home import Home
+    from xtrain_dagster.core.last_used import recipes_run
     from xtrain_dagster.recipe.catalog import name_of
-    from xtrain_dagster.upkeep.last_used import recipes_run
+    from xtrain_dagster.stages.data.trace import trace_rows
 
     home, query = Home.from_environment(), plain(words[-1]).strip()
     if len(words) > 2 or not query:
@@ -121,7 +121,7 @@ def _print_sequence(shown: "Shown") -> None:
     terminal.print(text, soft_wrap=True, end="\n\n")
 
 
-def _described(trace: "Trace") -> str:
+def _described(trace: "RowHistory") -> str:
     twin = trace.in_favour_of
     fate = FATES.get(trace.fate) or f"dropped as {trace.reason}"
     facts = {

@@ -2,9 +2,9 @@
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import AllowCode, Json, SomeRecipes, open_catalog
 from xtrain_dagster.cli.output import plain, print_json
-from xtrain_dagster.errors import UsageError
 
 
 def doctor(
@@ -18,24 +18,24 @@ def doctor(
     """
     from functools import partial
 
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.apps.doctor import Diagnosis, check_machine, check_recipe
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.recipe.catalog import BrokenRecipe
-    from xtrain_dagster.resources.launchpad import Launchpad
+    from xtrain_dagster.resources.run_options import RunOptions
     from xtrain_dagster.resources.site import gpu_resource
     from xtrain_dagster.resources.store import StoreResource
-    from xtrain_dagster.upkeep.doctor import Finding, check_machine, check_recipe
 
     home, gpu = Home.from_environment(), gpu_resource()
     level, detail = gpu.describe()
-    findings = [Finding(subject="devices", level=level, detail=detail), *check_machine(home)]
-    launchpad = Launchpad(allow_code_execution=allow_code_execution)
+    findings = [Diagnosis(subject="devices", level=level, detail=detail), *check_machine(home)]
+    launchpad = RunOptions(allow_code_execution=allow_code_execution)
     for file in open_catalog(recipes):
         if isinstance(file, BrokenRecipe):
-            findings.append(Finding(subject=file.name, level="problem", detail=file.error))
+            findings.append(Diagnosis(subject=file.name, level="problem", detail=file.error))
             continue
-        launch = launchpad.launch(file, StoreResource(root=str(home.root)), gpu)
+        invocation = launchpad.invocation(file, StoreResource(root=str(home.root)), gpu)
         relied_on = recipes or file.recipe.automation.nightly or file.recipe.automation.on_new_data
-        for each in check_recipe(launch, partial(gpu.check, file.recipe, launch.device)):
+        for each in check_recipe(invocation, partial(gpu.check, file.recipe, invocation.device)):
             is_idle = each.level == "problem" and not relied_on
             findings.append(each.model_copy(update={"level": "warning"}) if is_idle else each)
     ok = all(each.level != "problem" for each in findings)

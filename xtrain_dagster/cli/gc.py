@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError, XtrainError
 from xtrain_dagster.cli.options import Json, open_catalog
 from xtrain_dagster.cli.output import plain, print_json, say
-from xtrain_dagster.errors import UsageError, XtrainError
 
 if TYPE_CHECKING:
-    from xtrain_dagster.erasure.purge import Purge
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.base.home import Home
+    from xtrain_dagster.pipeline.erasure.purge import Purge
     from xtrain_dagster.recipe.load import RecipeFile
 
 Keep = Annotated[
@@ -39,12 +39,12 @@ def gc(
 
     Example: xtrain gc --keep 3 --dry-run
     """
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.launching.instance import open_instance
+    from xtrain_dagster.pipeline.upkeep.gc import sweep
     from xtrain_dagster.recipe.catalog import BrokenRecipe
     from xtrain_dagster.recipe.load import RecipeFile
-    from xtrain_dagster.resources.history import forget_runs
-    from xtrain_dagster.upkeep.sweep import sweep
+    from xtrain_dagster.resources.run_history import forget_runs
 
     home = Home.from_environment()
     catalog = open_catalog(None)
@@ -80,15 +80,15 @@ def gc(
 
 def _purge(home: "Home", files: list["RecipeFile"], dry_run: bool) -> tuple["Purge", int]:
     """With the number of Dagster runs that quoted a row."""
-    from xtrain_dagster.data.ingest import read_now
-    from xtrain_dagster.erasure.purge import purge_excluded
+    from xtrain_dagster.launching.erase_runs import erase_runs
     from xtrain_dagster.launching.instance import open_instance
+    from xtrain_dagster.pipeline.erasure.purge import purge_excluded
+    from xtrain_dagster.pipeline.upkeep.holds import active_holds
     from xtrain_dagster.recipe.load import load_recipe
-    from xtrain_dagster.resources.erasing import erase_runs
-    from xtrain_dagster.scaling.catalog import remembered, study_names
-    from xtrain_dagster.scaling.stages import recipe_for
+    from xtrain_dagster.stages.data.ingest import read_now
+    from xtrain_dagster.stages.scaling.catalog import remembered, study_names
+    from xtrain_dagster.stages.scaling.stages import recipe_for
     from xtrain_dagster.store.store import Store
-    from xtrain_dagster.upkeep.holds import active_holds
 
     for note in home.recipes.glob("*/path"):  # Recipes that were run from another folder.
         if (path := Path(note.read_text(encoding="utf-8"))).is_file():

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json
 from xtrain_dagster.cli.output import plain, print_json, say
-from xtrain_dagster.errors import UsageError
 
 Data = Annotated[
     str | None,
@@ -43,21 +43,21 @@ def init(
 
     Example: xtrain init tickets.csv
     """
-    from xtrain_dagster.home import Home, recipes_folder
-    from xtrain_dagster.init.draft import Wishes, draft_for_data, draft_of_import
-    from xtrain_dagster.init.saving import name_from, place_for, save
+    from xtrain_dagster.apps.init.draft import Wishes, draft_for_data, draft_of_import
+    from xtrain_dagster.apps.init.saving import name_from, place_for, save
+    from xtrain_dagster.base.home import Home, recipes_folder
 
     wishes = Wishes(model, method, asked, answered, split, hf_config)
     if bool(data) == bool(config) or (config and wishes != Wishes()):
         raise UsageError("Give DATA, or else --from CONFIG with no option but --name and --force.")
     path = place_for(name or name_from(str(data or config)), recipes_folder(), replace=force)
     if config:
-        from xtrain_dagster.backends.importing import import_config
+        from xtrain_dagster.stages.train.backends.importing import import_config
 
         imported = import_config(config)
         draft = draft_of_import(imported.recipe, imported.program, imported.left_out)
     else:
-        from xtrain_dagster.resources.detection import best_device
+        from xtrain_dagster.runtime.detection import best_device
 
         draft = draft_for_data(str(data), path, wishes, best_device(), Home.from_environment())
     save(draft, path)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json, SomeRecipes, open_catalog
 from xtrain_dagster.cli.output import plain, print_json, say
-from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
     from xtrain_dagster.recipe.load import RecipeFile
@@ -45,9 +45,9 @@ def k8s(
 
     Example: xtrain k8s demo --image example.com/team/xtrain:1.0 --overlay mi300x
     """
-    from xtrain_dagster.k8s.inputs import find_uploads
-    from xtrain_dagster.k8s.install import Install, misfits
-    from xtrain_dagster.k8s.render import render
+    from xtrain_dagster.apps.kubernetes.inputs import find_uploads
+    from xtrain_dagster.apps.kubernetes.install import Install, misfits
+    from xtrain_dagster.apps.kubernetes.render import render
 
     install = Install(
         image=image,

@@ -6,6 +6,8 @@ import sys
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError, XtrainError, as_expected, is_disk_full
+from xtrain_dagster.base.version import VERSION
 from xtrain_dagster.cli import (
     api,
     backend,
@@ -30,9 +32,7 @@ from xtrain_dagster.cli import (
     verify,
 )
 from xtrain_dagster.cli.output import print_failure, report_error
-from xtrain_dagster.errors import UsageError, XtrainError, as_expected, is_disk_full
 from xtrain_dagster.guard.variables import SECRETS
-from xtrain_dagster.version import VERSION
 
 INTERRUPTED = 130
 

@@ -10,10 +10,10 @@ def new_key() -> None:
 
     Example: xtrain new-key
     """
-    from xtrain_dagster.hashing import hash_file
-    from xtrain_dagster.home import Home
-    from xtrain_dagster.receipt.key_files import PUBLIC_KEY
-    from xtrain_dagster.receipt.keys import new_signing_key, trusted_keys
+    from xtrain_dagster.base.hashing import hash_file
+    from xtrain_dagster.base.home import Home
+    from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
+    from xtrain_dagster.stages.receipt.keys import new_signing_key, trusted_keys
 
     home = Home.from_environment()
     key = new_signing_key(home)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def _recipes(incomplete: str) -> list[str]:
-    from xtrain_dagster.home import recipes_folder
+    from xtrain_dagster.base.home import recipes_folder
     from xtrain_dagster.recipe.catalog import recipe_paths
 
     return [
@@ -19,9 +19,9 @@ def _recipes(incomplete: str) -> list[str]:
 
 
 def stage_names(incomplete: str) -> list[str]:
-    from xtrain_dagster.pipeline.graph import asset_stages
+    from xtrain_dagster.pipeline.graph import STAGES
 
-    return [stage.name for stage in asset_stages() if stage.name.startswith(incomplete)]
+    return [stage.name for stage in STAGES.assets if stage.name.startswith(incomplete)]
 
 
 RecipeArgument = Annotated[
@@ -66,14 +66,14 @@ BehindProxy = Annotated[
 
 
 def open_catalog(recipes: list[str] | None) -> "list[RecipeFile | BrokenRecipe]":
-    from xtrain_dagster.home import recipes_folder
+    from xtrain_dagster.base.home import recipes_folder
     from xtrain_dagster.recipe.catalog import read_catalog
 
     return [*map(open_recipe, recipes)] if recipes else read_catalog(recipes_folder())
 
 
 def open_recipe(recipe: str, assignments: list[str] | None = None) -> "RecipeFile":
-    from xtrain_dagster.home import recipes_folder
+    from xtrain_dagster.base.home import recipes_folder
     from xtrain_dagster.recipe.catalog import find_recipe
     from xtrain_dagster.recipe.load import load_recipe
     from xtrain_dagster.recipe.overrides import parse_assignments

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from xtrain_dagster.errors import XtrainError
+from xtrain_dagster.base.errors import XtrainError
 
 if TYPE_CHECKING:
     from rich.console import Console

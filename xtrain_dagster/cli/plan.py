@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import AllowCode, Force, Json, RecipeArgument, Set, To, open_recipe
 from xtrain_dagster.cli.output import print_json, print_table, say
-from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
-    from xtrain_dagster.pipeline.launch import Launch
-    from xtrain_dagster.train.forecast import Forecast
+    from xtrain_dagster.core.invocation import Invocation
+    from xtrain_dagster.pipeline.forecast import Forecast
 
 Send = Annotated[bool, typer.Option("--send", help="Say what would go where. Nothing is sent.")]
 
@@ -32,18 +32,18 @@ def plan(
 
     Example: xtrain plan demo --set train.optimizer.lr=0.0005
     """
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.launching.run import select_stages
     from xtrain_dagster.pipeline import plan as planning
+    from xtrain_dagster.pipeline.forecast import forecast
     from xtrain_dagster.recipe.overrides import parse_assignments
-    from xtrain_dagster.resources.launchpad import Launchpad
+    from xtrain_dagster.resources.run_options import RunOptions
     from xtrain_dagster.resources.site import gpu_resource
     from xtrain_dagster.resources.store import StoreResource
-    from xtrain_dagster.train.forecast import forecast
 
     file = open_recipe(recipe, assignments)
     selected = select_stages(to, (), force or [])
-    launchpad = Launchpad(
+    launchpad = RunOptions(
         overrides=parse_assignments(assignments or []),
         force=force or [],
         allow_code_execution=allow_code_execution,
@@ -54,11 +54,11 @@ def plan(
     steps = planning.plan(run, selected[-1])
     costs = forecast(run) if "checkpoint" in steps else None
     send = (send or os.environ.get("XTRAIN_SEND") == "1") and "published_listing" in steps
-    problem = _sending_problem(replace(run.launch, send=send))
+    problem = _sending_problem(replace(run.invocation, send=send))
     destinations = planning.plan_sending(run, steps, send=send) if send else {}
     if as_json:
         facts = {
-            "device": run.launch.device.model_dump(),
+            "device": run.invocation.device.model_dump(),
             "peak_memory_bytes": {n.device: n.peak_bytes for n in costs.memory} if costs else {},
             "training_steps": costs and costs.steps,
             "training_seconds": costs and costs.seconds,
@@ -76,17 +76,19 @@ def plan(
                 (n, d.status, d.address, d.reason or d.where or "") for n, d in destinations.items()
             ]
             print_table(["destination", "status", "address", ""], rows)
-        print(f"\nDevice: {run.launch.device.name}", *_sentences(costs) if costs else (), sep="\n")
+        print(
+            f"\nDevice: {run.invocation.device.name}", *_sentences(costs) if costs else (), sep="\n"
+        )
     if problem:
         say(f"error: {problem}")
         raise typer.Exit(problem.exit_code)
 
 
-def _sending_problem(launch: "Launch") -> UsageError | None:
-    from xtrain_dagster.publish.stages import check_sending
+def _sending_problem(invocation: "Invocation") -> UsageError | None:
+    from xtrain_dagster.stages.publish.stages import check_sending
 
     try:
-        check_sending(launch)
+        check_sending(invocation)
     except UsageError as error:
         return error
     return None

@@ -13,13 +13,13 @@ from rich.progress import (
 )
 
 from xtrain_dagster.cli.output import console, plain
-from xtrain_dagster.launching.outcome import Recorder
-from xtrain_dagster.pipeline.run import Result
+from xtrain_dagster.core.stage import Result
+from xtrain_dagster.launching.outcome import OutcomeRecorder
 
 LINE_EVERY_SECONDS = 15
 
 
-class Display(Recorder):
+class Display(OutcomeRecorder):
     def __init__(self) -> None:
         super().__init__()
         self.console = console(stderr=True)

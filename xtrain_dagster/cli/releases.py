@@ -18,7 +18,7 @@ ReleaseNumber = Annotated[
 
 def registry_of(recipe: str) -> "Registry":
     """Found by name alone, so that a rollback works when the recipe is broken or gone."""
-    from xtrain_dagster.home import Home, recipes_folder
+    from xtrain_dagster.base.home import Home, recipes_folder
     from xtrain_dagster.recipe.catalog import find_recipe, name_of
     from xtrain_dagster.releases.registry import Registry
 
@@ -97,7 +97,7 @@ def rollback(
 
     Example: xtrain rollback demo --to 3
     """
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.store.store import Store
 
     registry = registry_of(recipe)

@@ -10,20 +10,22 @@ from pathlib import Path
 import yaml
 
 from xtrain_dagster.assets.groups import adhoc_note
+from xtrain_dagster.base.errors import error_for
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.cli.output import plain, print_table
 from xtrain_dagster.cli.run import run_with_progress
-from xtrain_dagster.errors import error_for
-from xtrain_dagster.files import write_atomically
-from xtrain_dagster.home import Home, recipes_folder
-from xtrain_dagster.receipt.comparison import Comparison, compare
-from xtrain_dagster.receipt.record import Receipt
-from xtrain_dagster.receipt.restore import restored_recipe
+from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.resources.replaying import replaying_launchpad
+from xtrain_dagster.stages.receipt.comparison import RerunComparison, compare
+from xtrain_dagster.stages.receipt.restore import restored_recipe
 from xtrain_dagster.store.entry import MANIFEST, Manifest
 from xtrain_dagster.store.store import Store
 
 
-def rerun_receipt(receipt: Receipt, inputs: Path | None, allow_code_execution: bool) -> Comparison:
+def rerun_receipt(
+    receipt: Receipt, inputs: Path | None, allow_code_execution: bool
+) -> RerunComparison:
     home = Home.from_environment()
     if inputs is None:
         note = adhoc_note(home, receipt.recipe_name)
@@ -49,7 +51,7 @@ def rerun_receipt(receipt: Receipt, inputs: Path | None, allow_code_execution: b
         return compare(receipt, {manifest.kind: manifest for manifest in rebuilt})
 
 
-def print_comparison(comparison: Comparison) -> None:
+def print_comparison(comparison: RerunComparison) -> None:
     print()
     print_table(["stage", "rerun"], comparison.stages.items())
     same = "exactly the same" if comparison.reproduced else "other"

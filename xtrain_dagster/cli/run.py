@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import AllowCode, Force, Json, RecipeArgument, Set, To, stage_names
 from xtrain_dagster.cli.output import print_json, say
-from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -105,8 +105,8 @@ def run_with_progress(recipe: str, assignments: list[str] | None, **options: Any
 @contextlib.contextmanager
 def watching() -> "Iterator[Display]":
     """Progress on standard error, for Dagster runs in this process."""
+    from xtrain_dagster.base.interrupts import quiet_about_interrupts
     from xtrain_dagster.cli.progress import Display
-    from xtrain_dagster.interrupts import quiet_about_interrupts
 
     warnings.filterwarnings("ignore", module="dagster")  # Its notes on its own preview features.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would break our own.

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError, XtrainError
 from xtrain_dagster.cli.options import Json
 from xtrain_dagster.cli.output import plain, print_json, print_table, say
-from xtrain_dagster.errors import UsageError, XtrainError
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -60,7 +60,7 @@ def check(config: Config, as_json: Json = False) -> None:
 
     Example: xtrain scaling check experiment.json
     """
-    from xtrain_dagster.scaling.catalog import load_experiment
+    from xtrain_dagster.stages.scaling.catalog import load_experiment
 
     experiment, warnings = load_experiment(config)
     facts = experiment.derived()
@@ -90,10 +90,10 @@ def run(
 
     Example: xtrain scaling run experiment.json --data corpus/
     """
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.cli.run import watching
-    from xtrain_dagster.home import Home
     from xtrain_dagster.launching.scaling import open_study
-    from xtrain_dagster.scaling.catalog import find_study, load_experiment
+    from xtrain_dagster.stages.scaling.catalog import find_study, load_experiment
 
     experiment, warnings = load_experiment(config)
     _warn(warnings)
@@ -138,13 +138,13 @@ def study(
 
     Example: xtrain scaling study novels.yaml --data corpus/
     """
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.cli import scaling_report
     from xtrain_dagster.cli.run import watching
-    from xtrain_dagster.home import Home
     from xtrain_dagster.launching.scaling import open_study
-    from xtrain_dagster.scaling.catalog import find_study
-    from xtrain_dagster.scaling.config import RESAMPLES
-    from xtrain_dagster.scaling.target import aim, pattern_of
+    from xtrain_dagster.stages.scaling.catalog import find_study
+    from xtrain_dagster.stages.scaling.config import RESAMPLES
+    from xtrain_dagster.stages.scaling.target import aim, pattern_of
 
     source = find_study(Home.from_environment(), study, data, tokenizer, budget)
     file = source.load()
@@ -194,13 +194,13 @@ def fit(
 
     Example: xtrain scaling fit runs.csv --mi300x-hours 48
     """
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.cli.scaling_report import report_fit
-    from xtrain_dagster.home import Home
-    from xtrain_dagster.scaling.catalog import is_study, remembered, study_name
-    from xtrain_dagster.scaling.config import RESAMPLES
-    from xtrain_dagster.scaling.fit import AS_GIVEN, fit_points
-    from xtrain_dagster.scaling.runs import read_points
-    from xtrain_dagster.scaling.target import Pattern, aim, pattern_of
+    from xtrain_dagster.stages.scaling.catalog import is_study, remembered, study_name
+    from xtrain_dagster.stages.scaling.config import RESAMPLES
+    from xtrain_dagster.stages.scaling.fit import AS_GIVEN, fit_points
+    from xtrain_dagster.stages.scaling.runs import read_points
+    from xtrain_dagster.stages.scaling.target import Pattern, aim, pattern_of
 
     flops, pace = _target(target_flops, hours, utilization)
     path, count = Path(runs).expanduser(), RESAMPLES if resamples is None else resamples
@@ -226,11 +226,11 @@ def status(study: StudyArgument, as_json: Json = False) -> None:
 
     Example: xtrain scaling status novels
     """
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.cli.scaling_report import report_book
-    from xtrain_dagster.home import Home
-    from xtrain_dagster.scaling.catalog import remembered, study_name
-    from xtrain_dagster.scaling.dispatch import as_it_stands
-    from xtrain_dagster.scaling.ledger import Ledger
+    from xtrain_dagster.stages.scaling.catalog import remembered, study_name
+    from xtrain_dagster.stages.scaling.dispatch import as_it_stands
+    from xtrain_dagster.stages.scaling.ledger import Ledger
 
     home = Home.from_environment()
     name = remembered(home, study_name(study)).name
@@ -241,7 +241,7 @@ def _target(
     flops: float | None, hours: float | None, utilization: float | None
 ) -> tuple[float | None, float | None]:
     """The FLOPs to plan for and, if they were given as hours, the FLOPs of each second."""
-    from xtrain_dagster.scaling.target import UTILIZATION, mi300x_flops_per_second
+    from xtrain_dagster.stages.scaling.target import UTILIZATION, mi300x_flops_per_second
 
     limits = {"--target-flops": 1e40, "--mi300x-hours": 1e20, "--utilization": 1}
     for (option, most), value in zip(limits.items(), (flops, hours, utilization), strict=True):

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xtrain_dagster.cli.output import plain, print_table, say
-from xtrain_dagster.scaling.ledger import Book
-from xtrain_dagster.scaling.status import Failed, Submission, Timeout
-from xtrain_dagster.scaling.study import Planned
+from xtrain_dagster.stages.scaling.ledger import Book
+from xtrain_dagster.stages.scaling.status import Failed, Submission, Timeout
+from xtrain_dagster.stages.scaling.study import Planned
 
 if TYPE_CHECKING:
-    from xtrain_dagster.scaling.bootstrap import Interval
-    from xtrain_dagster.scaling.fit import Fit
-    from xtrain_dagster.scaling.target import Target
+    from xtrain_dagster.stages.scaling.bootstrap import Interval
+    from xtrain_dagster.stages.scaling.fit import Fit
+    from xtrain_dagster.stages.scaling.target import Target
 
 
 def report_layout(plan: Sequence[Planned], as_json: bool) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def print_book(name: str, book: Book, shown: Sequence[Submission]) -> None:
 def report_fit(
     fit: "Fit", target: "Target | None", out: Path | None, name: str, as_json: bool
 ) -> dict[str, Any]:
-    from xtrain_dagster.scaling.export import export_fit, facts_of
+    from xtrain_dagster.stages.scaling.export import export_fit, facts_of
 
     files = export_fit(fit, target, out or Path("out", f"{name}-fit"))
     facts = facts_of(fit, target)

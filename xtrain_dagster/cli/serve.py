@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import BehindProxy, RecipeArgument
 from xtrain_dagster.cli.output import say
 from xtrain_dagster.cli.releases import ReleaseNumber, registry_of, release_folder
-from xtrain_dagster.errors import UsageError
 
 
 def serve(
@@ -31,15 +31,15 @@ def serve(
 
     Example: xtrain serve demo --follow
     """
-    from xtrain_dagster.billing.terms import terms_for
+    from xtrain_dagster.apps.serving.billing.terms import terms_for
+    from xtrain_dagster.apps.serving.model_server import why_not_own_server
+    from xtrain_dagster.apps.serving.service import Service
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.guard.rules import Guard
     from xtrain_dagster.guard.variables import API_KEY
-    from xtrain_dagster.home import Home
-    from xtrain_dagster.resources.detection import best_device
-    from xtrain_dagster.resources.pool import serving_on
-    from xtrain_dagster.serve.engine import why_not_own_server
-    from xtrain_dagster.serve.released import open_release
-    from xtrain_dagster.serve.service import Service
+    from xtrain_dagster.releases.released import open_release
+    from xtrain_dagster.runtime.detection import best_device
+    from xtrain_dagster.runtime.pool import serving_on
 
     if follow and release is not None:
         raise UsageError("Give --follow or --release, not both.")

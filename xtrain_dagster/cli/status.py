@@ -6,7 +6,7 @@ from xtrain_dagster.cli.options import Json, SomeRecipes, open_catalog
 from xtrain_dagster.cli.output import plain, print_json, print_table
 
 if TYPE_CHECKING:
-    from xtrain_dagster.upkeep.status import Status, UnsentAlert
+    from xtrain_dagster.apps.status import Status, UnsentAlert
 
 
 def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
@@ -16,11 +16,11 @@ def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
     """
     from concurrent.futures import ThreadPoolExecutor
 
-    from xtrain_dagster.device import usable_cores
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.apps.status import status_of, unsent_alerts
+    from xtrain_dagster.base.device import usable_cores
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.launching.instance import open_instance
     from xtrain_dagster.launching.switches import daemon_is_up, switches
-    from xtrain_dagster.upkeep.status import status_of, unsent_alerts
 
     home, catalog = Home.from_environment(), open_catalog(recipes)
     with open_instance(home) as instance:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json, RecipeArgument, Set, open_recipe
 from xtrain_dagster.cli.output import plain, print_json, print_table, say
-from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
-    from xtrain_dagster.search.space import Search
+    from xtrain_dagster.apps.sweeps.space import Search
 
 HELD_OUT = "data.eval_split=0.1"
 
@@ -57,10 +57,10 @@ def sweep(
 
     Example: xtrain sweep demo --over train.optimizer.lr=1e-5..1e-2:log --trials 8
     """
+    from xtrain_dagster.apps.sweeps.results import shown, table
+    from xtrain_dagster.apps.sweeps.run import run_sweep
     from xtrain_dagster.cli.run import watching
-    from xtrain_dagster.launching.sweeping import run_sweep
     from xtrain_dagster.recipe.overrides import parse_assignments, refuse_secrets
-    from xtrain_dagster.search.results import shown, table
 
     refuse_secrets(parse_assignments(assignments or []))
     file = open_recipe(recipe, assignments)
@@ -95,8 +95,8 @@ def sweep(
 
 
 def _search(path: Path | None, over: list[str], options: Mapping[str, object]) -> "Search":
+    from xtrain_dagster.apps.sweeps.space import read_search
     from xtrain_dagster.recipe.load import read_document
-    from xtrain_dagster.search.space import read_search
 
     fields = read_document(path, "search")[0].content if path else {}
     if not isinstance(fields, dict) or not isinstance(space := fields.get("space", {}), dict):

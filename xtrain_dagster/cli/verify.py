@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import AllowCode, Json
 from xtrain_dagster.cli.output import plain, print_json
 from xtrain_dagster.cli.releases import ReleaseNumber, release_folder
-from xtrain_dagster.errors import UsageError
 
 if TYPE_CHECKING:
-    from xtrain_dagster.receipt.keys import PublicKey
-    from xtrain_dagster.receipt.verify import Verification
+    from xtrain_dagster.stages.receipt.keys import PublicKey
+    from xtrain_dagster.stages.receipt.verify import Verification
 
 Place = Annotated[
     str,
@@ -46,7 +46,7 @@ def verify(
 
     Example: xtrain verify downloads/support --key signing.pub
     """
-    from xtrain_dagster.receipt.verify import verify_folder
+    from xtrain_dagster.stages.receipt.verify import verify_folder
 
     if inputs and not rerun:
         raise UsageError("--inputs is for --rerun.")
@@ -68,7 +68,7 @@ def verify(
 
 
 def _folder(argument: str, release: int | None) -> Path:
-    from xtrain_dagster.home import Home
+    from xtrain_dagster.base.home import Home
     from xtrain_dagster.recipe.catalog import SUFFIXES, name_of
     from xtrain_dagster.releases.release import RECEIPT
 
@@ -89,8 +89,8 @@ def _folder(argument: str, release: int | None) -> Path:
 
 
 def _trusted(files: list[Path]) -> "list[PublicKey]":
-    from xtrain_dagster.home import Home
-    from xtrain_dagster.receipt.keys import read_public_key, trusted_keys
+    from xtrain_dagster.base.home import Home
+    from xtrain_dagster.stages.receipt.keys import read_public_key, trusted_keys
 
     keys = [read_public_key(file.expanduser()) for file in files]
     if keys := keys or trusted_keys(Home.from_environment()):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 
 API_TOKEN = "XTRAIN_API_TOKEN"
 """The operator's, for the UI and the job API."""

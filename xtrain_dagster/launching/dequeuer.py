@@ -16,9 +16,9 @@ from dagster._daemon.run_coordinator.queued_run_coordinator_daemon import (
 )
 from filelock import FileLock
 
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.launching.instance import open_instance, workspace_file
-from xtrain_dagster.resources.history import reap_killed_runs
+from xtrain_dagster.resources.run_history import reap_killed_runs
 
 DEQUEUE_SECONDS = 2
 MONITOR_SECONDS = 20

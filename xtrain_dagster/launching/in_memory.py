@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from xtrain_dagster.errors import StageError, UsageError
+from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.launching.run import run
 
 MIN_EXAMPLES = 10

@@ -6,12 +6,12 @@ from pathlib import Path
 import dagster as dg
 from filelock import FileLock
 
-from xtrain_dagster.errors import UsageError, is_disk_full
-from xtrain_dagster.files import write_atomically
-from xtrain_dagster.home import Home
-from xtrain_dagster.k8s.settings import on_cluster
+from xtrain_dagster.base.errors import UsageError, is_disk_full
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.runtime.k8s.settings import on_cluster
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parent
 
 
 def dagster_home(home: Home) -> Path:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from xtrain_dagster.errors import GateRefusedError, StageError, XtrainError
-from xtrain_dagster.pipeline.run import Result
-from xtrain_dagster.record import Record
+from xtrain_dagster.base.errors import GateRefusedError, StageError, XtrainError
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.stage import Result
 from xtrain_dagster.resources.monitor import Monitor
 
 Status = Literal["built", "reused", "skipped", "blocked", "failed"]
@@ -30,7 +30,7 @@ class Outcome(Record):
     stages: dict[str, StageOutcome]
 
 
-class Recorder(Monitor):
+class OutcomeRecorder(Monitor):
     """Keeps what happened to each stage. Subclass it to watch a run."""
 
     def __init__(self) -> None:

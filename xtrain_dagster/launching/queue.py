@@ -19,13 +19,13 @@ from dagster._core.remote_origin import (
 
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.assets.groups import adhoc_note
-from xtrain_dagster.device import Device
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.launching.run import add_partition, run_config, select_stages
 from xtrain_dagster.recipe.catalog import ADHOC
-from xtrain_dagster.record import Record
-from xtrain_dagster.resources.history import job_name
-from xtrain_dagster.resources.launchpad import DEVICE_TAG, JOB_TAG
+from xtrain_dagster.resources.run_history import job_name
+from xtrain_dagster.resources.run_options import DEVICE_TAG, JOB_TAG
 
 Status = dg.DagsterRunStatus
 Phase = Literal["waiting", "running", "succeeded", "failed", "cancelled"]

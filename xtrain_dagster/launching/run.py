@@ -8,27 +8,22 @@ import dagster as dg
 
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.assets.groups import adhoc_note
-from xtrain_dagster.automation.attempt import Attempts
-from xtrain_dagster.automation.due import wants_full_retrain
-from xtrain_dagster.errors import UsageError, as_expected, is_disk_full
-from xtrain_dagster.files import write_atomically
-from xtrain_dagster.home import Home, recipes_folder
+from xtrain_dagster.base.errors import UsageError, as_expected, is_disk_full
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.launching.outcome import Outcome, Recorder
-from xtrain_dagster.pipeline.graph import (
-    asset_stages,
-    check_stage_names,
-    lineage,
-    stage_named,
-    with_checks,
-)
+from xtrain_dagster.launching.outcome import Outcome, OutcomeRecorder
+from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.pipeline.automation.due import wants_full_retrain
+from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.upkeep.room import require_history_room
 from xtrain_dagster.recipe.catalog import ADHOC, find_recipe, is_listed, name_of, recipe_paths
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.overrides import refuse_secrets
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.resources.history import holding, job_name, reap_killed_runs
-from xtrain_dagster.resources.launchpad import COMMAND_TAG
-from xtrain_dagster.upkeep.room import require_history_room
+from xtrain_dagster.resources.run_history import holding, job_name, reap_killed_runs
+from xtrain_dagster.resources.run_options import COMMAND_TAG
+from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
 
 
 def run(
@@ -46,7 +41,7 @@ def run(
     local_only: bool = False,
     copy_of: Path | None = None,
     trial: Path | None = None,
-    recorder: Recorder | None = None,
+    recorder: OutcomeRecorder | None = None,
     resources: Mapping[str, object] | None = None,
 ) -> Outcome:
     """Run a recipe, given as a path or as a name in the recipes folder.
@@ -54,12 +49,16 @@ def run(
     An invalid recipe raises UsageError. Whatever goes wrong once the run has begun is in the
     outcome's `error` and `exit_code`. A refused warm start is followed by a full retrain.
     """
-    home, folder, recorder = Home.from_environment(), recipes_folder(), recorder or Recorder()
+    home, folder, recorder = (
+        Home.from_environment(),
+        recipes_folder(),
+        recorder or OutcomeRecorder(),
+    )
     path = find_recipe(str(recipe), folder)
     file = load_recipe(path, overrides)
     refuse_secrets(overrides or {})
     selected = select_stages(to, only, force)
-    if accept_test is not None and (not accept_test.strip() or "eval_report" not in selected):
+    if accept_test is not None and (not accept_test.strip() or EVAL_REPORT.name not in selected):
         raise UsageError("--accept-test needs a reason, and a run that includes eval_report.")
     listed = is_listed(path, folder)
     if not listed:
@@ -83,7 +82,7 @@ def run(
         "copy_of": copy_of and str(copy_of),
         "trial": trial and str(trial),
     }
-    partial = len(selected) < len(asset_stages())
+    partial = len(selected) < len(STAGES.assets)
 
     def execute(instance: dg.DagsterInstance) -> Outcome:
         run_id, assets = str(uuid.uuid4()), [dg.AssetKey([group, name]) for name in selected]
@@ -112,7 +111,7 @@ def run(
             add_partition(instance, home, file.path)
         outcome, last = execute(instance), Attempts(home, file.name).read(whole=False)
         if (
-            "checkpoint" in selected
+            any(STAGES[name].trains for name in selected)
             and last
             and last.run_id == outcome.run_id
             and wants_full_retrain(last)
@@ -159,14 +158,19 @@ def _require_own_name(outsider: Path, home: Home, folder: Path) -> None:
 
 
 def select_stages(to: str | None, only: Sequence[str], force: Sequence[str]) -> list[str]:
-    check_stage_names([*filter(None, [to]), *only])
-    check_stage_names(force, internal_too=True)
+    STAGES.check_names([*filter(None, [to]), *only])
+    STAGES.check_names(force, internal_too=True)
     if to and only:
         raise UsageError("Give --to or --only, not both.")
-    wanted = only or [stage.name for stage in lineage([to or "published_listing"])]
-    selected = [stage.name for stage in asset_stages() if stage.name in wanted]
-    inputs = [stage_named(each) for name in selected for each in stage_named(name).inputs]
-    on_the_way = [*(stage.name for stage in inputs if stage.internal), *with_checks(selected)]
+    wanted = only or [stage.name for stage in STAGES.lineage([to or STAGES.last.name])]
+    selected = [stage.name for stage in STAGES.assets if stage.name in wanted]
+    inputs = [
+        STAGES[each] for name in selected for each in STAGES.needs(STAGES[name], awaited=False)
+    ]
+    on_the_way = [
+        *(stage.name for stage in inputs if stage.internal),
+        *STAGES.with_checks(selected),
+    ]
     if unselected := [name for name in force if name not in (*selected, *on_the_way)]:
         raise UsageError(f"--force {unselected[0]}: this run does not include that stage.")
     return selected

@@ -9,24 +9,24 @@ from filelock import FileLock
 
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.assets.scaling import PARTITIONS, job_for
-from xtrain_dagster.errors import StageError, UsageError, XtrainError
-from xtrain_dagster.home import Home
+from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.launching.outcome import Recorder, StageOutcome
-from xtrain_dagster.locks import is_held
+from xtrain_dagster.launching.outcome import OutcomeRecorder, StageOutcome
 from xtrain_dagster.recipe.catalog import STUDIES
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.resources.history import reap_killed_runs
-from xtrain_dagster.resources.launchpad import COMMAND_TAG, Launchpad
+from xtrain_dagster.resources.run_history import reap_killed_runs
+from xtrain_dagster.resources.run_options import COMMAND_TAG, RunOptions
 from xtrain_dagster.resources.store import StoreResource
-from xtrain_dagster.scaling.catalog import StudySource
-from xtrain_dagster.scaling.config import Experiment
-from xtrain_dagster.scaling.dispatch import require_memory, require_tokens
-from xtrain_dagster.scaling.fit import FIT, Fit
-from xtrain_dagster.scaling.ledger import Ledger, OverdrawnError, RepeatError
-from xtrain_dagster.scaling.stages import recipe_for
-from xtrain_dagster.scaling.status import Corpus
-from xtrain_dagster.scaling.study import Planned
+from xtrain_dagster.stages.scaling.catalog import StudySource
+from xtrain_dagster.stages.scaling.config import Experiment
+from xtrain_dagster.stages.scaling.dispatch import require_memory, require_tokens
+from xtrain_dagster.stages.scaling.fit import FIT, Fit
+from xtrain_dagster.stages.scaling.ledger import Ledger, OverdrawnError, RepeatError
+from xtrain_dagster.stages.scaling.stages import recipe_for
+from xtrain_dagster.stages.scaling.status import Corpus
+from xtrain_dagster.stages.scaling.study import Planned
 from xtrain_dagster.telemetry.requirements import check_exporters
 
 
@@ -40,7 +40,7 @@ class StudyRuns:
     ledger: Ledger
     instance: dg.DagsterInstance
     definitions: dg.Definitions
-    recorder: Recorder
+    recorder: OutcomeRecorder
     gpu: RocmGpu
     notices: dict[str, None] = field(default_factory=dict)
     """Each once, in the order they came."""
@@ -61,7 +61,9 @@ class StudyRuns:
         file, store = self.source.load(), StoreResource(root=str(self.ledger.home.root))
         check_exporters(file.study.telemetry)
         if largest := max(configs, key=lambda each: each.parameters, default=None):
-            require_memory(Launchpad().launch(recipe_for(file, largest), store, self.gpu), largest)
+            require_memory(
+                RunOptions().invocation(recipe_for(file, largest), store, self.gpu), largest
+            )
         corpora = {}
         for config in sorted(configs, key=lambda each: -each.total_train_tokens):
             if (size := config.architecture_config.vocab_size) not in corpora:
@@ -154,10 +156,10 @@ class StudyRuns:
 @contextmanager
 def open_study(
     source: StudySource,
-    recorder: Recorder | None = None,
+    recorder: OutcomeRecorder | None = None,
     resources: Mapping[str, object] | None = None,
 ) -> Iterator[StudyRuns]:
-    home, recorder = Home.from_environment(), recorder or Recorder()
+    home, recorder = Home.from_environment(), recorder or OutcomeRecorder()
     resources = {"monitor": recorder, **(resources or {})}
     usual = build_definitions([], home, resources=resources).resources or {}
     with (

@@ -13,10 +13,10 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from xtrain_dagster.errors import StageError
+from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.guard.variables import without_port_secrets
-from xtrain_dagster.home import Home
-from xtrain_dagster.k8s.settings import on_cluster
+from xtrain_dagster.runtime.k8s.settings import on_cluster
 
 
 @contextmanager

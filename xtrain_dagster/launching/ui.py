@@ -14,11 +14,11 @@ import dagster as dg
 import yaml
 from filelock import FileLock
 
-from xtrain_dagster.errors import StageError, UsageError
-from xtrain_dagster.files import write_atomically
+from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.ports import http_address, require_free_port
 from xtrain_dagster.guard.rules import Guard
-from xtrain_dagster.home import Home
-from xtrain_dagster.k8s.settings import on_cluster
 from xtrain_dagster.launching.dequeuer import as_the_daemon
 from xtrain_dagster.launching.instance import open_instance, workspace_file
 from xtrain_dagster.launching.servers import (
@@ -28,8 +28,8 @@ from xtrain_dagster.launching.servers import (
     until_interrupted,
 )
 from xtrain_dagster.launching.webserver import LOCATION, webserver
-from xtrain_dagster.ports import http_address, require_free_port
 from xtrain_dagster.recipe.catalog import recipe_paths
+from xtrain_dagster.runtime.k8s.settings import on_cluster
 
 POLL_SECONDS = 1
 

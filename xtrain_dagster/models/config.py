@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.models.hub import config_file
 from xtrain_dagster.models.weights import Weights
 

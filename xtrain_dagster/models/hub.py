@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-from xtrain_dagster.errors import StageError, cause_of, service_failure
-from xtrain_dagster.files import write_atomically
-from xtrain_dagster.hashing import hash_value
+from xtrain_dagster.base.errors import StageError, cause_of, service_failure
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.retrying import TRANSFER, is_transient
 from xtrain_dagster.models.hub_errors import ask_hub, not_given, refusal
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.retrying import TRANSFER, is_transient
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "original/*"]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from xtrain_dagster.errors import UsageError
-from xtrain_dagster.retrying import LOOKUP, Backoff, is_busy, is_transient, wait_asked
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.retrying import LOOKUP, Backoff, is_busy, is_transient, wait_asked
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class NotGivenError(UsageError):
 
 def not_given(error: Exception, message: str) -> NotGivenError:
     failure = NotGivenError(message)
-    failure.passing, failure.retry_after = is_transient(error), wait_asked(error)
+    failure.transient, failure.retry_after = is_transient(error), wait_asked(error)
     return failure
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from xtrain_dagster.errors import GateRefusedError
+from xtrain_dagster.base.errors import GateRefusedError
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights

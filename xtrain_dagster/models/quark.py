@@ -11,8 +11,8 @@ import torch
 from filelock import FileLock
 from transformers import PreTrainedModel
 
-from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.pipeline.requirements import require_extra
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.requirements import require_extra
 
 BUILDS = "TORCH_EXTENSIONS_DIR"
 

@@ -2,7 +2,7 @@
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from xtrain_dagster.errors import UsageError, cause_of
+from xtrain_dagster.base.errors import UsageError, cause_of
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Model

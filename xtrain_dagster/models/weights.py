@@ -1,9 +1,8 @@
 """A set of weights, identified by content."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
-from xtrain_dagster.record import Record
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.store.entry import Entry
 
 
@@ -33,8 +32,3 @@ def weights_in(folder: Path, name: str, identity: str, base: Weights) -> Weights
 def entry_weights(entry: Entry, base: Weights) -> Weights:
     """The weights of a `checkpoint`, `merged_weights` or `quantized_weights` entry."""
     return weights_in(entry.path, entry.manifest.kind, entry.identity, base)
-
-
-def served_entry(inputs: Mapping[str, Entry]) -> Entry:
-    """The entry whose `model/` is served. A recipe builds exactly one of the two."""
-    return inputs.get("quantized_weights") or inputs["merged_weights"]

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from xtrain_dagster.data_check.findings import FINDINGS, Finding, Findings, objection_to
-from xtrain_dagster.pipeline.launch import Launch
+from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.releases.decision import Objection, Override
+from xtrain_dagster.releases.findings import FINDINGS, Finding, Findings, objection_to
 from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.refusals import Refusals
 from xtrain_dagster.store.entry import Entry
@@ -21,45 +21,45 @@ class Consent:
     without it has refused, or it would wave through whatever comes next.
     """
 
-    launch: Launch
+    invocation: Invocation
     history: Snapshot
     earlier: Mapping[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.refusals = Refusals(self.launch.home, self.launch.file.name)
+        self.refusals = Refusals(self.invocation.home, self.invocation.file.name)
         self.earlier = self.refusals.noted()
 
     @property
     def override(self) -> Override | None:
-        reason = self.launch.override_reason
+        reason = self.invocation.override_reason
         is_spent = any(each.override_reason == reason for each in self.history.releases)
-        if reason is None or (self.launch.remembered and is_spent):
+        if reason is None or (self.invocation.remembered and is_spent):
             return None
         return Override(reason, self._refused_without(reason))
 
     @property
     def new_test_reason(self) -> str | None:
-        reason = self.launch.accept_test
+        reason = self.invocation.accept_test
         is_spent = any(each.reason == reason for each in self.history.state.new_tests.values())
-        return None if self.launch.remembered and is_spent else reason
+        return None if self.invocation.remembered and is_spent else reason
 
     def note(self, objection: Objection) -> None:
         if objection.id:
-            self.refusals.note(objection.id, self.launch.override_reason or "")
+            self.refusals.note(objection.id, self.invocation.override_reason or "")
 
     def answer_findings(self, check: Entry) -> None:
         """Accept them if this run may, and note the others as refused."""
         ids = {each.id for each in self._open(check)}
-        accepted = ids if self.launch.accept_data else set()
-        if self.launch.remembered:
+        accepted = ids if self.invocation.accept_data else set()
+        if self.invocation.remembered:
             accepted = accepted & self._refused_without(ACCEPTING)
         self.refusals.accept_data(accepted)
         for each in ids - accepted:
-            self.refusals.note(each, ACCEPTING if self.launch.accept_data else "")
+            self.refusals.note(each, ACCEPTING if self.invocation.accept_data else "")
 
     def data_objection(self, check: Entry) -> str | None:
         findings = self._open(check)
-        return objection_to(findings, self.launch.file.name) if findings else None
+        return objection_to(findings, self.invocation.file.name) if findings else None
 
     def _open(self, check: Entry) -> list[Finding]:
         accepted = self.refusals.accepted_data()
@@ -67,7 +67,7 @@ class Consent:
         return [each for each in found if each.id not in accepted]
 
     def _refused_without(self, entry: str) -> frozenset[str]:
-        is_stale = self.launch.remembered
+        is_stale = self.invocation.remembered
         return frozenset(
             name for name, given in self.earlier.items() if not is_stale or given != entry
         )

@@ -3,112 +3,116 @@
 from dataclasses import replace
 from typing import Literal
 
-from xtrain_dagster.errors import GateRefusedError
-from xtrain_dagster.models.weights import served_entry
-from xtrain_dagster.pipeline.graph import lineage
+from xtrain_dagster.base.errors import GateRefusedError
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.last_used import last_entry
+from xtrain_dagster.core.stage import Pins, Stage
+from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.pipeline.stage import Pins, Stage
-from xtrain_dagster.publish.ledger import Ledger
-from xtrain_dagster.publish.survey import Standing, hindrance_to, survey
-from xtrain_dagster.record import Record
 from xtrain_dagster.releases.release import Release
+from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
+from xtrain_dagster.stages.publish.survey import Standing, hindrance_to, survey
 from xtrain_dagster.store.entry import Ingredients
 
 Action = Literal["build", "reuse", "skip", "blocked", "depends"]
 
 
-class Step(Record):
+class PlannedStage(Record):
     action: Action
     """`depends`: it is built only if an earlier stage that is built gives a new result."""
     reason: str
 
 
-def plan(run: Run, to: str) -> dict[str, Step]:
-    steps: dict[str, Step] = {}
-    stages = lineage([to])
+def plan(run: Run, to: str) -> dict[str, PlannedStage]:
+    steps: dict[str, PlannedStage] = {}
+    stages = STAGES.lineage([to])
     for stage in stages:
         steps[stage.name] = _step(run, stage, steps)
     return {stage.name: steps[stage.name] for stage in stages if not stage.internal}
 
 
-def plan_sending(run: Run, steps: dict[str, Step], *, send: bool) -> dict[str, Standing]:
+def plan_sending(run: Run, steps: dict[str, PlannedStage], *, send: bool) -> dict[str, Standing]:
     """What would go where. With sending on, a release that would be sent counts as built."""
-    launch, step = replace(run.launch, send=send), steps["published_listing"]
-    release = None
-    if "serving_bundle" in run.entries and steps["serving_bundle"].action == "reuse":
-        release = _release(run)
-    parcel = Ledger(launch.home, run.registry, release.number).parcel() if release else None
-    hindrance = hindrance_to(launch, release, run.releases)
+    last = STAGES.last.name
+    invocation, step = replace(run.invocation, send=send), steps[last]
+    made = [stage for stage in run.lineage(steps) if stage.serves and not stage.internal]
+    is_stored = all(steps[stage.name].action == "reuse" for stage in made)
+    release = _release(run) if is_stored else None
+    parcel = (
+        DeliveryLog(invocation.home, run.gates.registry, release.number).parcel()
+        if release
+        else None
+    )
+    hindrance = hindrance_to(invocation, release, run.gates.releases)
     if step.action == "blocked":
         hindrance = step.reason
-    standings = survey(launch, parcel, hindrance, again="published_listing" in run.force)
+    standings = survey(invocation, parcel, hindrance, again=last in run.force)
     due = [name for name, standing in standings.items() if standing.status == "due"]
     if release and due:
         reason = f"release {release.number} would be sent to {', '.join(due)}"
-        steps["published_listing"] = Step(action="build", reason=reason)
+        steps[last] = PlannedStage(action="build", reason=reason)
     return standings
 
 
-def _step(run: Run, stage: Stage[Pins], earlier: dict[str, Step]) -> Step:
-    if reason := stage.skip(run.launch.recipe):
-        return Step(action="skip", reason=reason)
-    before = [each for each in lineage([*stage.inputs, *stage.waits_for]) if each.name in run.pins]
+def _step(run: Run, stage: Stage[Pins], earlier: dict[str, PlannedStage]) -> PlannedStage:
+    if reason := stage.skip(run.invocation.recipe):
+        return PlannedStage(action="skip", reason=reason)
+    before, keyed = run.lineage(STAGES.needs(stage)), STAGES.needs(stage, awaited=False)
     if blocked := [earlier[each.name] for each in before if earlier[each.name].action == "blocked"]:
         return blocked[0]
     settled = [each for each in before if earlier[each.name].action == "reuse"]
     if reason := _objection(run, settled):
-        return Step(action="blocked", reason=reason)
+        return PlannedStage(action="blocked", reason=reason)
     # A check that has yet to run changes no key before the receipt's.
-    open_ = [e for e in before if e not in settled and (not e.checks or e.name in stage.inputs)]
+    open_ = [e for e in before if e not in settled and (not e.checks or e.name in keyed)]
     if stage.name in run.force:
-        return Step(action="build", reason="forced")
-    if not open_ and not stage.stored:
+        return PlannedStage(action="build", reason="forced")
+    if not open_ and stage.releases:
         return _release_step(run)
     if not open_ and run.find(stage):
-        return Step(action="reuse", reason="nothing it reads has changed")
-    if stage.stored and (changes := _changes(run, stage, settled=not open_)):
-        return Step(action="build", reason=changes)
+        return PlannedStage(action="reuse", reason="nothing it reads has changed")
+    if not stage.releases and (changes := _changes(run, stage, settled=not open_)):
+        return PlannedStage(action="build", reason=changes)
     nearest = [each.name for each in open_ if not each.internal] or ["the evaluation's items"]
-    return Step(action="depends", reason=f"only if {nearest[-1]} comes out different")
+    return PlannedStage(action="depends", reason=f"only if {nearest[-1]} comes out different")
 
 
 def _objection(run: Run, settled: list[Stage[Pins]]) -> str | None:
     names = {each.name for each in settled}
-    whole = [name for name in names if names >= {e.name for e in lineage([name])} & run.pins.keys()]
+    whole = [name for name in names if names >= {e.name for e in run.lineage([name])}]
     try:
-        if run.decision(whole).allowed:
+        if run.gates.decision(whole).allowed:
             return None
-        is_data = run.candidate(whole).data_objection is not None
+        is_data = run.gates.candidate(whole).data_objection is not None
     except GateRefusedError:
         is_data = False
     return "the data looks wrong" if is_data else "the gate refused these weights"
 
 
 def _release(run: Run) -> Release | None:
-    weights, bundle = served_entry(run.entries).identity, run.entries["serving_bundle"].identity
-    return run.releases.holding(weights, bundle)
+    served = run.gates.served(run.lineage(run.pins))
+    return run.gates.releases.holding(*served) if served else None
 
 
-def _release_step(run: Run) -> Step:
+def _release_step(run: Run) -> PlannedStage:
     if release := _release(run):
-        return Step(action="reuse", reason=f"these weights and bundle are release {release.number}")
-    return Step(action="build", reason=f"would be release {run.releases.state.latest + 1}")
+        return PlannedStage(
+            action="reuse", reason=f"these weights and bundle are release {release.number}"
+        )
+    return PlannedStage(
+        action="build", reason=f"would be release {run.gates.releases.state.latest + 1}"
+    )
 
 
 def _changes(run: Run, stage: Stage[Pins], *, settled: bool) -> str:
     """What differs from the entry this recipe last used. Unsettled inputs are not compared."""
-    note = run.last_key_file(stage)
-    last = (
-        run.launch.store.get(stage.name, note.read_text(encoding="utf-8"))
-        if note.exists()
-        else None
-    )
+    last = last_entry(run.invocation.home, run.invocation.file.name, stage.name)
     if last is None:
         return "not built yet"
     then = last.manifest.ingredients
     now = (run.ingredients(stage) if settled else None) or Ingredients(
         version=stage.version,
-        settings=stage.settings(run.launch.recipe),
+        settings=stage.settings(run.invocation.recipe),
         pinned={**then.pinned, **run.pins[stage.name].content()},
         inputs=then.inputs,
     )

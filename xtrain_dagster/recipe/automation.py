@@ -31,7 +31,7 @@ class Automation(Section):
     min_new_rows: int = Field(default=1, ge=1)
     """The sensor waits for this many. A removed or excluded row does not wait."""
     retry_seconds: tuple[NonNegativeFloat, ...] = (60, 600, 3600)
-    """The pause before each retry of an unattended run that met a passing fault."""
+    """The pause before each retry of an unattended run that met a transient fault."""
     webhook_env: str | None = None
     """The variable that holds a Slack-format webhook's address, for alerts."""
     heartbeat_env: str | None = None

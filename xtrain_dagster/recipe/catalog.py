@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe, recipe_name
 
 ADHOC = "adhoc"

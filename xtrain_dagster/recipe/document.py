@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64

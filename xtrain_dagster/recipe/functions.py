@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.user_code import UserCode, find_under, read_code, root_of
 

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from xtrain_dagster.encoding import decode
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.charsets import decode
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.document import MAX_BYTES, Document, Place, parse
 from xtrain_dagster.recipe.fields import is_under
 from xtrain_dagster.recipe.overrides import apply_overrides, with_value
 from xtrain_dagster.recipe.problems import explain, text_expected
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.record import Record
 
 MAX_PROBLEMS_SHOWN = 8
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.redaction import without_secrets
 from xtrain_dagster.recipe.document import parse
-from xtrain_dagster.redaction import without_secrets
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:

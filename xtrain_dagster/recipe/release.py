@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, field_validator, model_validator
 
-from xtrain_dagster.addresses import check_algorand_address, check_ethereum_address
+from xtrain_dagster.base.addresses import check_algorand_address, check_ethereum_address
 from xtrain_dagster.recipe.section import Section
 
 
@@ -163,7 +163,7 @@ ReceiptItem = Literal[
 ]
 
 
-class Receipt(Section):
+class ReceiptSection(Section):
     output: Path = Path("out/receipt.json")
     """Gets a copy of the receipt, relative to the working directory."""
     include: tuple[ReceiptItem, ...] = get_args(ReceiptItem)

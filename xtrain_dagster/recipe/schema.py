@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from xtrain_dagster.recipe.automation import Automation
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS, Eval, Quantize
-from xtrain_dagster.recipe.release import Publish, Receipt, Serve
+from xtrain_dagster.recipe.release import Publish, ReceiptSection, Serve
 from xtrain_dagster.recipe.section import Section
 from xtrain_dagster.recipe.telemetry import Telemetry
 from xtrain_dagster.recipe.train import Precision, Train
@@ -103,7 +103,7 @@ class Recipe(Section):
     quantize: Quantize = Quantize()
     serve: Serve = Serve()
     publish: Publish = Publish()
-    receipt: Receipt = Receipt()
+    receipt: ReceiptSection = ReceiptSection()
     telemetry: Telemetry = Telemetry()
     automation: Automation = Automation()
 

@@ -12,9 +12,9 @@ from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from xtrain_dagster.errors import UsageError, cause_of
-from xtrain_dagster.hashing import hash_file, hash_text, hash_value
-from xtrain_dagster.record import Record
+from xtrain_dagster.base.errors import UsageError, cause_of
+from xtrain_dagster.base.hashing import hash_file, hash_text, hash_value
+from xtrain_dagster.base.record import Record
 
 INSTALLED = {"site-packages", "dist-packages"}
 BY_NAME = ("import_module", "__import__")

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from xtrain_dagster.hashing import hash_file
-from xtrain_dagster.receipt.envelope import Envelope
+from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.erasures import erasure_files, erasure_in, hashes_after
 from xtrain_dagster.releases.release import RECEIPT, Release
 from xtrain_dagster.store.store import Store

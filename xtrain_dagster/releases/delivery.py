@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from xtrain_dagster.record import Record
+from xtrain_dagster.base.record import Record
 
 
 class Delivery(Record):

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from xtrain_dagster.receipt.envelope import Envelope
-from xtrain_dagster.record import Record
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.releases.envelope import Envelope
 
 ERASURES = "erasures"
 PREDICATE_TYPE = "urn:xtrain:erasure"

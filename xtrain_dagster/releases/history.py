@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from xtrain_dagster.record import Record, Stored
+from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.releases.release import Release
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from xtrain_dagster.errors import UsageError, XtrainError, cause_of
-from xtrain_dagster.receipt.record import read_receipt
+from xtrain_dagster.base.errors import UsageError, XtrainError, cause_of
 from xtrain_dagster.releases.history import Damaged, Snapshot, State
+from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import LISTING, Release
 
 

@@ -9,7 +9,8 @@ from xtrain_dagster.releases.release import Release
 class Packaging(NamedTuple):
     settings: str
     """As in `Release.packaging`."""
-    quantizes: bool
+    gates_off: frozenset[str]
+    """The gates on the served weights that the recipe turns off."""
 
 
 def already_judged(
@@ -33,7 +34,7 @@ def already_judged(
         if packaging is None:
             stands = live in (release.number, judgement.references.get("live"))
         elif release.number == live:
-            unpacks = "quantized_weights" in release.judgements and not packaging.quantizes
+            unpacks = packaging.gates_off & release.judgements.keys()
             stands = not unpacks and live not in snapshot.state.new_tests
         else:
             stands = release.packaging == packaging.settings

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from xtrain_dagster.files import write_atomically
-from xtrain_dagster.home import Home
-from xtrain_dagster.record import Stored
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Stored
 
 
 class AcceptedData(Stored):

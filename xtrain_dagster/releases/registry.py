@@ -10,15 +10,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.errors import (
+from xtrain_dagster.base.errors import (
     GateRefusedError,
-    PassingError,
     StageError,
+    TransientError,
     UsageError,
     is_disk_full,
 )
-from xtrain_dagster.files import write_atomically
-from xtrain_dagster.hashing import hash_file
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.models.weights import weights_in
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.releases.damage import SERVED, damage_of
@@ -141,7 +141,7 @@ class Registry:
             snapshot = self.snapshot()
             state = snapshot.state
             if state.live != expected.live:
-                raise PassingError(
+                raise TransientError(
                     f"Release {state.live} went live during this run, and the gate has not "
                     "compared the candidate with it. Run the recipe again."
                 )

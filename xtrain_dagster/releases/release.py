@@ -4,14 +4,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from xtrain_dagster.hashing import hash_value
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.receipt.envelope import Signature
 from xtrain_dagster.recipe.train import WarmStart
-from xtrain_dagster.record import Record, Stored
 from xtrain_dagster.releases.delivery import Delivery
+from xtrain_dagster.releases.envelope import Signature
 
 LISTING = "listing.json"
+TENSORS = ".safetensors"
 RECEIPT = "receipt.json"
 ACCEPTED = "accepted.json"
 """Among a gate's reports: every item that the weights were accepted on."""

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from xtrain_dagster.errors import GateRefusedError, StageError
-from xtrain_dagster.home import Home, recipes_folder
-from xtrain_dagster.receipt.record import read_receipt
+from xtrain_dagster.base.errors import GateRefusedError, StageError
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.recipe.catalog import name_of, recipe_paths
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.locks import is_held
+from xtrain_dagster.base.locks import is_held
 
 HOLDS = ".served"
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from xtrain_dagster.errors import StageError, UsageError, cause_of
+from xtrain_dagster.base.errors import StageError, UsageError, cause_of
 from xtrain_dagster.releases.history import State
 
 STATE = "state.json"

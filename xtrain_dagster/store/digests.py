@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from xtrain_dagster.hashing import hash_file
+from xtrain_dagster.base.hashing import hash_file
 
 # A file this young can change again within one tick of the file system's clock.
 TRUSTED_AFTER_SECONDS = 2

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Protocol, Self
 
 from pydantic import JsonValue
 
-from xtrain_dagster.hashing import hash_value
-from xtrain_dagster.origin import Origin
-from xtrain_dagster.record import Record, Stored
-from xtrain_dagster.usage import Usage
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.origin import Origin
+from xtrain_dagster.base.record import Record, Stored
+from xtrain_dagster.base.usage import Usage
 
 MANIFEST = "manifest.json"
 PAGE = "summary.md"
@@ -34,6 +35,19 @@ class Ingredients(Record):
 
     def also_pinning(self, more: Mapping[str, JsonValue]) -> "Ingredients":
         return self.model_copy(update={"pinned": {**self.pinned, **more}})
+
+
+class Metrics(Record):
+    """A stage's figures. Each stage has a subclass, and its manifest holds them as JSON."""
+
+    @classmethod
+    def of(cls, holder: "HasMetrics") -> Self:
+        return cls.model_validate(holder.metrics)
+
+
+class HasMetrics(Protocol):
+    @property
+    def metrics(self) -> Mapping[str, JsonValue]: ...
 
 
 class Output(Record):

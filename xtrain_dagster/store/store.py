@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.files import discard, files_under
-from xtrain_dagster.hashing import hash_file
+from xtrain_dagster.base.files import discard, files_under
+from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.store.digests import cached_digests
 from xtrain_dagster.store.entry import MANIFEST, Entry, FileInfo, Ingredients, Manifest, Output
 

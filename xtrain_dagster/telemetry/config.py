@@ -9,7 +9,7 @@ from typing import Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from xtrain_dagster.errors import UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.telemetry import ErrorHandling, Metadata, SaveStrategy
 
 T = TypeVar("T")

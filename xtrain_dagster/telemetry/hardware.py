@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from xtrain_dagster.device import Device
+from xtrain_dagster.base.device import Device
 
 # The makers' dense matrix peaks in bfloat16 and float16, in TFLOP/s. The first match wins.
 _PEAKS = {

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
+from xtrain_dagster.base.version import VERSION
 from xtrain_dagster.recipe.telemetry import Exporter
 from xtrain_dagster.telemetry.config import (
     OneLoggerConfig,
@@ -20,12 +21,11 @@ from xtrain_dagster.telemetry.config import (
 from xtrain_dagster.telemetry.counters import Counters
 from xtrain_dagster.telemetry.hardware import peak_resident_bytes
 from xtrain_dagster.telemetry.journal import Line, read_journal
-from xtrain_dagster.telemetry.ledger import Ledger
 from xtrain_dagster.telemetry.outlets import Outlets
 from xtrain_dagster.telemetry.redaction import describe
 from xtrain_dagster.telemetry.summary import Summary
+from xtrain_dagster.telemetry.totals import Totals
 from xtrain_dagster.telemetry.trace import APPLICATION, Trace
-from xtrain_dagster.version import VERSION
 
 P = ParamSpec("P")
 J = TypeVar("J", bound="JobTelemetry")
@@ -74,7 +74,7 @@ class JobTelemetry:
         self._fault: str | None = None
         self._summary: Summary | None = None
         self._training: TrainingTelemetryConfig | None = None
-        self._counters, self._ledger = Counters(), Ledger()
+        self._counters, self._ledger = Counters(), Totals()
         self._outlets = Outlets(config, path, exporters, flush_seconds, self.notify)
         self._trace = Trace(self._clock, self._emit)
         self._open(path)

@@ -9,8 +9,8 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.telemetry import Scalar
-from xtrain_dagster.record import Record
 
 Attributes = dict[str, Scalar | list[str]]
 

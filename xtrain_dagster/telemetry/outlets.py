@@ -7,8 +7,8 @@ from pathlib import Path
 
 from xtrain_dagster.recipe.telemetry import Exporter
 from xtrain_dagster.telemetry.config import OneLoggerConfig
-from xtrain_dagster.telemetry.exporters.order import Order
 from xtrain_dagster.telemetry.exporters.process import ExporterProcess
+from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 from xtrain_dagster.telemetry.journal import Journal, Line
 
 
@@ -64,7 +64,7 @@ class Outlets:
             process.release()
 
     def _start(self, exporter: Exporter, journal: Journal, job: str) -> None:
-        order = Order(
+        order = ExportSettings(
             exporter=exporter,
             job=job,
             application_name=self._config.application_name,

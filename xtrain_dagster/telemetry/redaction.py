@@ -4,7 +4,7 @@ import os
 import re
 from urllib.parse import unquote
 
-from xtrain_dagster.redaction import HIDDEN, text_without_secrets
+from xtrain_dagster.base.redaction import HIDDEN, text_without_secrets
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|AUTH|CREDENTIAL|HEADERS", re.IGNORECASE)
 _IN_AN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[^\s'\"]+")

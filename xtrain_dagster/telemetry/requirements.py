@@ -4,8 +4,8 @@ import netrc
 import os
 from urllib.parse import urlsplit
 
-from xtrain_dagster.errors import UsageError
-from xtrain_dagster.pipeline.requirements import require_extra
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.recipe.telemetry import Otlp, Telemetry, Wandb
 
 

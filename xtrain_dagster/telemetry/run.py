@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from xtrain_dagster.device import Device
-from xtrain_dagster.hashing import hash_value
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.version import VERSION
 from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.telemetry import Exporter, Mlflow, Wandb
@@ -14,7 +15,6 @@ from xtrain_dagster.telemetry.config import OneLoggerConfig, TrainingTelemetryCo
 from xtrain_dagster.telemetry.hardware import memory_gauge, peak_tflops
 from xtrain_dagster.telemetry.journal import read_journal
 from xtrain_dagster.telemetry.recorder import Recorder
-from xtrain_dagster.version import VERSION
 
 JOURNAL = "telemetry.jsonl"
 

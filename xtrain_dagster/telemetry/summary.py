@@ -2,8 +2,8 @@
 
 from pydantic import JsonValue
 
-from xtrain_dagster.markdown import escape, table
-from xtrain_dagster.record import Record
+from xtrain_dagster.base.markdown import escape, table
+from xtrain_dagster.base.record import Record
 
 _PHASES = {
     "productive_steps": "Steps that were kept",

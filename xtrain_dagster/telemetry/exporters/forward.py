@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pkgutil import resolve_name
 from typing import BinaryIO
 
-from xtrain_dagster.telemetry.exporters.order import Order, Sink
+from xtrain_dagster.telemetry.exporters.settings import ExportSettings, Sink
 from xtrain_dagster.telemetry.journal import Line, parse
 from xtrain_dagster.telemetry.redaction import describe
 
@@ -25,7 +25,10 @@ _RETRY_SECONDS = 5
 
 
 def forward(
-    order: Order, journal: BinaryIO, ended: threading.Event, complain: Callable[[Exception], None]
+    order: ExportSettings,
+    journal: BinaryIO,
+    ended: threading.Event,
+    complain: Callable[[Exception], None],
 ) -> None:
     """A batch that fails is dropped, so that one bad batch cannot hold up those after it."""
     sink = _connect(order, ended, complain)
@@ -47,7 +50,7 @@ def forward(
 
 
 def _connect(
-    order: Order, ended: threading.Event, complain: Callable[[Exception], None]
+    order: ExportSettings, ended: threading.Event, complain: Callable[[Exception], None]
 ) -> Sink | None:
     while True:
         try:
@@ -88,7 +91,7 @@ def _watch_the_trainer(ended: threading.Event, flush_seconds: float) -> None:
 
 
 def main() -> None:
-    order, journal = Order.model_validate_json(sys.argv[1]), int(sys.argv[2])
+    order, journal = ExportSettings.model_validate_json(sys.argv[1]), int(sys.argv[2])
     # Standard output is for complaints alone: what the libraries print goes where errors go.
     complaints = os.dup(1)
     os.dup2(2, 1)

@@ -8,13 +8,13 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, RunTag
 
 from xtrain_dagster.recipe.telemetry import Mlflow
-from xtrain_dagster.telemetry.exporters.order import Order
 from xtrain_dagster.telemetry.exporters.scalars import scalars, settings
+from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 from xtrain_dagster.telemetry.journal import Line
 
 
 class MlflowSink:
-    def __init__(self, exporter: Mlflow, order: Order) -> None:
+    def __init__(self, exporter: Mlflow, order: ExportSettings) -> None:
         uri = exporter.tracking_uri or os.getenv("MLFLOW_TRACKING_URI")
         if not uri:
             Path("out").mkdir(exist_ok=True)

@@ -13,12 +13,12 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
+from xtrain_dagster.base.version import VERSION
 from xtrain_dagster.recipe.telemetry import Otlp
-from xtrain_dagster.telemetry.exporters.order import Order
 from xtrain_dagster.telemetry.exporters.scalars import scalars
+from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 from xtrain_dagster.telemetry.journal import Attributes, Line
 from xtrain_dagster.telemetry.requirements import otlp_address
-from xtrain_dagster.version import VERSION
 
 _SCOPE = InstrumentationScope("xtrain", VERSION)
 # Too many to hang on a span. They arrive as gauges.
@@ -32,7 +32,7 @@ class _OpenSpan:
 
 
 class OtlpSink:
-    def __init__(self, settings: Otlp, order: Order) -> None:
+    def __init__(self, settings: Otlp, order: ExportSettings) -> None:
         self._spans = OTLPSpanExporter(otlp_address(settings, "traces"))
         self._metrics = OTLPMetricExporter(otlp_address(settings, "metrics"))
         self._resource = Resource.create(

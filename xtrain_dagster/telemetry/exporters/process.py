@@ -13,14 +13,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from xtrain_dagster.telemetry.exporters.order import Order
+from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 
 # The libraries' reports to their own makers, which nobody asked for.
 _NO_CALLS_HOME = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 class ExporterProcess:
-    def __init__(self, order: Order, journal: Path, offset: int) -> None:
+    def __init__(self, order: ExportSettings, journal: Path, offset: int) -> None:
         self.kind = order.exporter.kind
         self._complained = False
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115

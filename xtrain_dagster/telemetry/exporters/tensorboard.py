@@ -7,13 +7,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from xtrain_dagster.recipe.telemetry import TensorBoard
-from xtrain_dagster.telemetry.exporters.order import Order
 from xtrain_dagster.telemetry.exporters.scalars import scalars
+from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 from xtrain_dagster.telemetry.journal import Line
 
 
 class TensorBoardSink:
-    def __init__(self, settings: TensorBoard, order: Order) -> None:
+    def __init__(self, settings: TensorBoard, order: ExportSettings) -> None:
         folder = settings.log_dir.expanduser().resolve() / order.session_name
         self._writer = EventFileWriter(str(folder))
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import wandb
 
 from xtrain_dagster.recipe.telemetry import Wandb
-from xtrain_dagster.telemetry.exporters.order import Order
 from xtrain_dagster.telemetry.exporters.scalars import scalars, settings
+from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 from xtrain_dagster.telemetry.journal import Line
 
 
 class WandbSink:
-    def __init__(self, exporter: Wandb, order: Order) -> None:
+    def __init__(self, exporter: Wandb, order: ExportSettings) -> None:
         folder = exporter.dir.expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         self._run = wandb.init(

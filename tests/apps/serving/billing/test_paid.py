@@ -1,0 +1,288 @@
+"""The paid port, in front of a stand-in for the model's server."""
+
+import asyncio
+import base64
+import json
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import httpx2
+import pytest
+from aiohttp import web
+
+from tests.apps.serving.billing.buyer import (
+    PAY_TO,
+    decoded,
+    payer,
+    paying_session,
+    payment_for,
+    signature,
+)
+from tests.apps.serving.billing.facilitator import ALGORAND, Facilitator
+from tests.stages.publish.stand_in import StandIn
+from tests.waiting import wait_for
+from xtrain_dagster.apps.serving.billing.pricing import Pricer
+from xtrain_dagster.apps.serving.billing.terms import Terms
+from xtrain_dagster.apps.serving.front import Front
+from xtrain_dagster.apps.serving.model_server import ModelServer
+from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.guard.variables import API_KEY
+from xtrain_dagster.inference.process import open_client
+from xtrain_dagster.recipe.release import X402
+from xtrain_dagster.releases.released import open_release
+
+QUESTION = {"messages": [{"role": "user", "content": "big red apple"}], "max_tokens": 20}
+# <|im_start|> user \n big red apple <|im_end|> \n <|im_start|> assistant \n
+PROMPT_TOKENS = 11
+ZERO_ON_ALGORAND = "A" * 52 + "Y5HFKQ"
+
+
+class Model(StandIn):
+    def __init__(self):
+        super().__init__()
+        self.asked, self.breaks_off = [], False
+
+    def answer(self, request):
+        self.asked.append(body := json.loads(request.body))
+        usage = {"total_tokens": PROMPT_TOKENS + 2}
+        if not body.get("stream"):
+            choice = {"message": {"content": "fruit"}, "finish_reason": "stop"}
+            return 200, {"choices": [choice], "usage": usage}, {"Content-Type": "application/json"}
+        assert body["stream_options"] == {"include_usage": True}
+        ending = (
+            {"error": "out of memory"}
+            if self.breaks_off
+            else {"choices": [{"finish_reason": "stop"}]}
+        )
+        events = [
+            {"choices": [{"delta": {"content": "fruit"}}]},
+            ending,
+            {"choices": [], "usage": usage},
+        ]
+        text = "".join(f"data: {each}\n\n" for each in [*map(json.dumps, events), "[DONE]"])
+        return 200, text.encode(), {"Content-Type": "text/event-stream"}
+
+
+@contextmanager
+def paid_port(release, terms, model):
+    from xtrain_dagster.apps.serving.paid import PaidRoutes
+
+    async def start():
+        paid = await PaidRoutes.open(terms, print)
+        front = Front(
+            open_client(), ModelServer(release, SimpleNamespace(url=model.address), "m"), paid
+        )
+        app = front.application(Guard(API_KEY, on_loopback=False))
+        await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        return front, runner
+
+    def finish(work):
+        return asyncio.run_coroutine_threadsafe(work, loop).result()
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    front, runner = finish(start())
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1/chat/completions"
+    finally:
+        for work in (runner.cleanup(), front.client.close(), front.paid.close()):
+            finish(work)
+        loop.call_soon_threadsafe(loop.stop)
+
+
+class Shop:
+    def __init__(self, stack, release, ledger):
+        self.stack, self.release, self.ledger = stack, open_release(release), ledger
+        self.model = stack.enter_context(Model())
+        self.facilitator = stack.enter_context(Facilitator())
+
+    def open(self, network="base-sepolia", pay_to=PAY_TO):
+        """At 3 units a token."""
+        url = self.facilitator.address
+        x402 = X402(network=network, pay_to=pay_to, facilitator_url=url, price_per_1k_tokens=0.003)
+        self.url = self.stack.enter_context(
+            paid_port(self.release, Terms(x402, self.ledger), self.model)
+        )
+        return self
+
+    def ask(self, payment=None, **changes):
+        headers = signature(payment) if payment else {}
+        return httpx2.post(self.url, json=QUESTION | changes, headers=headers, timeout=60)
+
+    def required(self, **changes):
+        reply = self.ask(**changes)
+        assert reply.status_code == 402
+        return decoded(reply.headers["PAYMENT-REQUIRED"])
+
+    def refusal(self, payment, **changes):
+        reply = self.ask(payment, **changes)
+        assert (reply.status_code, "fruit" in reply.text) == (402, False)
+        return decoded(reply.headers["PAYMENT-REQUIRED"])["error"]
+
+
+@pytest.fixture
+def shop(_first_release, tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with ExitStack() as stack:
+        yield (shop := Shop(stack, _first_release / "home/releases/tiny/live", tmp_path / "paid"))
+    assert shop.facilitator.complaints == shop.model.complaints == []
+
+
+@pytest.mark.parametrize("network", ["base", "base-sepolia"])
+@pytest.mark.parametrize(("scheme", "tokens"), [("upto", 2), ("exact", 20)])
+def test_the_official_client_pays_and_gets_a_completion(shop, network, scheme, tokens):
+    reply = paying_session(scheme).post(shop.open(network).url, json=QUESTION)
+    assert reply.json()["choices"][0]["message"]["content"] == "fruit"
+    units = 3 * (PROMPT_TOKENS + tokens)
+    assert shop.facilitator.settled == [(payer().address, PAY_TO, units)]
+    assert decoded(reply.headers["PAYMENT-RESPONSE"])["success"] is True
+    with closing(sqlite3.connect(shop.ledger)) as ledger:
+        rows = ledger.execute("SELECT status, tokens, units FROM payments").fetchall()
+    assert rows == [("settled", PROMPT_TOKENS + 2, units)]
+
+
+@pytest.mark.parametrize("scheme", ["exact", "upto"])
+def test_an_unpaid_underpaid_or_forged_request_never_reaches_the_model(shop, scheme):
+    required = shop.open().required()
+    assert "not an x402 payment" in shop.refusal({"accepted": 1})
+    cheap = payment_for(shop.required(max_tokens=19), scheme)
+    assert "not on the terms" in shop.refusal(cheap)
+    right = payment_for(required, scheme)
+    assert "less than the price" in shop.refusal(cheap | {"accepted": right["accepted"]})
+    forged = right["payload"] | {"signature": cheap["payload"]["signature"]}
+    assert "invalid_signature" in shop.refusal(right | {"payload": forged})
+    assert shop.model.asked == shop.facilitator.settled == []
+    assert shop.ask(right).is_success
+
+
+@pytest.mark.parametrize("scheme", ["exact", "upto"])
+def test_a_payment_buys_one_answer_at_once_respelt_or_after_a_restart(shop, scheme):
+    payment = payment_for(shop.open().required(), scheme)
+    with ThreadPoolExecutor(4) as pool:
+        statuses = [reply.status_code for reply in pool.map(shop.ask, [payment] * 4)]
+    assert sorted(statuses) == [200, 402, 402, 402]
+    (signed,) = (each for each in payment["payload"].values() if isinstance(each, dict))
+    signed.update(
+        {"from": signed["from"].lower(), "nonce": signed["nonce"].upper().replace("X", "x")}
+    )
+    assert shop.open().refusal(payment) == "This payment has been used."
+    assert len(shop.model.asked) == len(shop.facilitator.settled) == 1
+
+
+def test_a_failed_generation_is_not_charged_and_its_payment_still_holds(shop):
+    payment = payment_for(shop.open().required())
+    shop.model.faults["POST"], shop.model.breaks_off = ["500", "400", "cut after"], True
+    statuses = [shop.ask(payment).status_code for _ in range(3)]
+    broken = shop.ask(payment, stream=True)
+    assert (statuses, broken.status_code, "fruit" in broken.text) == ([500, 400, 502], 502, False)
+    assert shop.facilitator.settled == []
+    assert shop.ask(payment).is_success
+
+
+def test_a_buyer_who_hangs_up_during_the_generation_is_not_charged(shop):
+    payment, shop.model.faults["POST"] = payment_for(shop.open().required()), ["stall"]
+    buyer = HTTPConnection(urlsplit(shop.url).netloc)
+    buyer.request("POST", urlsplit(shop.url).path, json.dumps(QUESTION), signature(payment))
+    wait_for(lambda: shop.model.requests)
+    buyer.close()
+    wait_for(lambda: shop.ask(payment).is_success)
+    assert len(shop.model.asked) == len(shop.facilitator.settled) == 1
+
+
+def test_what_a_template_might_skip_is_priced_too(shop):
+    result = {"type": "function_call_output", "role": "user", "output": "apple " * 100}
+    order = Pricer(shop.release).order("/v1/responses", {"input": [result]}, 1)
+    assert order.most_tokens > 100
+
+
+def test_no_answer_goes_out_unless_its_own_settlement_succeeded(shop):
+    required, facilitator = shop.open().required(), shop.facilitator
+    facilitator.is_broke = True
+    assert "insufficient_funds" in shop.refusal(payment_for(required), stream=True)
+    facilitator.is_broke, facilitator.faults["/settle"] = False, ["cut after"]
+    lost = shop.ask(payment := payment_for(required))
+    assert (lost.status_code, "fruit" in lost.text) == (502, False)
+    assert shop.refusal(payment) == "This payment has been used."
+    facilitator.transaction = "0xsame"
+    assert shop.ask(payment_for(required)).is_success
+    assert shop.refusal(payment_for(required)) == "This payment has been used."
+
+
+PENDING = (200, "settlement_pending", "0xsent")
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "recorded"),
+    [
+        ([PENDING, (200, None, "0xsent")], 200, "settled"),
+        ([(500, *PENDING[1:]), (200, None, "0xsent")], 200, "settled"),
+        ([PENDING, PENDING], 502, "settling"),
+        ([PENDING, (400, "nonce_already_used", "")], 502, "settling"),
+        ([PENDING, (200, "transaction_failed", "0xsent")], 402, "refused"),
+    ],
+)
+def test_a_pending_settlement_is_asked_for_again_and_keeps_its_hash(shop, script, status, recorded):
+    payment, shop.facilitator.script = payment_for(shop.open().required()), [*script]
+    reply = shop.ask(payment)
+    assert (reply.status_code, "fruit" in reply.text) == (status, status == 200)
+    assert shop.facilitator.requests.count("POST /settle") == 2
+    with closing(sqlite3.connect(shop.ledger)) as ledger:
+        rows = ledger.execute("SELECT status, tx FROM payments").fetchall()
+    assert rows == [(recorded, "0xsent")]
+
+
+def test_a_busy_facilitator_is_given_the_time_that_it_asks_for(shop):
+    shop.facilitator.faults.update({"/supported": ["503"], "/verify": ["429"], "/settle": ["429"]})
+    assert shop.ask(payment_for(shop.open().required())).is_success
+    assert len(shop.facilitator.settled) == 1
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_stream_is_metered_and_shows_its_usage_only_if_asked(shop, asks):
+    options = {"stream": True, "stream_options": {"include_usage": asks}}
+    reply = paying_session("upto").post(shop.open().url, json=QUESTION | options)
+    assert reply.headers["Content-Type"] == "text/event-stream"
+    assert ("fruit" in reply.text, "total_tokens" in reply.text) == (True, asks)
+    assert shop.facilitator.settled[0][2] == 3 * (PROMPT_TOKENS + 2)
+
+
+def test_a_request_cannot_get_more_than_was_priced(shop):
+    unbounded = shop.open().required(max_tokens=None)
+    assert unbounded["accepts"][0]["amount"] == str(3 * (PROMPT_TOKENS + 256))
+    assert shop.ask(payment_for(unbounded), max_tokens=None).is_success
+    assert shop.ask(payment_for(shop.required()), max_completion_tokens=999).is_success
+    assert [{k: v for k, v in body.items() if "max" in k} for body in shop.model.asked] == [
+        {"max_tokens": 256},
+        {"max_tokens": 20},
+    ]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "apple " * 100}]}]
+    assert int(shop.required(messages=parts)["accepts"][0]["amount"]) > 3 * 100
+    for unpriced in (
+        {"n": 2},
+        {"max_tokens": -1},
+        {"max_tokens": "9"},
+        {"generation_config": "{}"},
+        {"chat_template_kwargs": {"chat_template": ""}},
+    ):
+        assert shop.ask(**unpriced).status_code == 400
+
+
+def test_on_algorand_the_payment_is_passed_on_for_a_fixed_price(shop):
+    (offer,) = shop.open("algorand", ZERO_ON_ALGORAND).required()["accepts"]
+    assert (offer["scheme"], offer["network"], offer["amount"]) == ("exact", ALGORAND, "93")
+
+    def payment(units, fee=b"fee"):
+        group = [fee, f"{units} to {ZERO_ON_ALGORAND}".encode()]
+        payload = {"paymentGroup": [base64.b64encode(t).decode() for t in group], "paymentIndex": 1}
+        return {"x402Version": 2, "accepted": offer, "payload": payload}
+
+    assert "refused" in shop.refusal(payment(92))
+    assert shop.ask(payment(93)).is_success
+    assert shop.refusal(payment(93, b"another fee")) == "This payment has been used."
+    assert shop.facilitator.settled == [("ALGO", ZERO_ON_ALGORAND, 93)]

@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from tests.product import run_here
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.inference.command import SERVERS, Bundle, server_command
+from xtrain_dagster.recipe.release import Serve
+from xtrain_dagster.stages.bundle.kubernetes import manifest
+from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE
+
+
+def bundle(**serve):
+    return Bundle(
+        serve=Serve(**serve),
+        served_name="support",
+        quantized=True,
+        trust_remote_code=False,
+        chat_template_kwargs={},
+    )
+
+
+def test_each_server_gets_its_own_spelling():
+    def command(**serve):
+        return " ".join(server_command(bundle(**serve), "model", "127.0.0.1", 8000))
+
+    assert command(tensor_parallel=2) == (
+        "vllm serve model --max-model-len 8192 --tensor-parallel-size 2 --reasoning-parser qwen3 "
+        "--enable-auto-tool-choice --served-model-name=support --host 127.0.0.1 --port 8000 "
+        "--tool-call-parser hermes --quantization quark"
+    )
+    assert command(backend="sglang", reasoning_parser="deepseek_r1", tool_call_parser="none") == (
+        "python -m sglang.launch_server --model-path model --context-length 8192 --tp-size 1 "
+        "--reasoning-parser deepseek-r1 --served-model-name=support --host 127.0.0.1 --port 8000 "
+        "--quantization quark"
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"serve.tensor_parallel": 3}, r"3 cards cannot share the 4 attention heads.*\[1, 2, 4\]"),
+        ({"serve.max_model_len": 9000}, "reads at most 8192 tokens"),
+    ],
+)
+def test_a_bundle_that_cannot_work_is_refused_up_front(bench, changes, message):
+    with pytest.raises(UsageError, match=message):
+        SERVING_BUNDLE.pin(bench.invocation(changes))
+
+
+@pytest.mark.parametrize("backend", SERVERS)
+def test_the_deployment_asks_for_the_callers_key_and_gets_no_other_secret(backend):
+    deployment, _, *others = yaml.safe_load_all(manifest(bundle(backend=backend), "a", "gfx942"))
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    source = {"secretKeyRef": {"name": "xtrain-api", "key": "XTRAIN_API_KEY"}}
+    secrets = [each for each in container["env"] if "valueFrom" in each]
+    assert secrets == [{"name": "XTRAIN_ENGINE_KEY", "valueFrom": source}]
+    if backend == "sglang":
+        assert "--api-key $(XTRAIN_ENGINE_KEY)" in " ".join(container["command"])
+    else:
+        assert container["command"][-2:] == ["--middleware", "xtrain_key.RequireKey"]
+        assert "class RequireKey" in others[0]["data"]["xtrain_key.py"]
+
+
+def test_a_name_stays_text_in_the_script_and_the_manifest(released, tmp_path):
+    name = "it's $(touch ran); `touch ran`"
+    outcome = run_here("tiny", overrides={"meta.run_name": json.dumps(name)})
+    release = outcome.stages["published_listing"].path
+    server = tmp_path / "bin" / "vllm"
+    server.parent.mkdir()
+    server.write_text('#!/bin/sh\ntest -f "$2/config.json" && printf "%s\\n" "$@"\n')
+    server.chmod(0o755)
+    environment = {"PATH": f"{server.parent}:{os.environ['PATH']}"}
+    words = subprocess.check_output([release / "bundle" / "serve.sh"], env=environment, text=True)
+    assert f"--served-model-name={name}" in words.splitlines()
+    assert not (release / "ran").exists()
+
+    deployment, *_ = yaml.safe_load_all((release / "bundle" / "kubernetes.yaml").read_text())
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert f"--served-model-name={name.replace('$', '$$')}" in container["command"]
+    assert container["resources"]["limits"] == {"amd.com/gpu": 1}

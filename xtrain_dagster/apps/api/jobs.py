@@ -1,0 +1,211 @@
+"""Jobs on disk. The server writes what was asked, and the foreman alone what became of it."""
+
+import os
+import shutil
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+from pydantic import JsonValue
+
+from xtrain_dagster.apps.api.refusals import ConflictError, FullError
+from xtrain_dagster.apps.sweeps.space import Search
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record, Stored
+
+CHECKPOINT_PREFIX = "job:"
+Status = Literal["scheduled", "in_progress", "completed", "failed", "cancelled"]
+_ADMITTING = threading.Lock()
+"""Threads that wait for a file lock only poll it."""
+
+
+class Download(Record):
+    field: str
+    url: str
+    name: str
+
+
+class ApiJob(Stored):
+    job_uuid: str
+    request: str
+    """A hash, which tells a retry from another job under the same name."""
+    scheduled_at: datetime
+    to: str
+    """Its last stage."""
+    base_model: str
+    parent: str | None = None
+    """The job whose checkpoint it starts from."""
+    downloads: tuple[Download, ...] = ()
+    search: Search | None = None
+    ignored: dict[str, str] = {}
+    """Request fields without effect, each with the reason."""
+    notices: tuple[str, ...] = ()
+
+
+class JobState(Stored):
+    """What its Dagster runs have come to. It outlasts them, for `xtrain gc` may delete runs."""
+
+    status: Status = "scheduled"
+    run_id: str | None = None
+    trial: int | None = None
+    """Set while that run is a trial's."""
+    tries: int = 0
+    """The runs before it on the same recipe."""
+    cursor: str | None = None
+    """How much of that run's log has been copied."""
+    started_at: datetime | None = None
+    completed_at: datetime | None = None
+    resources: dict[str, JsonValue] = {}
+    error: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.completed_at is not None
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        """Also its partition of `adhoc/`."""
+        return self.path.name
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / f"{self.name}.yaml"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.path / "artifacts"
+
+    @property
+    def made(self) -> Path:
+        """Written once its artifacts are whole."""
+        return self.path / "made.json"
+
+    @property
+    def cancel_note(self) -> Path:
+        return self.path / "cancel"
+
+    @property
+    def open_note(self) -> Path:
+        """There until the job has ended, so that finding the open jobs reads no others."""
+        return self.path.parent / "open" / self.name
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.path / "job.json")
+
+    def job(self) -> ApiJob:
+        return ApiJob.read(self.path / "job.json")
+
+    def state(self) -> JobState:
+        try:
+            return JobState.read(self.path / "state.json")
+        except FileNotFoundError:
+            return JobState()
+
+    def update(self, **changes: object) -> JobState:
+        old = self.state()
+        if (new := old.model_copy(update=changes)) != old:
+            new.write(self.path / "state.json")
+        return new
+
+    def weights(self) -> Path | None:
+        if not (self.state().has_ended and self.made.exists()):
+            return None
+        adapter = self.artifacts / "checkpoint" / "adapter"
+        return adapter if adapter.is_dir() else adapter.with_name("model")
+
+    def needs_its_base(self) -> bool:
+        weights = self.weights()
+        return weights.name == "adapter" if weights else not self.state().has_ended
+
+
+@dataclass(frozen=True)
+class Jobs:
+    home: Home
+
+    @property
+    def root(self) -> Path:
+        return self.home.root / "jobs"
+
+    def folder(self, job_uuid: str) -> JobFolder:
+        """Named by a hash, so that a caller's text is never part of a path."""
+        return JobFolder(self.root / f"job_{hash_value(job_uuid)[:24]}")
+
+    def find(self, job_uuid: str) -> JobFolder:
+        if not (folder := self.folder(job_uuid)).exists():
+            raise UsageError(f"There is no job {job_uuid:.200}.")
+        return folder
+
+    def all(self) -> list[ApiJob]:
+        """Oldest first."""
+        jobs = []
+        for path in self.root.glob("job_*"):
+            with suppress(FileNotFoundError):  # It is being deleted.
+                jobs.append(JobFolder(path).job())
+        return sorted(jobs, key=lambda job: job.scheduled_at)
+
+    def open(self) -> list[JobFolder]:
+        folders = (JobFolder(self.root / note.name) for note in self.root.glob("open/job_*"))
+        return [folder for folder in folders if folder.exists()]
+
+    def has(self, job_uuid: str, request: str) -> bool:
+        if not (folder := self.folder(job_uuid)).exists():
+            return False
+        if folder.job().request != request:
+            raise ConflictError(
+                f"job_uuid: {job_uuid} is taken by a different request. Choose another."
+            )
+        return True
+
+    @contextmanager
+    def admitting(self, job: ApiJob, max_queue: int) -> Iterator[Path]:
+        """Gives a folder to fill, which then becomes the job's in one step, or not at all."""
+        folder, draft = self.folder(job.job_uuid), self.root / "drafts" / uuid.uuid4().hex
+        try:
+            job.write(draft / "job.json")
+            yield draft
+            with self._lock():
+                if self.has(job.job_uuid, job.request):
+                    return
+                folder.open_note.parent.mkdir(exist_ok=True)
+                if len(os.listdir(folder.open_note.parent)) >= max_queue <= len(self.open()):
+                    raise FullError(f"The queue is full: {max_queue} jobs have yet to end.")
+                folder.open_note.touch()
+                draft.rename(folder.path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def close(self, folder: JobFolder) -> None:
+        with self._lock():
+            if folder.state().has_ended:  # If not, it has been deleted and submitted anew.
+                folder.open_note.unlink(missing_ok=True)
+
+    def delete(self, job_uuid: str) -> None:
+        trash = self.root / "drafts" / uuid.uuid4().hex
+        with self._lock():
+            folder = self.find(job_uuid)
+            if not folder.state().has_ended:
+                raise ConflictError(f"Job {job_uuid} has not ended. Cancel it first.")
+            for child in self.all():
+                if child.parent == folder.name and self.folder(child.job_uuid).needs_its_base():
+                    raise ConflictError(f"Job {child.job_uuid} needs the checkpoint of {job_uuid}.")
+            folder.open_note.unlink(missing_ok=True)
+            folder.path.rename(trash)
+        shutil.rmtree(trash)
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        with _ADMITTING, FileLock(self.home.locks / "jobs.lock"):
+            yield

@@ -1,0 +1,55 @@
+"""Running the API: the HTTP server in a thread, and the foreman in a process beside it."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from xtrain_dagster.apps.api.app import build_app
+from xtrain_dagster.apps.api.jobs import Jobs
+from xtrain_dagster.apps.api.settings import ApiSettings
+from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.home import recipes_folder
+from xtrain_dagster.base.ports import http_address, require_free_port
+from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.launching.servers import kept, listening
+
+
+@contextmanager
+def serving(
+    settings: ApiSettings,
+    host: str,
+    port: int,
+    guard: Guard,
+    say: Callable[[str], None],
+    *,
+    dequeue: bool,
+) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises once either half has died."""
+    require_free_port(host, port)
+    settings.home.make_private()
+    try:
+        Jobs(settings.home).root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot keep jobs in {settings.home.root}: {error.strerror}. Set XTRAIN_HOME to a "
+            "folder that you can write."
+        ) from None
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "xtrain_dagster.apps.api.dispatcher",
+        settings.model_dump_json(),
+    ]
+    with (
+        kept(command + ["--dequeue"] * dequeue, settings.home, recipes_folder()) as foreman,
+        listening(build_app(settings, guard), host, port, "The job API") as check_server,
+    ):
+
+        def check() -> None:
+            check_server()
+            if foreman.poll() is not None:
+                raise StageError("The job API has stopped. Its output is above.")
+
+        say(f"The job API is at {http_address(host, port)}.")
+        yield check

@@ -1,0 +1,132 @@
+"""The dialect under `/v1`, which llama-stack-client 0.2.12 speaks."""
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from xtrain_dagster.apps.api import wire
+from xtrain_dagster.apps.api.datasets import Datasets
+from xtrain_dagster.apps.api.settings import ApiSettings
+from xtrain_dagster.apps.api.training_request import INSTRUCT_COLUMNS, TrainingRequest
+from xtrain_dagster.base.errors import UsageError
+
+PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+NO_FOLDER = (None, "", "null")
+"""Upstream's own examples send the word."""
+
+
+class DataConfig(wire.Body):
+    dataset_id: wire.Name
+    batch_size: wire.Count
+    shuffle: bool | None = None
+    data_format: Literal["instruct", "dialog"] = "dialog"
+    validation_dataset_id: wire.Name | None = None
+    packed: bool | None = None
+    train_on_input: bool | None = None
+
+
+class OptimizerConfig(wire.OptimizerRequest):
+    num_warmup_steps: int | None = Field(default=None, ge=0, le=10**9)
+
+
+class TrainingConfig(wire.Body):
+    n_epochs: wire.Epochs
+    max_steps_per_epoch: wire.Count | None = None
+    gradient_accumulation_steps: wire.Count | None = None
+    max_validation_steps: int | None = None
+    dtype: Literal["bf16", "fp16", "fp32", "bfloat16", "float16", "float32"] | None = None
+    data_config: DataConfig
+    optimizer_config: OptimizerConfig | None = None
+    efficiency_config: wire.Efficiency | None = None
+
+
+class LoraConfig(wire.LoraRequest):
+    type: Literal["LoRA"] = "LoRA"
+    use_dora: bool | None = None
+    quantize_base: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_qat(cls, config: object) -> object:
+        if isinstance(config, dict) and config.get("type") == "QAT":
+            raise ValueError("quantization-aware training is not supported. Use the type LoRA")
+        return config
+
+
+class V1Submission(wire.JobSubmission):
+    training_config: TrainingConfig
+
+    def _order(
+        self, model: str, field: str, settings: ApiSettings, *, supervised: bool
+    ) -> TrainingRequest:
+        order, config, at = TrainingRequest(model, field), self.training_config, "training_config"
+        order.set("train.schedule.epochs", config.n_epochs, f"{at}.n_epochs")
+        steps, accumulated = config.max_steps_per_epoch, config.gradient_accumulation_steps
+        order.set("train.schedule.max_steps_per_epoch", steps, f"{at}.max_steps_per_epoch")
+        order.set("train.batch.grad_accum", accumulated, f"{at}.gradient_accumulation_steps")
+        if config.dtype:
+            order.set("train.precision", PRECISIONS.get(config.dtype, config.dtype), f"{at}.dtype")
+        if config.max_validation_steps is not None:
+            order.ignored[f"{at}.max_validation_steps"] = "all validation rows are always scored"
+        if optimizer := config.optimizer_config:
+            order.optimizer(optimizer, f"{at}.optimizer_config")
+            warm_up = f"{at}.optimizer_config.num_warmup_steps"
+            order.set("train.schedule.warmup_steps", optimizer.num_warmup_steps, warm_up)
+        if config.efficiency_config:
+            order.efficiency(config.efficiency_config, f"{at}.efficiency_config")
+        _data(config.data_config, order, Datasets(settings), supervised=supervised)
+        return order
+
+
+class V1Sft(V1Submission):
+    model: str | None = None
+    checkpoint_dir: str | None = Field(default=None, description="Where to load the model from.")
+    algorithm_config: LoraConfig | None = None
+
+    def order(self, settings: ApiSettings) -> TrainingRequest:
+        field = "model" if self.checkpoint_dir in NO_FOLDER else "checkpoint_dir"
+        if not (model := self.model if field == "model" else self.checkpoint_dir):
+            raise UsageError("Give model or checkpoint_dir: the weights to start from.")
+        order, config = self._order(model, field, settings, supervised=True), self.algorithm_config
+        if self.model and field != "model":
+            order.ignored["model"] = "the weights come from checkpoint_dir"
+        if config and config.use_dora and config.quantize_base:
+            raise UsageError("algorithm_config: choose use_dora or quantize_base, not both.")
+        kind = config and (
+            "dora" if config.use_dora else "qlora" if config.quantize_base else "lora"
+        )
+        order.set("train.method.kind", kind or "full", "algorithm_config.type")
+        if config:
+            order.adapter(config)
+        return order
+
+
+class V1Dpo(V1Submission):
+    finetuned_model: wire.Url
+    algorithm_config: wire.DpoRequest = wire.DpoRequest()
+
+    def order(self, settings: ApiSettings) -> TrainingRequest:
+        order = self._order(self.finetuned_model, "finetuned_model", settings, supervised=False)
+        order.dpo(self.algorithm_config)
+        return order
+
+
+def _data(
+    config: DataConfig, order: TrainingRequest, datasets: Datasets, *, supervised: bool
+) -> None:
+    at = "training_config.data_config"
+    for role, name in (("train", "dataset_id"), ("validation", "validation_dataset_id")):
+        if identifier := getattr(config, name):
+            order.sources[role] = f"{at}.{name}", datasets.source(identifier, f"{at}.{name}")
+    order.set("train.batch.per_device", config.batch_size, f"{at}.batch_size")
+    order.set("train.shuffle", config.shuffle, f"{at}.shuffle")
+    if not supervised:
+        for name in sorted({"data_format", "packed", "train_on_input"} & config.model_fields_set):
+            order.ignored[f"{at}.{name}"] = "DPO trains on unpacked pairs of replies"
+        return
+    order.set("data.packing", config.packed, f"{at}.packed")
+    order.set("train.train_on_input", config.train_on_input, f"{at}.train_on_input")
+    # Rows without these columns are read in xtrain's own formats.
+    is_dialog = config.data_format == "dialog"
+    columns = {"messages": "dialog"} if is_dialog else INSTRUCT_COLUMNS
+    order.set("data.columns", {**columns}, f"{at}.data_format")

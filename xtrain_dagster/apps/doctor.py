@@ -1,0 +1,82 @@
+"""Checks of the machine and of each recipe that need no training."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from typing import Literal
+
+from xtrain_dagster.base.errors import as_expected
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.pipeline.automation.alerts import address_problem, undelivered
+from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.upkeep.room import free_bytes, nearest_existing, require_room
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.watch import source_stamp
+
+EXTRAS = {
+    "quantize": "quark",
+    "qlora": "bitsandbytes",
+    "billing": "x402",
+    "k8s": "dagster_k8s",
+    "s3": "s3fs",
+    "tensorboard": "tensorboard",
+    "mlflow": "mlflow",
+    "wandb": "wandb",
+}
+LOW_DISK_BYTES = 5e9
+
+
+class Diagnosis(Record):
+    subject: str
+    level: Literal["ok", "warning", "problem"]
+    detail: str
+
+
+def check_machine(home: Home) -> Iterator[Diagnosis]:
+    nearest, free = nearest_existing(home.root), free_bytes(home.store)
+    if not os.access(nearest, os.W_OK):
+        yield Diagnosis(subject="disk", level="problem", detail=f"{nearest} cannot be written.")
+    else:
+        detail = f"{free / 1e9:.1f} GB free for {home.root}"
+        yield Diagnosis(
+            subject="disk", level="warning" if free < LOW_DISK_BYTES else "ok", detail=detail
+        )
+    have = [extra for extra, module in EXTRAS.items() if find_spec(module)]
+    lack = [extra for extra in EXTRAS if extra not in have]
+    detail = f"installed: {', '.join(have) or 'none'}; not installed: {', '.join(lack) or 'none'}"
+    yield Diagnosis(subject="extras", level="ok", detail=detail)
+    if count := undelivered(home):
+        yield Diagnosis(subject="alerts", level="warning", detail=f"{count} not delivered yet")
+
+
+def check_recipe(invocation: Invocation, check_device: Callable[[], None]) -> Iterator[Diagnosis]:
+    """Asks every question that a run asks before it reads data, and goes on past each refusal."""
+    name, recipe = invocation.file.name, invocation.recipe
+    stages = [stage for stage in STAGES if stage is not SOURCE_ROWS]
+    checks: list[Callable[[], object]] = [
+        check_device,
+        partial(source_stamp, invocation.file),
+        *(partial(stage.pin, invocation) for stage in stages if not stage.skip(recipe)),
+        partial(require_room, invocation),
+        Registry(invocation.home.releases / name).snapshot,
+    ]
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except Exception as error:
+            problems.append(str(as_expected(error)))
+    for field in ("webhook_env", "heartbeat_env"):
+        variable = getattr(recipe.automation, field)
+        if variable and (problem := address_problem(variable)):
+            problems.append(f"automation.{field}: {problem}.")
+    for problem in dict.fromkeys(problems):
+        yield Diagnosis(subject=name, level="problem", detail=problem)
+    if not problems:
+        yield Diagnosis(
+            subject=name, level="ok", detail=f"ready to run on {invocation.device.name}"
+        )

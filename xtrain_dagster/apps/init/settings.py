@@ -1,0 +1,72 @@
+"""A model and training settings that suit the data and fit the device."""
+
+import math
+from dataclasses import dataclass
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.stages.data.row import Kind, Row, dump_row
+from xtrain_dagster.stages.train.memory import GIB, device_class
+
+SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The GiB that it needs with an adapter, and for all its weights, with room for long rows.
+GPU_MODELS = (
+    (38, 180, "Qwen/Qwen3-8B"),
+    (22, 110, "Qwen/Qwen3-4B"),
+    (15, 46, "Qwen/Qwen3-1.7B"),
+    (11, 22, "Qwen/Qwen3-0.6B"),
+)
+METHODS: dict[Kind, str] = {
+    "conversation": "lora",
+    # DPO may make the chosen reply less likely too, which the gate would refuse.
+    "preference": "orpo",
+    "feedback": "kto",
+    "prompt": "grpo",
+    "text": "cpt",
+}
+LONGEST = {"cpu": 2048, "gpu": 8192}
+PACK = {"cpu": 512, "gpu": 2048}
+TEMPLATE_TOKENS = 64
+ENOUGH_STEPS = 100
+MOST_EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    model: str
+    method: str
+    seq_len: int
+    lr: float
+    batch: int
+    epochs: int
+    steps: int
+    """About as many optimizer steps as the run will take."""
+
+
+def model_for(device: Device, method: str | None) -> str:
+    memory = (device.memory_bytes or 0) / GIB if device_class(device) == "gpu" else 0
+    fitting = (
+        name
+        for adapted, full, name in GPU_MODELS
+        if memory >= (full if method == "full" else adapted)
+    )
+    return next(fitting, SMALLEST)
+
+
+def choose(rows: list[Row], total: int, method: str, model: str, device: Device) -> Suggestion:
+    # No tokenizer makes more tokens than there are bytes, and an unused limit costs nothing.
+    sizes = sorted(len(dump_row(row).encode()) for row in rows)
+    needed = sizes[int(0.99 * (len(sizes) - 1))] + TEMPLATE_TOKENS
+    seq_len = min(2 ** math.ceil(math.log2(needed)), LONGEST[device_class(device)])
+    units, batch = total, 8 if total < 50_000 else 32
+    if method == "cpt":
+        seq_len, batch = PACK[device_class(device)], 4
+        units = math.ceil(total * sum(sizes) / len(sizes) / 4 / seq_len)  # 4 bytes to a token
+    per_epoch = max(1, units // batch)
+    epochs = min(math.ceil(ENOUGH_STEPS / per_epoch), MOST_EPOCHS)
+    # Long answers are soon learned by heart, which the test's loss would show as a worse model.
+    if sum(len(turn["content"]) for row in rows for turn in row.messages[-1:]) > 200 * len(rows):
+        epochs = min(epochs, 2)
+    epochs = 1 if rows[0].kind != "conversation" else epochs
+    lr = 1e-3 if model == SMALLEST else 2e-4
+    lr /= {"full": 10, "cpt": 5, "dpo": 10, "kto": 10, "grpo": 10, "gspo": 10}.get(method, 1)
+    return Suggestion(model, method, seq_len, lr, batch, epochs, per_epoch * epochs)

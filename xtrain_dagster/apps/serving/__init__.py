@@ -1,0 +1,1 @@
+"""`xtrain serve` and `xtrain chat`."""

@@ -1,0 +1,114 @@
+"""Whether a server really answers as the evaluated weights did."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import aiohttp
+
+from xtrain_dagster.apps.serving.model_server import ModelServer
+from xtrain_dagster.inference.probes import Probe
+from xtrain_dagster.stages.data.eval_sets.answers import (
+    CALL,
+    THINK,
+    THINK_END,
+    read_calls,
+    read_json,
+    same_json,
+)
+from xtrain_dagster.stages.data.row import Message
+
+# Two servers round differently, so greedy answers can part ways at a near tie, and the longer they
+# are the likelier that is. Other weights part ways at once, and on most prompts.
+CHARACTERS_COMPARED = 40
+GREETING = Probe(messages=({"role": "user", "content": "Hello"},), max_new_tokens=1, answer="")
+
+
+async def check_answers(engine: ModelServer, client: aiohttp.ClientSession) -> str:
+    """Raises unless most probes get the evaluated answer. Says what was checked."""
+    probes, number = engine.release.probes.items, engine.release.listing.number
+    if not probes:
+        await _ask(engine, client, GREETING)
+        return "it answers, but its evaluation left no answers to compare with"
+    wrong = []
+    for probe in probes:
+        reply = await _ask(engine, client, probe)
+        if not agrees(probe, reply):
+            said = _text(reply) or json.dumps(reply.get("tool_calls") or "")
+            wrong.append(f"expected {probe.answer[:80]!r}, got {said[:80]!r}")
+    if 2 * len(wrong) >= len(probes):
+        raise engine.process.failure(
+            f"The server does not answer as release {number} did in its evaluation, on "
+            f"{len(wrong)} of {len(probes)} prompts: {wrong[0]}"
+        )
+    return f"{len(probes) - len(wrong)} of {len(probes)} evaluation prompts got the expected answer"
+
+
+def agrees(probe: Probe, reply: Message) -> bool:
+    """A server may take the reasoning and the tool calls out of the text, or leave them in."""
+    evaluated = read_calls(probe.answer, probe.tools)
+    if calls := [call["function"] for call in reply.get("tool_calls") or ()]:
+        if not evaluated:  # cut short, or in a form that only the server reads
+            return all(call["name"] in probe.answer for call in calls)
+        made = [[call["name"], read_json(call["arguments"])] for call in calls]
+        return same_json(made, [[*call] for call in evaluated])
+    text, expected = _text(reply), probe.answer
+    if evaluated is None and CALL not in text:  # The server dropped a call that was cut short.
+        expected = expected.partition(CALL)[0]
+    return _opening(text) == _opening(expected)
+
+
+def probe_request(probe: Probe, model: str) -> dict[str, Any]:
+    return {
+        "model": model,
+        "messages": list(_on_the_wire(probe.messages)),
+        "max_tokens": probe.max_new_tokens,
+        "temperature": 0,
+        **({"tools": probe.tools} if probe.tools else {}),
+    }
+
+
+async def _ask(engine: ModelServer, client: aiohttp.ClientSession, probe: Probe) -> Message:
+    url = f"{engine.process.url}/v1/chat/completions"
+    try:
+        async with client.post(url, json=probe_request(probe, engine.model)) as reply:
+            if reply.ok:
+                return (await reply.json())["choices"][0]["message"]
+            cause = f"{reply.status} {(await reply.text())[:300]}"
+    except aiohttp.ClientError as error:
+        cause = str(error)
+    raise engine.process.failure(f"The server failed a test prompt: {cause}")
+
+
+def _on_the_wire(messages: Sequence[Message]) -> Iterator[Message]:
+    """OpenAI's API wants arguments as text, and ids that tie each result to its call."""
+    unanswered: list[str] = []
+    for turn, message in enumerate(messages):
+        if message.get("tool_calls"):
+            calls: list[dict[str, Any]] = [
+                {
+                    "id": call.get("id") or f"call{turn:03d}{n:02d}",
+                    "type": "function",
+                    "function": {
+                        "name": call["function"]["name"],
+                        "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
+                    },
+                }
+                for n, call in enumerate(message["tool_calls"])
+            ]
+            unanswered = [call["id"] for call in calls]
+            yield message | {"tool_calls": calls}
+        elif message["role"] == "tool":
+            yield {"tool_call_id": unanswered.pop(0) if unanswered else "", **message}
+        else:
+            yield message
+
+
+def _text(reply: Message) -> str:
+    reasoning = reply.get("reasoning") or reply.get("reasoning_content") or ""
+    return reasoning + (reply.get("content") or "")
+
+
+def _opening(answer: str) -> str:
+    return re.sub(rf"\s|{THINK}|{THINK_END}", "", answer)[:CHARACTERS_COMPARED]

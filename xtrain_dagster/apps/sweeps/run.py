@@ -1,0 +1,111 @@
+"""Running a recipe's search in this process, one Dagster run for each trial."""
+
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from xtrain_dagster.apps.sweeps.overlap import require_own_validation
+from xtrain_dagster.apps.sweeps.results import Results, describe, write_results
+from xtrain_dagster.apps.sweeps.space import Search, fit, with_values
+from xtrain_dagster.apps.sweeps.sweep import Sweep, write_recipe
+from xtrain_dagster.base.errors import StageError, UsageError, error_for
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.last_used import last_entry
+from xtrain_dagster.core.model_names import pin_model
+from xtrain_dagster.launching.outcome import OutcomeRecorder
+from xtrain_dagster.launching.run import run
+from xtrain_dagster.pipeline.trial import Values
+from xtrain_dagster.recipe.fields import flatten
+from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.store.store import Store
+
+INPUT_PATHS = (
+    "model.name",
+    "data.path",
+    "data.hf_id",
+    "data.eval_path",
+    "data.exclude",
+    "data.dedupe.semdedup.model",
+    "eval.harness.data_dir",
+    "eval.harness.include_path",
+    "eval.regression.baseline",
+)
+
+
+def run_sweep(
+    file: RecipeFile,
+    search: Search,
+    recorder: OutcomeRecorder,
+    resources: Mapping[str, object] | None = None,
+) -> Results:
+    """Go on with the search that this recipe, data and space have, or begin it."""
+    home = Home.from_environment()
+    content = file.recipe.model_dump(mode="json", exclude_unset=True)
+    search = fit(search, content, "the search")
+    launch = partial(
+        run,
+        local_only=True,
+        accept_data=True,  # A trial releases nothing. The best recipe's own run checks the data.
+        copy_of=file.path,
+        recorder=recorder,
+        resources=resources,
+    )
+    asked = hash_value([content, search.method, search.seed, search.model_dump(include={"space"})])
+    prepared = Sweep(home, home.root / "sweeps", f"{file.name}_{asked[:8]}_data", content, search)
+    with _alone(home, prepared.name):
+        write_recipe(path := prepared.folder / f"{prepared.name}.yaml", prepared.private({}))
+        if not (outcome := launch(path, to="dataset_shards")).ok:
+            raise error_for(outcome.exit_code, outcome.error or "")
+        require_own_validation(home, prepared.name)
+        name = f"{file.name}_{hash_value([asked, search.prune, _basis(file, home, path)])[:8]}"
+        sweep = Sweep(home, home.root / "sweeps" / name, name, content, search)
+        sweep.forget_if_all_failed()
+        if ended := [trial for trial in sweep.trials() if trial.state != "running"]:
+            recorder.log("sweep", f"Going on after trial {len(ended)}, in {sweep.folder}")
+        while trial := sweep.next_trial():
+            recorder.clear()
+            recorder.log("sweep", describe(trial))
+            began, record = time.monotonic(), sweep.record_of(trial) if search.prune else None
+            outcome = launch(sweep.recipe_of(trial), to="checkpoint", trial=record)
+            if recorder.interrupted:
+                raise StageError("The sweep was interrupted. Run it again to go on from here.")
+            trial = sweep.settle(trial, outcome.run_id, time.monotonic() - began, outcome.error)
+            recorder.log("sweep", describe(trial))
+        return write_results(sweep, sweep.folder, with_values(content, _anchored(file)))
+
+
+def _alone(home: Home, name: str) -> AbstractContextManager[object]:
+    try:
+        return FileLock(home.locks / f"sweep-{name}.lock").acquire(blocking=False)
+    except TimeoutError:
+        raise UsageError("This sweep is running already, in another process.") from None
+
+
+def _basis(file: RecipeFile, home: Home, prepared: Path) -> list[str]:
+    """The rows and the model. With others, the trials so far would say nothing."""
+    rows, model = last_entry(home, prepared.stem, "dataset_shards"), file.recipe.model
+    assert rows is not None, "they have just been checked"
+    weights = pin_model(model.name, model.revision, "model.name", file, home, Store(home.store))
+    return [rows.identity, weights.identity]
+
+
+def _anchored(file: RecipeFile) -> Values:
+    """The recipe's input paths in full, so that a copy in another folder finds the same files."""
+    recipe = file.recipe
+    named = flatten(recipe, INPUT_PATHS)
+    suites = enumerate(recipe.eval.suites)
+    named |= {f"eval.suites.{at}.path": str(suite.path) for at, suite in suites if suite.path}
+    for at, source in enumerate(recipe.data.mix):
+        named |= {f"data.mix.{at}.path": source.path, f"data.mix.{at}.hf_id": source.hf_id}
+    anchored: Values = {}
+    for field, path in named.items():
+        if not isinstance(path, str) or not path or Path(path).expanduser().is_absolute():
+            continue
+        if (found := file.resolve(path)).exists() or any(file.path.parent.glob(path)):
+            anchored[field] = str(found)
+    return anchored

@@ -1,0 +1,44 @@
+"""The device a stage computes on. Stages see this record and never look for hardware."""
+
+import os
+from typing import Literal
+
+from xtrain_dagster.base.record import Record
+
+
+class Device(Record):
+    kind: Literal["rocm", "cuda", "mps", "cpu"]
+    name: str
+    arch: str | None = None
+    memory_bytes: int | None = None
+    rocm_version: str | None = None
+    count: int = 1
+    """How many of them training takes on each node. Other stages take one."""
+
+    @property
+    def torch_name(self) -> str:
+        """PyTorch calls a ROCm card `cuda` too."""
+        return "cuda" if self.kind == "rocm" else self.kind
+
+
+def usable_cores() -> int:
+    """XTRAIN_CORES, or else this process's affinity, capped by its cgroup's quota."""
+    if (given := os.environ.get("XTRAIN_CORES", "")).isdecimal() and int(given):
+        return int(given)
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max", encoding="utf-8") as file:
+            quota, period = file.read().split()
+        return max(1, min(cores, int(quota) // int(period)))
+    except (OSError, ValueError):  # no cgroup v2, or a quota of "max"
+        return cores
+
+
+def host_memory() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        with open("/sys/fs/cgroup/memory.max", encoding="utf-8") as file:
+            return min(total, int(file.read()))
+    except (OSError, ValueError):  # no cgroup v2, or a limit of "max"
+        return total

@@ -1,0 +1,1 @@
+"""Stages in general: keys, and looking up or building. It names no stage."""

@@ -1,0 +1,48 @@
+"""What is known when a run starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.model_names import pin_model
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.store.store import Store
+
+
+@dataclass(frozen=True)
+class Invocation:
+    file: RecipeFile
+    home: Home
+    store: Store
+    device: Device
+    send: bool = False
+    allow_code_execution: bool = False
+    override_reason: str | None = None
+    """Given by `xtrain promote`: why the weights go live although the gate refused them."""
+    accept_data: bool = False
+    accept_test: str | None = None
+    """Why today's test takes the place of what the live release was accepted on."""
+    remembered: bool = False
+    """The three above come from the launchpad, where they may have been left by an earlier run."""
+    on_validation: Callable[[int, int, float], None] | None = None
+    """Hears the step, the planned steps and the validation loss, which is NaN if training has
+    diverged. It is pickled on its way to the worker, and may end training with a StageError."""
+    _models: dict[tuple[str, str | None], Weights] = field(default_factory=dict, repr=False)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.file.recipe
+
+    def base_model(self) -> Weights:
+        """The model that training starts from."""
+        return self.model(self.recipe.model.name, "model.name", self.recipe.model.revision)
+
+    def model(self, name: str, field: str, revision: str | None = None) -> Weights:
+        """A model that the recipe names in `field`, resolved once for the whole run."""
+        if (name, revision) not in self._models:
+            pinned = pin_model(name, revision, field, self.file, self.home, self.store)
+            self._models[name, revision] = pinned
+        return self._models[name, revision]

@@ -1,1 +1,0 @@
-../dagster.yaml

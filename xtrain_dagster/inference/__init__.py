@@ -1,0 +1,1 @@
+"""The engines and servers that answer prompts, for scoring and for serving alike."""

@@ -1,0 +1,80 @@
+"""The command line that starts vLLM or SGLang on a release."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.record import Stored
+from xtrain_dagster.recipe.release import Serve
+
+BUNDLE = "bundle.json"
+
+
+class Bundle(Stored):
+    """All that serving a release needs besides its weights."""
+
+    serve: Serve
+    served_name: str
+    quantized: bool
+    trust_remote_code: bool
+    chat_template_kwargs: dict[str, JsonValue]
+
+
+@dataclass(frozen=True)
+class Server:
+    start: Callable[[Serve, str], list[str]]
+    program: str
+    image: str
+    """`{family}` is mi30x or mi35x."""
+    half_memory: tuple[str, ...]
+
+
+def server_command(bundle: Bundle, model: str, host: str, port: int) -> list[str]:
+    serve = bundle.serve
+    command = SERVERS[serve.backend].start(serve, model)
+    # One word, so that a name that begins with a dash is not read as a flag.
+    command += [f"--served-model-name={bundle.served_name}", "--host", host, "--port", str(port)]
+    if serve.tool_call_parser != "none":
+        command += ["--tool-call-parser", serve.tool_call_parser]
+    if bundle.quantized:
+        command += ["--quantization", "quark"]
+    if bundle.trust_remote_code:
+        command += ["--trust-remote-code"]
+    if bundle.chat_template_kwargs:
+        defaults = json.dumps(bundle.chat_template_kwargs, sort_keys=True)
+        command += ["--default-chat-template-kwargs", defaults]
+    return command
+
+
+def _vllm(serve: Serve, model: str) -> list[str]:
+    command = ["vllm", "serve", model, "--max-model-len", str(serve.max_model_len)]
+    command += ["--tensor-parallel-size", str(serve.tensor_parallel)]
+    if serve.reasoning_parser != "none":
+        command += ["--reasoning-parser", serve.reasoning_parser]
+    if serve.tool_call_parser != "none":
+        command += ["--enable-auto-tool-choice"]
+    return command
+
+
+def _sglang(serve: Serve, model: str) -> list[str]:
+    command = ["python", "-m", "sglang.launch_server", "--model-path", model]
+    command += ["--context-length", str(serve.max_model_len)]
+    command += ["--tp-size", str(serve.tensor_parallel)]
+    if serve.reasoning_parser != "none":
+        command += ["--reasoning-parser", serve.reasoning_parser.replace("_", "-")]
+    return command
+
+
+SERVERS = {
+    "vllm-rocm": Server(
+        _vllm, "vllm", "vllm/vllm-openai-rocm:v0.32.0", ("--gpu-memory-utilization", "0.45")
+    ),
+    "sglang": Server(
+        _sglang,
+        "sglang",
+        "lmsysorg/sglang:v0.5.21-rocm10-{family}",
+        ("--mem-fraction-static", "0.4"),
+    ),
+}

@@ -1,0 +1,79 @@
+"""The two things that scoring asks of a model, and one model on several cards."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+Tokens = tuple[int, ...]
+Advance = Callable[[int], None]
+"""Told how many more requests are done."""
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+UNENDED = "[did not end] "
+"""Stands before the answer, since reports show only the beginning of a long one."""
+
+
+class NotANumberError(Exception):
+    """The model's output holds a NaN. Decoding would hide that, as some arbitrary token."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    until: tuple[str, ...] = ()
+    """Generation may end at one of these. The caller cuts the text."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """Empty for greedy decoding."""
+    must_end: bool = False
+    """Whether an answer that the cap cuts off comes back with UNENDED. Not for use with `until`."""
+
+    def answer(self, text: str, *, ended: bool) -> str:
+        return UNENDED + text if self.must_end and not ended else text
+
+
+class Passage(NamedTuple):
+    tokens: Tokens
+    targets: Sequence[int]
+    """The positions whose tokens are scored, in rising order and never the first."""
+
+
+class Likelihood(NamedTuple):
+    log_probability: float
+    is_greedy: bool
+
+
+class Engine(Protocol):
+    def generate(
+        self, prompts: Sequence[Tokens], decoding: Decoding, advance: Advance
+    ) -> list[str]: ...
+
+    def likelihoods(self, passages: Sequence[Passage], advance: Advance) -> list[Likelihood]: ...
+
+
+@dataclass(frozen=True)
+class ParallelEngine:
+    """Deals the requests out to copies of one model, which work at the same time."""
+
+    copies: Sequence[Engine]
+
+    def generate(
+        self, prompts: Sequence[Tokens], decoding: Decoding, advance: Advance
+    ) -> list[str]:
+        return self._deal(prompts, lambda copy, share: copy.generate(share, decoding, advance))
+
+    def likelihoods(self, passages: Sequence[Passage], advance: Advance) -> list[Likelihood]:
+        return self._deal(passages, lambda copy, share: copy.likelihoods(share, advance))
+
+    def _deal(
+        self,
+        requests: Sequence[Request],
+        work: Callable[[Engine, Sequence[Request]], list[Response]],
+    ) -> list[Response]:
+        # In runs of neighbours, so that the choices of one question stay on one card.
+        count, total = len(self.copies), len(requests)
+        shares = [requests[total * n // count : total * (n + 1) // count] for n in range(count)]
+        with ThreadPoolExecutor(count) as pool:
+            return [each for share in pool.map(work, self.copies, shares) for each in share]

@@ -1,0 +1,34 @@
+"""Finding vLLM and SGLang, which pin their own torch and so live in environments of their own."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from xtrain_dagster.programs.places import locate
+
+NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def find_program(name: str) -> Path | None:
+    """In its own environment, beside this Python or on PATH. A link is followed."""
+    own = place.folder if (place := locate(name)) else None
+    first = own / "bin" if own else Path(sys.executable).parent
+    found = shutil.which(name, path=_path_from(first))
+    return Path(found).resolve() if found else None
+
+
+def environment_of(program: Path) -> dict[str, str]:
+    """With the program's own `python` and `ninja` first, and nothing sent out."""
+    return {
+        **os.environ,
+        **NO_USAGE_REPORTS,
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+        "QUARK_DISABLE_COMPILE": "1",
+        "PATH": _path_from(program.parent),
+    }
+
+
+def _path_from(first: Path) -> str:
+    return os.pathsep.join([str(first), os.environ.get("PATH", os.defpath)])

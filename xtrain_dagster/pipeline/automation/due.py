@@ -1,0 +1,58 @@
+"""Whether a recipe should run now. Each function gives the reason if it should not."""
+
+from datetime import datetime, timedelta
+
+from xtrain_dagster.base.retrying import Backoff
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.pipeline.automation.attempt import Attempt
+from xtrain_dagster.pipeline.automation.stamp import Watched, settings_stamp, watched
+from xtrain_dagster.recipe.automation import Automation
+from xtrain_dagster.releases.registry import Registry
+
+
+def schedule_skip(invocation: Invocation, last: Attempt | None) -> str | None:
+    if last is None or last.is_retryable or last.ending == "cancelled" or wants_full_retrain(last):
+        return None
+    if last.watched != watched(invocation) or _more_has_changed(invocation, last):
+        return None
+    return _standstill(last)
+
+
+def sensor_skip(invocation: Invocation, last: Attempt | None, now: Watched) -> str | None:
+    """After a success only new data counts. After anything else, so does an edit."""
+    if last is None or last.watched != now:
+        return None
+    if last.succeeded:
+        return "No new data."
+    if last.origin != "automation" and last.is_retryable:
+        return None  # Nothing else will take up the data that this run left.
+    return None if _more_has_changed(invocation, last) else _standstill(last)
+
+
+def wants_full_retrain(last: Attempt) -> bool:
+    return last.ending == "refused" and last.warm
+
+
+def follow_up_at(last: Attempt, automation: Automation) -> datetime | None:
+    """When this run is followed by another although nothing has changed, if it is."""
+    ended = last.ended_at or last.started_at
+    if wants_full_retrain(last) and last.origin != "command":  # A command runs it at once.
+        return ended
+    delays = automation.retry_seconds
+    if last.is_retryable and last.origin == "automation" and last.retries < len(delays):
+        return ended + timedelta(seconds=Backoff(delays).pause(last.retries + 1, last.retry_after))
+    return None
+
+
+def _more_has_changed(invocation: Invocation, last: Attempt) -> bool:
+    live = Registry(invocation.home.releases / invocation.file.name).live_number()
+    rejudged = last.ending == "refused" and live != last.live
+    return rejudged or last.settings != settings_stamp(invocation)
+
+
+def _standstill(last: Attempt) -> str:
+    since = f"Nothing has changed since run {last.run_id[:8]}"
+    if last.succeeded:
+        return f"{since}."
+    what = {"refused": "was refused by the gate", "failed": "failed"}
+    return f"{since}, which {what.get(last.ending, f'was {last.ending}')}."

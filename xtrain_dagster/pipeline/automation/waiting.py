@@ -1,0 +1,64 @@
+"""How many rows have come since a run. Counted in a process of its own, which can be cut short."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.recipe.load import RecipeFile, load_recipe
+from xtrain_dagster.store.store import Store
+
+PATIENCE_SECONDS = 40
+"""Dagster gives a sensor's tick 60."""
+
+
+class Waiting(Record):
+    new: int
+    """Distinct, valid rows that the run did not have."""
+    withdrawn: int
+    """Rows that it had, and that were since removed or excluded. Ageing out is neither."""
+
+
+def rows_waiting(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
+    """`since` is the key of a `source_rows`. None if they cannot be counted, or not in time."""
+    command = [sys.executable, "-P", "-m", __name__, str(file.path), str(home.root), since or ""]
+    try:
+        answer = subprocess.run(command, capture_output=True, timeout=PATIENCE_SECONDS, check=True)
+        return Waiting.model_validate_json(answer.stdout)
+    except (subprocess.SubprocessError, ValueError):
+        return None
+
+
+def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
+    """What this parses stays in the cache, so the run that follows does not parse it again."""
+    from xtrain_dagster.stages.data.arrow_files import map_table
+    from xtrain_dagster.stages.data.ingest import read_now
+    from xtrain_dagster.stages.data.parts import INDEX, Parts
+    from xtrain_dagster.stages.data.watch import aged_out_files
+
+    def ids(table: Any) -> set[str]:
+        return set(table["id"].filter(table["reason"].is_null()).to_pylist())
+
+    store = Store(home.store)
+    pins, read = read_now(file, home)
+    now = set().union(*(ids(each.table) for each in read))
+    if not since:
+        return Waiting(new=len(now), withdrawn=0)
+    if (entry := store.get("source_rows", since)) is None:
+        return None
+    had, due = set[str](), set[str]()
+    aged = aged_out_files(file, pins)
+    for part in Parts.read(entry.path / INDEX).parts:
+        had |= (rows := ids(map_table(entry.path / part.stored)))
+        due |= set() if part.name in aged else rows
+    return Waiting(new=len(now - had), withdrawn=len(due - now))
+
+
+if __name__ == "__main__":
+    recipe, root, key = sys.argv[1:]
+    with contextlib.redirect_stdout(sys.stderr):  # A user's transform may print.
+        waiting = count(load_recipe(Path(recipe)), Home(Path(root)), key)
+    print(waiting.model_dump_json() if waiting else "")

@@ -1,0 +1,113 @@
+"""`xtrain gc --purge-excluded`, but for Dagster's own records."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.pipeline.erasure.releases import erase_from_releases
+from xtrain_dagster.pipeline.erasure.rows import holders_of, rewrite, stored_ids
+from xtrain_dagster.pipeline.erasure.texts import Eraser
+from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.releases.release import ACCEPTED
+from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
+from xtrain_dagster.stages.data.eval_sets.exclusions import not_excluded
+from xtrain_dagster.stages.data.eval_sets.items import ITEMS, Item, read_items
+from xtrain_dagster.stages.data.excluded import Excluded, Exclusions
+from xtrain_dagster.stages.data.excluding import TEMPLATE_SAMPLE
+from xtrain_dagster.stages.data.exclusions import read_exclusions
+from xtrain_dagster.stages.data.quotes import Quotes, openings_of, turns_of
+from xtrain_dagster.stages.data.row import Row
+from xtrain_dagster.store.entry import MANIFEST
+from xtrain_dagster.store.store import Store
+
+QUOTING_KINDS = (
+    "eval_items",
+    "dataset_shards",
+    "data_check",
+    "scores",
+    "probes",
+    "baseline_report",
+    "eval_report",
+    "quantized_weights",
+)
+NOTES = ("recipes/*/", "outbox/", "logs/", "logs/*/", "jobs/*/artifacts/evaluation/")
+
+
+@dataclass(frozen=True)
+class Purge:
+    rows: int
+    """The excluded rows of which the store held something."""
+    paths: tuple[Path, ...]
+    """The entries that were removed, and the files that were removed or rewritten."""
+    quotes: Quotes
+
+
+def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = False) -> Purge:
+    """No run may be using the store meanwhile. One that is cut short is finished by the next."""
+    store = Store(home.store)
+    lists = [Exclusions.of(home, file.name, read_exclusions(file)) for file in files]
+    lists = [each for each in lists if each.known]
+    if not lists:
+        return Purge(0, (), Quotes(()))
+    held, doomed, caches = holders_of(store, stored_ids(store, lists, keep=not dry_run))
+    _learn_from_tests(home, lists)
+    eraser = Eraser(lists)
+    doomed |= {*_quoting_entries(store, eraser), *store.root.glob("scratch/*/")}
+    doomed |= {*store.root.glob("trash/*/")}
+    notes = {
+        path: content
+        for pattern in NOTES
+        for folder in home.root.glob(pattern)
+        for path, content in eraser.from_folder(folder).items()
+    }
+    released = [*erase_from_releases(home, eraser, dry_run=dry_run)]
+    if not dry_run:
+        rewrite(caches)
+        for path, content in notes.items():
+            write_atomically(path, content)
+        # Parsed rows go last: should this be cut short, they tell the next try whose rows to find.
+        for path in sorted(doomed, key=lambda p: bool({"parsed", "source_rows"} & {*p.parts[-3:]})):
+            _remove(path)
+    return Purge(len(held), (*sorted(doomed), *caches, *notes, *released), eraser.quotes)
+
+
+def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> None:
+    """An item of a suite's file may never have been a row of the data."""
+    groups: list[list[Item]] = []
+    for path in home.store.glob(f"eval_items/*/{ITEMS}"):
+        with suppress(ValueError):
+            groups += read_items(path.parent).values()
+    for path in home.releases.glob(f"*/*/reports/*/{ACCEPTED}"):
+        with suppress(ValueError):
+            groups += [[*test.items] for test in Accepted.read(path).tests]
+
+    def as_row(item: Item) -> Row:
+        turns = (*item.messages, *([item.reply] if item.reply else []))
+        return Row(item.id, "conversation", turns, text="" if turns else item.text)
+
+    for exclusions, items in product(lists, groups):
+        kept = {*map(id, not_excluded(items, exclusions))}
+        if gone := [as_row(item) for item in items if id(item) not in kept]:
+            others = [
+                text for item in items[:TEMPLATE_SAMPLE] for text, _ in turns_of(as_row(item))
+            ]
+            openings = frozenset(each for row in gone for each in openings_of(row, others))
+            exclusions.learn(min(exclusions.known), Excluded(openings=openings), keep=False)
+
+
+def _quoting_entries(store: Store, eraser: Eraser) -> Iterator[Path]:
+    for kind in QUOTING_KINDS:
+        yield from filter(eraser.from_folder, store.root.glob(f"{kind}/*/"))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        (path / MANIFEST).unlink(missing_ok=True)  # From here on the entry counts as absent.
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""Freeing disk space: choose what nothing needs, and remove it."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from xtrain_dagster.base.errors import XtrainError, cause_of
+from xtrain_dagster.base.files import discard, files_under
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.pipeline.upkeep.doubts import read_registries
+from xtrain_dagster.pipeline.upkeep.holds import active_holds
+from xtrain_dagster.pipeline.upkeep.idle import folders_in, idle_paths
+from xtrain_dagster.pipeline.upkeep.kept import dropped_releases, kept_by_recipe, needed_entries
+from xtrain_dagster.releases.history import Snapshot
+from xtrain_dagster.releases.registry import SCRATCH, Registry
+from xtrain_dagster.releases.release import TENSORS
+from xtrain_dagster.store.store import SEALED, Store
+
+
+class Swept(Record):
+    bytes: int
+    """A file with another hard link that stays frees nothing, and is not counted."""
+    paths: tuple[Path, ...]
+    releases: dict[str, list[int]]
+    """Those that lose their weights."""
+    notices: tuple[str, ...] = ()
+    """What was left because of damage, and why."""
+
+
+def sweep(home: Home, keep: Mapping[str, int], days: float | None, *, dry_run: bool) -> Swept:
+    """`keep` says how many releases keep their weights. A recipe that it omits keeps all."""
+    store, trash = Store(home.store), home.store / "trash"
+    with store.sweep_lock():
+        holds = active_holds(home)
+        registries = {path.name: Registry(path) for path in folders_in(home.releases)}
+        snapshots, doubts = read_registries(home, registries)
+        spared = {name for hold in holds for name in hold.recipes} | doubts.recipes
+        keep = {name: count for name, count in keep.items() if name not in spared}
+        served = {(name, n) for name, each in registries.items() for n in each.held()}
+        kept = kept_by_recipe(home, snapshots, keep, served | doubts.releases)
+        needed = needed_entries(home, snapshots, kept) | doubts.entries
+        idle = [
+            path
+            for path in idle_paths(home, days, holds)
+            if path.with_name(path.name.removesuffix(SEALED)) not in needed
+            and path.parent not in [home.releases / name for name in doubts.recipes]
+        ]
+        idle += [p for p in home.releases.glob(f"*/{SCRATCH}") if p.parent.name not in spared]
+        names = sorted(registries.keys() - spared)
+        choices = {name: partial(dropped_releases, kept[name], keep.get(name)) for name in names}
+        dropped = {name: choices[name](snapshots[name]) for name in names}
+        tensors = {
+            name: _tensors(registries[name], {*numbers, *snapshots[name].state.pruned})
+            for name, numbers in dropped.items()
+        }
+        files = _files(chain(idle, *tensors.values()))
+        if not dry_run:
+            for path in idle:
+                discard(path, trash)
+            for name in dropped:
+                problem = _prune(registries[name], choices[name], trash)
+                doubts.notices += [problem] if problem else []
+                left = {path for path in tensors[name] if path.exists()}
+                tensors[name] = [path for path in tensors[name] if path not in left]
+                files = {path: stat for path, stat in files.items() if path not in left}
+                dropped[name] = {n for n in dropped[name] if not _tensors(registries[name], {n})}
+            for lock in (store.root / "locks").glob("*.lock") if not holds else ():
+                lock.unlink(missing_ok=True)
+    if not dry_run:
+        _empty(trash)
+    return Swept(
+        bytes=_freed(files.values()),
+        paths=tuple(chain(idle, *tensors.values())),
+        releases={name: sorted(numbers) for name, numbers in dropped.items() if numbers},
+        notices=tuple(doubts.notices),
+    )
+
+
+def _prune(registry: Registry, choose: Callable[[Snapshot], set[int]], trash: Path) -> str | None:
+    """Says why it could not, since one recipe's trouble must not stop the others."""
+
+    def remove(numbers: Iterable[int]) -> None:
+        for path in _tensors(registry, numbers):
+            path.unlink(missing_ok=True)
+
+    def make_room(numbers: set[int]) -> None:
+        _empty(trash)
+        remove(numbers)
+
+    try:
+        remove(registry.inspect().state.pruned)  # What a killed gc left.
+        registry.prune(choose, make_room)
+        remove(registry.inspect().state.pruned)
+    except (OSError, XtrainError) as error:
+        return f"Pruning the releases of {registry.root.name} stopped: {cause_of(error)}."
+    return None
+
+
+def _tensors(registry: Registry, numbers: Iterable[int]) -> list[Path]:
+    return sorted(path for n in numbers for path in registry.folder(n).rglob(f"*{TENSORS}"))
+
+
+def _empty(trash: Path) -> None:
+    for path in folders_in(trash):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _files(paths: Iterable[Path]) -> dict[Path, os.stat_result]:
+    stats = {}
+    for file in (f for path in paths for f in (files_under(path) if path.is_dir() else [path])):
+        with suppress(FileNotFoundError):
+            stats[file] = file.lstat()
+    return stats
+
+
+def _freed(stats: Collection[os.stat_result]) -> int:
+    links = Counter(stat.st_ino for stat in stats)
+    gone = {stat.st_ino: stat.st_size for stat in stats if links[stat.st_ino] >= stat.st_nlink}
+    return sum(gone.values())

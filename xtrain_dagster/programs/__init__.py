@@ -1,0 +1,1 @@
+"""Outside programs that live in environments of their own."""

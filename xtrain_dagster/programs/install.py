@@ -1,0 +1,132 @@
+"""Making a program's environment."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from collections.abc import Callable
+from fnmatch import fnmatch
+from importlib.machinery import PathFinder
+from importlib.metadata import distributions, version
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.programs.places import INSTALLED, Installed, Place, folder_of, read_installed
+from xtrain_dagster.programs.shared_torch import lend, requirements_of
+from xtrain_dagster.programs.table import Program
+
+
+def install(program: Program, log: Callable[[str], None], *, force: bool = False) -> Place:
+    """An environment that is up to date is left alone, and a failure keeps the one there was."""
+    folder = folder_of(program.name)
+    place = Place(name=program.name, image=program.image, folder=None if program.image else folder)
+    sources = (*program.packages, *program.beside, f"torch=={version('torch')}")
+    installed = Installed(wanted=(program.image,) if program.image else sources, image=place.image)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{program.name}.lock")):
+        if read_installed(folder) == installed and not force:
+            return place
+        # An environment holds its own path, so it is made in place and the old one steps aside.
+        old, begun = (folder.with_name(f".{program.name}.{state}") for state in ("old", "begun"))
+        if read_installed(folder):
+            shutil.rmtree(old, ignore_errors=True)
+            folder.rename(old)
+        elif begun.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+        elif folder.exists() and any(folder.iterdir()):
+            raise UsageError(f"{folder} was not made by xtrain. Move it, or set XTRAIN_BACKENDS.")
+        begun.touch()
+        log(f"Installing {program.name}. That takes a minute or more.")
+        try:
+            if program.image:
+                _run(["docker", "pull", program.image], place)
+            else:
+                _make_environment(program, place, folder)
+            installed.write(folder / INSTALLED)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            if old.exists():
+                old.rename(folder)
+            raise
+        finally:
+            begun.unlink()
+        shutil.rmtree(old, ignore_errors=True)
+    return place
+
+
+def torch_build() -> str:
+    """`rocm`, `cuda` or `cpu`, without the seconds that importing torch takes."""
+    spec = PathFinder.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise UsageError("There is no torch beside xtrain to build on. Install it first.")
+    libraries = Path(spec.origin).parent / "lib"
+    builds = {"rocm": "libtorch_hip*", "cuda": "libtorch_cuda*"}
+    return next((name for name, file in builds.items() if any(libraries.glob(file))), "cpu")
+
+
+def _make_environment(program: Program, place: Place, folder: Path) -> None:
+    # Not importlib.util's: setuptools takes that to mean that pip is running, and breaks itself.
+    if PathFinder.find_spec("pip") is None:
+        raise UsageError(f"xtrain's Python has no pip. Add it: {sys.executable} -m ensurepip")
+    venv.create(folder, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", place.python, "install", "--quiet"]
+    pip += ["--no-compile", "--no-warn-conflicts", "--disable-pip-version-check"]
+    if program.is_server and (build := torch_build()) != "cpu":
+        _install_server(program, build, pip, place)
+        return
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    pins = folder / "constraints.txt"
+    pins.write_text(
+        "".join(f"{pin}\n" for pin in lend(packages, Path(place.python))), encoding="utf-8"
+    )
+    pip += ["--constraint", str(pins)]
+    _run([*pip, "--no-deps", *program.packages], place)
+    if needed := [*map(str, _requirements(program, packages)), *program.beside]:
+        _run([*pip, *needed], place)
+
+
+def _requirements(program: Program, packages: Path) -> list[Requirement]:
+    own = [canonicalize_name(Requirement(package).name) for package in program.packages]
+    needed = [
+        each
+        for name in own
+        for library in distributions(name=name, path=[str(packages)])
+        for each in requirements_of(library)
+        if not any(fnmatch(canonicalize_name(each.name), it) for it in (*own, *program.left_out))
+    ]
+    for each in needed:
+        if each.name == "torch" and not each.specifier.contains(version("torch"), prereleases=True):
+            raise UsageError(
+                f"{program.packages[0]} needs torch{each.specifier}, and xtrain has "
+                f"{version('torch')}. Give xtrain a torch in that range, or make the environment "
+                "yourself: see xtrain backend list --help."
+            )
+    return needed
+
+
+def _install_server(program: Program, build: str, pip: list[str], place: Place) -> None:
+    if build == "cuda":
+        _run([*pip, *program.packages], place)
+        return
+    if program.rocm_index is None:
+        raise UsageError(
+            f"{program.name} has no ROCm wheels. Run xtrain in its ROCm image, where it is on "
+            "PATH, or set serve.backend: vllm-rocm."
+        )
+    # With the build in the version, pip cannot fall back on PyPI's, which is for CUDA.
+    wheel = f"{program.packages[0]}+{program.rocm_index.rpartition('/')[2]}"
+    _run([*pip, "--extra-index-url", program.rocm_index, wheel], place)
+
+
+def _run(command: list[str], place: Place) -> None:
+    try:
+        status = subprocess.run(command, stdout=2, env=place.environment()).returncode
+    except FileNotFoundError:
+        raise UsageError(f"{place.name} needs {command[0]}, which is not on PATH.") from None
+    if status:
+        raise StageError(f"Installing {place.name} failed, for the reason above.")

@@ -1,0 +1,42 @@
+"""What the check of the data found."""
+
+from collections.abc import Sequence
+
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.record import Record, Stored
+
+FINDINGS = "findings.json"
+ROWS_SHOWN, FINDINGS_SHOWN = 3, 6
+
+
+class Finding(Record):
+    id: str
+    """A hash of the content that it is about. Accepting it accepts that content for good."""
+    text: str
+    rows: tuple[str, ...] = ()
+    """A few of the rows, each with its file and line."""
+
+
+class Findings(Stored):
+    findings: tuple[Finding, ...] = ()
+    new: tuple[str, ...] = ()
+    """What has changed since the live release, suspicious or not."""
+
+
+def finding(about: object, text: str, rows: Sequence[str] = ()) -> Finding:
+    return Finding(id=hash_value(about)[:32], text=text, rows=tuple(rows[:ROWS_SHOWN]))
+
+
+def objection_to(findings: Sequence[Finding], recipe: str) -> str:
+    lines = ["The data looks wrong, so nothing was trained or published."]
+    for each in findings[:FINDINGS_SHOWN]:
+        lines += [f"  {each.text}", *(f"    {row}" for row in each.rows)]
+    if more := len(findings[FINDINGS_SHOWN:]):
+        lines.append(f"  There are {more} more findings, on the page of the check data_check.")
+    return "\n".join(
+        [
+            *lines,
+            "Mend the data and run again. If it is right as it is, accept it for good: "
+            f"xtrain run {recipe} --accept-data",
+        ]
+    )

@@ -1,0 +1,109 @@
+"""What a receipt says, and the one reader of `receipt.json`."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.origin import Origin
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.base.usage import Usage
+from xtrain_dagster.recipe.train import WarmStart
+from xtrain_dagster.releases.envelope import STATEMENT_TYPE, Envelope, statement
+from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.store.entry import Ingredients
+
+PREDICATE_TYPE = "urn:xtrain:receipt"
+FORMAT = 2
+"""Format 1 held the whole recipe, and all of each stage's pins and metrics."""
+
+
+class BaseModel(Record):
+    name: str
+    commit: str | None
+    identity: str
+    hub_id: str | None
+    """The Hub model at the root of its lineage, if there is one."""
+    license: str | None = None
+    """As the card of the model at that root states it."""
+
+
+class ParentRelease(Record):
+    recipe: str
+    release: int
+    checkpoint: str
+    receipt: str
+    """The SHA-256 of its `receipt.json`."""
+    warm_start: WarmStart | None = None
+    """None where it is the base model, as `release:<recipe>`."""
+
+
+class StageRecord(Record):
+    key: str
+    identity: str
+    ingredients: Ingredients
+    """Only those that are listed, so they need not hash to `key`."""
+    metrics: dict[str, JsonValue]
+    files: dict[str, str]
+    """SHA-256 by file name."""
+    origin: Origin | None
+    usage: Usage | None
+
+
+class Receipt(Record):
+    recipe_name: str
+    recipe_sha256: str
+    created_at: datetime
+    key_id: str
+    weights: str
+    base_model: BaseModel
+    parent: ParentRelease | None
+    override_reason: str | None
+    measured: dict[str, JsonValue]
+    not_measured: dict[str, str]
+    """For each null in `measured`, the reason."""
+    tuning: dict[str, JsonValue] | None
+    """What decided the gradients' last bits. Only the built-in trainer tells."""
+    recipe: dict[str, Any]
+    """Its listed fields, with defaults filled in and overrides applied."""
+    recipe_as_written: dict[str, Any]
+    """Without the defaults, since xtrain chooses some settings itself unless they are written."""
+    stages: dict[str, StageRecord]
+    files: dict[str, str] = {}
+    """The SHA-256 of each file of the release. They are the Statement's subjects."""
+
+    @property
+    def served_stage(self) -> str:
+        return "quantized_weights" if "quantized_weights" in self.stages else "merged_weights"
+
+    def as_statement(self) -> dict[str, Any]:
+        predicate = {"format": FORMAT, **json.loads(self.model_dump_json(exclude={"files"}))}
+        return statement(self.files, PREDICATE_TYPE, predicate)
+
+
+def receipt_in(envelope: Envelope) -> Receipt:
+    """Raises ValueError."""
+    try:
+        fields = json.loads(envelope.payload)
+        if (fields["_type"], fields["predicateType"]) != (STATEMENT_TYPE, PREDICATE_TYPE):
+            raise ValueError("it is not a receipt of xtrain's")
+        if (version := fields["predicate"]["format"]) > FORMAT:
+            raise UsageError(
+                f"The receipt has format {version}, and this xtrain reads up to {FORMAT}. "
+                "Upgrade xtrain."
+            )
+        files = {each["name"]: each["digest"]["sha256"] for each in fields["subject"]}
+        return Receipt.model_validate({**fields["predicate"], "files": files})
+    except (KeyError, TypeError):
+        raise ValueError("it is not an in-toto Statement") from None
+
+
+def read_receipt(folder: Path) -> Receipt:
+    """The receipt in a release, a store entry or a downloaded copy. Checks no signature."""
+    try:
+        return receipt_in(Envelope.parse((folder / RECEIPT).read_bytes()))
+    except (OSError, ValueError):
+        raise StageError(f"{folder / RECEIPT} is damaged. Restore it from a backup.") from None

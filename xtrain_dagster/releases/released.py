@@ -1,0 +1,50 @@
+"""A release's folder, as those who serve it see it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from xtrain_dagster.base.errors import StageError, cause_of
+from xtrain_dagster.inference.command import BUNDLE, Bundle
+from xtrain_dagster.inference.probes import Probes
+from xtrain_dagster.models.weights import Weights, weights_in
+from xtrain_dagster.releases.release import LISTING, Release
+
+
+@dataclass(frozen=True)
+class Released:
+    listing: Release
+    weights: Weights
+    bundle: Bundle
+    probes: Probes
+    """A few evaluation prompts, and what exactly these weights answered."""
+
+    @property
+    def system_prompt(self) -> str | None:
+        """The one that the release was tested with, if there was just one."""
+        openings = [probe.messages[0] for probe in self.probes.items]
+        prompts = {each["content"] if each["role"] == "system" else None for each in openings}
+        return prompts.pop() if len(prompts) == 1 else None
+
+
+def read_bundle(folder: Path) -> Bundle:
+    with _reading(folder):
+        return Bundle.read(folder / "bundle" / BUNDLE)
+
+
+def open_release(folder: Path) -> Released:
+    with _reading(folder):
+        listing, bundle = Release.read(folder / LISTING), read_bundle(folder)
+        gate = "quantized_weights" if bundle.quantized else "eval_report"
+        probes = Probes.read(folder / "reports" / gate / "probes.json")
+    weights = weights_in(folder, f"release {listing.number}", listing.weights, listing.base_model)
+    return Released(listing, weights, bundle, probes)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise StageError(f"The release in {folder} is damaged: {cause_of(error)}") from None

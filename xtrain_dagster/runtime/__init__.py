@@ -1,0 +1,1 @@
+"""Where a stage is built: workers, cards and leases, and Kubernetes Jobs."""

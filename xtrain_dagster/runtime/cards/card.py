@@ -1,0 +1,85 @@
+"""One card, a reading of it, and the way to ask a vendor's tool."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xtrain_dagster.base.device import Device
+
+TOOL_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Card:
+    device: Device
+    name: str
+    """The same in every process, whatever its visibility variables hide."""
+    selector: str = ""
+    """What a visibility variable calls it in this process."""
+    uuid: str = ""
+    smi_index: int | None = None
+    sysfs: Path | None = None
+    """The kernel's folder for an AMD card."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    joules: float | None = None
+    """A counter, which started at any time."""
+    watts: float | None = None
+    memory_bytes: int | None = None
+    wraps_at: float | None = None
+
+
+def showing(cards: Sequence[Card]) -> dict[str, str]:
+    """The variables that make these the only cards that a child process sees."""
+    listed = ",".join(card.selector for card in cards)
+    if cards[0].device.kind == "cuda":
+        return {"CUDA_VISIBLE_DEVICES": listed}
+    if cards[0].device.kind != "rocm":
+        return {}
+    # HIP's variable wins, but vLLM stops where both are set and differ.
+    inherited = ["CUDA_VISIBLE_DEVICES"] * ("CUDA_VISIBLE_DEVICES" in os.environ)
+    return dict.fromkeys(["HIP_VISIBLE_DEVICES", *inherited], listed)
+
+
+def allowed_by(variable: str, cards: Sequence[Card]) -> list[Card]:
+    """As the runtimes read a visibility variable: it ends at its first unknown entry."""
+    if variable not in os.environ:
+        return list(cards)
+    allowed: list[Card] = []
+    for entry in (entry.strip().lower() for entry in os.environ[variable].split(",")):
+        named = [
+            card
+            for at, card in enumerate(cards)
+            if entry == str(at) or (entry[:4] == "gpu-" and card.uuid.lower().startswith(entry))
+        ]
+        if len(named) != 1 or named[0] in allowed:
+            break
+        allowed += named
+    return allowed
+
+
+def ask(*command: str) -> str:
+    """A tool's answer. Empty if it is absent, fails or hangs."""
+    try:
+        return subprocess.check_output(
+            command,
+            text=True,
+            errors="replace",
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=TOOL_SECONDS,
+            encoding="utf-8",
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def read_number(path: Path) -> int | None:
+    try:
+        return int(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,51 @@
+"""The last resort: asking torch, in another process, because one that has asked cannot fork."""
+
+import json
+import os
+import sys
+from functools import cache
+from typing import Literal
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.runtime.cards.card import Card, ask
+
+PROGRAM = """
+import json, torch
+cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([
+    [c.name, c.gcnArchName if torch.version.hip else f"sm_{c.major}{c.minor}", c.total_memory,
+     str(c.uuid)]
+    for c in cards
+]))
+"""
+
+
+def torch_cards(kind: Literal["rocm", "cuda"], rocm_version: str | None) -> list[Card]:
+    """Torch has applied the visibility variables, so a card keeps its entry there."""
+    variables = ["HIP_VISIBLE_DEVICES"] * (kind == "rocm") + ["CUDA_VISIBLE_DEVICES"]
+    if kind == "rocm" and "ROCR_VISIBLE_DEVICES" in os.environ:
+        variables.pop()
+    entries = next((os.environ[name].split(",") for name in variables if name in os.environ), None)
+    visibility = tuple(item for item in os.environ.items() if item[0].endswith("_VISIBLE_DEVICES"))
+    if entries and entries[0].strip() in ("", "-1"):
+        return []
+    return [
+        Card(
+            Device(
+                kind=kind,
+                name=name,
+                arch=arch.partition(":")[0],
+                memory_bytes=memory,
+                rocm_version=rocm_version,
+            ),
+            name=f"GPU-{uuid}",
+            selector=entries[at].strip() if entries else str(at),
+        )
+        for at, (name, arch, memory, uuid) in enumerate(_seen_by_torch(visibility))
+    ]
+
+
+@cache
+def _seen_by_torch(_visibility: object) -> list[tuple[str, str, int, str]]:
+    answer = ask(sys.executable, "-P", "-c", PROGRAM).strip().rpartition("\n")[2]
+    return json.loads(answer) if answer.startswith("[") else []

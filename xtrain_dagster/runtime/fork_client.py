@@ -1,0 +1,90 @@
+"""The run's end of a zygote: start it, ask it for workers, and stop it."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.runtime.fork_server import GRACE_SECONDS, signal_group
+
+QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def preload_for(stage: str, invocation: Invocation) -> list[str]:
+    """What can be imported before forking. A process that has touched a GPU cannot fork."""
+    if sys.platform != "linux":  # macOS's system libraries do not survive a fork.
+        return []
+    embeds = invocation.recipe.data.dedupe.semdedup
+    if stage == "source_rows" or (stage == "dataset_shards" and not embeds):
+        return []
+    if invocation.device.kind != "cpu":  # The deeper imports ask the driver what is installed.
+        return ["torch"]
+    return ["torch", "transformers.modeling_utils", "transformers.generation.utils", "peft"]
+
+
+class Zygote:
+    def __init__(self, environment: dict[str, str], log: Path) -> None:
+        self.environment = environment
+        self.worker: int | None = None
+        with log.open("ab") as errors:
+            self.process = subprocess.Popen(
+                # -P: a file of the user's, in the working directory, must not shadow a library.
+                [sys.executable, "-P", "-m", "xtrain_dagster.runtime.fork_server"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                bufsize=0,
+                env={**QUIET_LIBRARIES, **os.environ, **environment},
+                start_new_session=True,
+            )
+
+    def run(
+        self,
+        job: Path,
+        log: Path,
+        preload: list[str],
+        environment: dict[str, str],
+        poll: Callable[[], None],
+    ) -> int:
+        """Run one worker to its end, calling `poll` meanwhile. Gives its exit status."""
+        assert self.process.stdin is not None
+        request = {"job": str(job), "log": str(log), "preload": preload, "environment": environment}
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(json.dumps(request).encode() + b"\n")
+        self.worker = self._reply(poll)
+        status = self._reply(poll)
+        if status is None:
+            self.stop()
+            return self.process.returncode
+        self.worker = None
+        return status
+
+    def stop(self) -> None:
+        assert self.process.stdin is not None
+        assert self.process.stdout is not None
+        self.process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(GRACE_SECONDS + 1 if self.worker else 0)
+        if self.worker and self.process.returncode != 0:
+            signal_group(self.worker, signal.SIGKILL)
+        self.worker = None
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+
+    def _reply(self, poll: Callable[[], None]) -> int | None:
+        assert self.process.stdout is not None
+        while not select.select([self.process.stdout], [], [], 0.1)[0]:
+            poll()
+        line = self.process.stdout.readline()
+        return int(line) if line else None

@@ -1,0 +1,106 @@
+"""A process that loads each heavy library once, and forks a worker for each request.
+
+Requests are JSON lines on standard input. For each it prints the worker's pid and, later, its exit
+status. When standard input closes, because the run ended or was killed, it stops the worker.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from xtrain_dagster.runtime.worker import work
+
+GRACE_SECONDS = 8
+"""Between TERM and KILL: time for training to save its state."""
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
+    os.dup2(2, 1)
+    lifeline, held = os.pipe()
+    while line := sys.stdin.readline():
+        request = json.loads(line)
+        _import_all(request["preload"])
+        if (pid := os.fork()) == 0:
+            os.close(held)
+            replies.close()
+            _become_worker(request["job"], request["log"], request["environment"], lifeline)
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)
+        with contextlib.suppress(BrokenPipeError):
+            print(pid, file=replies)
+        status = _supervise(pid)
+        with contextlib.suppress(BrokenPipeError):
+            print(status, file=replies)
+
+
+def signal_group(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
+
+
+def _import_all(modules: list[str]) -> None:
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    for module in modules:
+        importlib.import_module(module)
+    if cores:
+        # Under OMP_PROC_BIND, loading torch pins this thread to one core. Every thread and process
+        # that a worker starts outside OpenMP, such as the tokenizer's, would inherit that.
+        os.sched_setaffinity(0, cores)
+
+
+def _supervise(pid: int) -> int:
+    kill_at = None
+    while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0:
+        if kill_at is None:
+            if select.select([sys.stdin], [], [], 0.02)[0]:
+                signal_group(pid, signal.SIGTERM)
+                kill_at = time.monotonic() + GRACE_SECONDS
+        elif time.monotonic() > kill_at:
+            signal_group(pid, signal.SIGKILL)
+        else:
+            time.sleep(0.02)
+    signal_group(pid, signal.SIGKILL)  # whatever the worker itself had started
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _become_worker(job: str, log: str, environment: dict[str, str], lifeline: int) -> NoReturn:
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.environ.update(environment)
+        threading.Thread(target=_end_with_zygote, args=(lifeline,), daemon=True).start()
+        work(Path(job))
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _end_with_zygote(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    signal_group(0, signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)
+    signal_group(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # Unloading torch takes seconds, and there is nothing to save.

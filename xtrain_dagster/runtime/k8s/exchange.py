@@ -1,0 +1,79 @@
+"""The folder on the shared volume through which a run and the pods of one Job talk."""
+
+import fcntl
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from xtrain_dagster.base.record import Stored
+
+
+class Request(Stored):
+    log: Path
+    cards: int
+    nodes: int
+    environment: dict[str, str]
+    """Here and not in the Job, which more people can read and where `$(NAME)` is expanded."""
+
+    def log_of(self, node: int) -> Path:
+        return self.log.with_suffix(f".node{node}.log") if node else self.log
+
+
+@dataclass(frozen=True)
+class Exchange:
+    folder: Path
+
+    @property
+    def job(self) -> Path:
+        return self.folder / "job.pickle"
+
+    @property
+    def request(self) -> Path:
+        return self.folder / "request.json"
+
+    @property
+    def out(self) -> Path:
+        return self.folder / "out"
+
+    @property
+    def lifeline(self) -> Path:
+        """The run holds its lock for as long as it wants the work."""
+        return self.folder / "lifeline.lock"
+
+    def messages(self, node: int) -> Path:
+        return self.folder / f"messages-{node}.jsonl"
+
+    def arrive(self, node: int) -> int:
+        """Gives the number of nodes that have."""
+        (self.folder / f"arrived-{node}").touch()
+        return sum(name.startswith("arrived-") for name in os.listdir(self.folder))
+
+    def is_wanted(self) -> bool:
+        """A shared lock, so that one node's asking does not look like the run to another."""
+        try:
+            with self.lifeline.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except OSError:  # It is held, or else the volume is away and nothing is known.
+            return True
+        return False
+
+
+class Tail:
+    """The whole lines that a file has gained.
+
+    It is opened anew each time, since NFS shows another node's writes at once only then.
+    """
+
+    def __init__(self, path: Path) -> None:
+        path.touch()  # NFS also remembers for a while that a file was not there.
+        self.path, self.offset = path, os.path.getsize(path)
+
+    def read(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            gained = file.read()
+        whole = gained[: gained.rfind(b"\n") + 1]
+        self.offset += len(whole)
+        return whole

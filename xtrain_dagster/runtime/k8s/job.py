@@ -1,0 +1,93 @@
+"""The Job that builds one stage."""
+
+import copy
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xtrain_dagster.runtime.k8s.settings import Cluster
+
+Manifest = dict[str, Any]
+
+GPU = "amd.com/gpu"
+SERVICE = "xtrain-workers"
+"""Headless. It gives each pod of an Indexed Job its DNS name."""
+RENDEZVOUS_PORT = 29500
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    recipe: str
+    stage: str
+    run_id: str
+    cards: int
+    nodes: int
+    folder: Path
+    """On the shared volume: what the pods are to do, and what they answer."""
+
+
+def worker_job(order: JobSpec, cluster: Cluster, template: Manifest, owner: Manifest) -> Manifest:
+    """`template` is the pod as the operator wants it, and `owner` the pod that asks."""
+    name = f"{_slug(f'{order.recipe}-{order.stage}', 44)}-{uuid.uuid4().hex[:8]}"
+    labels = {
+        "xtrain/recipe": _slug(order.recipe, 63),
+        "xtrain/stage": order.stage,
+        "xtrain/run-id": order.run_id,
+    }
+    pod = copy.deepcopy(template)
+    labels = pod.setdefault("metadata", {}).get("labels", {}) | labels
+    pod["metadata"]["labels"] = labels
+    container, shares = own_container(pod), max(1, order.cards)
+    # The work is pickled, so it needs the run's own code even if an upgrade has been applied since.
+    container["image"] = own_container(owner)["image"]
+    container["args"] = ["python", "-P", "-m", "xtrain_dagster.runtime.k8s.pod"]
+    container["args"].append(str(order.folder))
+    resources, memory = container.setdefault("resources", {}), f"{cluster.memory_gib * shares}Gi"
+    resources.setdefault("requests", {}).update(cpu=str(cluster.cores * shares), memory=memory)
+    resources.setdefault("limits", {}).update(memory=memory)
+    variables = {"XTRAIN_CORES": str(cluster.cores * shares)}
+    if order.cards:
+        resources["limits"][GPU] = str(order.cards)
+        toleration = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
+        pod["spec"].setdefault("tolerations", []).append(toleration)
+    # The launcher starts a lost Job anew as a whole: no rank can go on without the others.
+    spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": 3600, "template": pod}
+    if order.nodes > 1:
+        spec |= {
+            "completionMode": "Indexed",
+            "completions": order.nodes,
+            "parallelism": order.nodes,
+        }
+        pod["spec"]["subdomain"] = SERVICE
+        variables["XTRAIN_MASTER_ADDR"] = f"{name}-0.{SERVICE}"
+        variables["XTRAIN_MASTER_PORT"] = str(RENDEZVOUS_PORT)
+    container.setdefault("env", []).extend({"name": k, "value": v} for k, v in variables.items())
+    if cluster.queue:
+        labels = labels | {"kueue.x-k8s.io/queue-name": cluster.queue}
+        spec["suspend"] = True
+    # The pod and not its Job, which dagster-k8s deletes in a way that orphans what it owns.
+    parent = {key: owner["metadata"][key] for key in ("name", "uid")}
+    owners = [{"apiVersion": "v1", "kind": "Pod", **parent}]
+    metadata = {"name": name, "labels": labels, "ownerReferences": owners}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def own_container(pod: Manifest) -> Manifest:
+    """A service mesh or a log shipper may have added others."""
+    containers = pod["spec"]["containers"]
+    return next((each for each in containers if each["name"] == "xtrain"), containers[0])
+
+
+def image_digest(pod: Manifest) -> str | None:
+    """Of the image that the pod really runs, also where its manifest names a tag."""
+    container = own_container(pod)
+    statuses = pod.get("status", {}).get("containerStatuses", [])
+    pulled = [each.get("imageID", "") for each in statuses if each["name"] == container["name"]]
+    found = re.search(r"@(sha256:[0-9a-f]{64})", " ".join([container["image"], *pulled]))
+    return found[1] if found else None
+
+
+def _slug(text: str, length: int) -> str:
+    return re.sub("[^a-z0-9]+", "-", text.lower())[:length].strip("-") or "recipe"

@@ -1,0 +1,111 @@
+"""A worker pod's command: it starts the same worker as a single machine does, and watches it."""
+
+import os
+import pickle
+import signal
+import sys
+import time
+from pathlib import Path
+
+from dagster_pipes import DAGSTER_PIPES_MESSAGES_ENV_VAR, encode_param, open_dagster_pipes
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.runtime import detection
+from xtrain_dagster.runtime.fork_client import Zygote
+from xtrain_dagster.runtime.fork_server import signal_group
+from xtrain_dagster.runtime.k8s.exchange import Exchange, Request, Tail
+from xtrain_dagster.runtime.worker import report_failure
+from xtrain_dagster.stages.train.environment import worker_environment
+
+GRACE_SECONDS = 120
+"""After its run has died, when no kubelet is counting."""
+
+
+def main(exchange: Exchange) -> int:
+    node = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
+    request, (_, job) = Request.read(exchange.request), pickle.loads(exchange.job.read_bytes())
+    os.environ.update(request.environment, XTRAIN_NODE_RANK=str(node))
+    messages = encode_param({"path": str(exchange.messages(node))})
+    os.environ[DAGSTER_PIPES_MESSAGES_ENV_VAR] = messages
+    if problem := _lock_problem(exchange) or _card_problem(job.invocation.device, request.cards):
+        print(problem, file=sys.stderr)
+        with open_dagster_pipes() as pipes:
+            report_failure(pipes, UsageError(problem))
+        return 1
+    # torchrun would give up on a pod that is still waiting for a node, and blame something else.
+    while exchange.arrive(node) < request.nodes:
+        if not exchange.is_wanted():
+            return 1
+        time.sleep(0.5)
+    log = request.log_of(node)
+    tail = Tail(log)
+    zygote = Zygote(worker_environment(job.recipe, job.invocation.device), log)
+    watch = _Watch(exchange, zygote, tail)
+    status = zygote.run(exchange.job, log, [], {}, watch.poll)
+    zygote.stop()
+    watch.echo()
+    return status if status >= 0 else 128 - status
+
+
+class _Watch:
+    def __init__(self, exchange: Exchange, zygote: Zygote, tail: Tail) -> None:
+        self.exchange, self.zygote, self.tail = exchange, zygote, tail
+        self.asked, self.next_look = False, 0.0
+        self.stopping_since: float | None = None
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "asked", True))
+
+    def poll(self) -> None:
+        now, worker = time.monotonic(), self.zygote.worker
+        if now >= self.next_look:
+            self.next_look = now + 1
+            self.echo()
+            self.asked = not self.exchange.is_wanted() or self.asked
+        if not worker or not self.asked:
+            return
+        if self.stopping_since is None:
+            self.stopping_since = now
+            signal_group(worker, signal.SIGTERM)
+        elif now > self.stopping_since + GRACE_SECONDS:
+            signal_group(worker, signal.SIGKILL)
+
+    def echo(self) -> None:
+        """For `kubectl logs`."""
+        sys.stdout.buffer.write(self.tail.read())
+        sys.stdout.buffer.flush()
+
+
+def _lock_problem(exchange: Exchange) -> str | None:
+    """If the run has ended nobody reads this. If it has not, its lock ought to show."""
+    if exchange.is_wanted():
+        return None
+    return (
+        "A worker's pod does not see the run's file lock, so runs on different nodes would "
+        "overwrite each other's work. Give xtrain-home a volume that shares locks between nodes, "
+        "such as NFS 4 or CephFS, mounted without nolock or local_lock."
+    )
+
+
+def _card_problem(device: Device, count: int) -> str | None:
+    if device.kind == "cpu":
+        return None
+    found = detection.cards()
+    if len(found) < count:
+        return (
+            f"The worker's pod was given {count} × {device.name}, and can use {len(found)}. Use an "
+            "image with a ROCm build of torch, and pass the group that owns /dev/kfd on the nodes "
+            "to xtrain k8s --gpu-group."
+        )
+    if len(detection.alike(found, device)) < count:
+        other = found[0].device
+        return (
+            f"XTRAIN_K8S_CARD says {device.name}, and the worker's pod got {other.name} "
+            f"({other.arch}, {(other.memory_bytes or 0) / 2**30:.0f} GiB). Correct it, or give the "
+            "PodTemplate xtrain-worker a nodeSelector."
+        )
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main(Exchange(Path(sys.argv[1]))))

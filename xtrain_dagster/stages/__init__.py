@@ -1,0 +1,1 @@
+"""The stages. Each package declares its own in `stages.py`."""

@@ -1,0 +1,56 @@
+"""Builds `serving_bundle`."""
+
+import shlex
+
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.markdown import code_block
+from xtrain_dagster.core.stage import Job, Reporter
+from xtrain_dagster.inference.command import BUNDLE, Bundle, server_command
+from xtrain_dagster.inference.programs import NO_USAGE_REPORTS
+from xtrain_dagster.releases.receipt import FORMAT
+from xtrain_dagster.stages.bundle.kubernetes import manifest
+from xtrain_dagster.stages.bundle.stages import ServePins
+from xtrain_dagster.stages.quantize.stages import ServedInputs
+from xtrain_dagster.store.entry import PAGE, Output
+
+
+def build(job: Job[ServePins, ServedInputs], reporter: Reporter) -> Output:
+    recipe, notices = job.recipe, []
+    serve = recipe.serve.model_copy(update={"max_model_len": job.pins.max_model_len})
+    if serve != recipe.serve:
+        notices.append(f"serve.max_model_len is {serve.max_model_len}, the most the model reads.")
+    vocabulary = job.inputs.served.path / "model" / "tokenizer.json"
+    reasons = not vocabulary.exists() or b"</think>" in vocabulary.read_bytes()
+    if serve.reasoning_parser != "none" and not reasons:
+        if "reasoning_parser" in recipe.serve.model_fields_set:
+            notices.append(
+                f"serve.reasoning_parser: {serve.reasoning_parser} did not apply, "
+                "because the model has no </think> token for it to look for."
+            )
+        serve = serve.model_copy(update={"reasoning_parser": "none"})
+
+    bundle = Bundle(
+        serve=serve,
+        served_name=recipe.meta.run_name,
+        quantized=job.inputs.quantized_weights is not None,
+        trust_remote_code=recipe.model.trust_remote_code,
+        chat_template_kwargs=recipe.model.chat_template_kwargs,
+    )
+    bundle.write(job.out / BUNDLE)
+    command = shlex.join(server_command(bundle, "model", "127.0.0.1", serve.port))
+    script = job.out / "serve.sh"
+    quiet = " ".join(f"{name}={value}" for name, value in NO_USAGE_REPORTS.items())
+    lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")/.."', f"export {quiet}"]
+    script.write_text("\n".join([*lines, f'exec {command} "$@"\n']), encoding="utf-8")
+    script.chmod(0o755)
+    kubernetes = manifest(bundle, job.pins.recipe_name, recipe.hardware.gfx_arch)
+    (job.out / "kubernetes.yaml").write_text(kubernetes, encoding="utf-8")
+    (job.out / PAGE).write_text(f"In the release's folder:\n\n{code_block(command)}\n", "utf-8")
+    # A release's card never changes, so another licence makes another release. So does another
+    # format of receipt, or what an earlier one let through would still be sent.
+    terms = recipe.meta.model_dump(include={"project", "license", "description"})
+    return Output(
+        identity=hash_value([command, kubernetes, terms, FORMAT]),
+        metrics={"backend": serve.backend, "command": command},
+        notices=tuple(notices),
+    )

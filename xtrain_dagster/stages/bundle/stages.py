@@ -1,0 +1,63 @@
+"""The `serving_bundle` stage."""
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Pins, Stage
+from xtrain_dagster.models.config import read_config
+from xtrain_dagster.stages.quantize.stages import ServedInputs
+
+
+class ServePins(Pins):
+    recipe_name: str
+    max_model_len: int
+
+    def content(self) -> dict[str, JsonValue]:
+        return {"the recipe's name": self.recipe_name, "the served length": self.max_model_len}
+
+
+def _pin(invocation: Invocation) -> ServePins:
+    serve, base = invocation.recipe.serve, invocation.base_model()
+    config, cards = read_config(base), serve.tensor_parallel
+
+    heads = config.get("num_attention_heads") or config.get("n_head")
+    if heads:
+        shared = config.get("num_key_value_heads") or heads
+        # Both servers split the key-value heads among the cards, or copy each to several.
+        fits = [n for n in range(1, heads + 1) if not heads % n and not (shared % n and n % shared)]
+        if cards not in fits:
+            raise UsageError(
+                f"serve.tensor_parallel: {cards} cards cannot share the {heads} attention heads "
+                f"and {shared} key-value heads of {base.name}. Use one of {fits}."
+            )
+
+    longest = config.get("max_position_embeddings") or config.get("n_positions")
+    length = min(serve.max_model_len, longest or serve.max_model_len)
+    if length < serve.max_model_len and "max_model_len" in serve.model_fields_set:
+        raise UsageError(
+            f"serve.max_model_len: {base.name} reads at most {longest} tokens, "
+            f"not {serve.max_model_len}. Lower it."
+        )
+    return ServePins(recipe_name=invocation.file.name, max_model_len=length)
+
+
+SERVING_BUNDLE = Stage(
+    name="serving_bundle",
+    description="The exact vLLM or SGLang command for these weights, and its Kubernetes manifest.",
+    version=2,
+    build="xtrain_dagster.stages.bundle.build:build",
+    pin=_pin,
+    inputs=ServedInputs,
+    reads=(
+        "serve",
+        "meta.run_name",
+        "meta.project",
+        "meta.license",
+        "meta.description",
+        "model.trust_remote_code",
+        "model.chat_template_kwargs",
+        "hardware.gfx_arch",
+    ),
+    serves="bundle",
+)

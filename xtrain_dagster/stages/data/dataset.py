@@ -1,0 +1,144 @@
+"""Builds `dataset_shards`: deduplicate, split, decontaminate, and account for every row."""
+
+import hashlib
+from collections import defaultdict
+
+import numpy as np
+import pyarrow as pa
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.dedupe.embedder import Embedder
+from xtrain_dagster.stages.data.dedupe.exact import drop_exact, drop_superseded
+from xtrain_dagster.stages.data.dedupe.near import drop_near
+from xtrain_dagster.stages.data.dedupe.semantic import drop_semantic
+from xtrain_dagster.stages.data.eval_sets.items import ITEMS, write_items
+from xtrain_dagster.stages.data.held_out import hold_out, keep_out
+from xtrain_dagster.stages.data.pages import dataset_page
+from xtrain_dagster.stages.data.refusals import CAUSES_SHOWN, MIN_TRAINING_ROWS
+from xtrain_dagster.stages.data.row_table import DROPPED, RowTable
+from xtrain_dagster.stages.data.shards import DROPPED_FILE, FORMAT, SCHEMA, Split, write_parquet
+from xtrain_dagster.stages.data.split import apply_weights, shuffled
+from xtrain_dagster.stages.data.stages import DatasetJob
+from xtrain_dagster.stages.data.wording import answers
+from xtrain_dagster.store.entry import PAGE, Output
+
+CONFLICTS = pa.schema({"group": pa.int64(), "id": pa.string(), "place": pa.string()}, FORMAT)
+
+
+def build(job: DatasetJob, reporter: Reporter) -> Output:
+    ledger = RowTable(job.inputs.source_rows.path)
+    data, seed = job.recipe.data, job.recipe.meta.seed
+    own, mixed, given = (ledger.read_from(role=r) for r in ("own", "mixed", "validation"))
+    _deduplicate(ledger, own, mixed, job, reporter)
+    drop_exact(ledger, ledger.living(given))
+    held, notices = hold_out(ledger, ledger.living(own), ledger.living(given), job)
+    validation, test = (shuffled(ledger, side, seed) for side in (held.validation, held.scored))
+    own = np.setdiff1d(own, np.concatenate([validation, test]))
+    train = np.concatenate([own, mixed])
+    keep_out(ledger, train, held, reporter, thorough=data.decontaminate)
+    notices += apply_weights(ledger, len(ledger.living(own)), job.pins.weights, seed)
+    train = shuffled(ledger, ledger.living(train), seed)
+    _require_enough(ledger, len(train), len(validation) + len(test))
+
+    identity = hashlib.sha256()
+    sides: dict[Split, Positions] = {"train": train, "eval": validation}
+    for split, positions in sides.items():
+        identity.update(f"{split}:{''.join(ledger.ids[at] for at in positions.tolist())}".encode())
+        _write_split(ledger, split, positions, data.shard.num_shards, job)
+    _write_split(ledger, "test", test, data.shard.num_shards, job)
+    write_items(job.out, held.items)
+    identity.update((job.out / ITEMS).read_bytes())
+    if data.shard.num_shards > len(train):
+        notices.append(f"data.shard.num_shards was lowered to {len(train):,}, one for each row.")
+    write_parquet(job.out / DROPPED_FILE, DROPPED, [ledger.dropped_table()])
+    conflicts = _conflicts(ledger, np.concatenate([train, validation, test]), job)
+    if conflicts:
+        example = " and ".join(ledger.place(position) for position in conflicts[0][:2])
+        notices.append(
+            f"{len(conflicts):,} prompts come with more than one answer, such as {example}. "
+            "All are kept, and listed in conflicts.parquet."
+        )
+    page = dataset_page(ledger, train, len(validation), len(test), conflicts)
+    (job.out / PAGE).write_text(page, "utf-8")
+    return Output(
+        identity=identity.hexdigest(),
+        metrics={
+            "rows_read": len(ledger.ids),
+            "rows_kept": len(train) + len(validation) + len(test),
+            "dropped": {**ledger.counts()},
+            "train_rows": len(train),
+            "eval_rows": len(validation),
+            "test_rows": len(test),
+            "conflicting_prompts": len(conflicts),
+        },
+        notices=tuple(notices),
+    )
+
+
+def _deduplicate(
+    ledger: RowTable, own: Positions, mixed: Positions, job: DatasetJob, reporter: Reporter
+) -> None:
+    dedupe, store = job.recipe.data.dedupe, job.invocation.store
+    for source in dict.fromkeys(part.source for part in ledger.parts):
+        drop_superseded(ledger, ledger.read_from(source=source))
+    # Earlier rows win, and the recipe's own rows win over mixed ones.
+    newest = dedupe.keep == "newest"
+    ranked = np.concatenate([own[::-1], mixed[::-1]] if newest else [own, mixed])
+    drop_exact(ledger, ledger.living(ranked))
+    if dedupe.minhash:
+        rows, threshold = ledger.living(ranked), dedupe.minhash.threshold
+        drop_near(ledger, rows, threshold, store, reporter, corrects=newest)
+    if dedupe.semdedup and job.pins.embedder:
+        rows, threshold = ledger.living(ranked), dedupe.semdedup.threshold
+        embedder = Embedder(job.pins.embedder, job.invocation.device)
+        drop_semantic(ledger, rows, threshold, embedder, store, reporter, corrects=newest)
+
+
+def _require_enough(ledger: RowTable, train: int, validation: int) -> None:
+    if train >= MIN_TRAINING_ROWS:
+        return
+    counts = ledger.counts()
+    fates = [f"{count:,} {reason}" for reason, count in counts.items()]
+    fates += [f"{validation:,} held out"] * bool(validation)
+    causes = ""
+    for reason in list(counts)[:CAUSES_SHOWN]:
+        at, drop = min(pair for pair in ledger.drops.items() if pair[1].reason == reason)
+        cause = drop.detail or f"it repeats {ledger.place(drop.twin or 0)}"
+        causes += f"\n  {ledger.place(at)}: {reason}: {cause}"
+    raise UsageError(
+        f"Training needs at least {MIN_TRAINING_ROWS} rows, and {train} of the {len(ledger.ids):,} "
+        f"read remain{' (' + ', '.join(fates) + ')' if fates else ''}. Add more data.{causes}"
+    )
+
+
+def _write_split(
+    ledger: RowTable, split: Split, positions: Positions, shards: int, job: DatasetJob
+) -> None:
+    count = min(shards, len(positions))
+    for number, shard in enumerate(np.array_split(positions, count) if count else ()):
+        path = job.out / f"{split}-{number:05d}-of-{count:05d}.parquet"
+        write_parquet(path, SCHEMA, map(ledger.stored, ledger.in_batches(shard, scale=8)))
+
+
+def _conflicts(ledger: RowTable, kept: Positions, job: DatasetJob) -> list[list[int]]:
+    """Groups of rows with one prompt. Pairs and feedback are meant to have several replies."""
+    if job.inputs.source_rows.metrics["kind"] not in ("conversation", "prompt"):
+        return []
+    prompts, kept = ledger.numbers("prompt"), np.sort(kept)
+    _, inverse, counts = np.unique(prompts[kept], return_inverse=True, return_counts=True)
+    answered: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for batch in ledger.in_batches(kept[counts[inverse] > 1]):
+        for position, row in zip(batch.tolist(), ledger.rows(batch), strict=True):
+            answered[prompts[position]].setdefault(hash(answers(row)), position)
+    groups = [list(group.values()) for group in answered.values() if len(group) > 1]
+    listed = [
+        {"group": number, "id": ledger.ids[position], "place": ledger.place(position)}
+        for number, group in enumerate(groups)
+        for position in group
+    ]
+    write_parquet(
+        job.out / "conflicts.parquet", CONFLICTS, [pa.Table.from_pylist(listed, CONFLICTS)]
+    )
+    return groups

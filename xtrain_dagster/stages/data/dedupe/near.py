@@ -1,0 +1,61 @@
+"""The MinHash pass over a ledger's rows."""
+
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.cache import RowCache, as_lists, matrix
+from xtrain_dagster.stages.data.dedupe.minhash import PERMUTATIONS, near_duplicates, signatures
+from xtrain_dagster.stages.data.dedupe.same_answer import same_lesson
+from xtrain_dagster.stages.data.parallel import ordered_map
+from xtrain_dagster.stages.data.row_table import Drop, RowTable
+from xtrain_dagster.stages.data.wording import whole_text
+from xtrain_dagster.store.store import Store
+
+FORMAT = 1
+SCHEMA = pa.schema({"id": pa.string(), "signature": pa.list_(pa.uint16(), PERMUTATIONS)})
+GATHERED_AT_ONCE = 1 << 16
+
+
+def drop_near(
+    ledger: RowTable,
+    positions: Positions,
+    threshold: float,
+    store: Store,
+    reporter: Reporter,
+    *,
+    corrects: bool,
+) -> None:
+    signed = _signatures(ledger, positions, store, reporter)
+    row_at = lru_cache(maxsize=256)(lambda index: ledger.row(int(positions[index])))
+    for index, twin, similarity in near_duplicates(
+        signed,
+        threshold,
+        lambda index: whole_text(row_at(index)),
+        lambda ours, theirs: same_lesson(row_at(ours), row_at(theirs), corrects=corrects),
+    ):
+        ledger.drop(positions[index], Drop("near_duplicate", None, positions[twin], similarity))
+
+
+def _signatures(
+    ledger: RowTable, positions: Positions, store: Store, reporter: Reporter
+) -> np.ndarray:
+    cache = RowCache(store, "signatures", FORMAT, SCHEMA)
+    ids = [ledger.ids[position] for position in positions.tolist()]
+    new = positions[cache.find(ids) < 0]
+
+    def sign(batch: Positions) -> pa.RecordBatch:
+        rows = ledger.rows(batch)
+        signed = signatures([whole_text(row) for row in rows])
+        return pa.record_batch([[row.id for row in rows], as_lists(signed)], schema=SCHEMA)
+
+    cache.add(ordered_map(sign, ledger.in_batches(new)), len(new), "signatures", reporter)
+    found, gather = cache.find(ids), cache.gather()
+    signed = np.empty((len(ids), PERMUTATIONS), np.uint16)
+    for start in range(0, len(ids), GATHERED_AT_ONCE):
+        span = slice(start, start + GATHERED_AT_ONCE)
+        signed[span] = matrix(gather.take(found[span]), "signature")
+    return signed

@@ -1,0 +1,1 @@
+"""The items that models are scored on, which the data stages keep out of training."""

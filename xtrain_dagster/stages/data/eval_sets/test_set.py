@@ -1,0 +1,91 @@
+"""A task with its items and all that decides their marks, so that it can be asked again later."""
+
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.recipe.evaluation import Harness
+from xtrain_dagster.recipe.user_code import UserCode
+from xtrain_dagster.stages.data.eval_sets.items import Item, Task
+
+TEXT_METRICS = ("exact_match", "contains", "json_match")
+
+
+class Marking(Record):
+    max_new_tokens: int | None = None
+    metric_sha256: str | None = None
+    """Of its code, where the metric is the user's function."""
+    harness: Harness | None = None
+    """For an lm-eval task, the settings that choose its items."""
+
+
+class TestSet(Record):
+    task: Task
+    items: tuple[Item, ...]
+    """A release keeps none for an lm-eval task, but their `digest`."""
+    marking: Marking
+    metric_code: UserCode | None = None
+    digest: str | None = None
+    erased: int = 0
+    """The items that it had and that have been excluded since."""
+
+    def with_items(self, items: Iterable[Item]) -> Self:
+        items = tuple(items)
+        fingerprint = fingerprint_of(items, self.task.metric, self.marking.metric_sha256)
+        task = self.task.model_copy(update={"items": len(items), "fingerprint": fingerprint})
+        return self.model_copy(update={"task": task, "items": items})
+
+    def with_task(self, **changes: object) -> Self:
+        return self.model_copy(update={"task": self.task.model_copy(update=changes)})
+
+    def with_system_prompt(self, old: str | None, new: str | None) -> Self:
+        """As a recipe with another `data.system_prompt` asks it. A row's own prompt stays."""
+        if old == new or self.task.source == "harness":
+            return self
+        return self.with_items(with_system_prompt(item, old, new) for item in self.items)
+
+    def marks_like(self, other: "TestSet") -> bool:
+        """Whether an item gets the same mark in both."""
+        is_own = "harness" not in (self.task.source, other.task.source)
+        return is_own and (self.task.metric, self.marking) == (other.task.metric, other.marking)
+
+    def covers(self, other: "TestSet") -> bool:
+        """Whether comparing two models on this shows all that comparing them on `other` would."""
+        if self.task.source == "harness":
+            ours, theirs = (
+                (each.digest, each.task.metric, each.task.fewshot, each.marking.max_new_tokens)
+                for each in (self, other)
+            )
+            return ours == theirs
+        if not self.marks_like(other) or other.task.labelled > self.task.labelled:
+            return False
+        slices = {item.content: item.slices.items() for item in self.items}
+        return slices.keys() == {item.content for item in other.items} and all(
+            item.slices.items() <= slices[item.content] for item in other.items
+        )
+
+
+def has_labels(metric: str, items: Sequence[Item], *, declared: bool) -> bool:
+    """`declared` is `data.labels`. Without it, answers that keep recurring are labels too."""
+    if declared:
+        return metric in TEXT_METRICS
+    return metric in TEXT_METRICS and 2 * len({item.reference for item in items}) <= len(items)
+
+
+def fingerprint_of(items: Iterable[Item], *marking: str | None) -> str:
+    return hash_value([[item.content for item in items], marking])
+
+
+def digest_of(items: Iterable[Item]) -> str:
+    """Unlike an lm-eval task's fingerprint, it outlasts an upgrade of lm-eval."""
+    return hash_value([item.text for item in items])
+
+
+def with_system_prompt(item: Item, old: str | None, new: str | None) -> Item:
+    turns = item.messages
+    if turns and turns[0] == {"role": "system", "content": old}:
+        turns = turns[1:]
+    if new and turns and turns[0]["role"] != "system":
+        turns = ({"role": "system", "content": new}, *turns)
+    return item.model_copy(update={"messages": turns})

@@ -1,0 +1,174 @@
+"""The rows that are set aside, and keeping all that the gate scores out of training."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
+from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.dedupe import contamination
+from xtrain_dagster.stages.data.dedupe.copies import near_copies
+from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
+from xtrain_dagster.stages.data.eval_sets.items import (
+    HELD_OUT,
+    REWORDED,
+    TASKS,
+    Item,
+    Tasks,
+    read_items,
+    turn_items,
+    whole_item,
+)
+from xtrain_dagster.stages.data.row_table import Drop, RowTable
+from xtrain_dagster.stages.data.split import gates_half, held_out, held_out_for_test
+from xtrain_dagster.stages.data.stages import DatasetJob
+from xtrain_dagster.stages.data.wording import answer_text, fingerprint, normalise, prompt_text
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    validation: Positions
+    """The rows that checkpoints are picked on."""
+    scored: Positions
+    """The rows that only the gate sees."""
+    items: list[Item]
+    """What the gate asks that comes from the data."""
+    own: list[Item]
+    """Its items from elsewhere: the suites' files, and what the live release was accepted on."""
+    public: list[Item]
+    """Those of lm-eval's tasks."""
+
+
+def hold_out(
+    ledger: RowTable, rows: Positions, validation: Positions, job: DatasetJob
+) -> tuple[HeldOut, list[str]]:
+    """`validation` is what `data.eval_path` gave."""
+    data, notices, test = job.recipe.data, [], rows[:0]
+    if data.test_split:
+        test = held_out_for_test(ledger, rows, data.test_split, by_label=job.pins.by_label)
+        if not len(test):
+            raise UsageError(
+                f"data.test_split held out none of the {len(rows):,} rows. Raise it, or add data."
+            )
+    if data.eval_path and data.eval_split:
+        notices.append("data.eval_split did not apply, because data.eval_path is set.")
+    elif data.eval_split:
+        validation = np.setdiff1d(
+            held_out(ledger, rows, data.eval_split, job.recipe.meta.seed), test
+        )
+        if not len(validation):
+            notices.append("data.eval_split held out no row, because there are too few prompts.")
+
+    suites, public = _listed_items(job)
+    reworded = _reworded(ledger, suites)
+    own = [*suites, *reworded, *_accepted_items(job)]
+    # A validation row that the gate asks anyway is no row to pick a checkpoint on.
+    asked = np.concatenate([ledger.origins[test], _hashes(own)])
+    judged = validation[_is_among(ledger, validation, asked)]
+    if job.pins.shares_validation:
+        judged = np.union1d(judged, gates_half(ledger, validation))
+    items = [*_test_items(ledger, test), *_validation_items(ledger, judged), *reworded]
+    picked_on, scored = np.setdiff1d(validation, judged), np.concatenate([test, judged])
+    return HeldOut(picked_on, scored, items, own, public), notices
+
+
+def keep_out(
+    ledger: RowTable, train: Positions, held: HeldOut, reporter: Reporter, *, thorough: bool
+) -> None:
+    """The gate's own items and their near copies always go. `thorough` is `data.decontaminate`."""
+    rows = np.concatenate([held.scored, held.validation]) if thorough else held.scored
+    items = [
+        contamination.Guarded(item.task, item.id, normalise(item.prompt), normalise(item.text))
+        for item in ([*held.own, *held.public] if thorough else held.own)
+    ]
+    living = ledger.living(train)
+    contamination.drop_contaminated(ledger, living, rows, items, reporter, by_runs=thorough)
+
+    names = [f"the held-out row {ledger.place(position)}" for position in held.scored.tolist()]
+    names += [f"item {item.id} of {item.task}" for item in held.own]
+    origins = ledger.origins[held.scored].tolist() + [item.origin for item in held.own]
+    named = dict(zip(origins, names, strict=True))
+    living = ledger.living(train)
+    for position in living[np.isin(ledger.origins[living], np.array([*named], np.int64))].tolist():
+        detail = f"before data.transform it had the prompt of {named[ledger.origins[position]]}"
+        ledger.drop(position, Drop("contaminated", detail))
+
+    scored = (row for batch in ledger.in_batches(held.scored) for row in ledger.rows(batch))
+    exchanges = [(prompt_text(row), normalise(answer_text(row))) for row in scored]
+    exchanges += [(item.question, normalise(item.reference)) for item in held.own]
+    for copy in near_copies(ledger, ledger.living(train), exchanges):
+        if ledger.alive[copy.position]:
+            detail = f"it has a near copy of {names[copy.number]}"
+            ledger.drop(copy.position, Drop("contaminated", detail, similarity=copy.similarity))
+
+
+def _listed_items(job: DatasetJob) -> tuple[list[Item], list[Item]]:
+    folder = job.inputs.eval_items.path
+    items, tasks = read_items(folder), Tasks.read(folder / TASKS).tasks
+    suites = [item for task in tasks if task.source == "suite" for item in items[task.name]]
+    return suites, [item for task in tasks if task.source != "suite" for item in items[task.name]]
+
+
+def _accepted_items(job: DatasetJob) -> list[Item]:
+    for live in job.references:
+        with suppress(MissingEvidenceError):  # The gate refuses for that.
+            tests = read_accepted(live, job.invocation.store).tests
+            return [item for test in tests if test.task.source != "harness" for item in test.items]
+    return []
+
+
+def _reworded(ledger: RowTable, suites: list[Item]) -> list[Item]:
+    """A suite's items that are rows of the data too, as `data.transform` has made those."""
+    raw_prompts, raw_answers = ledger.numbers("raw_prompt"), ledger.numbers("raw_answer")
+    twins = np.flatnonzero(np.isin(raw_prompts, _hashes(suites)) & (ledger.sizes > 0))
+    by_content = {(raw_prompts[at], raw_answers[at]): at for at in twins.tolist()}
+    reworded = []
+    for item in suites:
+        twin = by_content.get((fingerprint(item.question), fingerprint(item.reference.strip())))
+        for last in [] if twin is None else [*turn_items(REWORDED, ledger.row(twin))][-1:]:
+            same = {"id": item.id, "raw_prompt": item.origin, "slices": item.slices}
+            reworded.append(last.model_copy(update=same))
+    return reworded
+
+
+def _test_items(ledger: RowTable, test: Positions) -> list[Item]:
+    """One row for each prompt, since the gate's statistics take the items to be independent."""
+    prompts, items, seen = ledger.numbers("prompt"), [], set()
+    slices = dict(zip(test.tolist(), ledger.table["slices"].take(test).to_pylist(), strict=True))
+    for batch in ledger.in_batches(_by_id(ledger, test)):
+        for at, row in zip(batch.tolist(), ledger.rows(batch), strict=True):
+            if prompts[at] not in seen and (turns := [*turn_items(HELD_OUT, row)]):
+                seen.add(prompts[at])
+                more = {
+                    "raw_prompt": int(ledger.origins[at]),
+                    "slices": json.loads(slices[at] or "{}"),
+                }
+                items += [item.model_copy(update=more) for item in turns]
+    return items
+
+
+def _validation_items(ledger: RowTable, judged: Positions) -> list[Item]:
+    return [
+        whole_item(VALIDATION_LOSS, row).model_copy(update={"raw_prompt": int(ledger.origins[at])})
+        for batch in ledger.in_batches(_by_id(ledger, judged))
+        for at, row in zip(batch.tolist(), ledger.rows(batch), strict=True)
+    ]
+
+
+def _by_id(ledger: RowTable, positions: Positions) -> Positions:
+    return np.array(sorted(positions.tolist(), key=ledger.ids.__getitem__), np.int64)
+
+
+def _hashes(items: list[Item]) -> Positions:
+    return np.array(
+        [n for item in items for n in (item.origin, fingerprint(item.question))], np.int64
+    )
+
+
+def _is_among(ledger: RowTable, positions: Positions, hashes: Positions) -> np.ndarray:
+    prompts = ledger.numbers("prompt")[positions]
+    return np.isin(prompts, hashes) | np.isin(ledger.origins[positions], hashes)

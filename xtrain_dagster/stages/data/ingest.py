@@ -1,0 +1,280 @@
+"""Builds `source_rows`. A file that has been parsed under the same rules is not opened again."""
+
+import hashlib
+import io
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from xtrain_dagster.base import markdown
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.files import link_file
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.core.inputs import Inputs
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Job, Reporter, Silence
+from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
+from xtrain_dagster.stages.data.cache import cached_part
+from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.excluding import excluded_rows, recall, without_text
+from xtrain_dagster.stages.data.parallel import ordered_map
+from xtrain_dagster.stages.data.parse import ParseRules, parse_record
+from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
+from xtrain_dagster.stages.data.readers.record import Hints, Records
+from xtrain_dagster.stages.data.readers.suffixes import type_suffix
+from xtrain_dagster.stages.data.refusals import check_rows, idle_exclusions
+from xtrain_dagster.stages.data.sample import sample_of, sampled
+from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
+from xtrain_dagster.stages.data.sources.table import module_for, unheeded
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.transform import load_transform
+from xtrain_dagster.stages.data.values import BadFileError
+from xtrain_dagster.store.entry import PAGE, Output
+from xtrain_dagster.store.store import Store
+
+FORMAT = 3
+BATCH_ROWS = 4096
+BATCH_CHARACTERS = 8 << 20
+SMALL_FILE_BYTES = 4 << 20
+STORED_COPIES = 3
+"""Parsed rows, shards and tokens each take about the room of the source."""
+PARSING_FIELDS = {"split", "hf_config", "columns", "id_column", "system_prompt", "sample_by"}
+
+
+def build(job: Job[SourcePins, Inputs], reporter: Reporter) -> Output:
+    parts: list[Part] = []
+    notices: list[str] = []
+    dropped: Counter[str] = Counter()
+    contents = []
+    exclusions = Exclusions.of(job.invocation.home, job.invocation.file.name, job.pins.excluded)
+    read = read_sources(job.pins, job.invocation.store, exclusions, reporter)
+    for source in job.pins.sources:
+        files = [each for each in read if each.source is source]
+        tables = [(each.item.name, each.table) for each in files]
+        notices += [*source.listing.notices, *_capped(source, files)]
+        notices += check_rows(tables, source, job.recipe)
+        notices += unheeded(source.field, source.spec) if source.role != "validation" else []
+        for each in files:
+            stored, rows = f"part-{len(parts):05d}.arrow", each.table.num_rows
+            if source.spec.max_samples is None:
+                link_file(each.path, job.out / stored)
+            else:
+                write_batches(job.out / stored, SCHEMA, each.table.to_batches())
+            label = each.item.name if source.role == "own" else f"{source.field}:{each.item.name}"
+            parts.append(
+                Part(name=label, source=source.field, role=source.role, stored=stored, rows=rows)
+            )
+            # By what came out, for a forced reading may find more than the cache had.
+            contents.append([label, _digest(each.table)])
+            dropped.update(each.table["reason"].drop_null().to_pylist())
+    Parts(parts=tuple(parts)).write(job.out / INDEX)
+    notices += idle_exclusions(open_parts(job.out)[1], exclusions)
+    shown = [(part.name, f"{part.rows:,}") for part in parts[-50:]]
+    (job.out / PAGE).write_text(markdown.table(("File", "Rows"), shown), "utf-8")
+    rows_read = sum(part.rows for part in parts)
+    return Output(
+        # Names and lines matter to the next stage alone, which reports them for dropped rows.
+        identity=hash_value(contents),
+        metrics={
+            "files": len(parts),
+            "rows_read": rows_read,
+            "rows_kept": rows_read - dropped.total(),
+            "dropped": dict(sorted(dropped.items())),
+            "kind": job.pins.kind,
+        },
+        notices=tuple(notices),
+    )
+
+
+@dataclass
+class ReadFile:
+    source: PinnedSource
+    item: SourceFile
+    path: Path
+    """In the cache."""
+    table: pa.Table
+    """Its rows, or those of them that are in the sample."""
+
+
+def read_sources(
+    pins: SourcePins, store: Store, exclusions: Exclusions, reporter: Reporter
+) -> list[ReadFile]:
+    """From the cache, or parsed into it. Neither keeps the text of an excluded row."""
+    read = []
+    for source in pins.sources:
+        paths = _read_source(_Reading(source, pins, _rules(source, pins), store), reporter)
+        read += [ReadFile(source, item, path, map_table(path)) for item, path in paths]
+    if exclusions.known:
+        _exclude(read, exclusions, store)
+    for source in (each for each in pins.sources if each.spec.max_samples):
+        _sample([each for each in read if each.source is source], source.spec.max_samples or 0)
+    return read
+
+
+def read_now(file: RecipeFile, home: Home) -> tuple[SourcePins, list[ReadFile]]:
+    """Outside a run. What it parses stays in the cache for the next one."""
+    store = Store(home.store)
+    pins = SOURCE_ROWS.pin(Invocation(file, home, store, Device(kind="cpu", name="any")))
+    return pins, read_sources(pins, store, Exclusions.of(home, file.name, pins.excluded), Silence())
+
+
+def _exclude(read: list[ReadFile], exclusions: Exclusions, store: Store) -> None:
+    recall(exclusions, store)
+    found, start = excluded_rows(joined(each.table for each in read), exclusions), 0
+    for each in read:
+        size = each.table.num_rows
+        if own := {at - start: why for at, why in found.items() if 0 <= at - start < size}:
+            write_batches(each.path, SCHEMA, without_text(each.table, own).to_batches())
+            each.table = map_table(each.path)
+        start += size
+
+
+def _sample(files: list[ReadFile], cap: int) -> None:
+    """Shared evenly among the groups, and what a small one leaves goes to the others."""
+    groups = [[f for f in files if f.item.group == name] for name in {f.item.group for f in files}]
+    groups.sort(key=lambda group: (_records(group), group[0].item.group))
+    for rank, group in enumerate(groups):
+        tables = sampled([each.table for each in group], cap // (len(groups) - rank))
+        for each, table in zip(group, tables, strict=True):
+            each.table = table
+        cap -= _records(group)
+
+
+def _records(files: list[ReadFile]) -> int:
+    """A preference pair that serves as feedback is one record and two rows."""
+    return sum(pc.count_distinct(each.table["line"]).as_py() for each in files)
+
+
+def _capped(source: PinnedSource, files: list[ReadFile]) -> list[str]:
+    if (cap := source.spec.max_samples) is None or _records(files) < cap:
+        return []
+    what = "stopped the reading at" if _is_streamed(source, files[0].item) else "took a sample of"
+    return [f"{source.field}.max_samples {what} {cap:,} rows."]
+
+
+def _is_streamed(source: PinnedSource, item: SourceFile) -> bool:
+    """A data set on the Hub may hold terabytes, which no sample is worth reading through."""
+    return source.spec.source == "hf" and source.spec.streaming and not Path(item.location).is_dir()
+
+
+def _digest(table: pa.Table) -> str:
+    """Of all but the text, for which the id stands."""
+    text = io.BytesIO()
+    csv.write_csv(table.drop_columns(["row"]), text)
+    return hashlib.sha256(text.getbuffer()).hexdigest()
+
+
+@dataclass(frozen=True)
+class _Reading:
+    source: PinnedSource
+    pins: SourcePins
+    rules: ParseRules
+    store: Store
+
+    def path(self, item: SourceFile, cap: int | None) -> Path:
+        spec, code = self.source.spec, self.source.transform
+        settings = spec.model_dump(mode="json", include=PARSING_FIELDS)
+        transform = code and (code.reference, code.digest)
+        rules = [self.pins.kind, self.pins.excluded_digest, settings, transform, self.rules.slices]
+        return cached_part(self.store, [FORMAT, item.digest, type_suffix(item.name), cap, rules])
+
+    def is_cached(self, item: SourceFile, cap: int | None) -> bool:
+        try:
+            map_table(self.path(item, cap))
+        except (OSError, pa.ArrowException):
+            return False
+        return True
+
+    def parse(
+        self, item: SourceFile, cap: int | None = None, reporter: Reporter | None = None
+    ) -> Path:
+        """One file's rows: a pure function of its content and the rules."""
+        if self.is_cached(item, cap):
+            return self.path(item, cap)
+        spec = self.source.spec
+        records: Any = module_for(spec).records(item, spec, self.rules.hints, self.store)
+
+        limit = cap if _is_streamed(self.source, item) else None
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            done = 0
+            with closing(records):
+                work = partial(_parse_batch, rules=self.rules)
+                for batch in ordered_map(work, _in_batches(islice(records, limit))):
+                    yield batch
+                    if reporter:
+                        reporter.progress(done := done + batch.num_rows, limit, item.name)
+
+        try:
+            kept = sample_of(batches(), cap).to_batches() if cap else batches()
+            write_batches(self.path(item, cap), SCHEMA, kept)
+        except BadFileError as error:
+            raise UsageError(error.at(item.location)) from None
+        return self.path(item, cap)
+
+
+def _rules(source: PinnedSource, pins: SourcePins) -> ParseRules:
+    spec, code = source.spec, source.transform
+    columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
+    return ParseRules(
+        kind=pins.kind,
+        columns=columns,
+        system_prompt=spec.system_prompt,
+        id_column=spec.id_column,
+        transform=load_transform(code, f"{source.field}.transform") if code else None,
+        hints=Hints(spec.split, tuple(columns.values()), spec.sample_by == "document"),
+        slices=pins.slices if source.role == "own" else (),
+    )
+
+
+def _read_source(reading: _Reading, reporter: Reporter) -> list[tuple[SourceFile, Path]]:
+    source, items = reading.source, reading.source.listing.items
+    cap = source.spec.max_samples
+    new = [item for item in items if not reading.is_cached(item, cap)]
+    if cap is None:
+        _check_room(new, source, reading.store)
+    # Small files are spread over the cores whole; a large one batch by batch.
+    small = [i for i in new if i.bytes < SMALL_FILE_BYTES and Path(i.location).is_file()]
+    for done, _ in enumerate(ordered_map(partial(reading.parse, cap=cap), small), 1):
+        reporter.progress(done, len(small), "files")
+    return [(item, reading.parse(item, cap, reporter)) for item in items]
+
+
+def _check_room(items: list[SourceFile], source: PinnedSource, store: Store) -> None:
+    needed = STORED_COPIES * sum(item.bytes for item in items)
+    if needed > (free := shutil.disk_usage(store.root).free):
+        raise UsageError(
+            f"{source.field} needs about {needed / 2**30:,.1f} GiB in {store.root}, which has "
+            f"{free / 2**30:,.1f} GiB free. Set {source.field}.max_samples, or make room."
+        )
+
+
+def _in_batches(records: Records) -> Iterator[list[tuple[int, Any]]]:
+    batch, size = [], 0
+    for line, record in records:
+        batch.append((line, record))
+        values = record.values() if isinstance(record, dict) else [record]
+        size += sum(len(value) for value in values if isinstance(value, str | bytes))
+        if len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _parse_batch(records: list[tuple[int, Any]], rules: ParseRules) -> pa.RecordBatch:
+    parsed = [each for line, record in records for each in parse_record(line, record, rules)]
+    return pa.record_batch([*map(list, zip(*parsed, strict=True))], schema=SCHEMA)

@@ -1,0 +1,80 @@
+"""What the data stages show on their assets' pages."""
+
+from itertools import islice
+
+import numpy as np
+
+from xtrain_dagster.base import markdown
+from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.row_table import RowTable
+from xtrain_dagster.stages.data.wording import whole_text
+
+# In the order in which they are applied.
+REASONS = (
+    "invalid",
+    "empty",
+    "filtered",
+    "excluded",
+    "superseded",
+    "exact_duplicate",
+    "near_duplicate",
+    "semantic_duplicate",
+    "contaminated",
+)
+SAMPLES = 3
+BAR = 30
+
+
+def dataset_page(
+    ledger: RowTable, train: Positions, validation: int, test: int, conflicts: list[list[int]]
+) -> str:
+    counts, total = ledger.counts(), len(ledger.ids)
+    left = total
+    funnel = [("read", "", f"{total:,}", _bar(1))]
+    for reason in filter(counts.__contains__, REASONS):
+        left -= counts[reason]
+        funnel.append((reason, f"{counts[reason]:,}", f"{left:,}", _bar(left / total)))
+    sample = (row for batch in ledger.in_batches(train[:2000]) for row in ledger.rows(batch))
+    lengths = np.array([len(whole_text(row)) for row in sample])
+    sections = [
+        markdown.table(("Step", "Dropped", "Left", ""), funnel),
+        f"{len(train):,} rows for training, {validation:,} for validation "
+        f"and {test:,} for the gate.",
+        f"### Length of {len(lengths):,} training rows",
+        histogram(lengths, "Characters"),
+    ]
+
+    def quoted(position: int) -> str:
+        return f"{ledger.place(position)}: {whole_text(ledger.row(position))[:400]}"
+
+    pairs = [
+        (reason, f"{drop.similarity:.3f}", quoted(position), quoted(drop.twin))
+        for reason in REASONS
+        if reason.endswith("duplicate") and reason in counts
+        for position, drop in islice(
+            (p for p in ledger.drops.items() if p[1].reason == reason), SAMPLES
+        )
+        if drop.twin is not None
+    ]
+    if pairs:
+        header = ("Reason", "Similarity", "Dropped", "In favour of")
+        sections += ["### Sample duplicates", markdown.table(header, pairs)]
+    if conflicts:
+        rows = [(quoted(group[0]), quoted(group[1])) for group in conflicts[:SAMPLES]]
+        sections += ["### One prompt, several answers", markdown.table(("Row", "And"), rows)]
+    return "\n\n".join(sections) + "\n"
+
+
+def histogram(lengths: Positions, unit: str) -> str:
+    """In bins that double, as lengths spread over orders of magnitude."""
+    bins = np.log2(np.maximum(lengths, 1)).astype(np.int64)
+    counts = np.bincount(bins)
+    rows = [
+        (f"{2**n:,} to {2 ** (n + 1) - 1:,}", f"{counts[n]:,}", _bar(counts[n] / counts.max()))
+        for n in range(bins.min(), len(counts))
+    ]
+    return markdown.table((unit, "Rows", ""), rows)
+
+
+def _bar(share: float) -> str:
+    return "█" * int(np.ceil(share * BAR))

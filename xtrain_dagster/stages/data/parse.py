@@ -1,0 +1,181 @@
+"""Records to rows. Every record comes out, as a row or with the reason that it is not one."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from xtrain_dagster.stages.data.columns import missing_columns, named_fields
+from xtrain_dagster.stages.data.formats import WrongKindError, read_row
+from xtrain_dagster.stages.data.readers.record import Hints
+from xtrain_dagster.stages.data.row import Kind, Row, content_id, dump_row
+from xtrain_dagster.stages.data.values import (
+    MAX_ROW_BYTES,
+    BadFileError,
+    BadRowError,
+    as_text,
+    column_name,
+    parse_json,
+    too_large,
+)
+from xtrain_dagster.stages.data.wording import answer_text, fingerprint, prompt_text
+
+Transform = Callable[[dict[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class ParseRules:
+    kind: Kind | None = None
+    """None takes each row as the kind it fits best."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    system_prompt: str | None = None
+    id_column: str | None = None
+    transform: Transform | None = None
+    hints: Hints = field(default_factory=Hints)
+    slices: tuple[str, ...] = ()
+    """Columns whose values are kept beside the row."""
+
+
+class Parsed(NamedTuple):
+    line: int
+    id: str | None = None
+    row: str | None = None
+    """As JSON. A dropped record has none, so nothing of it is stored."""
+    key: int | None = None
+    """A hash of the value in `data.id_column`."""
+    prompt: int | None = None
+    """A hash of the normalised prompt."""
+    reason: str | None = None
+    detail: str | None = None
+    found: str | None = None
+    """For a record that fits no form of the wanted kind: the kind it does fit, or "unknown"."""
+    answer: int | None = None
+    """A hash of the reply."""
+    raw_prompt: int | None = None
+    """`prompt` as it was before `data.transform`. None where there is no transform."""
+    raw_answer: int | None = None
+    slices: str | None = None
+    """The values of `Rules.slices`, as a JSON object."""
+
+    @property
+    def slice_values(self) -> dict[str, str]:
+        return json.loads(self.slices or "{}")
+
+
+def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
+    key = None
+    try:
+        given = as_object(record)
+        name = _name_of(given, rules.id_column)
+        key = fingerprint(name) if name else None
+        values = _values_of(given, rules.slices)
+        raw: tuple[int | None, int | None] = (None, None)
+        if rules.transform:
+            raw = _before_transform(given, rules)
+            if (given := _transformed(given, rules.transform)) is None:
+                detail = "data.transform dropped it"
+                return [Parsed(line, key=key, reason="filtered", detail=detail)]
+            values |= _values_of(given, rules.slices)
+        try:
+            rows = read_row(named_fields(given, rules.columns), rules.kind, rules.system_prompt)
+        except WrongKindError as error:
+            detail = _wrong_kind(given, error.found, rules)
+            return [
+                Parsed(
+                    line, key=key, reason="invalid", detail=detail, found=error.found or "unknown"
+                )
+            ]
+        slices = json.dumps(values) if values else None
+        start = Parsed(line, key=key, raw_prompt=raw[0], raw_answer=raw[1], slices=slices)
+        return list(_stored(start, rows))
+    except BadRowError as error:
+        # With its key, since a record that is blanked must still replace its older versions.
+        return [Parsed(line, key=key, reason=error.reason, detail=_printable(str(error)))]
+    except BadFileError as error:
+        raise BadFileError(error.cause, line) from None
+
+
+def as_object(record: Any) -> dict[str, Any]:
+    if isinstance(record, BadRowError):
+        raise record
+    if isinstance(record, str):
+        record = parse_json(record)
+    if isinstance(record, list) and record and all(isinstance(each, dict) for each in record):
+        return {"messages": record}
+    if isinstance(record, list):
+        return {str(position): value for position, value in enumerate(record)}
+    if not isinstance(record, dict):
+        raise BadRowError("it is not an object with columns")
+    return record
+
+
+def _name_of(given: dict[str, Any], id_column: str | None) -> str | None:
+    if id_column is None:
+        return None
+    wanted = column_name(id_column)
+    for name, value in given.items():
+        if column_name(name) == wanted:
+            whole = isinstance(value, float) and value.is_integer()  # as pandas exports 17
+            return as_text(int(value) if whole else value).strip() or None
+    raise BadRowError(f"it has no column {id_column} (data.id_column), only {_listed(given)}")
+
+
+def _values_of(given: dict[str, Any], columns: tuple[str, ...]) -> dict[str, str]:
+    if not columns:
+        return {}
+    fields = {column_name(name): value for name, value in given.items()}
+    present = (name for name in columns if column_name(name) in fields)
+    return {name: as_text(fields[column_name(name)]).strip() for name in present}
+
+
+def _before_transform(given: dict[str, Any], rules: ParseRules) -> tuple[int, int]:
+    """Hashes of its prompt and reply. A record that only the transform reads is its own prompt."""
+    with suppress(BadRowError, WrongKindError):
+        for row in read_row(named_fields(given, rules.columns), rules.kind, None):
+            return fingerprint(prompt_text(row)), fingerprint(answer_text(row))
+    return fingerprint(repr(sorted(given.items(), key=lambda pair: str(pair[0])))), 0
+
+
+def _transformed(given: dict[str, Any], transform: Transform) -> Any:
+    try:
+        changed = transform(given)
+    except Exception as error:  # It is the user's code.
+        raise BadFileError(f"data.transform raised {type(error).__name__}: {error}") from None
+    if changed is not None and not isinstance(changed, dict):
+        raise BadFileError(f"data.transform must return a dict or None, not {type(changed)}.")
+    return changed
+
+
+def _stored(start: Parsed, rows: list[Row]) -> Iterator[Parsed]:
+    for row in rows:
+        try:
+            content = dump_row(row)
+            row_id = content_id(content)
+        except UnicodeError:
+            raise BadRowError(
+                "its text is damaged, or its encoding cannot be told. Save it as UTF-8"
+            ) from None
+        except TypeError as error:
+            raise BadRowError(f"it holds a value that is not JSON ({error})") from None
+        if len(content) > MAX_ROW_BYTES // 4 and len(content.encode()) > MAX_ROW_BYTES + 1024:
+            raise too_large()
+        prompt, answer = fingerprint(prompt_text(row)), fingerprint(answer_text(row))
+        yield start._replace(id=row_id, row=content, prompt=prompt, answer=answer)
+
+
+def _wrong_kind(given: dict[str, Any], found: Kind | None, rules: ParseRules) -> str:
+    if absent := missing_columns(given, rules.columns):
+        name = rules.columns[absent[0]]
+        return f"it has no column {name} (data.columns.{absent[0]}), only {_listed(given)}"
+    if found:
+        return f"it is {found} data, not {rules.kind} data (its columns: {_listed(given)})"
+    return f"no row format has its columns: {_listed(given)}"
+
+
+def _listed(given: dict[str, Any]) -> str:
+    return _printable(", ".join(str(name)[:30] for name in list(given)[:12])) or "none"
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else "?" for each in text)

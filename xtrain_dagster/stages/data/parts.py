@@ -1,0 +1,56 @@
+"""The folder of `source_rows`: an Arrow file for each file that was read, and their list."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import ClassVar
+
+import pyarrow as pa
+
+from xtrain_dagster.base.record import Record, Stored
+from xtrain_dagster.stages.data.arrow_files import map_table
+from xtrain_dagster.stages.data.sources.table import Role
+
+INDEX = "parts.json"
+# The columns of `parse.Parsed`.
+SCHEMA = pa.schema(
+    {
+        "line": pa.int64(),
+        "id": pa.string(),
+        "row": pa.large_string(),
+        "key": pa.int64(),
+        "prompt": pa.int64(),
+        "reason": pa.string(),
+        "detail": pa.string(),
+        "found": pa.string(),
+        "answer": pa.int64(),
+        "raw_prompt": pa.int64(),
+        "raw_answer": pa.int64(),
+        "slices": pa.string(),
+    }
+)
+
+
+class Part(Record):
+    name: str
+    """The file that was read, as the user knows it."""
+    source: str
+    role: Role
+    stored: str
+    rows: int
+
+
+class Parts(Stored):
+    FORMAT: ClassVar[int] = 2
+
+    parts: tuple[Part, ...]
+
+
+def open_parts(folder: Path) -> tuple[tuple[Part, ...], pa.Table]:
+    """The parts, and all their rows in the order in which they were read."""
+    parts = Parts.read(folder / INDEX).parts
+    return parts, joined(map_table(folder / part.stored) for part in parts)
+
+
+def joined(tables: Iterable[pa.Table]) -> pa.Table:
+    """Format 1 lacks the last four columns, which become nulls."""
+    return pa.concat_tables([SCHEMA.empty_table(), *tables], promote_options="default")

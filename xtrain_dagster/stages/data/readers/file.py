@@ -1,0 +1,125 @@
+"""Any supported file as records, going by its first bytes and then by its name."""
+
+import gzip
+import io
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pkgutil import resolve_name
+from typing import Any
+from xml.etree.ElementTree import ParseError
+
+import pyarrow as pa
+
+from xtrain_dagster.base.charsets import NotTextError, as_utf8
+from xtrain_dagster.base.errors import cause_of
+from xtrain_dagster.stages.data.columns import KNOWN
+from xtrain_dagster.stages.data.readers.record import Hints, Records
+from xtrain_dagster.stages.data.readers.suffixes import BINARY_SUFFIXES, READERS, type_suffix
+from xtrain_dagster.stages.data.values import BadFileError, column_name
+
+BUFFER = 1 << 17
+BINARY = {
+    b"PAR1": ".parquet",
+    b"ARROW1": ".arrow",
+    b"\xff\xff\xff\xff": ".arrow",
+    b"PK\x03\x04": ".xlsx",
+}
+DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    OverflowError,
+    NotImplementedError,  # a zip file whose header names no known method
+    KeyError,  # a zip file that is no workbook
+    ParseError,
+    zlib.error,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
+
+
+def read_records(raw: Any, name: str, hints: Hints) -> Records:
+    """`raw` is the file, opened for reading bytes."""
+    with ExitStack() as stack:
+        try:
+            stream = io.BufferedReader(raw, BUFFER)
+            compressed = stream.peek(4).startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"))
+            if compressed:
+                stream = io.BufferedReader(_decompressed(stream), BUFFER)
+            suffix = _binary_type(stream.peek(4096), name)
+            if suffix is None:
+                stream = io.BufferedReader(_Blocks(as_utf8(stream)), BUFFER)
+                suffix = _text_type(stream.peek(4096)[:4096], name, hints)
+            elif compressed:  # These are read out of order.
+                spool: Any = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+                shutil.copyfileobj(stream, spool)
+                spool.seek(0)
+                stream = io.BufferedReader(spool, BUFFER)
+            yield from resolve_name(f"{__package__}.{READERS[suffix]}")(stream, hints)
+        except NotTextError:
+            raise BadFileError("not a text file, nor any other type that xtrain reads.") from None
+        except DAMAGE as error:
+            cause = cause_of(error)
+            raise BadFileError(f"cannot be read; it may be damaged or cut short: {cause}") from None
+
+
+def _decompressed(stream: io.BufferedReader) -> Any:
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=stream)
+    # Arrow's reader notices a stream that was cut short.
+    return _Raw(pa.CompressedInputStream(stream, "zstd"))
+
+
+class _Raw(io.RawIOBase):
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self.source.readinto(buffer)
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self.blocks, self.block = filter(None, blocks), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self.block.readinto(buffer):
+            return size
+        self.block = io.BytesIO(next(self.blocks, b""))
+        return self.block.readinto(buffer)
+
+
+def _binary_type(head: bytes, name: str) -> str | None:
+    for magic, suffix in BINARY.items():
+        if head.startswith(magic):
+            return suffix
+    if head.startswith(b"version https://git-lfs"):
+        raise BadFileError("a Git LFS pointer, not the data. Run: git lfs pull")
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise BadFileError("an old or encrypted Excel file. Save it as .xlsx or CSV.")
+    suffix = type_suffix(name)
+    return suffix if suffix in BINARY_SUFFIXES else None
+
+
+def _text_type(head: bytes, name: str, hints: Hints) -> str:
+    if (suffix := type_suffix(name)) in READERS and suffix != ".txt":
+        return suffix
+    text = head.decode("utf-8-sig", "replace").lstrip()
+    first, wanted = text.partition("\n")[0], {*KNOWN, *map(column_name, hints.columns)}
+    if suffix == ".txt":  # Excel gives this suffix to a table with tabs.
+        names = set(map(column_name, first.replace('"', "").split("\t")))
+        return ".tsv" if len(names & wanted) > 1 else ".txt"
+    if text.startswith(("{", "[")):
+        return ".json"
+    names = set(map(column_name, first.translate(str.maketrans(";\t|", ",,,", '"')).split(",")))
+    return ".csv" if names & wanted else ".txt"

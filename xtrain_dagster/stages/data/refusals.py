@@ -1,0 +1,84 @@
+"""When a source has too many bad rows to go on with, and what to tell the user."""
+
+from collections import Counter
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.data.excluded import Exclusions, is_id
+from xtrain_dagster.stages.data.exclusions import without_comment
+from xtrain_dagster.stages.data.kinds import METHODS, USUAL_COLUMNS, kind_for
+from xtrain_dagster.stages.data.sources.pinned import PinnedSource
+from xtrain_dagster.stages.data.wording import fingerprint
+
+MIN_TRAINING_ROWS = 10
+CAUSES_SHOWN = 3
+
+
+def check_rows(
+    tables: list[tuple[str, pa.Table]], source: PinnedSource, recipe: Recipe
+) -> list[str]:
+    """Refuses the source, or returns a notice about the invalid rows that it may have."""
+    total = sum(table.num_rows for _, table in tables)
+    if not total:
+        names = ", ".join(name for name, _ in tables[:CAUSES_SHOWN])
+        raise UsageError(f"{source.field} has no rows: there are none in {names}.")
+    columns = ["line", "reason", "detail", "found"]
+    bad = [(n, t.select(columns).filter(pc.field("reason") == "invalid")) for n, t in tables]
+    count = sum(table.num_rows for _, table in bad)
+    if not count:
+        return []
+    causes = (
+        f"{name}:{row['line']}: {row['detail']}"
+        for name, table in bad
+        for row in table.slice(0, CAUSES_SHOWN).to_pylist()
+    )
+    first = list(islice(causes, CAUSES_SHOWN))
+    allowed = recipe.data.max_invalid_fraction
+    if count < total and count / total <= allowed:
+        return [f"{count:,} of {total:,} rows are invalid and were dropped, such as {first[0]}."]
+    found = Counter(kind for _, table in bad for kind in table["found"].to_pylist())
+    listed = "".join(f"\n  {cause}" for cause in first)
+    raise UsageError(
+        f"{source.field}: {count:,} of {total:,} rows are invalid, and data.max_invalid_fraction "
+        f"allows {allowed * 100:g}%.{listed}\n{_remedy(found.most_common(1)[0][0], recipe)}"
+    )
+
+
+def idle_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
+    """It may be a slip, and the row that was meant is then trained on."""
+    gone = rows.select(["id", "key", "reason"]).filter(pc.field("reason") == "excluded")
+    ids = set(gone["id"].to_pylist())
+    keys = set(rows["key"].filter(rows["row"].is_null()).to_pylist())
+    idle = sorted(
+        {*map(without_comment, exclusions.known)}
+        - {
+            without_comment(entry)
+            for entry, known in exclusions.known.items()
+            if ids & {entry, *known.ids} or fingerprint(entry) in keys
+        }
+    )
+    if not idle:
+        return []
+    example = next((f", such as {entry}" for entry in idle if is_id(entry)), "")
+    return [
+        f"{len(idle):,} entries of data.exclude match no row{example}. If a row is still there, "
+        "find its id with: xtrain data why TEXT"
+    ]
+
+
+def _remedy(found: str | None, recipe: Recipe) -> str:
+    if found is None:
+        return "Mend those rows, or raise data.max_invalid_fraction."
+    kind, method = kind_for(recipe), recipe.train.method.kind
+    mapping = f"ame the columns for {USUAL_COLUMNS[kind]} in data.columns."
+    for other, methods in METHODS.items():
+        if other == found:
+            return (
+                f"The method {method} needs {kind} data, and this is {found} data. "
+                f"Set train.method.kind to {' or '.join(methods[:2])}, or n{mapping}"
+            )
+    return f"The method {method} needs {kind} data. N{mapping}"

@@ -1,0 +1,126 @@
+"""Every row that was read, and what has become of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xtrain_dagster.stages.data.arrow_files import Gather, Positions
+from xtrain_dagster.stages.data.parts import open_parts
+from xtrain_dagster.stages.data.row import Row, load_row
+
+BATCH_ROWS = 4096
+BATCH_BYTES = 4 << 20
+MOST_FORMS = 3
+DROPPED = pa.schema(
+    {
+        "id": pa.string(),
+        "file": pa.string(),
+        "line": pa.int64(),
+        "reason": pa.string(),
+        "detail": pa.string(),
+        "duplicate_of": pa.string(),
+        "similarity": pa.float64(),
+    },
+    metadata={"xtrain.format": "1"},
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    reason: str
+    detail: str | None = None
+    twin: int | None = None
+    """The position of the row that it repeats, or that replaces it."""
+    similarity: float | None = None
+
+
+class RowTable:
+    """Rows go by their position in reading order. Their text stays on disk until asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.parts, self.table = open_parts(folder)
+        self.part_of = np.repeat(np.arange(len(self.parts)), [part.rows for part in self.parts])
+        self.ids: list[str] = self.table["id"].to_pylist()
+        self.lines = self.numbers("line")
+        self.alive = np.array(self.table["reason"].is_null(), bool)
+        self.sizes = np.asarray(pc.binary_length(self.table["row"]).fill_null(0))
+        self._contents = Gather(self.table.select(["id", "row"]))
+        gone = np.flatnonzero(~self.alive)
+        causes = Gather(self.table.select(["reason", "detail"])).take(gone).to_pylist()
+        self.drops = {at: Drop(**cause) for at, cause in zip(gone.tolist(), causes, strict=True)}
+
+    def numbers(self, column: str) -> Positions:
+        """A column of whole numbers, with -1 where a row has none."""
+        return np.asarray(self.table[column].fill_null(-1), np.int64)
+
+    @cached_property
+    def origins(self) -> Positions:
+        """A hash of each row's prompt as it was before `data.transform`.
+
+        Where many prompts were made from one, as from a fixed instruction, it says nothing about
+        the row, and the finished prompt takes its place.
+        """
+        prompts, raw = self.numbers("prompt"), self.numbers("raw_prompt")
+        if (raw < 0).all():
+            return prompts
+        distinct = np.unique(np.stack([raw, prompts]), axis=1)[0]
+        values, counts = np.unique(distinct, return_counts=True)
+        is_vague = (raw < 0) | np.isin(raw, values[counts > MOST_FORMS])
+        return np.where(is_vague, prompts, raw)
+
+    def read_from(self, *, role: str | None = None, source: str | None = None) -> Positions:
+        """The positions of all that came from this source, dropped or not."""
+        parts = [i for i, p in enumerate(self.parts) if p.role == role or p.source == source]
+        return np.flatnonzero(np.isin(self.part_of, parts))
+
+    def living(self, positions: Positions) -> Positions:
+        return positions[self.alive[positions]]
+
+    def drop(self, position: int, drop: Drop) -> None:
+        assert self.alive[position], "a row is dropped once"
+        self.alive[position] = False
+        self.drops[int(position)] = drop
+
+    def row(self, position: int) -> Row:
+        stored = self._contents.one(position)
+        return load_row(str(stored["id"]), str(stored["row"]))
+
+    def stored(self, positions: Positions | Sequence[int]) -> pa.Table:
+        return self._contents.take(positions)
+
+    def rows(self, positions: Positions) -> list[Row]:
+        table = self.stored(positions)
+        return [*map(load_row, table["id"].to_pylist(), table["row"].to_pylist())]
+
+    def in_batches(self, positions: Positions, scale: float = 1) -> Iterator[Positions]:
+        """Cut so that a batch of long documents takes no more memory than one of short rows."""
+        weights = np.maximum(self.sizes[positions] / BATCH_BYTES, 1 / BATCH_ROWS) / scale
+        numbers = (np.cumsum(weights) - weights).astype(np.int64)
+        if len(positions):
+            yield from np.split(positions, np.flatnonzero(np.diff(numbers)) + 1)
+
+    def place(self, position: int) -> str:
+        return f"{self.parts[self.part_of[position]].name}:{self.lines[position]}"
+
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(drop.reason for drop in self.drops.values()).most_common())
+
+    def dropped_table(self) -> pa.Table:
+        order = sorted(self.drops)
+        drops = [self.drops[position] for position in order]
+        columns = [
+            [self.ids[position] for position in order],
+            [self.parts[part].name for part in self.part_of[order].tolist()],
+            self.lines[order],
+            [drop.reason for drop in drops],
+            [drop.detail for drop in drops],
+            [None if drop.twin is None else self.ids[drop.twin] for drop in drops],
+            [None if drop.similarity is None else round(drop.similarity, 4) for drop in drops],
+        ]
+        return pa.table(columns, schema=DROPPED)

@@ -1,0 +1,54 @@
+"""A whole file as rows, for test sets, where no row may go missing."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.stages.data.parse import Parsed, ParseRules, Transform, parse_record
+from xtrain_dagster.stages.data.readers.file import read_records
+from xtrain_dagster.stages.data.readers.record import Hints
+from xtrain_dagster.stages.data.row import Row, load_row
+from xtrain_dagster.stages.data.values import BadFileError
+
+
+def read_rows(path: Path) -> list[Row]:
+    return [load_row(str(each.id), str(each.row)) for each in read_parsed(path)]
+
+
+def read_parsed(
+    path: Path,
+    columns: Mapping[Any, str] | None = None,
+    transform: Transform | None = None,
+    slices: tuple[str, ...] = (),
+) -> list[Parsed]:
+    """Each row as the kind it fits best. `columns` applies to the rows that have them.
+
+    A row that `transform` drops or cannot read stays as it is written, with no `raw_prompt`.
+    """
+    hints = Hints(split="test", columns=tuple((columns or {}).values()))
+    rules, rows = ParseRules(columns=columns or {}, slices=slices), []
+    try:
+        with path.open("rb", buffering=0) as file:
+            for line, record in read_records(file, path.name, hints):
+                parsed = _transformed(line, record, replace(rules, transform=transform))
+                for each in parsed or parse_record(line, record, rules):
+                    if each.id is None or each.row is None:
+                        raise BadFileError(f"{each.detail}. Mend or remove this row.", line)
+                    rows.append(each)
+    except BadFileError as error:
+        raise UsageError(error.at(str(path))) from None
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
+    return rows
+
+
+def _transformed(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
+    if rules.transform and isinstance(record, dict | list | str):
+        with suppress(BadFileError):
+            parsed = parse_record(line, deepcopy(record), rules)
+            return parsed if all(each.row for each in parsed) else []
+    return []

@@ -1,0 +1,87 @@
+"""A source as it stood when the run began."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.stage import Pins
+from xtrain_dagster.recipe.data import Source
+from xtrain_dagster.stages.data.row import Kind
+
+
+@dataclass(frozen=True)
+class Found:
+    """A file that has been listed, and not opened."""
+
+    name: str
+    location: str
+    bytes: int
+    modified: float | None
+    stamp: str
+    """Changes whenever the content may have."""
+    chosen: bool = False
+    """The recipe names this very file."""
+
+
+class SourceFile(Record):
+    """One file; or a whole Hub data set or CID."""
+
+    name: str
+    location: str
+    digest: str
+    """Changes when the content does: a SHA-256, an ETag, a commit or a CID."""
+    bytes: int = 0
+    group: str = ""
+    """`max_samples` is shared evenly among groups."""
+
+
+class Code(Record):
+    """A user's function, and the file that defines it."""
+
+    reference: str
+    location: str
+    digest: str
+
+
+class Listing(Record):
+    items: tuple[SourceFile, ...]
+    notices: tuple[str, ...] = ()
+
+
+class PinnedSource(Record):
+    field: str
+    """`data`, `data.eval_path` or `data.mix[0]`."""
+    role: Literal["own", "validation", "mixed"]
+    spec: Source
+    listing: Listing
+    transform: Code | None = None
+
+
+class SourcePins(Pins):
+    kind: Kind
+    sources: tuple[PinnedSource, ...]
+    excluded: tuple[str, ...] = ()
+    excluded_digest: str | None = None
+    slices: tuple[str, ...] = ()
+    """The columns that the held-out rows are sliced by."""
+
+    def content(self) -> dict[str, JsonValue]:
+        content: dict[str, JsonValue] = {
+            "the kind of data": self.kind,
+            "the excluded rows": self.excluded_digest,
+        }
+        if self.slices:
+            content["the columns to slice by"] = list(self.slices)
+        for source in self.sources:
+            name = "the data" if source.role == "own" else source.field
+            content[name] = {item.name: item.digest for item in source.listing.items}
+            if source.listing.notices:
+                content[f"what {name} leaves unread"] = list(source.listing.notices)
+            if source.transform:
+                content[f"{source.field}.transform"] = source.transform.digest
+            if source.role == "mixed":
+                settings = source.spec.model_dump(mode="json", exclude={"path", "gateway"})
+                content[f"the settings of {name}"] = settings
+        return content

@@ -1,0 +1,158 @@
+"""The `source_rows`, `dataset_shards` and `token_shards` stages."""
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.core.inputs import Inputs
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Job, Pins, Stage
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.data import Source
+from xtrain_dagster.releases.release import Reference
+from xtrain_dagster.stages.data.exclusions import read_exclusions
+from xtrain_dagster.stages.data.kinds import kind_for
+from xtrain_dagster.stages.data.row import Kind
+from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
+from xtrain_dagster.stages.data.sources.table import address_field, module_for, sources_of
+from xtrain_dagster.stages.data.transform import pin_transform
+from xtrain_dagster.store.entry import Entry
+
+
+class DatasetPins(Pins):
+    embedder: Weights | None
+    weights: tuple[float, ...]
+    shares_validation: bool
+    """The gate scores validation rows, so it needs some that no checkpoint is picked on."""
+    by_label: bool
+
+    def content(self) -> dict[str, JsonValue]:
+        return {
+            "the embedding model": self.embedder.identity if self.embedder else None,
+            "the weights of data.mix": list(self.weights),
+            "whether the gate scores validation rows": self.shares_validation,
+            "whether each label is held out": self.by_label,
+        }
+
+
+class TokenPins(Pins):
+    kind: Kind
+    model: Weights
+
+    def content(self) -> dict[str, JsonValue]:
+        return {"the kind of data": self.kind, "the model's tokenizer": self.model.identity}
+
+
+class DatasetInputs(Inputs):
+    source_rows: Entry
+    eval_items: Entry
+
+
+class TokenInputs(Inputs):
+    dataset_shards: Entry
+
+
+class DataInputs(Inputs):
+    """The three data stages, for a later stage that reads them all."""
+
+    source_rows: Entry
+    dataset_shards: Entry
+    token_shards: Entry
+
+
+DatasetJob = Job[DatasetPins, DatasetInputs]
+TokenJob = Job[TokenPins, TokenInputs]
+
+
+def _pin_sources(invocation: Invocation) -> SourcePins:
+    kind, sources = kind_for(invocation.recipe), []
+    for field, role, spec in sources_of(invocation.recipe.data):
+        listing = module_for(spec).pin(spec, address_field(field, role, spec), invocation, kind)
+        code = None
+        if spec.transform:
+            code = pin_transform(spec.transform, f"{field}.transform", invocation.file)
+        plain = Source(**spec.model_dump(include=set(Source.model_fields)))
+        sources.append(
+            PinnedSource(field=field, role=role, spec=plain, listing=listing, transform=code)
+        )
+    excluded, suites = sorted(read_exclusions(invocation.file)), invocation.recipe.eval.suites
+    return SourcePins(
+        kind=kind,
+        sources=tuple(sources),
+        excluded=tuple(excluded),
+        excluded_digest=hash_value(excluded) if excluded else None,
+        slices=tuple(sorted({name for suite in suites if not suite.path for name in suite.slices})),
+    )
+
+
+def _pin_dataset(invocation: Invocation) -> DatasetPins:
+    data, embedder = invocation.recipe.data, None
+    if data.dedupe.semdedup:
+        embedder = invocation.model(data.dedupe.semdedup.model, "data.dedupe.semdedup.model")
+    return DatasetPins(
+        embedder=embedder,
+        weights=tuple(each.weight for each in data.mix),
+        shares_validation=invocation.recipe.gates_on_validation
+        and bool(data.eval_split or data.eval_path),
+        by_label=bool(data.labels and data.test_split),
+    )
+
+
+def _test_of(live: Reference) -> JsonValue:
+    """Its items stay out of training, whatever the recipe's test is today."""
+    return [live.test_digest, bool(live.damage)]
+
+
+def _pin_tokens(invocation: Invocation) -> TokenPins:
+    return TokenPins(kind=kind_for(invocation.recipe), model=invocation.base_model())
+
+
+SOURCE_ROWS = Stage(
+    name="source_rows",
+    description="The source's rows in one format, each with a content id, its file and its line.",
+    version=2,
+    build="xtrain_dagster.stages.data.ingest:build",
+    pin=_pin_sources,
+    reads=(*(f"data.{name}" for name in Source.model_fields), "data.max_invalid_fraction"),
+    ignores=("data.path", "data.hf_id", "data.cid", "data.gateway"),
+    stale_after=("data.path", "data.hf_id", "data.revision", "data.cid", "data.eval_path"),
+    placement=lambda _: "worker",
+)
+
+DATASET_SHARDS = Stage(
+    name="dataset_shards",
+    description="Deduplicated, split and decontaminated rows, and every dropped row's reason.",
+    version=2,
+    build="xtrain_dagster.stages.data.dataset:build",
+    pin=_pin_dataset,
+    inputs=DatasetInputs,
+    reads=(
+        "meta.seed",
+        "data.dedupe",
+        "data.shard",
+        "data.eval_split",
+        "data.test_split",
+        "data.decontaminate",
+    ),
+    ignores=("data.dedupe.semdedup.model",),
+    placement=lambda recipe: "device" if recipe.data.dedupe.semdedup else "worker",
+    consults=("live",),
+    takes_from=_test_of,
+)
+
+TOKEN_SHARDS = Stage(
+    name="token_shards",
+    description="Token ids and loss masks, under the model's own chat template.",
+    version=1,
+    build="xtrain_dagster.stages.data.tokens.build:build",
+    pin=_pin_tokens,
+    inputs=TokenInputs,
+    reads=(
+        "data.seq_len",
+        "data.overlong",
+        "model.chat_template",
+        "model.chat_template_kwargs",
+        "train.train_on_input",
+    ),
+    stale_after=("model.name", "model.revision"),
+    placement=lambda _: "worker",
+)

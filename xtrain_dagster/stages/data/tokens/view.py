@@ -1,0 +1,65 @@
+"""Token shards turned back into text, in pieces that are trained on or not."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer
+
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.stages.data.shards import Split, shard_files
+
+
+class Piece(Record):
+    text: str
+    tokens: int
+    trained: bool
+
+
+class Shown(Record):
+    """One sequence. A preference pair is two, and so is a document that was split."""
+
+    id: str
+    note: str
+    pieces: tuple[Piece, ...]
+
+
+def view_rows(folder: Path, split: Split, id_prefix: str = "") -> Iterator[list[Shown]]:
+    """Each row of a `token_shards` entry, in the order in which it is stored."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer" / "tokenizer.json"))
+    for path in shard_files(folder, split):
+        for batch in pq.ParquetFile(path).iter_batches(256):
+            for row in batch.filter(pc.starts_with(batch["id"], id_prefix.lower())).to_pylist():
+                yield [
+                    Shown(id=row["id"], note=note, pieces=_pieces(tokenizer, ids, mask))
+                    for note, ids, mask in _sequences(row)
+                ]
+
+
+def _sequences(row: dict[str, Any]) -> Iterator[tuple[str, list[int], list[bool]]]:
+    if "input_ids" in row:
+        yield "", row["input_ids"], row["loss_mask"]
+        return
+    prompt = row["prompt_ids"]
+    if "chosen_ids" in row:
+        replies = {side: row[f"{side}_ids"] for side in ("chosen", "rejected")}
+    elif "label" in row:
+        replies = {"desirable" if row["label"] else "undesirable": row["completion_ids"]}
+    else:
+        replies = {f"reference answer: {row['answer']}" if row["answer"] else "": []}
+    for note, reply in replies.items():
+        yield note, prompt + reply, [False] * len(prompt) + [True] * len(reply)
+
+
+def _pieces(tokenizer: Any, ids: list[int], mask: list[bool]) -> tuple[Piece, ...]:
+    pieces, end, before = [], 0, ""
+    for trained, run in groupby(mask):
+        end += (count := len(list(run)))
+        # From the start each time, as some decoders drop the space that opens a piece.
+        text = tokenizer.decode(ids[:end], skip_special_tokens=False)
+        pieces.append(Piece(text=text[len(before) :], tokens=count, trained=trained))
+        before = text
+    return tuple(pieces)

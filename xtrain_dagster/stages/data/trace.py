@@ -1,0 +1,191 @@
+"""Where a row came from, what became of it in a recipe's last run, and who trained on it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.last_used import last_entry
+from xtrain_dagster.releases.receipt import read_receipt
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import TRAINED_ROWS
+from xtrain_dagster.stages.data.eval_sets.items import read_items
+from xtrain_dagster.stages.data.excluded import lasting_id
+from xtrain_dagster.stages.data.find import ID_PREFIX, named_rows, rows_saying
+from xtrain_dagster.stages.data.parse import Parsed
+from xtrain_dagster.stages.data.parts import open_parts
+from xtrain_dagster.stages.data.quotes import COMMON_ROWS
+from xtrain_dagster.stages.data.row import load_row
+from xtrain_dagster.stages.data.shards import DROPPED_FILE, Split, shard_files
+from xtrain_dagster.stages.data.wording import fingerprint, normalise, said
+from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.store import Store
+
+STAGES = ("source_rows", "dataset_shards", "token_shards")
+HELD_OUT: dict[Split, str] = {"eval": "validation", "test": "test"}
+
+
+class Twin(Record):
+    id: str
+    place: str | None
+    text: str | None
+    similarity: float | None
+
+
+class RowHistory(Record):
+    recipe: str
+    id: str | None
+    """An invalid, empty or filtered row has none."""
+    exclude_as: str | None = None
+    """For `data.exclude`, an entry that holds whatever the recipe and the home are."""
+    place: str | None = None
+    text: str | None = None
+    fate: Literal["train", "validation", "test", "dropped", "read", "gone"]
+    """`read`: the last run stopped after source_rows. `gone`: it did not read the row at all."""
+    reason: str | None = None
+    detail: str | None = None
+    in_favour_of: Twin | None = None
+    stands_for: tuple[str, ...] = ()
+    """The ids of rows that were dropped as like this one."""
+    releases: tuple[int, ...] = ()
+
+
+def trace_rows(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
+    """Builds nothing. Only if the last run has no such row does it look in the releases' data."""
+    store, registry = Store(home.store), Registry(home.releases / recipe)
+    releases = {each.number: registry.folder(each.number) for each in registry.snapshot().releases}
+    last = _last_run(home, recipe)
+    sources = [last.get("source_rows"), *_sources_of(releases, store)]
+    for source in {each.path: each for each in sources if each}.values():
+        found = False
+        for name, row in _matches(source.path, query):
+            found = True
+            fate = _fate(last, name, row) if source == sources[0] else {"fate": "gone"}
+            yield RowHistory(
+                recipe=recipe,
+                id=row.id,
+                exclude_as=_lasting_id(row, source.path),
+                place=f"{name}:{row.line}",
+                text=_text(row),
+                releases=_trained_on(row.id, releases),
+                **fate,
+            )
+        if found:
+            return
+    yield from _suite_items(home, recipe, query)
+    # The store may have been purged, and a release keeps its ids regardless.
+    if ID_PREFIX.fullmatch(query):
+        begins = pc.starts_with(pc.field("id"), query.lower())
+        ids = {r["id"] for at in releases.values() for r in _select(at / TRAINED_ROWS, begins)}
+        for row_id in sorted(ids):
+            yield RowHistory(
+                recipe=recipe, id=row_id, fate="gone", releases=_trained_on(row_id, releases)
+            )
+
+
+def _lasting_id(row: Parsed, source_rows: Path) -> str | None:
+    """None where many rows have its prompt."""
+    table = open_parts(source_rows)[1]
+    pairs = {"raw_prompt": (row.raw_prompt, row.raw_answer), "prompt": (row.prompt, row.answer)}
+    for column, (prompt, answer) in pairs.items():
+        if prompt is not None and answer is not None:
+            alike = table["id"].filter(pc.equal(table[column], prompt))
+            if pc.count_distinct(alike).as_py() <= COMMON_ROWS:
+                return lasting_id(prompt, answer)
+    return None
+
+
+def _suite_items(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
+    entry = last_entry(home, recipe, "eval_items")
+    for task, items in read_items(entry.path).items() if entry else ():
+        for item in (
+            each for each in items if each.messages and normalise(query) in normalise(each.text)
+        ):
+            exclude_as = lasting_id(fingerprint(item.question), fingerprint(item.label))
+            yield RowHistory(
+                recipe=recipe,
+                id=None,
+                exclude_as=exclude_as,
+                place=task,
+                text=item.text,
+                fate="test",
+            )
+
+
+def _last_run(home: Home, recipe: str) -> dict[str, Entry]:
+    """The data stages as far as each was made from the one before."""
+    entries: dict[str, Entry] = {}
+    for stage in STAGES:
+        entry = last_entry(home, recipe, stage)
+        inputs = entry.manifest.ingredients.inputs if entry else {}
+        if not entry or any(inputs.get(n, e.identity) != e.identity for n, e in entries.items()):
+            break
+        entries[stage] = entry
+    return entries
+
+
+def _sources_of(releases: dict[int, Path], store: Store) -> Iterator[Entry | None]:
+    for folder in reversed(releases.values()):
+        yield store.get("source_rows", read_receipt(folder).stages["source_rows"].key)
+
+
+def _matches(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
+    return iter([*named_rows(folder, query)] or rows_saying(folder, query))
+
+
+def _fate(last: dict[str, Entry], name: str, row: Parsed) -> dict[str, Any]:
+    if row.reason:
+        return {"fate": "dropped", "reason": row.reason, "detail": row.detail}
+    if "dataset_shards" not in last:
+        return {"fate": "read"}
+    shards, is_it = last["dataset_shards"].path, pc.field("id") == row.id
+    is_here = is_it & (pc.field("file") == name) & (pc.field("line") == row.line)
+    drops = _select(shards / DROPPED_FILE, is_here)
+    if not drops and "token_shards" in last:
+        drops = _select(last["token_shards"].path / DROPPED_FILE, is_it)
+    if drops:
+        twin = _twin(last, drops[0]) if drops[0].get("duplicate_of") else None
+        causes = {name: drops[0][name] for name in ("reason", "detail")}
+        return {"fate": "dropped", "in_favour_of": twin, **causes}
+    is_alike = pc.field("reason").isin(["near_duplicate", "semantic_duplicate"])
+    alike = _select(shards / DROPPED_FILE, is_alike & (pc.field("duplicate_of") == row.id))
+    fates = (
+        fate
+        for split, fate in HELD_OUT.items()
+        if any(_select(path, is_it, ["id"]) for path in shard_files(shards, split))
+    )
+    return {"fate": next(fates, "train"), "stands_for": [each["id"] for each in alike]}
+
+
+def _twin(last: dict[str, Entry], drop: dict[str, Any]) -> Twin:
+    """Of several exact copies, the one that was not dropped as one."""
+    twin_id, shards = drop["duplicate_of"], last["dataset_shards"].path
+    is_copy = (pc.field("id") == twin_id) & (pc.field("reason") == "exact_duplicate")
+    copies = {(each["file"], each["line"]) for each in _select(shards / DROPPED_FILE, is_copy)}
+    rows = named_rows(last["source_rows"].path, twin_id)
+    name, row = next(pair for pair in rows if (pair[0], pair[1].line) not in copies)
+    place = f"{name}:{row.line}"
+    return Twin(id=twin_id, place=place, text=_text(row), similarity=drop["similarity"])
+
+
+def _trained_on(row_id: str | None, releases: dict[int, Path]) -> tuple[int, ...]:
+    is_it = pc.field("id") == (row_id or "")
+    return tuple(n for n, folder in releases.items() if _select(folder / TRAINED_ROWS, is_it))
+
+
+def _text(parsed: Parsed) -> str | None:
+    if parsed.row is None:
+        return None
+    row = load_row(str(parsed.id), parsed.row)
+    turns = [
+        each for each in (*row.messages, *row.chosen, *row.rejected) if each["role"] != "system"
+    ]
+    return "\n".join([*(f"{t['role']}: {said(t).strip()}" for t in turns), row.text]).strip()
+
+
+def _select(path: Path, condition: Any, columns: list[str] | None = None) -> list[dict[str, Any]]:
+    return pq.read_table(path, columns=columns, filters=condition).to_pylist()

@@ -1,0 +1,81 @@
+"""The rows that a release's weights have seen, in its own training and in that of its parents."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
+from xtrain_dagster.stages.data.row_table import RowTable
+from xtrain_dagster.stages.data.shards import DROPPED_FILE, write_parquet
+from xtrain_dagster.stages.data.split import SURPLUS
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS, DataInputs
+from xtrain_dagster.stages.data.wording import answer_text, fingerprint
+from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.store import Store
+
+HASHES = ("key", "prompt", "origin", "answer")
+SCHEMA = pa.schema(
+    {"id": pa.string(), "file": pa.string(), **dict.fromkeys(HASHES, pa.int64())},
+    {"xtrain.format": "2"},
+)
+"""`file` is null for a row that only a parent saw, and that had left the data before this one."""
+
+
+def write_trained_rows(folder: Path, inputs: DataInputs, parent: Path | None) -> None:
+    tables = [_described(_ids(inputs.token_shards.path), inputs.source_rows.path)]
+    if parent:
+        before = pq.read_table(parent / TRAINED_ROWS)
+        before = before.filter(pc.invert(pc.is_in(before["id"], tables[0]["id"])))
+        still = _described(before["id"].combine_chunks(), inputs.source_rows.path)
+        for name in (name for name in HASHES if name in before.column_names):
+            still = still.set_column(SCHEMA.get_field_index(name), name, before[name])
+        tables.append(still)
+    write_parquet(folder / TRAINED_ROWS, SCHEMA, tables)
+
+
+def read_trained_rows(release: Reference, store: Store, today: Entry) -> pa.Table:
+    """Format 1 has ids and files only. Its `source_rows` give the rest, or else today's do."""
+    table = pq.read_table(release.folder / TRAINED_ROWS)
+    if "origin" in table.column_names:
+        return table
+    source = store.get("source_rows", release.release.entries[SOURCE_ROWS.name]) or today
+    described = _described(table["id"].combine_chunks(), source.path)
+    if described["answer"].null_count:  # Its rows are of format 1 too, and have no such column.
+        ledger = RowTable(source.path)
+        at = pc.index_in(table["id"], ledger.table["id"].combine_chunks()).to_pylist()
+        answers = [
+            fingerprint(answer_text(ledger.row(n))) if n is not None and ledger.sizes[n] else None
+            for n in at
+        ]
+        described = described.set_column(5, "answer", pa.array(answers, pa.int64()))
+    return described.set_column(1, "file", table["file"])
+
+
+def rows_that_left(release: Path, inputs: DataInputs) -> dict[str, str | None]:
+    """The file of each row that the release saw and the data no longer stands for, by id."""
+    dropped = pq.read_table(
+        inputs.dataset_shards.path / DROPPED_FILE,
+        columns=["id", "reason", "detail"],
+    )
+    # An exact copy has the id of its twin, whose own fate decides.
+    is_repeat = pc.field("reason").isin(["near_duplicate", "semantic_duplicate"])
+    spare = dropped.filter(is_repeat | pc.starts_with(pc.field("detail"), SURPLUS))
+    standing = pa.concat_arrays([_ids(inputs.token_shards.path), spare["id"].combine_chunks()])
+    seen = pq.read_table(release / TRAINED_ROWS)
+    gone = seen.filter(pc.invert(pc.is_in(seen["id"], standing)))
+    return dict(zip(gone["id"].to_pylist(), gone["file"].to_pylist(), strict=True))
+
+
+def _ids(folder: Path) -> pa.Array:
+    return pq.read_table(folder / TRAINED_ROWS, columns=["id"])["id"].combine_chunks()
+
+
+def _described(ids: pa.Array, source_rows: Path) -> pa.Table:
+    ledger = RowTable(source_rows)
+    files = pa.array([part.name for part in ledger.parts]).take(ledger.part_of)
+    columns = {name: ledger.table[name] for name in ("key", "prompt", "answer")}
+    source = pa.table({"file": files, "origin": ledger.origins, **columns})
+    found = source.take(pc.index_in(ids, ledger.table["id"].combine_chunks()))
+    return pa.table([ids, *(found[name] for name in SCHEMA.names[1:])], schema=SCHEMA)

@@ -1,0 +1,117 @@
+"""Labels that have shrunk, swollen, changed or make no sense. No model is asked."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from xtrain_dagster.releases.findings import ROWS_SHOWN, Finding, finding
+from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
+
+FEWEST_ROWS, FEWEST_CHANGED = 5, 3
+MOST_SHARE_GAINED = 0.3
+MOST_CHANGED, MOST_CHANGED_OF_A_LABEL = 0.1, 1 / 3
+MOST_ONE_OFFS = 10
+
+
+def unlisted(today: Today, names: Mapping[int, str], listed: Collection[str]) -> Iterator[Finding]:
+    strange = [answer for answer, name in names.items() if name not in listed]
+    rows = today.distinct(today.is_own & today.is_kept & np.isin(today.answers, strange))
+    for file, positions in today.by_file(rows).items():
+        labels = _some(Counter(names[answer] for answer in today.answers[positions].tolist()))
+        text = f"{file} has {len(positions):,} rows whose label is not in data.labels: {labels}."
+        ids = sorted(today.ledger.ids[at] for at in positions.tolist())
+        yield finding(["unlisted", ids], text, today.quoted(positions[:ROWS_SHOWN].tolist()))
+
+
+def shares(
+    today: Today, before: Before, stays: Mask, names: Mapping[int, str]
+) -> Iterator[Finding]:
+    """`stays` leaves out the live release's rows that have aged out."""
+    rows = today.distinct(today.is_own & today.is_kept)
+    now = Counter(today.answers[rows].tolist())
+    had = Counter(before.numbers("answer")[before.is_own & stays].tolist())
+    total = sum(before.labels.values())
+    for answer, count in before.labels.items():
+        name = repr(names[answer]) if answer in names else "that is no longer in the data"
+        if had[answer] >= FEWEST_ROWS and now[answer] < had[answer] / 2:
+            text = f"The label {name} has {now[answer]:,} rows, and {before.name} had {count:,}."
+            yield finding(["shrunk", answer, now[answer], count], text)
+        elif now[answer] / len(rows) > count / total + MOST_SHARE_GAINED:
+            most = Counter(
+                {f: len(p) for f, p in today.by_file(rows[today.answers[rows] == answer]).items()}
+            )
+            file = most.most_common(1)[0][0]
+            text = (
+                f"The label {name} has {now[answer] / len(rows):.0%} of the rows, most of them in "
+                f"{file}. It had {count / total:.0%} for {before.name}."
+            )
+            yield finding(["swollen", answer, today.digests[file]], text)
+
+
+def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterator[Finding]:
+    """Prompts that the live release was trained on, and that have another label now."""
+    origins, answers = (
+        before.numbers("origin")[before.is_own],
+        before.numbers("answer")[before.is_own],
+    )
+    known = {*zip(origins.tolist(), answers.tolist(), strict=True)}
+    was = {origin: answer for origin, answer in known if answer >= 0}
+    rows = today.distinct(today.is_own & today.is_trained & np.isin(today.ledger.origins, origins))
+    pairs = zip(
+        rows.tolist(),
+        today.ledger.origins[rows].tolist(),
+        today.answers[rows].tolist(),
+        strict=True,
+    )
+    changed = {
+        at: was[origin] for at, origin, new in pairs if origin in was and (origin, new) not in known
+    }
+    counts = Counter(changed.values())
+    hit = {
+        old
+        for old, count in counts.items()
+        if count >= FEWEST_CHANGED and count > MOST_CHANGED_OF_A_LABEL * before.labels[old]
+    }
+    if len(changed) >= FEWEST_ROWS and len(changed) > MOST_CHANGED * len(origins):
+        hit = {*counts}
+    suspects = np.array([at for at, old in changed.items() if old in hit], np.int64)
+    for file, positions in today.by_file(suspects).items():
+        labels = _some(Counter(names.get(changed[at], "another") for at in positions.tolist()))
+        text = f"{file} relabels {len(positions):,} rows that {before.name} had as {labels}."
+        yield finding(
+            ["file", today.digests[file]], text, today.quoted(positions[:ROWS_SHOWN].tolist())
+        )
+
+
+def odd_labels(
+    today: Today, before: Before, new: Mapping[str, Positions], names: Mapping[int, str]
+) -> Iterator[Finding]:
+    """A new label is ordinary. Another spelling of an old one is not, nor one for every row."""
+    spellings = {_bare(names[answer]): names[answer] for answer in before.labels if answer in names}
+    for file, rows in new.items():
+        unknown = rows[~np.isin(today.answers[rows], [*before.labels])]
+        counts, about = Counter(today.answers[unknown].tolist()), ["file", today.digests[file]]
+        one_offs = sum(count == 1 for count in counts.values())
+        if one_offs > max(MOST_ONE_OFFS, len(rows) / 2):
+            text = (
+                f"{file} has {one_offs:,} new labels with one row each. Are its columns in order?"
+            )
+            yield finding(about, text, today.quoted(unknown[:ROWS_SHOWN].tolist()))
+            continue
+        for answer, count in counts.items():
+            if count >= FEWEST_CHANGED and (old := spellings.get(_bare(names[answer]))):
+                text = f"{file} spells the label {old!r} as {names[answer]!r}, in {count:,} rows."
+                theirs = unknown[today.answers[unknown] == answer][:ROWS_SHOWN]
+                yield finding(about, text, today.quoted(theirs.tolist()))
+
+
+def _bare(label: str) -> str:
+    return re.sub(r"[\s_.-]+", "", label.casefold())
+
+
+def _some(labels: Counter[str]) -> str:
+    shown = ", ".join(repr(name[:60]) for name, _ in labels.most_common(3))
+    return shown + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")

@@ -1,0 +1,109 @@
+"""Today's rows with their fates, beside those that the live release was trained on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from xtrain_dagster.releases.receipt import read_receipt
+from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
+from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.row_table import RowTable
+from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
+from xtrain_dagster.stages.data.stages import DataInputs
+from xtrain_dagster.stages.data.trained_rows import read_trained_rows
+from xtrain_dagster.stages.data.wording import answer_text, prompt_text
+from xtrain_dagster.store.entry import Entry, Ingredients
+from xtrain_dagster.store.store import Store
+
+Mask = NDArray[np.bool_]
+ROWS_A_LABEL = 10
+
+
+class Today:
+    def __init__(self, inputs: DataInputs) -> None:
+        ledger = self.ledger = RowTable(inputs.source_rows.path)
+        shards, tokens = inputs.dataset_shards.path, inputs.token_shards.path
+        self.ids = ledger.table["id"].combine_chunks()
+        self.answers = ledger.numbers("answer")
+        self.digests = digests_of(inputs.source_rows.manifest.ingredients)
+        self.is_own = np.isin(np.arange(len(self.ids)), ledger.read_from(role="own"))
+        self.is_trained = self.among(pq.read_table(tokens / TRAINED_ROWS)["id"])
+        held = [*shard_files(shards, "eval"), *shard_files(shards, "test")]
+        self.is_kept = self.is_trained.copy()
+        """Trained on, or held out. Every exact copy counts."""
+        for path in held:
+            self.is_kept |= self.among(pq.read_table(path, columns=["id"])["id"])
+        self.dropped = pq.read_table(shards / DROPPED_FILE)
+        self.untokenised = pq.read_table(tokens / DROPPED_FILE)
+
+    def among(self, ids: pa.ChunkedArray) -> Mask:
+        return np.asarray(pc.is_in(self.ids, ids.combine_chunks(), skip_nulls=True), bool)
+
+    def distinct(self, rows: Mask) -> Positions:
+        """Of exact copies, the first."""
+        positions = np.flatnonzero(rows)
+        ids = self.ids.take(positions)
+        return positions[np.asarray(pc.index_in(pc.unique(ids), ids), np.int64)]
+
+    def by_file(self, positions: Positions) -> dict[str, Positions]:
+        parts = self.ledger.part_of[positions]
+        return {self.ledger.parts[n].name: positions[parts == n] for n in np.unique(parts).tolist()}
+
+    def label(self, position: int) -> str:
+        return answer_text(self.ledger.row(position))
+
+    def quoted(self, positions: Iterable[int]) -> list[str]:
+        rows = ((at, self.ledger.row(at)) for at in positions)
+        return [
+            f"{self.ledger.place(at)}: {prompt_text(row)[:100]!r} → {answer_text(row)[:60]!r}"
+            for at, row in rows
+        ]
+
+
+@dataclass(frozen=True)
+class Before:
+    name: str
+    rows: pa.Table
+    """As in `trained_rows.parquet`."""
+    digests: dict[str, str]
+    counts: dict[str, Any]
+    """The metrics of its data stages."""
+
+    @classmethod
+    def of(cls, live: Reference, store: Store, today: Entry) -> "Before":
+        stages = read_receipt(live.folder).stages
+        rows = read_trained_rows(live, store, today).filter(pc.field("file").is_valid())
+        counts = {name: stages[name].metrics for name in ("source_rows", "token_shards")}
+        return cls(live.weights.name, rows, digests_of(stages["source_rows"].ingredients), counts)
+
+    def numbers(self, column: str) -> Positions:
+        """With -2 for none, which no value of today's equals."""
+        return np.asarray(self.rows[column].fill_null(-2), np.int64)
+
+    @cached_property
+    def is_own(self) -> Mask:
+        return np.asarray(pc.is_in(self.rows["file"], pa.array([*self.digests], pa.string())), bool)
+
+    @cached_property
+    def labels(self) -> dict[int, int]:
+        """The rows with each answer."""
+        answers = self.numbers("answer")[self.is_own]
+        values, counts = np.unique(answers[answers >= 0], return_counts=True)
+        return dict(zip(values.tolist(), counts.tolist(), strict=True))
+
+    @property
+    def looks_labelled(self) -> bool:
+        return 1 < len(self.labels) <= sum(self.labels.values()) / ROWS_A_LABEL
+
+
+def digests_of(source_rows: Ingredients) -> dict[str, str]:
+    """Of the recipe's own files."""
+    files: Any = source_rows.pinned["the data"]
+    return dict(files)

@@ -1,0 +1,36 @@
+"""The `data_check` stage."""
+
+from pydantic import JsonValue
+
+from xtrain_dagster.core.stage import Job, Stage
+from xtrain_dagster.releases.release import Reference
+from xtrain_dagster.stages.data.stages import DataInputs
+from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_scoring
+from xtrain_dagster.stages.evaluate.stages import SCORING, ScoreInputs
+
+
+class CheckInputs(DataInputs, ScoreInputs):
+    pass
+
+
+CheckJob = Job[ScorePins, CheckInputs]
+
+
+def _key_of_live(live: Reference) -> JsonValue:
+    return [live.release.number, live.release.receipt, live.test_digest, bool(live.damage)]
+
+
+DATA_CHECK = Stage(
+    name="data_check",
+    description="The data is much like what the live release was trained on, and little is lost.",
+    version=1,
+    build="xtrain_dagster.stages.data_check.build:build",
+    pin=pin_scoring,
+    inputs=CheckInputs,
+    reads=(*SCORING, "data.max_invalid_fraction"),
+    placement=lambda _: "device",
+    internal=True,
+    checks="token_shards",
+    consults=("live",),
+    takes_from=_key_of_live,
+)

@@ -1,0 +1,137 @@
+"""Builds `eval_report`, and puts quantized weights through the same gate."""
+
+from collections.abc import Iterator
+
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.inference.probes import PROBES
+from xtrain_dagster.models.weights import Weights, entry_weights
+from xtrain_dagster.releases.findings import FINDINGS, Findings
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import ACCEPTED
+from xtrain_dagster.releases.verdict import REPORT
+from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
+from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.trained_rows import read_trained_rows
+from xtrain_dagster.stages.evaluate.baseline import weak_baselines
+from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, weigh
+from xtrain_dagster.stages.evaluate.gate import Rival
+from xtrain_dagster.stages.evaluate.pages import write_pages
+from xtrain_dagster.stages.evaluate.report import TITLES, Export, PastRelease, Report
+from xtrain_dagster.stages.evaluate.scorer import Scorer
+from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
+from xtrain_dagster.stages.evaluate.stages import GateJob
+from xtrain_dagster.stages.evaluate.trained import trained_by_both
+from xtrain_dagster.stages.evaluate.wording import advice, against_live, caveats
+from xtrain_dagster.store.entry import Entry, Output
+
+RELEASES_SHOWN = 60
+
+
+def build(job: GateJob, reporter: Reporter) -> Output:
+    report = judge(job, reporter, entry_weights(job.inputs.checkpoint, job.pins.base))
+    findings = report.model_dump(mode="json", include={"verdict", "weights", "tasks", "earlier"})
+    notices = (*report.live_fails, *report.notices)
+    return Output(identity=hash_value(findings), metrics=report.metrics(), notices=notices)
+
+
+def judge(
+    job: GateJob,
+    reporter: Reporter,
+    weights: Weights,
+    export: Export | None = None,
+    unquantized: Entry | None = None,
+) -> Report:
+    """Scores `weights`, and writes their scores, report, pages and probes into the job's folder.
+
+    Quantized weights come with their `export`, and with the report on the `unquantized` ones.
+    """
+    baseline = ModelScores.read(job.inputs.baseline_report.path / SCORES)
+    scored = [Rival("baseline", job.pins.baseline.name, baseline)]
+    if unquantized:
+        scores = ModelScores.read(unquantized.path / SCORES)
+        scored.append(Rival("unquantized", "checkpoint", scores))
+    releases, missing = _earlier(job)
+    live = next((each for each in job.references if each.role == "live" and not each.damage), None)
+    with Scorer(job, reporter) as scorer:
+        scorer.probes(weights).write(job.out / PROBES)
+        shards = job.inputs.dataset_shards.path
+        trained = trained_by_both(shards, live.folder, scorer.tests) if live else None
+        case = Case(job.invocation.file, weights, scorer.tests, scored, releases, missing, trained)
+        found = weigh(case, scorer.score)
+    report = found.report
+    notices = [*scorer.notices, *_new_tests(job), *caveats(job.recipe, report, found.scores)]
+    if not any(each.accepted.tests for each in releases):
+        notices += weak_baselines(scorer.tasks, baseline)
+    lost_live = bool(job.references) and not any(each.role == "live" for each in releases)
+    extras = {
+        "recipe": job.invocation.file.name,
+        "against_live": tuple(against_live(report)),
+        "new_data": Findings.read(job.inputs.data_check.path / FINDINGS).new,
+        "advice": tuple(advice(job.invocation.file.name, report, lost_live=lost_live)),
+        "notices": tuple(notices),
+        "trend": _trend(job.invocation),
+        "export": export,
+    }
+    report = report.model_copy(update=extras)
+    found.scores.write(job.out / SCORES)
+    found.accepted.write(job.out / ACCEPTED)
+    report.write(job.out / REPORT)
+    write_pages(report, job.out)
+    return report
+
+
+def _earlier(job: GateJob) -> tuple[list[Earlier], list[str]]:
+    """The releases that can be compared with, and why any other cannot."""
+    releases, missing = [], []
+    unreadable = set()
+    exclusions = Exclusions.of(
+        job.invocation.home, job.invocation.file.name, job.pins.items.excluded
+    )
+    for reference in job.references:
+        if reference.release.number in unreadable:
+            continue
+        try:
+            accepted = read_accepted(reference, job.invocation.store).without(exclusions)
+        except MissingEvidenceError as error:
+            unreadable.add(reference.release.number)
+            title = f"{TITLES[reference.role]} ({reference.weights.name})"
+            missing.append(f"Nothing can be compared with {title}: {error}.")
+            continue
+        rows = read_trained_rows(reference, job.invocation.store, job.inputs.source_rows)
+        seen = {*rows["prompt"].to_pylist(), *rows["origin"].to_pylist()}
+        is_new = reference.new_test_reason is not None
+        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new))
+    return releases, missing
+
+
+def _new_tests(job: GateJob) -> Iterator[str]:
+    for each in job.references:
+        if each.role == "live" and each.new_test_reason:
+            yield (
+                f"An operator replaced the test that {each.weights.name} was accepted on: "
+                f"{each.new_test_reason}"
+            )
+
+
+def _trend(invocation: Invocation) -> tuple[PastRelease, ...]:
+    snapshot = Registry(invocation.home.releases / invocation.file.name).snapshot()
+    past = []
+    for release in snapshot.releases[-RELEASES_SHOWN:]:
+        standing = {
+            "live": release == snapshot.live,
+            "champion": release == snapshot.champion,
+            "rolled back": release.number in snapshot.state.rolled_back,
+            "promoted over a refusal": release.override_reason is not None,
+            "ungated": release.verdict == "ungated",
+        }
+        past.append(
+            PastRelease(
+                number=release.number,
+                created_at=release.created_at,
+                scores=release.scores,
+                standing=", ".join(word for word, holds in standing.items() if holds),
+            )
+        )
+    return tuple(past)

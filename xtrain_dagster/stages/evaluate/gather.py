@@ -1,0 +1,69 @@
+"""Builds `eval_items`."""
+
+from functools import partial
+
+from xtrain_dagster.base.hashing import hash_file, hash_value
+from xtrain_dagster.core.stage import Job, Reporter
+from xtrain_dagster.stages.data.eval_sets.exclusions import not_excluded
+from xtrain_dagster.stages.data.eval_sets.items import ITEMS, TASKS, Item, Task, Tasks, write_items
+from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.evaluate.pins import ItemPins
+from xtrain_dagster.stages.evaluate.stages import ItemInputs
+from xtrain_dagster.stages.evaluate.suites import read_suite
+from xtrain_dagster.store.entry import Output
+
+
+def build(job: Job[ItemPins, ItemInputs], reporter: Reporter) -> Output:
+    harness = job.recipe.eval.harness
+    read: list[tuple[Task, list[Item]]] = []
+    notices = []
+    exclusions = Exclusions.of(job.invocation.home, job.invocation.file.name, job.pins.excluded)
+    for suite in (suite for suite in job.pins.suites if suite.path):
+        read.append(
+            read_suite(suite, job.recipe.data, partial(not_excluded, exclusions=exclusions))
+        )
+        as_written = sum(item.raw_prompt is None for item in read[-1][1])
+        if suite.transform and as_written:
+            notices.append(
+                f"data.transform drops or cannot read {as_written} items of {suite.name}. Those "
+                "that are rows of the data too are asked in the form of those rows, and the others "
+                "as they are written."
+            )
+    for pin in job.pins.harness:
+        from xtrain_dagster.stages.evaluate.harness import load_task
+
+        reporter.log(f"Loading the items of {pin.name}")
+        loaded = load_task(pin, harness)
+        read.append((loaded.task, loaded.items))
+
+    tasks = tuple(task for task, _ in read)
+    notices += [
+        f"{pin.asked_as} is scored as lm-eval's {pin.name}, because the model is asked in a chat."
+        for pin in job.pins.harness
+        if pin.asked_as != pin.name
+    ]
+    notices += [
+        f"{name} was left out, because it runs the code that a model writes. To include it, set "
+        "eval.harness.allow_code_execution: true."
+        for name in job.pins.left_out
+    ]
+    notices += [
+        f"{task.name} is zero-shot by design, so eval.harness.fewshot did not apply to it."
+        for task in tasks
+        if task.source == "harness" and harness.fewshot and not task.fewshot
+    ]
+    own = [(suite.name, suite.content()) for suite in job.pins.suites if not suite.path]
+    write_items(job.out, (item for _, items in read for item in items))
+    Tasks(tasks=tasks, notices=tuple(notices)).write(job.out / TASKS)
+    return Output(
+        identity=hash_value(
+            [
+                [(t.name, t.fingerprint) for t in tasks],
+                hash_file(job.out / ITEMS),
+                own,
+                job.pins.excluded,
+            ]
+        ),
+        metrics={"items": {task.name: task.items for task in tasks}},
+        notices=tuple(notices),
+    )

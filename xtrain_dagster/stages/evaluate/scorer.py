@@ -1,0 +1,282 @@
+"""Scores by content: a model is loaded only for what no run or recipe has scored it on yet."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.hashing import hash_file, hash_value
+from xtrain_dagster.base.record import Stored
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.inference.engine import Decoding, NotANumberError
+from xtrain_dagster.inference.probes import Probe, Probes
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.functions import code_of, function_file
+from xtrain_dagster.recipe.schema import Model
+from xtrain_dagster.recipe.user_code import UserCode
+from xtrain_dagster.releases.released import read_bundle
+from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
+from xtrain_dagster.stages.data.eval_sets.items import TASKS, Item, Task, Tasks
+from xtrain_dagster.stages.data.eval_sets.test_set import TestSet, digest_of
+from xtrain_dagster.stages.data.values import BadRowError
+from xtrain_dagster.stages.evaluate.metrics import Metric, marker_of
+from xtrain_dagster.stages.evaluate.pins import metric_place, pin_tasks
+from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
+from xtrain_dagster.stages.evaluate.stages import ScoreJob
+from xtrain_dagster.stages.evaluate.today import todays_tests
+from xtrain_dagster.store.entry import Ingredients, Output
+
+if TYPE_CHECKING:
+    from xtrain_dagster.stages.evaluate.harness import Loaded
+    from xtrain_dagster.stages.evaluate.subject import Subject
+
+SCORING_VERSION = 2
+"""Raise it, and the versions of the stages that score, when a score could change."""
+RESULT = "result.json"
+PROBE_COUNT, PROBE_TOKENS, CALL_PROBE_TOKENS = 5, 24, 96
+
+Result = TypeVar("Result", bound=Stored)
+
+
+class Scorer:
+    """Holds at most one model at a time, so ask for all of one model's results together."""
+
+    def __init__(self, job: ScoreJob, reporter: Reporter) -> None:
+        self.job, self.reporter = job, reporter
+        self.tests = list(todays_tests(job.recipe, job.pins, job.inputs))
+        self.tasks = [test.task for test in self.tests]
+        self.notices = Tasks.read(job.inputs.eval_items.path / TASKS).notices
+        self._loaded: dict[str, Loaded] = {}
+        self._open: tuple[Weights, Subject] | None = None
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def scores(self, weights: Weights) -> ModelScores:
+        """On today's tests."""
+        results = {test.task.name: self.score(weights, test) for test in self.tests}
+        return ModelScores(weights=weights.identity, tasks=results)
+
+    def score(self, weights: Weights, test: TestSet) -> TaskScores:
+        """Items that one of today's tests has too take their marks from there."""
+        if test.task.source == "harness":
+            scores = self._stored(weights, test, self._harness_task(test))
+            return scores.model_copy(update={"fingerprint": test.task.fingerprint})
+        alike = [each for each in self.tests if each.marks_like(test)]
+        if any(each.task.fingerprint == test.task.fingerprint for each in alike):
+            return self._stored(weights, test)
+        wanted = [item.content for item in test.items]
+        parts = [each for each in alike if {item.content for item in each.items} & {*wanted}]
+        known = {item.content for each in parts for item in each.items}
+        if rest := [item for item in test.items if item.content not in known]:
+            parts.append(test.with_items(rest))
+        scored = [self._stored(weights, each) for each in parts]
+        if not all(each.is_finite for each in scored):
+            return TaskScores.not_a_number(test.task)
+        places = {item.content: n for n, item in enumerate(i for p in parts for i in p.items)}
+        together = TaskScores(
+            fingerprint=test.task.fingerprint,
+            values=tuple(value for each in scored for value in each.values),
+            weights=tuple(weight for each in scored for weight in each.weights),
+            answers=tuple(answer for each in scored for answer in each.answers),
+        )
+        return together.only([places[content] for content in wanted])
+
+    def _stored(
+        self, weights: Weights, test: TestSet, load: "Callable[[], Loaded] | None" = None
+    ) -> TaskScores:
+        fingerprint = test.task.fingerprint
+        if load and test not in self.tests:
+            fingerprint = load().task.fingerprint  # lm-eval may have been upgraded since.
+        question: dict[str, JsonValue] = {
+            "items": fingerprint,
+            "cap": test.marking.max_new_tokens,
+            "chat": self.job.pins.chat,
+        }
+        if (
+            test.task.source == "suite" and ":" in test.task.metric
+        ):  # The packages under it may be newer than the test.
+            question["marked by"] = self._code(test).digest
+        work = partial(self._score, weights, test, load)
+        return self._kept("scores", weights, question, ModelScores, work).tasks[""]
+
+    def probes(self, weights: Weights) -> Probes:
+        asked = _probe_questions(self.tasks, {t.task.name: t.items for t in self.tests})
+        if not asked:
+            return Probes(weights=weights.identity)
+        question: dict[str, JsonValue] = {"prompts": hash_value([q.model_dump() for q in asked])}
+        return self._kept("probes", weights, question, Probes, partial(self._probe, weights, asked))
+
+    def _kept(
+        self,
+        kind: str,
+        weights: Weights,
+        question: dict[str, JsonValue],
+        record: type[Result],
+        work: Callable[[], Result],
+    ) -> Result:
+        pins, model = self.job.pins, self._model_settings(weights)
+        ingredients = Ingredients(
+            version=SCORING_VERSION,
+            settings={"template": model.chat_template, "variables": model.chat_template_kwargs},
+            pinned={**question, "computed by": [pins.engine, pins.device, pins.dtype]},
+            inputs={"weights": weights.identity},
+        )
+
+        def build(out: Path) -> Output:
+            work().write(out / RESULT)
+            return Output(identity=hash_file(out / RESULT))
+
+        store = self.job.invocation.store
+        entry = store.obtain(kind, ingredients, build)
+        if hash_file(entry.path / RESULT) != entry.identity:
+            entry = store.obtain(kind, ingredients, build, force=True)
+        return record.read(entry.path / RESULT)
+
+    def _model_settings(self, weights: Weights) -> Model:
+        """Trained weights carry their own template, and a release its own variables too."""
+        model = self.job.recipe.model
+        if weights == self.job.pins.baseline:
+            return model
+        release = next((each for each in self.job.references if each.weights == weights), None)
+        served = read_bundle(release.folder) if release else model
+        variables = served.chat_template_kwargs
+        return model.model_copy(update={"chat_template": None, "chat_template_kwargs": variables})
+
+    def _subject(self, weights: Weights, note: str) -> "Subject":
+        from xtrain_dagster.stages.evaluate.opening import open_subject
+
+        if self._open is None or self._open[0] != weights:
+            self._stack.close()
+            opening = open_subject(self.job, weights, self._model_settings(weights), self.reporter)
+            self._open = weights, self._stack.enter_context(opening)
+        subject = self._open[1]
+        subject.note, subject.cut_prompts = note, 0
+        return subject
+
+    def _score(
+        self, weights: Weights, test: TestSet, load: "Callable[[], Loaded] | None"
+    ) -> ModelScores:
+        from xtrain_dagster.stages.evaluate.suite_scores import score_answers, score_loss
+
+        task, items = test.task, list(test.items)
+        self.reporter.log(f"Scoring {weights.name} on {task.name}: {task.items} items")
+        subject = self._subject(weights, task.name)
+        subject.cap = test.marking.max_new_tokens
+        try:
+            if load:
+                from xtrain_dagster.stages.evaluate.harness_scores import score_harness
+
+                scores = score_harness(subject, load())
+            elif task.metric == "loss":
+                scores = score_loss(subject, task, items)
+            else:
+                scores = score_answers(subject, task, items, self._metric(test))
+        except NotANumberError:
+            scores = TaskScores.not_a_number(task)
+        except BadRowError as error:
+            raise UsageError(
+                f"{task.name}: {weights.name} cannot be asked one of its items: {error}."
+            ) from None
+        scores = scores.model_copy(update={"cut_prompts": subject.cut_prompts})
+        # Kept under no name, for another recipe may call the same items something else.
+        return ModelScores(weights=weights.identity, tasks={"": scores})
+
+    def _code(self, test: TestSet) -> UserCode:
+        """A release of format 1 kept none, so today's marks both models."""
+        if test.metric_code:
+            return test.metric_code
+        name, place = test.task.metric, metric_place(test.task.metric, test.task.name)
+        try:
+            return code_of(name, function_file(name, self.job.invocation.file, place), place)
+        except UsageError as error:
+            raise MissingEvidenceError(str(error).rstrip(".")) from None
+
+    def _metric(self, test: TestSet) -> Metric:
+        try:
+            return marker_of(test, self.job.invocation.file)
+        except UsageError as error:
+            if test in self.tests:
+                raise
+            raise MissingEvidenceError(str(error).rstrip(".")) from None
+
+    def _harness_task(self, test: TestSet) -> "Callable[[], Loaded]":
+        """Loading takes long, and today's tasks need it only if they have not been scored."""
+
+        def load() -> "Loaded":
+            key = hash_value([test.task.fingerprint, test.digest])
+            if key not in self._loaded:
+                is_today = test in self.tests
+                self._loaded[key] = self._todays(test) if is_today else self._earlier(test)
+            return self._loaded[key]
+
+        return load
+
+    def _todays(self, test: TestSet) -> "Loaded":
+        from xtrain_dagster.stages.evaluate.harness import load_task
+
+        pin = next(each for each in self.job.pins.items.harness if each.name == test.task.name)
+        loaded = load_task(pin, self.job.recipe.eval.harness)
+        if loaded.task.fingerprint != test.task.fingerprint:
+            raise UsageError(
+                f"The items of {test.task.name} have changed since they were listed. "
+                "Run again with --force eval_items."
+            )
+        return loaded
+
+    def _earlier(self, test: TestSet) -> "Loaded":
+        from xtrain_dagster.stages.evaluate.harness import load_task
+
+        assert test.marking.harness is not None, "an lm-eval task keeps its settings"
+        name = test.task.of or test.task.name
+        harness = test.marking.harness.model_copy(update={"tasks": (name,)})
+        try:
+            (pin,) = pin_tasks(self.job.invocation, harness)
+            assert not isinstance(pin, str), "a task that is named is never left out"
+            loaded = load_task(pin, harness)
+        except UsageError as error:
+            raise MissingEvidenceError(str(error).rstrip(".")) from None
+        is_same = (digest_of(loaded.items), loaded.task.metric) == (test.digest, test.task.metric)
+        if not is_same and pin.name == pin.asked_as:
+            raise MissingEvidenceError(f"lm-eval's {name} has other items or another metric now")
+        return loaded
+
+    def _probe(self, weights: Weights, asked: list[Probe]) -> Probes:
+        subject = self._subject(weights, "probes")
+        prompts = [tuple(subject.encoder.prompt(each.messages, each.tools)) for each in asked]
+        try:
+            answers = subject.generate(prompts, Decoding(asked[0].max_new_tokens), lambda _: None)
+        except NotANumberError:
+            return Probes(weights=weights.identity)
+        probes = (q.model_copy(update={"answer": a}) for q, a in zip(asked, answers, strict=True))
+        return Probes(weights=weights.identity, items=tuple(probes))
+
+
+def _probe_questions(tasks: list[Task], items: Mapping[str, Sequence[Item]]) -> list[Probe]:
+    """From all over the first suite; failing that, from the validation set or lm-eval's tasks."""
+    if not tasks:
+        return []
+    first = min(tasks, key=lambda task: (task.source == "harness", task.metric == "loss"))
+    # With different answers, so that a server that always says the same fails.
+    pool = list({item.reference or item.id: item for item in items[first.name]}.values())
+    count = min(PROBE_COUNT, len(pool))
+    return [
+        Probe(
+            messages=tuple(
+                {k: v for k, v in turn.items() if k != "weight"} for turn in item.messages
+            )
+            or ({"role": "user", "content": item.prompt[:1000]},),
+            tools=item.tools,
+            max_new_tokens=CALL_PROBE_TOKENS if first.metric == "tool_call" else PROBE_TOKENS,
+            answer="",
+        )
+        for item in (pool[n * len(pool) // count] for n in range(count))
+    ]

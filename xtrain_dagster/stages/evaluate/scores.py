@@ -1,0 +1,58 @@
+"""One model's scores on one task, item by item."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import ConfigDict
+
+from xtrain_dagster.base.record import Record, Stored
+from xtrain_dagster.stages.data.eval_sets.items import Task
+
+SCORES = "scores.json"
+
+
+class TaskScores(Record):
+    """The score is the sum of the values over the sum of the weights."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    fingerprint: str
+    """The task's, when it was scored."""
+    values: tuple[float, ...]
+    """Points times the weight; for a loss, an item's negative log-probability."""
+    weights: tuple[float, ...]
+    """An item's share of a group's score; for a loss, its tokens, words or bytes."""
+    answers: tuple[str, ...] = ()
+    """Empty for a loss, and for a metric that scores no single item."""
+    cut_prompts: int = 0
+    """Requests that lost their beginning to the model's context length."""
+
+    @classmethod
+    def not_a_number(cls, task: Task) -> Self:
+        return cls(fingerprint=task.fingerprint, values=(math.nan,), weights=(1.0,))
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.values)) and sum(self.weights) > 0
+
+    def only(self, positions: Sequence[int]) -> Self:
+        def some(values: Sequence[object]) -> tuple[object, ...]:
+            return tuple(values[n] for n in positions) if values else ()
+
+        fields = {name: some(getattr(self, name)) for name in ("values", "weights", "answers")}
+        return self.model_copy(update=fields)
+
+    def score(self, task: Task) -> float | None:
+        return in_unit(task, sum(self.values) / sum(self.weights)) if self.is_finite else None
+
+
+class ModelScores(Stored):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    weights: str
+    tasks: dict[str, TaskScores]
+
+
+def in_unit(task: Task, mean: float) -> float:
+    return math.exp(min(mean, 700)) if task.unit == "perplexity" else mean

@@ -1,0 +1,103 @@
+"""The `eval_items`, `baseline_report` and `eval_report` stages."""
+
+from pydantic import JsonValue
+
+from xtrain_dagster.core.inputs import Awaited, Inputs
+from xtrain_dagster.core.stage import Job, Placement, Stage
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.releases.release import Reference
+from xtrain_dagster.releases.released import read_bundle
+from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_items, pin_scoring
+from xtrain_dagster.store.entry import Entry
+
+SCORING = (
+    "eval.max_new_tokens",
+    "data.labels",
+    "model.chat_template",
+    "model.chat_template_kwargs",
+)
+THRESHOLDS = (
+    "eval.regression.threshold_pct",
+    "eval.regression.release_threshold_pct",
+    "eval.regression.per_task",
+)
+
+
+class ItemInputs(Inputs):
+    source_rows: Awaited
+    """It finds what the entries of data.exclude stand for."""
+
+
+class ScoreInputs(Inputs):
+    eval_items: Entry
+    dataset_shards: Entry
+
+
+class GateInputs(ScoreInputs):
+    checkpoint: Entry
+    baseline_report: Entry
+    source_rows: Awaited
+    data_check: Awaited
+
+
+ScoreJob = Job[ScorePins, ScoreInputs]
+GateJob = Job[ScorePins, GateInputs]
+
+
+def _scoring_placement(recipe: Recipe) -> Placement:
+    validates = recipe.data.eval_split or recipe.data.eval_path
+    return "device" if recipe.eval.task_names or validates else "inline"
+
+
+def as_rival(reference: Reference) -> JsonValue:
+    """All of a release that decides how a candidate compares with it."""
+    if reference.damage:
+        return "damaged"
+    return [
+        reference.release.number,
+        reference.release.weights,
+        read_bundle(reference.folder).chat_template_kwargs,
+        reference.test_digest,
+        reference.new_test_reason,
+    ]
+
+
+EVAL_ITEMS = Stage(
+    name="eval_items",
+    description="Every question that the models will be asked, with its reference answer.",
+    version=2,
+    build="xtrain_dagster.stages.evaluate.gather:build",
+    pin=pin_items,
+    inputs=ItemInputs,
+    reads=("eval.harness.fewshot", "eval.harness.limit", "data.columns", "data.system_prompt"),
+    stale_after=("eval.suites", "eval.harness"),
+    placement=lambda recipe: "worker" if recipe.eval.task_names else "inline",
+    in_receipt=False,
+    internal=True,
+)
+
+BASELINE_REPORT = Stage(
+    name="baseline_report",
+    description="The baseline model's scores, item by item.",
+    version=2,
+    build="xtrain_dagster.stages.evaluate.baseline:build",
+    pin=pin_scoring,
+    inputs=ScoreInputs,
+    reads=SCORING,
+    stale_after=("model.name", "model.revision", "eval.regression.baseline"),
+    placement=_scoring_placement,
+)
+
+EVAL_REPORT = Stage(
+    name="eval_report",
+    description="The candidate against the baseline, the live release and the champion.",
+    version=2,
+    build="xtrain_dagster.stages.evaluate.build_report:build",
+    pin=pin_scoring,
+    inputs=GateInputs,
+    reads=(*SCORING, *THRESHOLDS),
+    placement=_scoring_placement,
+    judges="checkpoint",
+    consults=("live", "champion"),
+    takes_from=as_rival,
+)

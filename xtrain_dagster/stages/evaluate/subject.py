@@ -1,0 +1,176 @@
+"""A model under test, as lm-eval sees it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from threading import Lock
+from typing import Any
+
+from jinja2 import TemplateError
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from transformers import PreTrainedTokenizerBase
+
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.inference.engine import UNENDED, Advance, Decoding, Engine, Passage, Tokens
+from xtrain_dagster.recipe.schema import Model
+from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END, final_answer
+from xtrain_dagster.stages.data.tokens.encoder import Encoder
+
+REASONING_TOKENS = 4096
+PROMPT_TOKENS = "xtrain_prompt_tokens"
+"""A suite's documents hold their prompt under this name, encoded exactly as for training."""
+MUST_END = "xtrain_must_end"
+"""Among a suite's generation settings, asks that an answer with no stop token be flagged."""
+
+
+class Subject(TemplateLM):
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: PreTrainedTokenizerBase,
+        model: Model,
+        *,
+        context: int,
+        chat: bool,
+        max_new_tokens: int | None,
+        reporter: Reporter,
+    ) -> None:
+        super().__init__()
+        self.engine, self.tokenizer, self.encoder = engine, tokenizer, Encoder(tokenizer, model)
+        self.context, self.chat, self.cap = context, chat, max_new_tokens
+        self.variables: dict[str, Any] = dict(model.chat_template_kwargs)
+        self.reporter, self.note = reporter, ""
+        self.for_likelihood = False
+        """Set for multiple choice, where a model that is about to think scores at chance."""
+        self.cut_prompts = 0
+
+    @property
+    def thinks(self) -> bool:
+        can = THINK in str(self.tokenizer.chat_template)
+        return can and self.variables.get("enable_thinking") is not False
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        first = self.tokenizer.bos_token_id
+        return self.eot_token_id if first is None else first
+
+    @property
+    def tokenizer_name(self) -> str:
+        return "xtrain"
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        # A chat template writes its own BOS, if the model wants one.
+        special = not self.chat if add_special_tokens is None else add_special_tokens
+        return self.tokenizer.encode(string, add_special_tokens=special)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        def render(messages: list[dict[str, str]]) -> str:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **self.variables | ({"enable_thinking": False} if self.for_likelihood else {}),
+            )
+
+        try:
+            text = render(chat_history)
+        except TemplateError:  # Some templates have no system role; lm-eval drops it too.
+            text = render([turn for turn in chat_history if turn["role"] != "system"])
+        if self.for_likelihood and text.rstrip().endswith(THINK):
+            text += f"\n{THINK_END}\n\n"
+        return text
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        alike: dict[str, list[int]] = defaultdict(list)
+        for n, request in enumerate(requests):
+            alike[repr(request.args[1])].append(n)
+        answers, advance = [""] * len(requests), self.progress(len(requests))
+        for group in alike.values():
+            prompts = [
+                tuple(requests[n].doc.get(PROMPT_TOKENS) or self.tok_encode(requests[n].args[0]))
+                for n in group
+            ]
+            texts = self._answers(prompts, requests[group[0]].args[1], advance)
+            for n, text in zip(group, texts, strict=True):
+                answers[n] = text
+        return answers
+
+    def generate(self, prompts: list[Tokens], decoding: Decoding, advance: Advance) -> list[str]:
+        room = self.context - decoding.max_new_tokens
+        self.cut_prompts += sum(len(prompt) > room for prompt in prompts)
+        return self.engine.generate([prompt[-room:] for prompt in prompts], decoding, advance)
+
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = True
+    ) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm=True)
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        def windows(text: str) -> Iterator[Passage]:
+            tokens = self.tok_encode(text, add_special_tokens=True)
+            for pair in get_rolling_token_windows(tokens, self.prefix_token_id, self.context, 1):
+                yield self._passage(*make_disjoint_window(pair))
+
+        return self.summed([list(windows(request.args[0])) for request in requests])
+
+    def summed(self, documents: Sequence[Sequence[Passage]]) -> list[float]:
+        """Each document's log-probability."""
+        passages = [passage for document in documents for passage in document]
+        results = iter(self.engine.likelihoods(passages, self.progress(len(passages))))
+        return [sum(next(results).log_probability for _ in document) for document in documents]
+
+    def progress(self, total: int) -> Advance:
+        done, lock = 0, Lock()
+
+        def advance(more: int) -> None:
+            nonlocal done
+            with lock:  # Each card has a thread.
+                done += more
+                self.reporter.progress(done, total, self.note)
+
+        advance(0)
+        return advance
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[object, list[int], list[int]]], **_: object
+    ) -> list[tuple[float, bool]]:
+        passages = [self._passage(context, ending) for _, context, ending in requests]
+        return [
+            (*each,) for each in self.engine.likelihoods(passages, self.progress(len(passages)))
+        ]
+
+    def _passage(self, context: list[int], ending: list[int]) -> Passage:
+        tokens = (*context, *ending)[-(self.context + 1) :]
+        self.cut_prompts += len(tokens) < len(context) + len(ending)
+        return Passage(tokens, range(max(1, len(tokens) - len(ending)), len(tokens)))
+
+    def _answers(
+        self, prompts: list[Tokens], settings: Mapping[str, Any], advance: Advance
+    ) -> Iterator[str]:
+        options = dict(normalize_gen_kwargs(settings))
+        until = tuple(stop for stop in options.pop("until") if stop)
+        must_end = bool(options.pop(MUST_END, False))
+        own_cap = options.pop("max_gen_toks") + (REASONING_TOKENS if self.thinks else 0)
+        if not options["do_sample"]:
+            options = {k: v for k, v in options.items() if k not in ("do_sample", "temperature")}
+        # Reasoning often holds a task's stop strings, so only the answer after it is cut.
+        cap = min(self.cap or own_cap, self.context * 3 // 4)
+        if must_end:
+            cap += 1  # The stop token is no part of the answer.
+        decoding = Decoding(cap, () if self.thinks else until, options, must_end)
+        for prompt, text in zip(prompts, self.generate(prompts, decoding, advance), strict=True):
+            opened = self.tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK)
+            said = text.removeprefix(UNENDED) if must_end else text
+            answer = final_answer(THINK + said if opened else said, until)
+            yield decoding.answer(answer, ended=said == text)

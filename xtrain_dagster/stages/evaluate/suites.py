@@ -1,0 +1,80 @@
+"""The user's own rows as tests: a suite's file, the held-out rows and the validation set."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from xtrain_dagster.base.errors import TransientError, UsageError
+from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.recipe.data import Data
+from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
+from xtrain_dagster.stages.data.eval_sets.items import Item, Task, turn_items
+from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
+from xtrain_dagster.stages.data.row import Message, load_row
+from xtrain_dagster.stages.data.transform import load_transform
+from xtrain_dagster.stages.evaluate.metrics import metric_of
+from xtrain_dagster.stages.evaluate.pins import SuitePin
+
+
+def read_suite(
+    suite: SuitePin, data: Data, keep: Callable[[list[Item]], list[Item]] = list
+) -> tuple[Task, list[Item]]:
+    from xtrain_dagster.stages.data.rows_file import read_parsed  # It loads pyarrow.
+
+    assert suite.path is not None, "the rows of data.test_split are not read here"
+    transform = load_transform(suite.transform, "data.transform") if suite.transform else None
+    items = [
+        item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})
+        for each in read_parsed(suite.path, data.columns, transform, suite.slices)
+        for item in turn_items(
+            suite.name, load_row(str(each.id), str(each.row)), data.system_prompt
+        )
+    ]
+    if hash_file(suite.path) != suite.sha256:
+        raise TransientError(f"{suite.path} changed during the run. Run it again.")
+    place = f"{suite.path}: suite {suite.name}"
+    items = scorable(suite, keep(items), place)
+    for item in items if suite.metric == "json_match" else ():
+        if read_json(item.reference) is UNREADABLE:
+            raise UsageError(
+                f"{place} uses json_match, but the answer to {item.prompt[:60]!r} is not JSON."
+            )
+    return own_task(suite.name, "suite", suite.metric, items, suite.metric_sha256), items
+
+
+def scorable(suite: SuitePin, items: list[Item], place: str) -> list[Item]:
+    """Those that the suite's metric can mark. Refuses a suite that could not work."""
+    if suite.metric != "loss":
+        if any(item.reply is None for item in items):
+            raise UsageError(f"{place} holds plain text, which only the metric loss can score.")
+        metric_of(suite)
+    if suite.metric in TEXT_METRICS:
+        # A turn that only calls a tool has no text to compare; it stays in later turns' history.
+        items = [item for item in items if item.reply and _has_text(item.reply)]
+    if not items:
+        raise UsageError(f"{place} has no reference answer that {suite.metric} can score.")
+    for column in suite.slices:
+        if not any(column in item.slices for item in items):
+            raise UsageError(f"{place} is sliced by {column}, and no row has such a column.")
+    return items
+
+
+def own_task(
+    name: str,
+    source: Literal["suite", "validation"],
+    metric: str,
+    items: Sequence[Item],
+    metric_sha256: str | None = None,
+) -> Task:
+    return Task(
+        name=name,
+        source=source,
+        metric=metric,
+        unit="loss" if metric == "loss" else "points",
+        higher_is_better=metric != "loss",
+        items=len(items),
+        fingerprint=fingerprint_of(items, metric, metric_sha256),
+    )
+
+
+def _has_text(reply: Message) -> bool:
+    return bool(final_answer(reply["content"]).strip())

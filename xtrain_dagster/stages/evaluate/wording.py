@@ -1,0 +1,77 @@
+"""A report's sentences: how the candidate stands, what to bear in mind, and what to do."""
+
+from collections.abc import Iterator
+
+from xtrain_dagster.recipe.evaluation import Regression
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.evaluate.report import Report, delta_text, score_text
+from xtrain_dagster.stages.evaluate.scores import ModelScores
+
+
+def against_live(report: Report) -> Iterator[str]:
+    for each in (*report.tasks, *report.earlier):
+        task, found = each.task, each.against("live")
+        if found and task.basis != "trained":
+            change = delta_text(task, abs(found.delta), "")
+            change += " worse" if found.delta < 0 else " better"
+            yield (
+                f"{task.name}: {score_text(task, found.own_score)} against "
+                f"{score_text(task, found.score)} for {found.name} on {found.items} items, "
+                f"{change if found.delta else 'no change'}."
+            )
+
+
+def advice(recipe: str, report: Report, *, lost_live: bool) -> Iterator[str]:
+    """`lost_live`: the live release could not be compared with."""
+    if report.verdict != "fail":
+        return
+    tasks = (*report.tasks, *report.earlier)
+    refusals = [(each.task, found) for each in tasks for found in each.comparisons if found.refused]
+    if lost_live:
+        yield f"Restore what is missing, or make a sound release live: xtrain rollback {recipe}"
+    elif refusals:
+        yield "Mend the data or the recipe, and run again. report.html has the worse answers."
+    is_about_the_past = any(task.basis != "today" for task, _ in refusals) or all(
+        found.role == "champion" for _, found in refusals
+    )
+    if is_about_the_past:
+        yield (
+            "If the right answers have changed, or an earlier test or champion is to count no "
+            f'more: xtrain run {recipe} --accept-test "WHY"'
+        )
+    yield f'To release these weights anyway: xtrain promote {recipe} --reason "WHY"'
+
+
+def caveats(recipe: Recipe, report: Report, own: ModelScores) -> Iterator[str]:
+    if report.verdict == "ungated":
+        yield (
+            "No task or validation set can refuse this model, so it is ungated and is never sent "
+            "out. Add eval.suites, eval.harness.tasks or data.eval_split."
+        )
+    yield from _own_rules(recipe.eval.regression, report)
+    for each in (each for each in report.tasks if each.score is not None):
+        name, live = each.task.name, each.against("live")
+        if cut := own.tasks[name].cut_prompts:
+            yield f"{name}: {cut} prompts were too long for the model, and lost their beginning."
+        if live and live.items and live.items < each.task.items:
+            yield (
+                f"{name}: {live.name} was trained on {each.task.items - live.items} of the items, "
+                "so the comparison with it leaves them out."
+            )
+        if each.comparisons and all(found.detectable_drop is None for found in each.comparisons):
+            yield f"{name}: with {each.task.items} items, chance decides much. Add items."
+
+
+def _own_rules(regression: Regression, report: Report) -> Iterator[str]:
+    listed = {each.task.of or each.task.name for each in (*report.tasks, *report.earlier)}
+    for name, own in sorted(regression.per_task.items()):
+        field = f"eval.regression.per_task.{name}"
+        if name not in listed:
+            yield f"{field} did not apply, because that task was not scored."
+        elif own == "report_only":
+            yield f"{field} is report_only, so no drop on that task is refused."
+        else:
+            yield f"{field} holds that task to the recipe's own threshold of {own:+g}."
+    for name in ("threshold_pct", "release_threshold_pct"):
+        if (own := getattr(regression, name)) < getattr(Regression(), name):
+            yield f"eval.regression.{name} lets a drop as far as {own:+g} pass."

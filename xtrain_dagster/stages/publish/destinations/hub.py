@@ -1,0 +1,204 @@
+"""The Hugging Face Hub: one commit holds the weights, the adapter, the receipt and the card."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import httpx2
+from huggingface_hub import constants, errors, get_token, set_client_factory
+from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub.utils._validators import validate_repo_id
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import UsageError, is_disk_full
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.recipe.release import HuggingFace
+from xtrain_dagster.releases.envelope import Envelope
+from xtrain_dagster.releases.receipt import read_receipt, receipt_in
+from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.stages.publish.publisher import Arrived, Parcel, Publisher
+from xtrain_dagster.stages.publish.wire import SendError, require_url, status_error, transport_error
+from xtrain_dagster.stages.receipt.contents import DOWNLOAD_LITTER, published_names
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
+# transformers would load these in place of the release's own, or on top of them.
+RIVALS = ("model*.safetensors*", "pytorch_model*", "adapter_config.json", "adapter_model.*")
+BRANCH_MOVED = 412
+
+
+class Hub(Publisher):
+    name = "hf"
+    repeatable = True  # The client leaves out each file that the repository already has.
+
+    @property
+    def settings(self) -> HuggingFace:
+        assert self.recipe.publish.hf is not None, "the recipe names it"
+        return self.recipe.publish.hf
+
+    @property
+    def endpoint(self) -> str:
+        return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+
+    @property
+    def address(self) -> str:
+        return f"{self.endpoint}/{self.settings.repo}"
+
+    def describe(self) -> str:
+        visibility = {None: "private if the repository is new", True: "private", False: "public"}
+        return f"weights, receipt and card, {visibility[self.settings.private]}"
+
+    def check(self) -> None:
+        try:
+            validate_repo_id(self.settings.repo)
+        except errors.HFValidationError:
+            raise UsageError(
+                f"publish.hf.repo: {self.settings.repo} is no repository's name. Use owner/name, "
+                "of letters, digits, dots, dashes and underscores."
+            ) from None
+        if constants.is_offline_mode():
+            raise UsageError("Sending to hf cannot work while HF_HUB_OFFLINE is set.")
+        require_url(self.endpoint, "HF_ENDPOINT")
+        self._token()
+
+    def request(self, parcel: Parcel) -> JsonValue:
+        return [parcel.release.receipt, self.settings.private]
+
+    def send(self, parcel: Parcel, reporter: Reporter) -> Arrived:
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+        api, files = HfApi(endpoint=self.endpoint, token=self._token()), parcel.files
+        with self._client():
+            wanted = self.settings.private
+            # For a repository that exists, this call changes nothing.
+            private = wanted is not False
+            repo = api.create_repo(self.settings.repo, private=private, exist_ok=True).repo_id
+            info = api.model_info(repo, timeout=self.timeout)
+            if wanted and info.private is not True:
+                raise SendError(
+                    f"{repo} is public, and publish.hf.private is true, so nothing was uploaded. "
+                    "Make it private on the Hub, or name another repository."
+                )
+            held = {each.rfilename for each in info.siblings or ()}
+            if RECEIPT in held or info.siblings is None:
+                self._require_own_receipt(api, repo, info.sha, parcel)
+            others = held - {*files, *DOWNLOAD_LITTER}
+            stale = self._stale(parcel, others)
+            commit = api.create_commit(
+                repo,
+                [
+                    *(CommitOperationAdd(name, path) for name, path in files.items()),
+                    *map(CommitOperationDelete, sorted(stale)),
+                ],
+                commit_message=f"Release {parcel.release.number} of {self.recipe.meta.run_name}",
+                commit_description=f"Receipt sha256:{parcel.release.receipt}",
+                # Should an earlier try or another home be sending too, only one of the two lands.
+                parent_commit=info.sha,
+            )
+        notices = []
+        if info.private and wanted is False:
+            notices.append(f"publish.hf.private: false did not apply, because {repo} is private.")
+        if foreign := ", ".join(sorted(others - stale)[:5]):
+            notices.append(f"{repo} also holds {foreign}, which xtrain verify will call added.")
+        answer: JsonValue = {"repo": repo, "commit": commit.oid, "commit_url": commit.commit_url}
+        is_closed = info.private is not False or bool(info.gated)
+        return Arrived(answer, f"{self.endpoint}/{repo}", is_closed, tuple(notices))
+
+    def _require_own_receipt(
+        self, api: "HfApi", repo: str, commit: str | None, parcel: Parcel
+    ) -> None:
+        """The gate has compared this release with the recipe's own releases, and with no other."""
+        try:
+            with tempfile.TemporaryDirectory() as cache:
+                path = api.hf_hub_download(
+                    repo, RECEIPT, revision=commit, cache_dir=cache, etag_timeout=self.timeout
+                )
+                content = Path(path).read_bytes()
+        except Exception as error:
+            if is_disk_full(error):
+                raise
+            failure = _as_send_error(error)
+            failure.cause = f"cannot read {RECEIPT} in {repo}, so nothing was uploaded: {failure}"
+            failure.unanswered = False
+            raise failure from None
+        own = {release.receipt for release in (parcel.release, *parcel.others)}
+        if hashlib.sha256(content).hexdigest() not in own:
+            raise SendError(
+                f"{repo} holds {_described(content)}, which is no release of "
+                f"{parcel.release.recipe} in this home. The two models have not been compared, so "
+                "nothing was uploaded. Name another repository in publish.hf.repo or, to replace "
+                f"that model on purpose, delete {RECEIPT} from the repository."
+            )
+
+    def _stale(self, parcel: Parcel, others: set[str]) -> set[str]:
+        """What an earlier release put there, and rival weights. The history keeps them all."""
+        on_top = (name for name in others if "/" not in name)
+        stale = {name for name in on_top if any(fnmatch(name, rival) for rival in RIVALS)}
+        for release, delivery in parcel.earlier(self.name):
+            if others - stale and delivery.address == self.address:
+                folder = parcel.folder.with_name(f"{release.number:04d}")
+                stale |= others & published_names(read_receipt(folder).files).keys()
+        return stale
+
+    def _token(self) -> str:
+        stored = None if os.environ.get("HF_TOKEN") else get_token()
+        token = stored or self.credential("HF_TOKEN", "a token that may write")
+        self.secrets.add(token)
+        return token
+
+    @contextmanager
+    def _client(self) -> Iterator[None]:
+        """The library's own client waits for ever, and reads some error pages as JSON."""
+
+        def refuse_when_busy(response: httpx2.Response) -> None:
+            # The library repeats one part of an upload by itself, which beats starting again.
+            is_part = response.request.method == "PUT"
+            if response.is_error and not is_part and (error := status_error(response)).transient:
+                raise error
+
+        def make_client() -> httpx2.Client:
+            client = default_client_factory()
+            client.timeout = httpx2.Timeout(self.timeout)
+            client.event_hooks["response"].append(refuse_when_busy)
+            return client
+
+        set_client_factory(make_client)
+        try:
+            yield
+        except Exception as error:  # Its errors share no base class.
+            if is_disk_full(error):
+                raise
+            raise _as_send_error(error) from None
+        finally:
+            set_client_factory(default_client_factory)
+
+
+def _described(content: bytes) -> str:
+    try:
+        receipt = receipt_in(Envelope.parse(content))
+    except (ValueError, UsageError):
+        return f"a {RECEIPT} that this xtrain cannot make sense of"
+    made = f"{receipt.created_at:%Y-%m-%d}"
+    return f"a model of the recipe {receipt.recipe_name[:60]!r}, made on {made}"
+
+
+def _as_send_error(error: Exception) -> SendError:
+    # The library wraps the error of an upload in one of its own.
+    for cause in (error, error.__cause__):
+        if isinstance(cause, SendError):
+            return cause
+        if isinstance(cause, httpx2.RequestError):
+            return transport_error(cause)
+        if isinstance(response := getattr(cause, "response", None), httpx2.Response):
+            failure = status_error(response)
+            failure.transient |= response.status_code == BRANCH_MOVED
+            return failure
+    # Xet, which moves large files, reports every network fault as one of these two.
+    transient = isinstance(error, RuntimeError | ConnectionError)
+    return SendError(f"{type(error).__name__}: {error}", transient=transient)

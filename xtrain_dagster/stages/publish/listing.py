@@ -1,0 +1,92 @@
+"""Turning a run's entries into a release, once, and seeing that it is where the recipe says."""
+
+from collections.abc import Iterator
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import GateRefusedError
+from xtrain_dagster.core.stage import Result
+from xtrain_dagster.recipe.release import Publish
+from xtrain_dagster.releases.damage import SERVED, damage_of
+from xtrain_dagster.releases.decision import UNGATED
+from xtrain_dagster.releases.release import Release
+from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
+from xtrain_dagster.stages.publish.draft import Draft
+from xtrain_dagster.stages.publish.repair import repair_files
+from xtrain_dagster.stages.publish.sender import Round, Sender
+from xtrain_dagster.stages.publish.survey import hindrance_to, survey
+from xtrain_dagster.store.entry import Output
+
+
+def publish(draft: Draft, sender: Sender) -> Result:
+    inputs = draft.inputs
+    weights, bundle = inputs.served.identity, inputs.serving_bundle.identity
+    existing = draft.registry.snapshot().holding(weights, bundle)
+    notices = []
+    if existing:
+        release = existing
+        draft.registry.mend_link()
+        folder = draft.registry.folder(existing.number)
+        if repaired := repair_files(folder, inputs, draft.invocation.store):
+            notices.append(f"Release {existing.number} got back {', '.join(repaired)}.")
+        # Not only after a repair: an earlier run may have been killed between the two.
+        is_pruned = not draft.registry.snapshot().has_weights(existing)
+        if is_pruned and not damage_of(folder, existing, SERVED, draft.invocation.store):
+            draft.registry.mark_restored(existing.number)
+    else:
+        from xtrain_dagster.stages.publish.assembly import add_release  # It loads cryptography.
+
+        release = add_release(draft)
+
+    live = draft.registry.snapshot().state.live
+    if live != release.number:
+        notices.append(
+            f"This recipe and data made release {release.number}, and release {live} is live. "
+            f"To change that: xtrain rollback {draft.invocation.file.name} --to {release.number}"
+        )
+    if release.verdict == "ungated":
+        notices.append(f"Release {release.number} is ungated: no task or validation set judged it.")
+    done = _send(draft, release, sender)
+    destinations: dict[str, JsonValue] = {"local": {"status": "published"}}
+    for name, standing in done.standings.items():
+        destinations[name] = standing.model_dump(exclude_none=True)
+        if standing.reason:
+            field = name.replace("_fallback", ".fallback_model")
+            notices.append(f"publish.{field} did not apply, because {standing.reason}.")
+    if draft.invocation.send and not done.standings:
+        notices.append("Nothing was sent, because the recipe names no destination under publish.")
+    metrics: dict[str, JsonValue] = {
+        "release": release.number,
+        "live": live == release.number,
+        "verdict": release.verdict,
+        "destinations": destinations,
+        "sent": [*done.sent],
+    }
+    notices += [*done.notices, *_unused(draft.invocation.recipe.publish)]
+    output = Output(identity=f"release-{release.number}", metrics=metrics, notices=tuple(notices))
+    is_new = done.sent or not existing
+    return Result("built" if is_new else "reused", output, draft.registry.folder(release.number))
+
+
+def _send(draft: Draft, release: Release, sender: Sender) -> Round:
+    ledger = DeliveryLog(draft.invocation.home, draft.registry, release.number)
+    hindrance = hindrance_to(draft.invocation, release, draft.registry.snapshot())
+    if not hindrance:
+        return sender.deliver(draft.invocation.recipe, ledger, again=draft.send_again)
+    standings = survey(draft.invocation, ledger.parcel(), hindrance)
+    if hindrance == UNGATED and any(each.status == "not_sent" for each in standings.values()):
+        raise GateRefusedError(
+            f"Release {release.number} is made, and was not sent: {UNGATED}. Give the gate a "
+            "task that counts, with eval.suites, eval.harness.tasks or data.eval_split."
+        )
+    return Round(standings)
+
+
+def _unused(publish: Publish) -> Iterator[str]:
+    x402 = publish.billing.x402
+    if "billing" in publish.model_fields_set and not x402.pay_to:
+        yield "publish.billing did not apply to xtrain serve, because x402.pay_to is not set."
+    elif "receiver_via" in x402.model_fields_set:
+        yield "publish.billing.x402.receiver_via did not apply, because pay_to is paid directly."
+    if "chain_map_url" in publish.agenticplace.model_fields_set:
+        yield "publish.agenticplace.chain_map_url did not apply, because a listing names no chain."

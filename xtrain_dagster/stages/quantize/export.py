@@ -1,0 +1,64 @@
+"""Quantizing a model with AMD Quark, and saving it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.models.quark import prepare_quark
+from xtrain_dagster.stages.quantize.calibration import equal_blocks
+from xtrain_dagster.stages.quantize.schemes import Scheme
+
+# Laid out as Llama is, but Quark has no GPTQ settings for them.
+GPTQ_AS_LLAMA = ("qwen3",)
+
+
+def export(
+    model: PreTrainedModel,
+    scheme: Scheme,
+    rows: list[list[int]],
+    other_dtype: torch.dtype,
+    folder: Path,
+) -> None:
+    """`other_dtype` is for what stays unquantized: embeddings, norms and the output layer."""
+    prepare_quark()
+    from quark.torch import ModelQuantizer, export_safetensors
+    from quark.torch.quantization.nn.modules.mixin import QuantMixin
+
+    quantizer = ModelQuantizer(_settings(scheme, model.config.model_type))
+    # GPTQ replays one sample's positions and mask for all, so they must be equally long.
+    samples = equal_blocks(rows) if scheme.algorithm else rows
+    # One a batch: padding would be calibrated on too.
+    batches = [torch.tensor([sample], device=model.device) for sample in samples]
+    loader = torch.utils.data.DataLoader(batches, batch_size=None) if rows else None  # type: ignore[arg-type, var-annotated]
+    with torch.no_grad():
+        model = quantizer.freeze(quantizer.quantize_model(model.eval(), loader))
+        for layer in model.modules():
+            for name, tensor in layer.named_parameters(recurse=False):
+                if name == "bias" or not isinstance(layer, QuantMixin):
+                    tensor.data = tensor.data.to(other_dtype)
+        export_safetensors(model, folder)
+
+
+def _settings(scheme: Scheme, model_type: str) -> Any:
+    from quark.torch import LLMTemplate
+    from quark.torch.quantization.config.algo_configs import get_algo_config
+
+    if model_type not in LLMTemplate.list_available():
+        raise UsageError(
+            f"quantize.scheme: Quark cannot quantize a {model_type} model. "
+            "Set quantize.enabled: false."
+        )
+    template = LLMTemplate.get(model_type)
+    if scheme.algorithm is None:
+        return template.get_config(scheme.name)
+    layout = "llama" if model_type in GPTQ_AS_LLAMA else model_type
+    if (algorithm := get_algo_config(scheme.algorithm, layout)) is None:
+        raise UsageError(
+            f"quantize.scheme: Quark has no GPTQ settings for a {model_type} model. Use quark_fp8."
+        )
+    algorithms = {scheme.algorithm: copy.deepcopy(algorithm)}
+    return template.get_config(scheme.name, algorithm=scheme.algorithm, algo_configs=algorithms)

@@ -1,0 +1,94 @@
+"""Builds `quantized_weights`."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from xtrain_dagster.base.files import files_under, link_tree
+from xtrain_dagster.base.hashing import hash_file, hash_value
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.models.config import read_config
+from xtrain_dagster.models.load import load_for_export
+from xtrain_dagster.models.tokenizer import load_tokenizer
+from xtrain_dagster.models.weights import entry_weights, weights_in
+from xtrain_dagster.recipe.evaluation import Quantize
+from xtrain_dagster.stages.evaluate.build_report import judge
+from xtrain_dagster.stages.evaluate.report import Export
+from xtrain_dagster.stages.quantize.calibration import calibration_rows
+from xtrain_dagster.stages.quantize.export import export
+from xtrain_dagster.stages.quantize.schemes import Scheme, choose_scheme
+from xtrain_dagster.stages.quantize.stages import QuantizeJob
+from xtrain_dagster.store.entry import Entry, Ingredients, Output
+
+EXPORT_VERSION = 1
+
+
+def build(job: QuantizeJob, reporter: Reporter) -> Output:
+    settings = job.recipe.quantize
+    scheme = choose_scheme(settings, read_config(job.pins.base))
+    exported = _exported(job, scheme, reporter)
+    link_tree(exported.path / "model", job.out / "model")
+    # Only what was saved is scored: a model can be sound in memory and damaged on disk.
+    weights = weights_in(job.out, "the quantized weights", exported.identity, job.pins.base)
+    sizes = Export.model_validate(exported.metrics)
+    report = judge(job, reporter, weights, sizes, job.inputs.eval_report)
+    return Output(
+        identity=exported.identity,
+        metrics={
+            **exported.metrics,
+            "scheme": settings.scheme,
+            "quark_scheme": str(scheme),
+            **report.metrics(),
+        },
+        notices=tuple(_unused(settings, scheme)),
+    )
+
+
+def _exported(job: QuantizeJob, scheme: Scheme, reporter: Reporter) -> Entry:
+    """An entry of its own, so that a new threshold or live release does not quantize again."""
+    weights = entry_weights(job.inputs.checkpoint, job.pins.base)
+    count = job.recipe.quantize.calibration_rows
+    rows = calibration_rows(job.inputs.token_shards.path, count) if scheme.calibrated else []
+    held_in = job.recipe.model.torch_dtype
+    other_dtype = held_in if "float" in held_in else "bfloat16"
+    ingredients = Ingredients(
+        version=EXPORT_VERSION,
+        settings={"scheme": str(scheme), "dtypes": [job.pins.dtype, other_dtype]},
+        pinned={"quark": version("amd-quark"), "rows": hash_value(rows), "on": job.pins.device},
+        inputs={"checkpoint": weights.identity},
+    )
+
+    def quantize(out: Path) -> Output:
+        reporter.log(f"Quantizing to {scheme}" + (f" on {len(rows)} training rows" if rows else ""))
+        tokenizer = load_tokenizer(weights, job.recipe.model)
+        model = load_for_export(weights, getattr(torch, job.pins.dtype), tokenizer)
+        parameters, dtype = model.num_parameters(), getattr(torch, other_dtype)
+        # Quark's kernels run on the CPU and on ROCm or CUDA cards, but not on MPS.
+        place = "cuda" if job.invocation.device.torch_name == "cuda" else "cpu"
+        folder = out / "model"
+        export(model.to(place), scheme, rows, dtype, folder)
+        tokenizer.save_pretrained(folder)
+        sizes = Export(
+            scheme=str(scheme),
+            bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+            unquantized_bytes=parameters * dtype.itemsize,
+            unquantized_dtype=other_dtype,
+        )
+        files = {path.relative_to(out).as_posix(): hash_file(path) for path in files_under(folder)}
+        metrics = {**sizes.model_dump(), "calibration_rows": len(rows)}
+        return Output(identity=hash_value(files), metrics=metrics)
+
+    return job.invocation.store.obtain("export", ingredients, quantize)
+
+
+def _unused(settings: Quantize, scheme: Scheme) -> Iterator[str]:
+    written = settings.model_fields_set
+    if "ptpc" in written and settings.scheme != "quark_fp8":
+        yield f"quantize.ptpc did not apply, because it is for quark_fp8 and not {settings.scheme}."
+    if "calibration_rows" in written and not scheme.calibrated:
+        yield (
+            f"quantize.calibration_rows did not apply, because {scheme} takes its scales from the "
+            "weights and from each input as it comes."
+        )

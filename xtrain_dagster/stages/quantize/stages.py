@@ -1,0 +1,105 @@
+"""The `quantized_weights` and `merged_weights` stages. A recipe runs exactly one of them."""
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.requirements import has_compiler, require_extra
+from xtrain_dagster.core.inputs import Inputs
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Job, Pins, Stage
+from xtrain_dagster.models.config import read_config
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_scoring, scoring_dtype
+from xtrain_dagster.stages.evaluate.stages import SCORING, THRESHOLDS, GateInputs, as_rival
+from xtrain_dagster.stages.quantize.schemes import choose_scheme
+from xtrain_dagster.store.entry import Entry
+
+
+class MergePins(Pins):
+    base: Weights
+    dtype: str
+    """The one that the gate scored in, so that the release is the very model that passed."""
+
+    def content(self) -> dict[str, JsonValue]:
+        return {"the merged weights' type": self.dtype}
+
+
+class QuantizeInputs(GateInputs):
+    eval_report: Entry
+    token_shards: Entry
+
+
+class MergeInputs(Inputs):
+    checkpoint: Entry
+    eval_report: Entry
+
+
+class ServedInputs(Inputs):
+    """For a later stage that reads the served weights."""
+
+    quantized_weights: Entry | None
+    merged_weights: Entry | None
+
+    @property
+    def served(self) -> Entry:
+        entry = self.quantized_weights or self.merged_weights
+        assert entry is not None, "a recipe builds exactly one of the two"
+        return entry
+
+
+QuantizeJob = Job[ScorePins, QuantizeInputs]
+
+
+def _why_not_quantized(recipe: Recipe) -> str | None:
+    if not recipe.quantize.enabled:
+        return "quantize.enabled is false, so the release holds unquantized weights."
+    if recipe.quantize.scheme == "none":
+        return "quantize.scheme is none, so the release holds unquantized weights."
+    return None
+
+
+def _pin(invocation: Invocation) -> ScorePins:
+    settings = invocation.recipe.quantize
+    require_extra("quark", "quantize", f"quantize.scheme {settings.scheme}")
+    if not has_compiler():
+        raise UsageError(
+            f"quantize.scheme {settings.scheme} needs a C++ compiler for Quark's kernels. "
+            "Install g++ or clang, or set quantize.enabled: false."
+        )
+    choose_scheme(settings, read_config(invocation.base_model()))
+    return pin_scoring(invocation)
+
+
+def _pin_merge(invocation: Invocation) -> MergePins:
+    return MergePins(base=invocation.base_model(), dtype=scoring_dtype(invocation))
+
+
+QUANTIZED_WEIGHTS = Stage(
+    name="quantized_weights",
+    description="Merged and quantized weights, reloaded from disk and put through the gate.",
+    version=2,
+    build="xtrain_dagster.stages.quantize.quantized:build",
+    pin=_pin,
+    inputs=QuantizeInputs,
+    reads=("quantize", "model.torch_dtype", *SCORING, *THRESHOLDS),
+    placement=lambda _: "device",
+    skip=_why_not_quantized,
+    judges="quantized_weights",
+    serves="weights",
+    consults=("live", "champion"),
+    takes_from=as_rival,
+)
+
+MERGED_WEIGHTS = Stage(
+    name="merged_weights",
+    description="The checkpoint as a standalone model, with any adapter merged in.",
+    version=1,
+    build="xtrain_dagster.stages.quantize.merged:build",
+    pin=_pin_merge,
+    inputs=MergeInputs,
+    placement=lambda _: "worker",
+    skip=lambda recipe: None if _why_not_quantized(recipe) else "The release is quantized.",
+    internal=True,
+    serves="weights",
+)

@@ -1,0 +1,61 @@
+"""Which files a release holds, and which of them leave the machine."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
+from xtrain_dagster.stages.receipt.stages import ReleasedInputs
+from xtrain_dagster.store.entry import PAGE, Entry
+
+CARD = "README.md"
+MODEL_SIGNATURE = "model.sig"
+ADAPTER = "checkpoint/adapter/"
+AS_PUBLISHED = "published/"
+"""A file in this folder of a release takes its namesake's place in a published copy."""
+GATES = ("eval_report", "quantized_weights")
+PAPERS = (CARD, MODEL_SIGNATURE, PUBLIC_KEY, RECEIPT)
+"""They lie beside the weights in a published copy."""
+DOWNLOAD_LITTER = (".cache/huggingface", ".git", ".gitattributes")
+"""What the Hub and its clients add to a copy."""
+
+
+class StoredFile(NamedTuple):
+    path: Path
+    sha256: str
+
+
+def release_files(inputs: ReleasedInputs, receipt: Entry | None = None) -> dict[str, StoredFile]:
+    """By name in the release."""
+    files: dict[str, StoredFile] = {}
+
+    def take(entry: Entry, names: Iterable[str], under: str = "") -> None:
+        for name in names:
+            files[under + name] = StoredFile(entry.path / name, entry.manifest.files[name].sha256)
+
+    served = inputs.served
+    take(served, (name for name in served.manifest.files if name.startswith("model/")))
+    for entry, folder in ((inputs.checkpoint, "checkpoint/"), (inputs.serving_bundle, "bundle/")):
+        take(entry, entry.manifest.files, folder)
+    for gate, entry in inputs.gates.items():
+        take(entry, (name for name in entry.manifest.files if "/" not in name), f"reports/{gate}/")
+    if receipt:
+        take(receipt, (name for name in receipt.manifest.files if name != PAGE))
+    return files
+
+
+def published_names(names: Iterable[str]) -> dict[str, str]:
+    """For each file of a published copy, its name in the release.
+
+    The weights lie at the top, where transformers looks. The reports quote the test set, and stay.
+    """
+    published, replaced = {}, {}
+    for name in names:
+        if name.startswith("model/"):
+            published[name.removeprefix("model/")] = name
+        elif name.startswith(ADAPTER):
+            published[name.removeprefix("checkpoint/")] = name
+        elif name.startswith(AS_PUBLISHED):
+            replaced[name.removeprefix(AS_PUBLISHED)] = name
+    return published | replaced | {name: name for name in PAPERS}

@@ -1,0 +1,175 @@
+"""Finding again the recipe, data and weights that a receipt names."""
+
+from copy import deepcopy
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from xtrain_dagster.base.errors import UsageError, XtrainError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.redaction import HIDDEN
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.model_names import RELEASE_PREFIX, parent_recipe
+from xtrain_dagster.core.replay import Replay
+from xtrain_dagster.models.weights import Weights, weights_in
+from xtrain_dagster.recipe.overrides import with_value
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.releases.history import State
+from xtrain_dagster.releases.receipt import Receipt
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import Parent, Reference, Release
+from xtrain_dagster.stages.data.kinds import kind_for
+from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
+from xtrain_dagster.stages.receipt.lineage import data_origins
+from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, find_local_paths, hidden_locations
+from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.store import Store
+
+OUTWARD = ("publish", "receipt", "telemetry", "automation")
+"""Sections that change no weights, and would write or send something."""
+
+
+def restored_recipe(receipt: Receipt, home: Home, inputs: Path, scratch: Path) -> dict[str, Any]:
+    """With each Hub name held to its commit. The copy of a new plan goes to `scratch`."""
+    recipe: Any = {k: deepcopy(v) for k, v in receipt.recipe_as_written.items() if k not in OUTWARD}
+    for field, place in _found_again(receipt, home, inputs).items():
+        recipe = with_value(recipe, field.split("."), place, field)
+    if variables := recipe.get("train", {}).get("env"):
+        recipe["train"]["env"] = {k: v for k, v in variables.items() if HIDDEN not in v}
+    if receipt.base_model.commit:
+        recipe["model"]["revision"] = receipt.base_model.commit
+    if parent_recipe(
+        (regression := recipe.get("eval", {}).get("regression", {})).get("baseline", "")
+    ):
+        del regression["baseline"]
+    recipe.setdefault("autotune", {})["plan_path"] = str(scratch / "plan.json")
+    if receipt.tuning:
+        recipe["autotune"]["enabled"] = False
+    origins = data_origins(Recipe.model_validate(recipe), receipt.stages["source_rows"].ingredients)
+    sources = [recipe["data"], *recipe["data"].get("mix", ())]
+    for source, origin in zip(
+        sources, (each for each in origins if each.field != "data.eval_path"), strict=True
+    ):
+        source.pop("window_days", None)  # The receipt names the files, whatever their age is now.
+        source.update({"revision": origin.commit} if origin.commit else {})
+    return dict(recipe)
+
+
+def _found_again(receipt: Receipt, home: Home, inputs: Path) -> dict[str, str]:
+    """Each hidden location: where it was, if this home knows, or else by its name in `inputs`."""
+    releases = home.releases / receipt.recipe_name
+    known = find_local_paths(releases, receipt.files.get(LOCAL_PATHS)).paths
+    places = {}
+    for field, name in hidden_locations(receipt.recipe_as_written):
+        here = inputs / (name or field)
+        has_moved = (
+            field in known and here.exists() and not Path(known[field]).expanduser().exists()
+        )
+        places[field] = known[field] if field in known and not has_moved else str(here)
+        if field == "model.name" and not Path(places[field]).expanduser().exists():
+            raise UsageError(
+                f"The base model was a local folder, {name}. Give the folder that holds it with "
+                "--inputs."
+            )
+    return places
+
+
+def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
+    try:
+        sources, rows = _sources(invocation, receipt), None
+    except XtrainError as error:
+        sources = SourcePins(kind=kind_for(invocation.recipe), sources=())
+        if (rows := _stored_rows(receipt, home)) is None:
+            raise UsageError(
+                f"{error}\nThe store no longer holds the rows as they were read. Give the folder "
+                "that the recipe's paths begin at with --inputs."
+            ) from None
+    dtype = receipt.stages["checkpoint"].metrics.get("dtype")
+    return Replay(
+        **{each.name: getattr(invocation, each.name) for each in fields(invocation)},
+        pins={SOURCE_ROWS.name: sources},
+        entries={SOURCE_ROWS.name: rows} if rows else {},
+        references={DATASET_SHARDS.name: _kept_out(receipt, home)},
+        base=_base(invocation, receipt, home),
+        parent=_parent(receipt, home),
+        speed=(dtype, receipt.tuning) if receipt.tuning else None,
+    )
+
+
+def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
+    """Today's, less the files that have come since."""
+    today, then = SOURCE_ROWS.pin(invocation), receipt.stages["source_rows"].ingredients
+
+    def as_it_was(source: PinnedSource, digests: dict[str, str]) -> PinnedSource:
+        items = tuple(
+            each for each in source.listing.items if digests.get(each.name) == each.digest
+        )
+        if lost := sorted(digests.keys() - {each.name for each in items}):
+            raise UsageError(f"{source.field}: {', '.join(lost[:5])} has changed or is gone.")
+        listing = source.listing.model_copy(update={"items": items})
+        return source.model_copy(update={"listing": listing})
+
+    origins = data_origins(invocation.recipe, then)
+    narrowed = map(as_it_was, today.sources, (origin.digests for origin in origins))
+    sources = today.model_copy(update={"sources": tuple(narrowed)})
+    for name, value in sources.content().items():
+        if (
+            name == "the excluded rows" or name.endswith(".transform")
+        ) and value != then.pinned.get(name):
+            raise UsageError(f"Since the release, {name} changed.")
+    return sources
+
+
+def _stored_rows(receipt: Receipt, home: Home) -> Entry | None:
+    recorded = receipt.stages["source_rows"]
+    entry = Store(home.store).get("source_rows", recorded.key)
+    return entry if entry and entry.identity == recorded.identity else None
+
+
+def _base(invocation: Invocation, receipt: Receipt, home: Home) -> Weights:
+    recorded = receipt.base_model
+    if parent_recipe(recorded.name):
+        recipe, _, number = recorded.name.removeprefix(RELEASE_PREFIX).rpartition("@")
+        registry, release = _release(home, recipe, int(number), recorded.identity)
+        folder = registry.folder(release.number) / "checkpoint"
+        return weights_in(folder, recorded.name, release.checkpoint, release.base_model)
+    if (base := invocation.base_model()).identity != recorded.identity:
+        raise UsageError(f"model.name: {base.name} has changed since the release was made.")
+    return base
+
+
+def _parent(receipt: Receipt, home: Home) -> Parent | None:
+    if not (parent := receipt.parent) or not parent.warm_start:
+        return None
+    registry, release = _release(home, parent.recipe, parent.release, parent.checkpoint)
+    return registry.parent(release, parent.warm_start)
+
+
+def _kept_out(receipt: Receipt, home: Home) -> tuple[Reference, ...]:
+    """Without that release at hand, the shards differ only if its test is among the rows."""
+    pinned: Any = receipt.stages["dataset_shards"].ingredients.pinned.get("the live release")
+    if not pinned:
+        return ()
+    registry = Registry(home.releases / receipt.recipe_name)
+    snapshot = registry.snapshot()
+    for release in snapshot.releases:
+        for state in (snapshot.state, State()):
+            new_test = state.new_tests.get(release.number)
+            if pinned[0] == (new_test.digest if new_test else release.test_digest):
+                found = registry.reference("live", release, state, Store(home.store))
+                return (found.model_copy(update={"damage": None}),)  # Its weights are not needed.
+    return ()
+
+
+def _release(home: Home, recipe: str, number: int, checkpoint: str) -> tuple[Registry, Release]:
+    registry = Registry(home.releases / recipe)
+    snapshot = registry.snapshot()
+    release = snapshot.numbered(number)
+    if not release or release.checkpoint != checkpoint:
+        raise UsageError(
+            f"It was trained on top of release {number} of {recipe}, which {home.root} lacks. "
+            "Rerun it where that release is, or set XTRAIN_HOME."
+        )
+    registry.require_weights(snapshot, release)
+    return registry, release

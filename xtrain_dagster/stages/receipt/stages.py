@@ -1,0 +1,58 @@
+"""The `receipt` stage."""
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Job, Pins, Stage
+from xtrain_dagster.stages.data.stages import DataInputs
+from xtrain_dagster.stages.quantize.stages import ServedInputs
+from xtrain_dagster.stages.receipt.key_files import require_key
+from xtrain_dagster.store.entry import Entry
+
+
+class ReceiptPins(Pins):
+    recipe: str
+    """A hash of the file's bytes and of the recipe after overrides: the receipt holds both."""
+
+    def content(self) -> dict[str, JsonValue]:
+        return {"the recipe": self.recipe}
+
+
+class ReleasedInputs(ServedInputs):
+    """The stages whose files a release holds, besides the receipt."""
+
+    checkpoint: Entry
+    eval_report: Entry
+    serving_bundle: Entry
+
+    @property
+    def gates(self) -> dict[str, Entry]:
+        gates = (self.eval_report, self.quantized_weights)
+        return {gate.manifest.kind: gate for gate in gates if gate}
+
+
+class ReceiptInputs(DataInputs, ReleasedInputs):
+    pass
+
+
+ReceiptJob = Job[ReceiptPins, ReceiptInputs]
+
+
+def _pin(invocation: Invocation) -> ReceiptPins:
+    require_key(invocation.home)
+    file = invocation.file
+    return ReceiptPins(recipe=hash_value([file.name, file.sha256, file.recipe.model_dump_json()]))
+
+
+RECEIPT = Stage(
+    name="receipt",
+    description="The signed record of what the release was made from, and its model card.",
+    version=4,
+    build="xtrain_dagster.stages.receipt.build:build",
+    pin=_pin,
+    inputs=ReceiptInputs,
+    records_run=True,
+    copy=("receipt.json", "receipt.output"),
+    reads=("receipt.include", "meta"),
+)

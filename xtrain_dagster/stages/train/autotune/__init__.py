@@ -1,0 +1,1 @@
+"""The `autotune_plan` stage: measuring the fastest settings that fit."""

@@ -1,0 +1,43 @@
+"""An Axolotl or LLaMA-Factory configuration as a recipe, and a list of what that loses."""
+
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.stages.train.backends.importing.axolotl import read_axolotl
+from xtrain_dagster.stages.train.backends.importing.llama_factory import read_llama_factory
+from xtrain_dagster.stages.train.backends.importing.reading import ConfigReader, read_mapping
+
+READERS = {
+    "base_model": ("Axolotl", read_axolotl),
+    "model_name_or_path": ("LLaMA-Factory", read_llama_factory),
+}
+
+
+class Imported(Record):
+    recipe: dict[str, JsonValue]
+    """Its input paths are absolute."""
+    program: str
+    left_out: tuple[str, ...]
+
+
+def import_config(path: Path) -> Imported:
+    config = read_mapping(path)
+    for key, (program, read) in READERS.items():
+        if config.get(key):
+            reading = ConfigReader(path, config)
+            name = path.stem or "imported"
+            reading.put("meta", {"project": name, "run_name": name})
+            # The configuration asked for no card, no benchmark and no quantization.
+            reading.put("hardware.name", "local")
+            read(reading)
+            reading.put("eval.harness.tasks", [])
+            reading.put("quantize.enabled", False)
+            recipe = reading.finish()
+            return Imported(recipe=recipe, program=program, left_out=tuple(reading.left_out))
+    raise UsageError(
+        f"{path} has neither Axolotl's base_model nor LLaMA-Factory's model_name_or_path. Give "
+        "the configuration of a training run."
+    )

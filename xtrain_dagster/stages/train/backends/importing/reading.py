@@ -1,0 +1,131 @@
+"""A configuration being read: what has been taken from it, and where each value went."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue, ValidationError
+from pydantic_core import to_jsonable_python
+
+from xtrain_dagster.base.charsets import decode
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.recipe.document import parse
+from xtrain_dagster.recipe.fields import is_under
+from xtrain_dagster.recipe.overrides import with_value
+from xtrain_dagster.recipe.problems import explain
+from xtrain_dagster.recipe.schema import Recipe
+
+ESSENTIAL = ("model.name", "data.source", "data.path", "data.hf_id", "train.method.kind")
+WHY_NOT = {
+    r"output_dir|dataset_prepared_path|.*(cache|resume_from).*|overwrite_.*|save.*": (
+        "xtrain keeps its own store, and resumes from it"
+    ),
+    r"(wandb|mlflow|comet|swanlab).*|use_(wandb|tensorboard|mlflow)|report_to|plot_loss": (
+        "dashboards are set under telemetry.exporters"
+    ),
+    r".*eval.*": "xtrain validates four times a run or more, and gates under eval",
+    r"hub_.*|push_to_hub": "publishing is set under publish.hf",
+    r"deepspeed|fsdp.*|ddp_.*": "several cards are set with hardware.gpus and train.fsdp",
+    r"template|chat_template": "rows are rendered with the model's own, or model.chat_template",
+    r"(lora_)?model_dir|adapter_name_or_path": "training starts a new adapter on model.name",
+}
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """YAML, or JSON."""
+    try:
+        content = parse(decode(path.read_bytes()), str(path)).content
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read it: {error.strerror}.") from None
+    except UnicodeError:
+        raise UsageError(f"{path}: damaged, or not a text file. Save it as UTF-8.") from None
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} does not hold a configuration's keys and values.")
+    return {str(key): value for key, value in content.items()}
+
+
+@dataclass
+class ConfigReader:
+    path: Path
+    config: dict[str, Any]
+    left_out: list[str] = field(default_factory=list)
+    _taken: set[str] = field(default_factory=set)
+    _fields: dict[str, tuple[object, str | None]] = field(default_factory=dict)
+
+    def take(self, key: str, default: Any = None) -> Any:
+        """`default` is the program's own, which is seldom xtrain's."""
+        self._taken.add(key)
+        value = self.config.get(key)
+        if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+", value):
+            return float(value) if value.count(".") < 2 else value  # YAML takes 2e-4 for text.
+        return default if value is None or value == "" else value
+
+    def number(self, key: str, default: float) -> float:
+        value = self.take(key, default)
+        if isinstance(value, str) and re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", value):
+            value = float(value) if "." in value else int(value)
+        if isinstance(value, int | float):
+            return value
+        self.leave(key, f"{value} is not a number")
+        return default
+
+    def put(self, name: str, value: object, key: str | None = None) -> None:
+        if value is not None:
+            self._fields[name] = (value, key)
+
+    def copy(self, name: str, key: str, default: object = None) -> None:
+        self.put(name, self.take(key, default), key)
+
+    def choose(self, name: str, key: str, choices: Mapping[Any, object], default: str) -> None:
+        value = self.take(key, default)
+        if str(value) in choices:
+            self.put(name, choices[str(value)], key)
+        else:
+            self.leave(key, f"xtrain has no {value}, so {name} is at its default")
+
+    def leave(self, key: str, reason: str) -> None:
+        self._taken.add(key)
+        self.left_out.append(f"{key}: {reason}.")
+
+    def refuse(self, key: str, reason: str) -> UsageError:
+        return UsageError(f"{self.path}: {key}: {reason}.")
+
+    def existing(self, given: str) -> Path | None:
+        """The programs look in the working directory, which is often above the configuration."""
+        folder = self.path.resolve().parent
+        try:
+            candidates = [
+                base / Path(given).expanduser()
+                for base in (Path.cwd(), folder, *folder.parents[:3])
+            ]
+            return next((each.resolve() for each in candidates if each.exists()), None)
+        except (OSError, ValueError, RuntimeError):
+            return None
+
+    def finish(self) -> dict[str, JsonValue]:
+        """A value that a recipe cannot hold is left out, with the reason."""
+        while True:
+            recipe: Any = {}
+            for name, (value, _) in self._fields.items():
+                recipe = with_value(recipe, name.split("."), value, name)
+            try:
+                Recipe.model_validate(recipe)
+                break
+            except ValidationError as error:
+                self._drop(*explain(error)[0])
+        for key, value in self.config.items():
+            if key not in self._taken and value is not False and value not in (None, "", [], {}):
+                known = (why for keys, why in WHY_NOT.items() if re.fullmatch(keys, key))
+                self.leave(key, next(known, "a recipe has no such setting"))
+        return to_jsonable_python(recipe)
+
+    def _drop(self, place: tuple[str | int, ...], sentence: str) -> None:
+        faulty = ".".join(map(str, place))
+        name = next((name for name in self._fields if is_under(faulty, [name])), None)
+        key = (name and self._fields[name][1]) or faulty
+        if name is None or name in ESSENTIAL:
+            raise self.refuse(key, sentence.rstrip("."))
+        del self._fields[name]
+        self.leave(key, sentence.rstrip("."))

@@ -1,0 +1,106 @@
+"""The metrics, page and notices of a checkpoint that another trainer made."""
+
+import shutil
+
+from pydantic import JsonValue
+
+from xtrain_dagster.core.stage import AnyJob
+from xtrain_dagster.stages.train import notices
+from xtrain_dagster.stages.train.backends.capabilities import unapplied
+from xtrain_dagster.stages.train.backends.collect import Collected
+from xtrain_dagster.stages.train.backends.progress import SavedProgress
+from xtrain_dagster.stages.train.backends.task import TrainingTask
+from xtrain_dagster.stages.train.backends.trainers.axolotl import attention
+from xtrain_dagster.stages.train.batches import Steps
+from xtrain_dagster.stages.train.history import HISTORY
+from xtrain_dagster.stages.train.summary import page
+from xtrain_dagster.stages.train.warm_start import account
+from xtrain_dagster.store.entry import PAGE, Output
+from xtrain_dagster.telemetry.run import JOURNAL
+from xtrain_dagster.telemetry.summary import Summary
+
+FIRST_LOSS_TOLERANCE = 0.02
+
+
+def report(
+    job: AnyJob,
+    task: TrainingTask,
+    steps: Steps,
+    progress: SavedProgress,
+    collected: Collected,
+    timing: Summary,
+) -> Output:
+    train, history, best = task.recipe.train, progress.history, progress.history.best
+    # Primus's log has no figure that means the same.
+    timing = timing.model_copy(update={"peak_memory_bytes": progress.peak_memory})
+    metrics: dict[str, JsonValue] = timing.metrics() | {
+        "backend": train.backend,
+        "backend_version": task.versions.get(train.backend) or task.place.image,
+        "backend_libraries": dict(task.versions),
+        "backend_image": task.place.image,
+        "method": train.method.kind,
+        "device": task.device.kind,
+        "devices": task.device.count,
+        "dtype": "fp8_e4m3" if train.precision == "fp8_e4m3" else task.dtype,
+        "gradient_checkpointing": task.recomputes,
+        "trained_parameters": collected.trained_parameters,
+        "train_rows": len(steps.table),
+        "eval_rows": len(task.validation or ()),
+        "steps": history.step,
+        "tokens": history.tokens,
+        "train_runtime": history.seconds,
+        "tokens_per_second": history.tokens / history.seconds,
+        "first_loss": progress.first_loss,
+        "built_in_first_loss": collected.first_loss,
+        "train_loss": history.loss_sum / history.step,
+        "eval_loss": best["loss"] if best else None,
+        "best_step": int(best["step"]) if best else None,
+    }
+    if job.parent:
+        metrics["warm_start"] = account(steps.table, job.parent)
+    history.write(job.out / HISTORY)
+    if (task.work / JOURNAL).exists():
+        shutil.copy(task.work / JOURNAL, job.out / JOURNAL)
+    (job.out / PAGE).write_text(f"{page(history, metrics)}\n{timing.markdown()}", encoding="utf-8")
+    said = (
+        *_disagreement(train.backend, progress.first_loss, collected.first_loss),
+        *notices.short_run(task.recipe, steps),
+        *notices.outcome(task.recipe, history, task.total),
+        *collected.notices,
+        *_unapplied(task),
+        *timing.notices,
+    )
+    return Output(identity=collected.identity, metrics=metrics, notices=said)
+
+
+def _disagreement(name: str, theirs: float | None, ours: float | None) -> list[str]:
+    if theirs is None or ours is None or abs(theirs - ours) <= FIRST_LOSS_TOLERANCE * ours:
+        return []
+    return [
+        f"{name}'s first loss was {theirs:.4g}, and the built-in trainer's on the same rows is "
+        f"{ours:.4g}. If rounding does not explain that, {name} did not start from this model."
+    ]
+
+
+def _unapplied(task: TrainingTask) -> list[str]:
+    recipe, name = task.recipe, task.recipe.train.backend
+    said = unapplied(recipe)
+    if recipe.train.precision not in (task.dtype, "fp8_e4m3"):
+        said.append(
+            f"train.precision: {recipe.train.precision} did not apply, because {task.dtype} is "
+            "faster on this CPU."
+        )
+    if "torch_dtype" in recipe.model.model_fields_set and recipe.model.torch_dtype != task.dtype:
+        said.append(
+            f"model.torch_dtype: {recipe.model.torch_dtype} did not apply to training, because "
+            f"{name} holds the weights in the type that it computes in."
+        )
+    if name == "axolotl" and attention(task) != recipe.model.attn_implementation:
+        said.append(
+            f"model.attn_implementation: {recipe.model.attn_implementation} did not apply, because "
+            "it needs a GPU, half precision and flash-attn. The run used sdpa."
+        )
+    # With global_size, per_device is still the micro-batch here.
+    named = {"train.batch.per_device", *(notice.partition(" ")[0] for notice in said)}
+    general = notices.unapplied(recipe, task.device, task.total)
+    return said + [notice for notice in general if notice.partition(" ")[0] not in named]

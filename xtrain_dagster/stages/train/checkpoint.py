@@ -1,0 +1,197 @@
+"""Building `checkpoint`: set the run up, resume it if it was begun, train, and save the result."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pyarrow.compute as pc
+import torch
+from pydantic import TypeAdapter
+from transformers import AutoTokenizer
+
+from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.replay import Replay
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.recipe.telemetry import Telemetry
+from xtrain_dagster.stages.train import notices
+from xtrain_dagster.stages.train.batches import Steps, read_shards
+from xtrain_dagster.stages.train.devices import world_size
+from xtrain_dagster.stages.train.environment import prepare_process
+from xtrain_dagster.stages.train.fast.choice import choose_path
+from xtrain_dagster.stages.train.finish import finish
+from xtrain_dagster.stages.train.gemms import GEMMS, use_gemms
+from xtrain_dagster.stages.train.group import ALONE, Group
+from xtrain_dagster.stages.train.history import History
+from xtrain_dagster.stages.train.learner import Learner, load_learner
+from xtrain_dagster.stages.train.loop import Loop
+from xtrain_dagster.stages.train.memory import estimate_on
+from xtrain_dagster.stages.train.objectives.objective import Setup, make_objective
+from xtrain_dagster.stages.train.optimizer import make_optimizer
+from xtrain_dagster.stages.train.pins import CheckpointJob
+from xtrain_dagster.stages.train.plan import PLAN, TUNING, Plan, Tuning
+from xtrain_dagster.stages.train.precision import Dtype
+from xtrain_dagster.stages.train.ranks.loading import spread_over
+from xtrain_dagster.stages.train.ranks.torchrun import run_ranks
+from xtrain_dagster.stages.train.state import load_state, saved_states
+from xtrain_dagster.stages.train.trained import load_trained, prepare_state, save_trained, was_begun
+from xtrain_dagster.stages.train.tuning import choose_tuning
+from xtrain_dagster.stages.train.warm_start import at_lower_rate, load_adapter, new_and_replayed
+from xtrain_dagster.store.entry import Output
+from xtrain_dagster.telemetry.flops import flops_per_token
+from xtrain_dagster.telemetry.recorder import Recorder
+from xtrain_dagster.telemetry.run import JOURNAL, open_telemetry, training_config
+
+
+def build(job: CheckpointJob, reporter: Reporter) -> Output:
+    if world_size(job.recipe, job.invocation.device) > 1:
+        return run_ranks(f"{__name__}:build_rank", job, reporter)
+    prepare_process(job.invocation)
+    output = build_rank(job, reporter, ALONE)
+    assert output is not None
+    return output
+
+
+def build_rank(job: CheckpointJob, reporter: Reporter, group: Group) -> Output | None:
+    """Only the first rank keeps telemetry, and writes and returns the result."""
+    if job.parent:
+        job = replace(job, invocation=at_lower_rate(job.invocation, job.parent))
+    recipe, device = job.recipe, job.invocation.device
+    state = job.invocation.store.state_folder(job.key)
+    journal = state / JOURNAL
+    # A killed run's worker may outlive it, and still be writing here.
+    with job.invocation.store.lock(f"state-{job.key}") if group.leads else nullcontext():
+        if group.leads:
+            prepare_state(state)
+        else:
+            journal = state / f"rank-{group.rank}.unused"
+            silent = Telemetry(enable_for_current_rank=False)
+            recipe = recipe.model_copy(update={"telemetry": silent})
+        group.wait()
+        try:
+            with open_telemetry(
+                recipe, device, journal, log=reporter.log, world_size=group.size
+            ) as telemetry:
+                setup = _set_up(job, state, telemetry, reporter, group)
+                history = _train(setup, telemetry, job.invocation)
+        except torch.OutOfMemoryError:
+            more = " On several cards, see train.fsdp's settings too." * (group.size > 1)
+            raise StageError(
+                f"{device.name} ran out of memory. Set train.gradient_checkpointing: true, or "
+                f"lower data.seq_len.{more}"
+            ) from None
+        setup.path.learner.spread.make_whole()
+        setup.path.learner.synchronize()
+        group.wait()
+        if not group.leads:
+            return None
+        return finish(job, setup, history, telemetry)
+
+
+def _set_up(
+    job: CheckpointJob, state: Path, telemetry: Recorder, reporter: Reporter, group: Group
+) -> Setup:
+    recipe, device, shards = job.recipe, job.invocation.device, job.inputs.token_shards.path
+    with telemetry.span("data_loader_initialization"):
+        if (table := read_shards(shards, "train")) is None:
+            raise UsageError("No rows are left to train on. See why with: xtrain data show")
+        if job.parent:
+            table = new_and_replayed(table, job.parent, recipe.meta.seed)
+        steps, validation = Steps(table, recipe, group.size), read_shards(shards, "eval")
+        tokenizer = AutoTokenizer.from_pretrained(
+            shards / "tokenizer", trust_remote_code=job.pins.model.trust_remote_code
+        )
+    for warning in notices.short_run(recipe, steps):
+        reporter.log(warning)
+    with telemetry.span("model_initialization"):
+        dtype, tuning = _speed_settings(job, state, reporter.log)
+        learner = _load(job, dtype, tuning, group, frozen=False)
+        path = choose_path(learner, recipe)
+        if group.leads:
+            learner.tuning.write(state / TUNING)
+    columns = [table[name] for name in table.column_names if name.endswith("_ids")]
+    length = max(1, sum(pc.sum(pc.list_value_length(c)).as_py() for c in columns) // steps.units)
+    samples = min(steps.size, steps.units)
+    config = training_config(
+        recipe,
+        device,
+        dtype=learner.dtype,
+        global_batch_size=samples,
+        micro_batch_size=min(samples, max(1, learner.tuning.micro_batch_tokens // length)),
+        steps=steps.total,
+        samples=steps.total * samples,
+        seq_length=length,
+        # Rows attend only to themselves, however they are packed.
+        flops_per_token=flops_per_token(learner.model, max(1, length * steps.units // len(table))),
+    )
+    telemetry.configure(config)
+    again = partial(_load, job, dtype, tuning, group, frozen=True) if tuning.sharded else None
+    return Setup(path, job.invocation.file, tokenizer, steps, validation, state, reporter, again)
+
+
+def _load(
+    job: CheckpointJob, dtype: Dtype, tuning: Tuning, group: Group, *, frozen: bool
+) -> Learner:
+    recipe, parent = job.recipe, job.parent
+    start = parent.weights if parent and not recipe.train.adapter else job.pins.model
+
+    def load() -> Learner:
+        learner = load_learner(recipe, start, job.invocation.device, dtype, tuning, group)
+        if parent and recipe.train.adapter:
+            load_adapter(learner.model, parent)
+        if frozen:
+            learner.model.requires_grad_(False)
+        return learner
+
+    return spread_over(group, job.invocation, load)
+
+
+def _speed_settings(
+    job: CheckpointJob, state: Path, log: Callable[[str], None]
+) -> tuple[Dtype, Tuning]:
+    entry = job.inputs.autotune_plan
+    plan = Plan.read(entry.path / PLAN) if entry else None
+    dtype = plan.dtype if plan else job.pins.dtype
+    sizes = estimate_on(job.invocation, dtype)
+    threads = max(1, job.pins.threads // job.invocation.device.count)
+    tuning = choose_tuning(job.recipe, job.invocation.device, dtype, plan, sizes, threads)
+    if isinstance(job.invocation, Replay) and job.invocation.speed:
+        here = tuning.model_dump(include={"devices", "sharded"})
+        dtype, recorded = TypeAdapter(tuple[Dtype, Tuning]).validate_python(job.invocation.speed)
+        tuning = recorded.model_copy(update=here)
+    if was_begun(state) and (state / TUNING).exists():
+        # All but recomputation change the last bits, so a resumed run keeps what it began with.
+        begun = Tuning.read(state / TUNING)
+        if (begun.devices, begun.sharded) == (tuning.devices, tuning.sharded):
+            tuning = begun.model_copy(update={"recompute_above": tuning.recompute_above})
+    if tuning.tuned_gemms and not (entry and use_gemms(entry.path / GEMMS)):
+        log("The tuned GEMMs no longer hold. Tune them again with: --force autotune_plan")
+        tuning = tuning.model_copy(update={"tuned_gemms": False})
+    return dtype, tuning
+
+
+def _train(setup: Setup, telemetry: Recorder, invocation: Invocation) -> History:
+    learner, reporter, total = setup.path.learner, setup.reporter, setup.steps.total
+    objective = make_objective(setup)
+    with telemetry.span("optimizer_initialization"):
+        optimizer = make_optimizer(learner.held.values(), setup.file.recipe.train.optimizer)
+    if history := load_trained(setup, telemetry):
+        return history
+    loop = Loop(setup, objective, optimizer, telemetry)
+    if (tell := invocation.on_validation) and learner.group.leads:
+        loop.after_validation = lambda past: tell(past.step, total, past.validations[-1]["loss"])
+        loop.on_divergence = lambda past: tell(past.step, total, math.nan)
+    if learner.group.any(bool(saved_states(setup.state))):
+        with telemetry.span("checkpoint_load"):
+            sharded = learner.spread.shards is not None
+            if saved := load_state(setup.state, reporter.log, learner.group, sharded=sharded):
+                loop.restore(saved)
+                reporter.log(f"Resuming after step {loop.history.step} of {total}.")
+            del saved
+    reporter.progress(loop.history.step, total, "starting")
+    history = loop.run()
+    save_trained(setup, history)
+    return history

@@ -1,0 +1,112 @@
+"""What training refuses before any data is read."""
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.requirements import require_extra
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.models.config import read_config
+from xtrain_dagster.recipe.methods import Kto, QLora
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.recipe.train import Optimizer, Train
+from xtrain_dagster.stages.train.backends.capabilities import BACKENDS
+from xtrain_dagster.stages.train.backends.checks import check_backend
+from xtrain_dagster.stages.train.devices import check_devices
+from xtrain_dagster.stages.train.environment import check_nice_level
+from xtrain_dagster.stages.train.memory import GIB, estimate_for, estimate_on_card, shape_of
+from xtrain_dagster.stages.train.precision import compute_dtype
+from xtrain_dagster.stages.train.targets import check_targets
+from xtrain_dagster.telemetry.requirements import check_exporters
+
+
+def check_training(invocation: Invocation) -> None:
+    recipe, train = invocation.recipe, invocation.recipe.train
+    if train.backend in BACKENDS:
+        check_backend(invocation)
+    else:
+        check_devices(recipe, invocation.device)
+    if isinstance(train.method, QLora):
+        require_extra("bitsandbytes", "qlora", "train.method.kind: qlora")
+    _check_optimizer(train.optimizer)
+    _check_batch(train)
+    if train.adapter and not train.adapter.target_modules:
+        raise UsageError("target_modules is empty, so nothing would be trained. Try [all-linear].")
+    if train.adapter and train.adapter.dropout == 1:
+        raise UsageError("An adapter's dropout of 1 drops every input. Use less, such as 0.05.")
+    for name, value in train.env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise UsageError(f"train.env: {name!r} cannot be set as an environment variable.")
+    if invocation.device.kind == "cpu":
+        check_nice_level(train.cpu_throttle.nice_level)
+    check_exporters(recipe.telemetry)
+    if train.adapter:
+        check_targets(train.adapter, invocation.base_model())
+    # The estimate is the built-in trainer's. For all weights, the others have their own bound.
+    if train.backend not in BACKENDS or (train.adapter and train.precision != "fp8_e4m3"):
+        _check_memory(invocation)
+
+
+def _check_optimizer(optimizer: Optimizer) -> None:
+    if optimizer.name in ("adamw_8bit", "lion"):
+        require_extra("bitsandbytes", "qlora", f"train.optimizer.name: {optimizer.name}")
+    if not all(0 <= beta < 1 for beta in optimizer.betas):
+        raise UsageError("train.optimizer.betas: each must be at least 0 and below 1.")
+    if optimizer.lr_min > optimizer.lr:
+        raise UsageError(
+            f"train.optimizer.lr_min ({optimizer.lr_min:g}) is above train.optimizer.lr "
+            f"({optimizer.lr:g}). It is the rate that the schedule decays to, so lower it."
+        )
+
+
+def _check_batch(train: Train) -> None:
+    if isinstance(train.method, Kto) and train.batch.per_device < 2:
+        raise UsageError(
+            "train.batch.per_device: KTO estimates its baseline by swapping replies within a "
+            "batch, so it needs 2 or more."
+        )
+
+
+def _check_memory(invocation: Invocation) -> None:
+    shape, device = shape_of(read_config(invocation.base_model())), invocation.device
+    if shape is None:
+        return
+
+    def need(recipe: Recipe) -> int:
+        """With the smallest micro-batch there is: one row of full length."""
+        sizes = estimate_for(recipe, shape, device, compute_dtype(recipe, device))
+        return sizes.peak(recipe.data.seq_len, recipe.train.gradient_checkpointing)
+
+    recipe = invocation.recipe
+    capacity = estimate_for(recipe, shape, device, compute_dtype(recipe, device)).capacity_bytes
+    if capacity is None or need(recipe) <= capacity:
+        return
+    fitting = [change for change, changed in _smaller(recipe) if need(changed) <= capacity]
+    remedy = f"It would fit with {fitting[0]}." if fitting else "Choose a smaller model.name."
+    if card := estimate_on_card(invocation):
+        remedy += f" On the recipe's {card.device} it needs about {card.peak_bytes / GIB:.1f} GiB."
+    raise UsageError(
+        f"Training needs about {need(recipe) / GIB:.1f} GiB, and {device.name} has "
+        f"{capacity / GIB:.1f} GiB. {remedy}"
+    )
+
+
+def _smaller(recipe: Recipe) -> list[tuple[str, Recipe]]:
+    """Ways to need less memory, the least drastic first."""
+
+    def changed(section: str, **fields: object) -> Recipe:
+        content = recipe.model_dump(exclude_unset=True)
+        return Recipe.model_validate(content | {section: content.get(section, {}) | fields})
+
+    train = recipe.train
+    ways = [
+        ("train.fsdp.enabled: true", changed("train", fsdp={"enabled": True})),
+        ("train.gradient_checkpointing: true", changed("train", gradient_checkpointing=True)),
+    ]
+    if train.adapter is None and train.method.kind == "full":
+        ways.append(("train.method.kind: lora", changed("train", method={"kind": "lora"})))
+    elif train.adapter is None:
+        method: dict[str, object] = {**train.method.model_dump(), "adapter": {}}
+        ways.append(("train.method.adapter: {r: 16}", changed("train", method=method)))
+    lengths = [recipe.data.seq_len >> halvings for halvings in range(1, 15)]
+    ways += [(f"data.seq_len: {n}", changed("data", seq_len=n)) for n in lengths if n >= 256]
+    if train.is_supervised:
+        ways.append(("train.method.kind: qlora", changed("train", method={"kind": "qlora"})))
+    return ways

@@ -1,0 +1,47 @@
+"""The trained weights as a folder that PEFT or transformers loads, and their identity."""
+
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedTokenizerBase
+
+from xtrain_dagster.base.hashing import hash_file, hash_value
+from xtrain_dagster.models.load import BASE_QUANTIZATION
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.methods import QLora
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.train.learner import Learner
+from xtrain_dagster.stages.train.precision import weights_dtype
+
+# They hold paths and library versions. What else they hold follows from the base model.
+DESCRIPTIVE_FILES = {
+    "adapter_config.json",
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+}
+
+
+def export(
+    learner: Learner, tokenizer: PreTrainedTokenizerBase, base: Weights, recipe: Recipe, out: Path
+) -> str:
+    model, adapter = learner.model, recipe.train.adapter
+    folder = out / ("adapter" if adapter else "model")
+    if isinstance(model, PeftModel):
+        config = model.peft_config["default"]
+        config.base_model_name_or_path, config.revision = base.name, base.commit
+        model.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
+        if isinstance(recipe.train.method, QLora):
+            learner.base.config.quantization_config.to_json_file(folder / BASE_QUANTIZATION)
+    else:
+        model.to(getattr(torch, weights_dtype(recipe, learner.dtype)))
+        model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    files = {
+        path.name: hash_file(path)
+        for path in folder.iterdir()
+        if path.is_file() and path.name not in DESCRIPTIVE_FILES
+    }
+    return hash_value([base.identity, adapter and adapter.alpha / adapter.r, files])

@@ -1,0 +1,103 @@
+"""Forwards for a decoder's blocks that keep less and pass over memory less."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xtrain_dagster.stages.train.fast.attention import attend_by_rows
+from xtrain_dagster.stages.train.fast.kernels import Kernels
+from xtrain_dagster.stages.train.fast.lora import is_plain_lora, project
+
+Forward = Callable[..., Any]
+
+# Families whose attention is Llama's, but for a window and a norm of each head.
+LLAMA_ATTENTION = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+# Families whose norm and feed-forward block are Llama's, line for line.
+LLAMA_LIKE = (*LLAMA_ATTENTION, "SmolLM3")
+
+
+def fused_forward(module: Any, kernels: Kernels) -> Forward | None:
+    """A faster forward for a module whose arithmetic is known, or None."""
+    name = type(module).__name__
+    if is_plain_lora(module):
+        return partial(_lora, module)
+    if takes_kernels(module):
+        return partial(_norm, module, kernels)
+    if name.removesuffix("MLP") in LLAMA_LIKE and module.config.hidden_act == "silu":
+        return partial(_feed_forward, module, kernels)
+    if name.removesuffix("Attention") in LLAMA_ATTENTION:
+        return partial(_attention, module)
+    return None
+
+
+def takes_kernels(module: Any) -> bool:
+    return type(module).__name__.removesuffix("RMSNorm") in LLAMA_LIKE
+
+
+def _lora(layer: Any, hidden: Tensor) -> Tensor:
+    return project(hidden.flatten(0, -2), layer)[0].unflatten(0, hidden.shape[:-1])
+
+
+def _norm(module: Any, kernels: Kernels, hidden: Tensor) -> Tensor:
+    flat = hidden.flatten(0, -2)
+    return kernels.norm(flat, module.weight, module.variance_epsilon).view(hidden.shape)
+
+
+def _feed_forward(module: Any, kernels: Kernels, hidden: Tensor) -> Tensor:
+    inner = kernels.swiglu(*project(hidden.flatten(0, -2), module.gate_proj, module.up_proj))
+    return module.down_proj(inner).view(hidden.shape)
+
+
+def _attention(
+    module: Any,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    projected = project(hidden_states.flatten(0, -2), module.q_proj, module.k_proj, module.v_proj)
+    query, key, value = (each.unflatten(1, (-1, module.head_dim)) for each in projected)
+    if hasattr(module, "q_norm"):
+        query, key = module.q_norm(query), module.k_norm(key)
+    cos, sin = (each.flatten(0, -2)[:, None] for each in position_embeddings)
+    query, key = _Rotary.apply(query, cos, sin), _Rotary.apply(key, cos, sin)
+    all_layers_alike = type(module).__name__.startswith(("Mistral", "Mixtral"))
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    mixed, _ = attend_by_rows(
+        module,
+        query,
+        key,
+        value,
+        attention_mask,
+        dropout=module.attention_dropout if module.training else 0.0,
+        scaling=module.scaling,
+        sliding_window=getattr(
+            module.config if all_layers_alike else module, "sliding_window", None
+        ),
+        **options,
+    )
+    return module.o_proj(mixed.flatten(2)), None
+
+
+class _Rotary(torch.autograd.Function):
+    """Turns each pair of a head's two halves. Its gradient is the same turn backwards."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _turn(grad, cos, sin, -1), None, None
+
+
+def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    turned, half = heads * cos, heads.shape[-1] // 2
+    turned[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-direction)
+    turned[..., half:].addcmul_(heads[..., :half], sin[..., half:], value=direction)
+    return turned

@@ -1,0 +1,139 @@
+"""A way from rows to the log-probabilities of their trained tokens, and the plain one."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xtrain_dagster.stages.train.batches import split_by_cost
+from xtrain_dagster.stages.train.learner import Learner
+from xtrain_dagster.stages.train.plan import Tuning
+from xtrain_dagster.stages.train.prefixes import Ids
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A row's inputs, up to the last one that predicts a trained token."""
+
+    inputs: Ids
+    places: Ids
+    """The inputs that predict a trained token."""
+    tokens: Ids
+
+    @classmethod
+    def of(cls, input_ids: Sequence[int] | Ids, loss_mask: Sequence[bool] | Ids) -> Self:
+        ids, places = np.asarray(input_ids, dtype=np.int64), np.flatnonzero(loss_mask[1:])
+        return cls(ids[: places[-1] + 1 if len(places) else 1], places, ids[places + 1])
+
+    @classmethod
+    def of_reply(cls, prompt: Sequence[int], reply: Sequence[int]) -> Self:
+        return cls.of([*prompt, *reply], [False] * len(prompt) + [True] * len(reply))
+
+
+class ModelPath(Protocol):
+    learner: Learner
+    computed_tokens: int
+    """Tokens that have gone through the layers: padding counts, a shared prefix counts once."""
+    penalty: Tensor | float
+    """The router's weighted balancing loss on the last micro-batch, where a router is trained."""
+
+    def tune(self, tuning: Tuning) -> None: ...
+
+    def micro_batches(self, rows: Sequence[Targets]) -> list[list[int]]: ...
+
+    def log_probabilities(self, rows: Sequence[Targets]) -> Tensor:
+        """Of every trained token, row after row."""
+
+    def total_log_probability(self, rows: Sequence[Targets]) -> Tensor: ...
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """The model as transformers wrote it, for generating or saving."""
+
+
+class PlainPath:
+    """Padded batches through the model's own layers and TRL's chunked head."""
+
+    def __init__(self, learner: Learner) -> None:
+        from trl.trainer.utils import add_fused_lm_head
+
+        add_fused_lm_head(learner.base)
+        self.learner, self.computed_tokens = learner, 0
+        self.penalty: Tensor | float = 0.0
+
+    def tune(self, tuning: Tuning) -> None:
+        self.learner.tuning = tuning
+
+    def micro_batches(self, rows: Sequence[Targets]) -> list[list[int]]:
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index].inputs))
+        lengths = [len(rows[index].inputs) for index in order]
+        runs = split_by_cost(lengths, self.learner.tuning.micro_batch_tokens)
+        return [order[run.start : run.stop] for run in runs]
+
+    def log_probabilities(self, rows: Sequence[Targets]) -> Tensor:
+        learner, model = self.learner, self.learner.base
+        ids = np.zeros((len(rows), max(len(row.inputs) for row in rows)), dtype=np.int64)
+        real, targets = np.zeros_like(ids), np.full_like(ids, IGNORED)
+        for index, row in enumerate(rows):
+            ids[index, : len(row.inputs)], real[index, : len(row.inputs)] = row.inputs, 1
+            targets[index, row.places] = row.tokens
+        tokens, mask, labels = (
+            torch.from_numpy(x).to(learner.device) for x in (ids, real, targets)
+        )
+        self.computed_tokens += ids.size
+        if torch.is_grad_enabled():
+            learner.make_room(ids.size)
+        balance = learner.router_balance if torch.is_grad_enabled() else 0.0
+        options = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
+        options |= {"output_router_logits": True} if balance else {}
+        trained = labels != IGNORED
+
+        def compute() -> tuple[Tensor, Tensor | float]:
+            if type(model.get_output_embeddings()) is torch.nn.Linear:
+                output = model(**options, shift_labels=labels, fused_lm_head=True)
+                scores = output.log_probs[trained]
+            else:  # TRL's head would pass over an adapter on the output layer.
+                output = model(**options)
+                scores = output.logits[trained].float().log_softmax(-1)
+                scores = scores.gather(1, labels[trained][:, None]).squeeze(1)
+            return scores, balance * output.aux_loss if balance else 0.0
+
+        with learner.autocast():
+            scores, self.penalty = learner.spread.run(compute)
+        return scores
+
+    def total_log_probability(self, rows: Sequence[Targets]) -> Tensor:
+        return self.log_probabilities(rows).sum()
+
+    def suspended(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def own_batches(path: ModelPath, rows: Sequence[Targets]) -> list[list[int]]:
+    """This rank's share of the rows, in micro-batches."""
+    mine = path.learner.group.share([len(row.inputs) for row in rows])
+    batches = path.micro_batches([rows[index] for index in mine]) if mine else []
+    return [[mine[at] for at in batch] for batch in batches]
+
+
+def random_rows(learner: Learner, tokens: int, length: int) -> list[Targets]:
+    """Rows that share no prefix and hold `tokens` inputs, each trained on its second half."""
+    vocabulary = learner.base.get_input_embeddings().weight.shape[0]
+    lengths = [min(length, tokens - start) for start in range(0, tokens, length)]
+    drawn = np.random.default_rng(0)
+    return [
+        Targets.of(
+            np.r_[row % vocabulary, drawn.integers(vocabulary, size=n)],
+            [at > n // 2 for at in range(n + 1)],
+        )
+        for row, n in enumerate(lengths)
+    ]
+
+
+def by_row(scores: Tensor, rows: Sequence[Targets]) -> tuple[Tensor, ...]:
+    return scores.split([len(row.tokens) for row in rows])

@@ -1,0 +1,34 @@
+"""What a run has done so far, over all its attempts."""
+
+from statistics import fmean
+
+from xtrain_dagster.base.record import Stored
+
+HISTORY = "history.json"
+
+Figures = dict[str, float]
+
+
+class History(Stored, frozen=False):
+    step: int = 0
+    tokens: int = 0
+    computed_tokens: int = 0
+    seconds: float = 0.0
+    loss_sum: float = 0.0
+    flat_groups_sum: float = 0.0
+    curve: list[Figures] = []
+    """A point for each `logging_steps` steps: the step, and the means of its figures."""
+    unlogged: list[Figures] = []
+    validations: list[Figures] = []
+
+    @property
+    def best(self) -> Figures | None:
+        """The validation with the lowest loss; of equals, the latest."""
+        return min(reversed(self.validations), key=lambda point: point["loss"], default=None)
+
+    def log_point(self) -> Figures:
+        names = dict.fromkeys(name for figures in self.unlogged for name in figures)
+        point = {name: fmean(f[name] for f in self.unlogged if name in f) for name in names}
+        self.curve.append({"step": self.step, **point})
+        self.unlogged = []
+        return point

@@ -1,0 +1,158 @@
+"""The model as it is trained: loaded, adapted and placed on its device."""
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.utils import is_flash_attn_2_available
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.models.load import load_model
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.methods import QLora
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.train.adapters import lora_config
+from xtrain_dagster.stages.train.environment import keep_freed_memory
+from xtrain_dagster.stages.train.group import ALONE, Group
+from xtrain_dagster.stages.train.plan import Tuning
+from xtrain_dagster.stages.train.precision import Dtype, weights_dtype
+from xtrain_dagster.stages.train.spread import Spread
+
+
+@dataclass
+class Learner:
+    model: PreTrainedModel | PeftModel
+    device: torch.device
+    dtype: Dtype
+    tuning: Tuning
+    notices: list[str] = field(default_factory=list)
+    has_recomputed: bool = False
+    spread: Spread = field(default_factory=Spread)
+
+    @property
+    def group(self) -> Group:
+        return self.spread.group
+
+    @property
+    def held(self) -> dict[str, torch.nn.Parameter]:
+        """What this rank's optimizer moves: the trained weights, or its rows of them."""
+        return self.spread.shards or self.trained
+
+    @property
+    def base(self) -> PreTrainedModel:
+        """The transformers model, with any adapter layers inside it."""
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    @property
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    @property
+    def router_balance(self) -> float:
+        """The weight of a mixture's balancing loss. Under an adapter the router is frozen."""
+        config = self.base.config.get_text_config()
+        if isinstance(self.model, PeftModel) or not hasattr(config, "output_router_logits"):
+            return 0.0
+        return getattr(config, "router_aux_loss_coef", 0.0)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        half = self.dtype != "float32"
+        kind = self.device.type if half else "cpu"
+        return torch.autocast(kind, getattr(torch, self.dtype) if half else None, enabled=half)
+
+    def make_room(self, tokens: int) -> None:
+        """Recompute the next micro-batch's activations only if it is too big to keep them."""
+        recompute = self.spread.agree(tokens > self.tuning.recompute_above)
+        recompute = recompute and self.base.supports_gradient_checkpointing
+        self.has_recomputed |= recompute
+        if recompute and not self.base.is_activation_checkpointing:
+            self.base.activation_checkpointing_enable({"use_reentrant": False})
+        elif self.base.is_activation_checkpointing and not recompute:
+            self.base.activation_checkpointing_disable()
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+
+def load_learner(
+    recipe: Recipe,
+    weights: Weights,
+    device: Device,
+    dtype: Dtype,
+    tuning: Tuning,
+    group: Group = ALONE,
+) -> Learner:
+    prepare_cpu(device, tuning)
+    adapter, target = recipe.train.adapter, torch.device(device.torch_name)
+    if group.size > 1 and target.type == "cuda":
+        target = torch.device("cuda", group.local_rank)
+    notices: list[str] = []
+    held = getattr(torch, weights_dtype(recipe, dtype) if adapter else "float32")
+    attention = attention_implementation(recipe, device, dtype)
+    # None lets transformers take sdpa, or eager for a model that has nothing else.
+    options: dict[str, Any] = {"attn_implementation": None if attention == "sdpa" else attention}
+    # Or transformers would fetch kernels from the Hub, and put them over the fast path's own
+    # each time that the model turns from training to validation.
+    options["use_kernels"] = False
+    if isinstance(recipe.train.method, QLora):
+        model = _load_quantized(weights, held, recipe.train.method, target, options)
+    else:
+        model = load_model(weights, held, **options)
+    torch.manual_seed(recipe.meta.seed % 2**64)
+    if adapter:
+        config, notices = lora_config(model, adapter)
+        model = get_peft_model(model, config)
+    else:
+        model.requires_grad_(True)  # Merging an earlier release's adapter freezes the weights.
+    # The whole model may not fit, so FSDP moves it a layer at a time.
+    placed = isinstance(recipe.train.method, QLora) and device.kind != "mps"
+    if not placed and not (group.size > 1 and recipe.train.fsdp.enabled):
+        model.to(target)  # After PEFT has wrapped it, as MPS needs.
+    return Learner(model.train(), target, dtype, tuning, notices)
+
+
+def prepare_cpu(device: Device, tuning: Tuning) -> None:
+    if device.kind == "cpu":
+        torch.set_num_threads(tuning.threads)
+        keep_freed_memory()
+
+
+def attention_implementation(recipe: Recipe, device: Device, dtype: Dtype) -> str:
+    asked = recipe.model.attn_implementation
+    flash = device.torch_name == "cuda" and dtype != "float32" and is_flash_attn_2_available()
+    return "sdpa" if asked == "flash_attention_2" and not flash else asked
+
+
+def _load_quantized(
+    weights: Weights,
+    held: torch.dtype,
+    method: QLora,
+    device: torch.device,
+    options: dict[str, Any],
+) -> PreTrainedModel:
+    # LLM.int8 says for every product that it casts its inputs.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=method.quant_bits == 4,
+        load_in_8bit=method.quant_bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=held,
+    )
+    options = {**options, "quantization_config": quantization}
+    if device.type != "mps":
+        options["device_map"] = {"": device}
+    if weights.base is None:
+        return load_model(weights, held, **options)
+    # An earlier release's adapter is merged first: merging into 4 bits would round it away.
+    with TemporaryDirectory() as folder:
+        load_model(weights, held).save_pretrained(folder)
+        merged = weights.model_copy(update={"folder": Path(folder), "base": None})
+        return load_model(merged, held, **options)

@@ -1,0 +1,230 @@
+"""The training loop that every method shares."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from xtrain_dagster.base.errors import StageError, TransientError
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.stages.train.batches import TokenRow, in_batches
+from xtrain_dagster.stages.train.group import ALONE
+from xtrain_dagster.stages.train.history import Figures, History
+from xtrain_dagster.stages.train.interruption import Interrupted, Interruption
+from xtrain_dagster.stages.train.objectives.objective import Measured, Objective, Setup
+from xtrain_dagster.stages.train.optimizer import learning_rate
+from xtrain_dagster.stages.train.state import Saver, State, copied_to_host
+from xtrain_dagster.telemetry.recorder import Recorder
+
+SUPERVISED_VALIDATION_ROWS = 256
+SAVE_AFTER_SECONDS = 30
+SAVE_TIME_SHARE = 0.03
+"""Without `save_steps`, slow saves are spaced out to take no more of the time than this."""
+ROWS_NAMED = 8
+
+
+@dataclass
+class Loop:
+    setup: Setup
+    objective: Objective
+    optimizer: torch.optim.Optimizer
+    telemetry: Recorder
+    history: History = field(default_factory=History)
+    best_weights: dict[str, torch.Tensor] | None = None
+    rate: Callable[[int], float] | None = None
+    """The learning rate of a step counted from 0, in place of the recipe's schedule."""
+    validation_rows: int = SUPERVISED_VALIDATION_ROWS
+    keep_best: bool = True
+    """Without it the model ends with its last weights."""
+    after_validation: Callable[[History], None] = lambda _: None
+    """It may raise, to end the run there."""
+    on_divergence: Callable[[History], None] = lambda _: None
+    remedy: str = "Lower train.optimizer.lr, or look at a row with: xtrain data why"
+
+    def __post_init__(self) -> None:
+        self._recipe, self._learner = self.setup.file.recipe, self.setup.path.learner
+        self._trained, self._group = self._learner.held, self._learner.group
+        self._scaler = torch.amp.GradScaler("cuda", enabled=self._learner.dtype == "float16")
+        self._is_sharded = self._learner.spread.shards is not None
+        writers = self._group if self._is_sharded else ALONE
+        self._saver = Saver(self.setup.state, self.telemetry.save_success, writers)
+        self._interruption = Interruption(self._group.any if self._group.size > 1 else None)
+        self._saved_step, self._origin, self._save_due = 0, 0.0, 0.0
+
+    def restore(self, state: State) -> None:
+        self.history = History.model_validate_json(state["history"])
+        self.best_weights, self._saved_step = state["best_weights"], self.history.step
+        self._set_weights(state["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self._scaler.load_state_dict(state["scaler"])
+
+    def run(self) -> History:
+        """Train to the end, and leave the model with the weights that validated best."""
+        self._origin = time.monotonic() - self.history.seconds
+        self._save_due = time.monotonic() + SAVE_AFTER_SECONDS
+        self.telemetry.train_start(self.history.step)
+        with self._interruption.watching():
+            try:
+                self._train()
+                self._saver.wait()
+                self._interruption.check()
+            except Interrupted:
+                self._save(in_background=False)
+                self._saver.wait()
+                self._group.wait()  # The first rank to end would end the others.
+                raise TransientError(
+                    f"Training was stopped after step {self.history.step} of "
+                    f"{self.setup.steps.total}, and saved. Run again to continue from there."
+                ) from None
+            finally:
+                self._saver.wait()
+        self.history.seconds = time.monotonic() - self._origin
+        self.telemetry.train_end()
+        if self.best_weights:
+            self._set_weights(self.best_weights)
+        return self.history
+
+    def _train(self) -> None:
+        train, history, total = self._recipe.train, self.history, self.setup.steps.total
+        log_every = max(1, min(train.logging_steps, total // 4))
+        count = self.setup.steps.validations
+        validate_at = {math.ceil(total * n / count) for n in range(1, count + 1)}
+        in_background = self._recipe.telemetry.save_checkpoint_strategy == "async"
+        # Each turn starts with what follows a step, so a state saved at any point resumes alike.
+        while True:
+            done = history.step == total or self._out_of_time()
+            if history.unlogged and (done or history.step % log_every == 0):
+                self.telemetry.log(history.log_point())
+            if done or history.step in validate_at:
+                self._validate()
+            if done:
+                return
+            every = train.save_steps
+            if history.step % every == 0 if every else self._is_past(self._save_due):
+                self._save(in_background=in_background)
+            self._step()
+
+    def _out_of_time(self) -> bool:
+        limit = self._recipe.train.max_runtime_seconds
+        return bool(limit and self.history.step and self._is_past(self._origin + limit))
+
+    def _is_past(self, moment: float) -> bool:
+        """Each rank has its own clock, and all must do the same."""
+        return self._group.any(time.monotonic() >= moment)
+
+    def _step(self) -> None:
+        history, train, path = self.history, self._recipe.train, self.setup.path
+        self.telemetry.step_start()
+        rows, computed = self.setup.steps.rows(history.step), path.computed_tokens
+        self._seed(history.step)
+        with self._interruption.droppable():
+            measured = self.objective.measure(rows, history.step, self._backward)
+        if not math.isfinite(measured.loss):
+            raise self._diverged("loss", measured.loss, rows)
+        self._learner.spread.take_gradients(scaled=self._scaler.is_enabled())
+        self._scaler.unscale_(self.optimizer)
+        gradients = [p.grad for p in self._trained.values() if p.grad is not None]
+        norm = self._learner.spread.norm(gradients)
+        # In float16 an overflow is routine: the scaler skips the step and lowers its scale.
+        if not norm.isfinite() and not self._scaler.is_enabled():
+            raise self._diverged("gradient", norm.item(), rows)
+        if 0 < train.optimizer.grad_clip < norm:
+            torch.nn.utils.clip_grads_with_norm_(
+                self._trained.values(), train.optimizer.grad_clip, norm
+            )
+        total = self.setup.steps.total
+        rate = self.rate(history.step) if self.rate else learning_rate(train, history.step, total)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        self.optimizer.zero_grad()
+        self._learner.synchronize()
+        figures = {"loss": measured.loss, "learning_rate": rate, **measured.figures}
+        history.computed_tokens += int(self._group.sum(path.computed_tokens - computed))
+        self._record(measured, figures | ({"grad_norm": norm.item()} if norm.isfinite() else {}))
+
+    def _backward(self, share: torch.Tensor) -> None:
+        """The shares add up to the loss, and DDP and FSDP take the ranks' mean."""
+        self._scaler.scale(share * self._group.size).backward()
+
+    def _record(self, measured: Measured, figures: Figures) -> None:
+        history, total = self.history, self.setup.steps.total
+        history.step += 1
+        history.tokens += measured.tokens
+        history.loss_sum += measured.loss
+        history.flat_groups_sum += figures.get("flat_groups", 0.0)
+        history.unlogged.append(figures)
+        self.telemetry.step_end(tokens=measured.tokens)
+        shown = [name for name in ("loss", "margin", "reward") if name in figures]
+        note = [*(f"{n} {figures[n]:.3f}" for n in shown), self.telemetry.progress_note(total)]
+        self.setup.reporter.progress(history.step, total, ", ".join(note))
+
+    def _validate(self) -> None:
+        history, table = self.history, self.setup.validation
+        if table is None or any(point["step"] == history.step for point in history.validations):
+            return
+        supervised = self._recipe.train.is_supervised
+        size = self.validation_rows if supervised else self.setup.steps.size
+        parts = []
+        self.telemetry.validation_start()
+        self._seed("validation")
+        self._learner.model.eval()
+        with self._interruption.droppable(), torch.no_grad():
+            for rows in in_batches(table, size):
+                parts.append(self.objective.measure(rows, history.step, None))
+                self.telemetry.validation_batch_end()
+                if not math.isfinite(parts[-1].loss):
+                    raise self._diverged("validation loss", parts[-1].loss, rows, ahead=0)
+        self._learner.model.train()
+        loss = sum(part.loss * part.weight for part in parts) / sum(part.weight for part in parts)
+        self.telemetry.validation_end(loss=loss)
+        history.validations.append({"step": history.step, "loss": loss})
+        self.setup.reporter.log(f"Step {history.step}: validation loss {loss:.4f}.")
+        if self.keep_best and history.best is history.validations[-1]:
+            self.best_weights = None  # Frees the old copy first, and the last step needs none.
+            if history.step < self.setup.steps.total:
+                self.best_weights = copied_to_host(self._trained)
+        self.after_validation(history)
+
+    def _save(self, *, in_background: bool) -> None:
+        history, started = self.history, time.monotonic()
+        if history.step == self._saved_step:
+            return
+        history.seconds = started - self._origin
+        state = {
+            "history": history.model_dump_json(),
+            "weights": {name: weight.detach() for name, weight in self._trained.items()},
+            "best_weights": self.best_weights,
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+        }
+        self.telemetry.save_start(history.step)
+        if self._is_sharded or self._group.leads:
+            self._saver.save(history.step, state, in_background=in_background)
+        self.telemetry.save_end()
+        self._saved_step, now = history.step, time.monotonic()
+        self._save_due = now + max(SAVE_AFTER_SECONDS, (now - started) / SAVE_TIME_SHARE)
+
+    def _seed(self, moment: int | str) -> None:
+        """Dropout follows from the step's number, so no generator need be saved."""
+        seed = int(hash_value([self._recipe.meta.seed, moment])[:15], 16)
+        torch.manual_seed(seed + self._group.rank)
+
+    def _set_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        with torch.no_grad():
+            for name, parameter in self._trained.items():
+                parameter.copy_(weights[name])
+
+    def _diverged(
+        self, what: str, value: float, rows: list[TokenRow], ahead: int = 1
+    ) -> StageError:
+        self.on_divergence(self.history)
+        ids = ", ".join(row["id"] for row in rows[:ROWS_NAMED])
+        more = f" and {len(rows) - ROWS_NAMED} more" if len(rows) > ROWS_NAMED else ""
+        return StageError(
+            f"The {what} became {value} at step {self.history.step + ahead}, on rows {ids}{more}. "
+            + self.remedy
+        )

@@ -1,0 +1,205 @@
+"""The peak memory of training, from the model's configuration alone."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.models.config import read_config
+from xtrain_dagster.recipe.methods import Adapter, Dora, Grpo, QLora, Reinforcement
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.train.devices import is_sharded, why_left_whole, world_size
+from xtrain_dagster.stages.train.precision import Dtype, compute_dtype, weights_dtype
+
+GIB = 2**30
+CARD_BYTES = {"mi300x": 192 * GIB, "mi325x": 256 * GIB, "mi350x": 288 * GIB, "mi355x": 288 * GIB}
+OPTIMIZER_BYTES = {"adamw_8bit": 2, "lion": 4, "adafactor": 0, "sgd": 0}
+"""For each trained weight, where it is not Adam's 8."""
+RUNTIME_BYTES = {"cpu": int(0.55 * GIB), "gpu": 2 * GIB}
+"""The libraries themselves; on a GPU, the driver's context and workspaces."""
+USABLE_SHARE = 0.85
+"""What a run plans to fill, leaving room for fragmentation and for the estimate's own error."""
+HEAP_SLACK = {"cpu": 1.2, "gpu": 1.0}
+"""Resident memory for each byte of activations, as measured: freed blocks leave holes."""
+HEAD_CHUNK_TOKENS = {"cpu": 256, "gpu": 4096}
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    fixed_bytes: int
+    """Weights, gradients, optimizer state, one chunk of logits and the runtime."""
+    token_bytes: int
+    """Activations kept for each token of a micro-batch."""
+    recomputed_token_bytes: int
+    capacity_bytes: int | None
+    device: str
+    micro_batch_tokens: int
+    recompute: bool
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.peak(self.micro_batch_tokens, self.recompute)
+
+    def peak(self, tokens: int, recompute: bool) -> int:
+        each = self.recomputed_token_bytes if recompute else self.token_bytes
+        return self.fixed_bytes + tokens * each
+
+    def tokens_that_fit(self, recompute: bool) -> int | None:
+        if self.capacity_bytes is None:
+            return None
+        each = self.recomputed_token_bytes if recompute else self.token_bytes
+        return max(0, int(self.capacity_bytes * USABLE_SHARE - self.fixed_bytes) // each)
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    vocabulary: int
+    tied: bool
+    matrices: dict[str, tuple[int, int, int]]
+    """In one layer, by name: copies, inputs and outputs."""
+    active_width: int
+    """The feed-forward width that one token goes through."""
+
+    @property
+    def layer_weights(self) -> int:
+        return self.layers * sum(n * ins * outs for n, ins, outs in self.matrices.values())
+
+    @property
+    def embedding_weights(self) -> int:
+        return self.vocabulary * self.hidden * (1 if self.tied else 2)
+
+    def adapter_weights(self, adapter: Adapter) -> int:
+        names = {target.rpartition(".")[2] for target in adapter.target_modules}
+        sizes = [size for name, size in self.matrices.items() if names & {name, "all-linear"}]
+        return self.layers * adapter.r * sum(n * (ins + outs) for n, ins, outs in sizes)
+
+
+def estimate_on_card(invocation: Invocation) -> Estimate | None:
+    """For the card that the recipe names, where that is not the device in use."""
+    recipe, card = invocation.recipe, invocation.recipe.hardware.name
+    if card not in CARD_BYTES or invocation.device.kind == "rocm" or recipe.hardware.gpus == 0:
+        return None
+    count = 1 if recipe.hardware.gpus == "auto" else recipe.hardware.gpus
+    device = Device(kind="rocm", name=card, memory_bytes=CARD_BYTES[card], count=count)
+    return estimate_on(replace(invocation, device=device), compute_dtype(recipe, device))
+
+
+def estimate_on(invocation: Invocation, dtype: Dtype) -> Estimate | None:
+    """For this machine. None for an unfamiliar model."""
+    shape = shape_of(read_config(invocation.base_model()))
+    return estimate_for(invocation.recipe, shape, invocation.device, dtype) if shape else None
+
+
+def estimate_for(recipe: Recipe, shape: Shape, device: Device, dtype: Dtype) -> Estimate:
+    train, kind = recipe.train, device_class(device)
+    width = 4 if dtype == "float32" else 2
+    everything = shape.layer_weights + shape.embedding_weights
+    if train.adapter is None:
+        trained, frozen = everything, 0
+        # Autocast keeps a half-precision copy, and GRPO's KL term a second model.
+        frozen += everything * 2 * (width == 2)
+        frozen += everything * width * (isinstance(train.method, Grpo) and train.method.kl_coef > 0)
+    else:
+        trained = shape.adapter_weights(train.adapter)
+        held = 4 if weights_dtype(recipe, dtype) == "float32" else 2
+        layers = train.method.quant_bits / 8 + 0.02 if isinstance(train.method, QLora) else held
+        frozen = int(shape.layer_weights * layers) + shape.embedding_weights * held
+    # As measured: quantizing maps the whole 16-bit file, and DoRA's norms copy each weight.
+    if kind == "cpu" and isinstance(train.method, QLora):
+        frozen += 2 * everything
+    if kind == "cpu" and isinstance(train.method, Dora):
+        frozen += width * shape.layer_weights
+    state = trained * (4 + 4 + OPTIMIZER_BYTES.get(train.optimizer.name, 8))
+    logits = HEAD_CHUNK_TOKENS[kind] * shape.vocabulary * (4 if width == 4 else 8)
+    queries, keys = shape.matrices["q_proj"][2], shape.matrices["k_proj"][2]
+    layer = 4 * shape.hidden + 3 * queries + 2 * keys + 3 * shape.active_width
+    if isinstance(train.method, Dora):  # It keeps the frozen layer's output and the adapter's.
+        layer += 2 * (2 * shape.hidden + queries + 2 * keys + 2 * shape.active_width)
+    tokens = min(DEFAULT_MICRO_BATCH_TOKENS[kind], step_tokens(recipe, device))
+    capacity = device.memory_bytes
+    if capacity and device.kind == "cpu":
+        capacity //= device.count
+    if is_sharded(recipe, device):
+        model = _sharded_bytes(recipe, shape, device, width, frozen, state)
+    else:  # DDP keeps a second copy of the gradients, in its buckets.
+        model = frozen + state + 4 * trained * (world_size(recipe, device) > 1)
+    fixed = RUNTIME_BYTES[kind] + model + logits
+    kept = int((shape.layers + 1) * layer * width * HEAP_SLACK[kind])
+    recomputed = int((shape.layers * shape.hidden + 2 * layer) * width * HEAP_SLACK[kind])
+    sizes = Estimate(fixed, kept, recomputed, capacity, device.name, tokens, recompute=False)
+    # A smaller micro-batch costs less than recomputing, down to a quarter of the usual size.
+    recompute = capacity is not None and (sizes.tokens_that_fit(False) or 0) < tokens // 4
+    if "gradient_checkpointing" in train.model_fields_set:
+        recompute = train.gradient_checkpointing
+    fitting = sizes.tokens_that_fit(recompute)
+    tokens = tokens if fitting is None else max(1, min(tokens, fitting))
+    return replace(sizes, micro_batch_tokens=tokens, recompute=recompute)
+
+
+def step_tokens(recipe: Recipe, device: Device) -> int:
+    """The most that one device sees in a step."""
+    devices = world_size(recipe, device)
+    return math.ceil(recipe.train.batch.size(devices) / devices) * recipe.data.seq_len
+
+
+def _sharded_bytes(
+    recipe: Recipe, shape: Shape, device: Device, width: int, frozen: int, state: int
+) -> int:
+    """One device's shards, and what it has gathered at the worst moment."""
+    train, fsdp = recipe.train, recipe.train.fsdp
+    everything = shape.layer_weights + shape.embedding_weights
+    # Whole weights that are trained are gathered with their gradients.
+    each = 4 + 4 if train.adapter is None else frozen / everything
+    if train.adapter is None and fsdp.auto_wrap:
+        frozen -= everything * 2 * (width == 2)  # Layers are gathered in half precision already.
+    ends = shape.embedding_weights
+    if fsdp.memory_efficient_wrap and not shape.tied:
+        ends //= 2
+    # One layer is computed while the next arrives.
+    gathered = each * (ends + 2 * shape.layer_weights / shape.layers)
+    if not fsdp.auto_wrap:
+        gathered = each * everything
+    elif isinstance(train.method, Reinforcement) and not fsdp.memory_efficient_wrap:
+        gathered = max(gathered, everything * width)
+    if isinstance(train.method, QLora) and why_left_whole(train):
+        gathered += shape.layer_weights * train.method.quant_bits / 8
+    offloaded = fsdp.cpu_offload and device.kind != "cpu"
+    return int(gathered) + (0 if offloaded else (frozen + state) // world_size(recipe, device))
+
+
+def shape_of(config: dict[str, Any]) -> Shape | None:
+    """The sizes of a decoder that names them as Llama does."""
+    try:
+        hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
+        head = config.get("head_dim") or hidden // heads
+        queries, keys = heads * head, (config.get("num_key_value_heads") or heads) * head
+        experts = config.get("num_experts") or config.get("num_local_experts") or 0
+        experts = experts or config.get("n_routed_experts") or 1
+        inner = (experts > 1 and config.get("moe_intermediate_size")) or config["intermediate_size"]
+        return Shape(
+            layers=int(config["num_hidden_layers"]),
+            hidden=hidden,
+            vocabulary=int(config["vocab_size"]),
+            tied=bool(config.get("tie_word_embeddings")),
+            matrices={
+                "q_proj": (1, hidden, queries),
+                "k_proj": (1, hidden, keys),
+                "v_proj": (1, hidden, keys),
+                "o_proj": (1, queries, hidden),
+                "gate_proj": (experts, hidden, int(inner)),
+                "up_proj": (experts, hidden, int(inner)),
+                "down_proj": (experts, int(inner), hidden),
+            },
+            active_width=int(inner) * (config.get("num_experts_per_tok") or 1),
+        )
+    except (KeyError, TypeError):
+        return None
+
+
+def device_class(device: Device) -> str:
+    """Apple's GPU shares the host's memory, and likes a CPU's batch sizes."""
+    return "gpu" if device.kind in ("rocm", "cuda") else "cpu"

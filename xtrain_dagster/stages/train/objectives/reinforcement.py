@@ -1,0 +1,201 @@
+"""GRPO and GSPO: TRL samples, rewards and weighs the replies, and the model's path scores them."""
+
+import copy
+import json
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from trl import GRPOConfig, GRPOTrainer
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.recipe.methods import Grpo, Reinforcement
+from xtrain_dagster.stages.train.batches import TokenRow
+from xtrain_dagster.stages.train.fast.choice import choose_path
+from xtrain_dagster.stages.train.forward import ModelPath, Targets
+from xtrain_dagster.stages.train.objectives.objective import Backward, Measured, Setup, Tally
+from xtrain_dagster.stages.train.objectives.sampling import SeededDraws
+from xtrain_dagster.stages.train.objectives.trainers import (
+    make_trainer,
+    padded_log_probabilities,
+    take_figures,
+)
+from xtrain_dagster.stages.train.rewards import load_rewards
+from xtrain_dagster.stages.train.spread import Spread
+
+FIGURES = {
+    "reward": "reward",
+    "flat_groups": "frac_reward_zero_std",
+    "reply_tokens": "completions/mean_length",
+    "cut_replies": "completions/clipped_ratio",
+}
+
+
+class _Trainer(GRPOTrainer):
+    path: ModelPath
+    prompt_ids: list[list[int]]
+    seeds: Sequence[int]
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        """They were rendered once, with their tools and the recipe's template settings."""
+        return self.prompt_ids, None, {}
+
+    def _generate_single_turn(self, *arguments: Any, **options: Any) -> Any:
+        learner = self.path.learner
+        learner.make_room(0)  # Recomputation would turn the cache off.
+        generate = partial(super()._generate_single_turn, *arguments, **options)
+        learner.model.generate = partial(
+            learner.model.generate,
+            logits_processor=[SeededDraws(self.seeds, learner.device)],
+            synced_gpus=learner.spread.samples_in_step,
+        )
+        try:
+            with self.path.suspended(), learner.autocast(), learner.spread.sampling():
+                return torch.no_grad()(learner.spread.run)(generate)
+        finally:
+            del learner.model.generate
+
+    def _get_per_token_logps_and_entropies(
+        self, path: Any, ids: Tensor, real: Tensor, reply_length: int, **_: object
+    ) -> tuple[Tensor, Tensor, None]:
+        replies = torch.zeros_like(real)
+        replies[:, -reply_length:] = 1
+        scores = padded_log_probabilities(path, ids, real, replies)[:, -reply_length:]
+        return scores, torch.zeros_like(scores), None  # TRL only logs the entropies.
+
+
+class GroupRelative:
+    def __init__(self, setup: Setup) -> None:
+        train, learner = setup.file.recipe.train, setup.path.learner
+        assert isinstance(train.method, Reinforcement)
+        self.path, self.method, self.seed = setup.path, train.method, setup.file.recipe.meta.seed
+        self.kl_coef = train.method.kl_coef if isinstance(train.method, Grpo) else 0.0
+        if not type(learner.base.get_output_embeddings()).__module__.startswith("torch."):
+            raise UsageError(f"target_modules: {train.method.kind} cannot adapt the output layer.")
+        self.reference = setup.path
+        if self.kl_coef and not isinstance(learner.model, PeftModel):
+            self.reference = _unmoved(setup)
+        with_vllm = learner.device.type == "cuda" and find_spec("vllm") is not None
+        if with_vllm and learner.group.size > 1:
+            with_vllm = False
+            learner.notices.append("Replies came from transformers: vLLM samples on one card only.")
+        settings = {
+            "num_generations": train.method.num_generations,
+            "per_device_train_batch_size": setup.steps.size * train.method.num_generations,
+            "max_completion_length": train.method.max_completion_tokens,
+            "reward_weights": [reward.weight for reward in train.method.rewards],
+            "beta": 0.0,  # Or TRL would load a reference of its own, by the model's name.
+            "generation_kwargs": None if with_vllm else {"use_cache": True},
+            "use_vllm": with_vllm,
+            "vllm_mode": "colocate",
+        }
+        if train.method.kind == "gspo":
+            settings |= {"importance_sampling_level": "sequence", "loss_type": "grpo"}
+        rewards = load_rewards(setup.file)
+        self.trainer = make_trainer(
+            _Trainer, GRPOConfig, setup, settings, model=learner.model, reward_funcs=rewards
+        )
+        self.trainer.path, self.trainer.current_gradient_accumulation_steps = setup.path, 1
+        self.trainer.model_wrapped = learner.model
+
+    def measure(self, rows: list[TokenRow], step: int, backward: Backward | None) -> Measured:
+        """For validation the loss is the mean reward, negated: the policy loss ranks no model."""
+        self.trainer.state.global_step = step  # Also tells TRL when vLLM's weights are stale.
+        group, tally = self.path.learner.group, Tally()
+        mine = group.share([1] * len(rows))
+        moment = step if backward else "validation"
+        seeds = [hash_value([self.seed, moment, at, row["id"]]) for at, row in enumerate(rows)]
+        # A rank with no prompt samples all the same, since the others need its shards.
+        places = mine or [0]
+        replies = self.sample(
+            [rows[at] for at in places], [int(seeds[at][:15], 16) for at in places]
+        )
+        figures = take_figures(self.trainer, FIGURES)
+        if mine:
+            tokens = int(replies["prompt_mask"].sum() + replies["completion_mask"].sum())
+            known = {name: value for name, value in figures.items() if not math.isnan(value)}
+            tally.add(0.0, tokens, known, len(mine))
+        sampled = tally.over(group, len(rows))
+        if "reward" not in sampled.figures:
+            raise UsageError(
+                f"train.method.rewards: no reward could score row {rows[0]['id']} or the others of "
+                "its step. The built-in rewards compare with a row's answer; see data.columns."
+            )
+        if backward is None:
+            return replace(sampled, loss=-sampled.figures["reward"])
+        return replace(sampled, loss=self.learn(replies, backward, is_own=bool(mine)))
+
+    def sample(self, rows: list[TokenRow], seeds: Sequence[int] = ()) -> dict[str, Tensor]:
+        """A group of replies to each row, with their advantages."""
+        self.trainer.seeds = seeds or range(len(rows))
+        repeated = [row for row in rows for _ in range(self.method.num_generations)]
+        self.trainer.prompt_ids, self.trainer.beta = [row["prompt_ids"] for row in repeated], 0.0
+        inputs = [
+            {
+                "prompt": json.loads(row["messages"]),
+                "tools": json.loads(row["tools"] or "[]"),
+                "answer": row["answer"],
+            }
+            for row in repeated
+        ]
+        replies: dict[str, Tensor] = self.trainer._generate_and_score_completions(inputs)
+        return replies
+
+    def learn(
+        self, replies: dict[str, Tensor], backward: Backward, *, is_own: bool = True
+    ) -> float:
+        ids = torch.cat([replies["prompt_ids"], replies["completion_ids"]], dim=1)
+        real = torch.cat([replies["prompt_mask"], replies["completion_mask"]], dim=1).bool()
+        targets = [
+            Targets.of_reply([], row[kept].tolist()) for row, kept in zip(ids, real, strict=True)
+        ]
+        self.trainer.beta, total = self.kl_coef, 0.0
+        group, tokens = self.path.learner.group, replies["num_items_in_batch"]
+        count, all_tokens = group.sum(len(targets) * is_own), group.sum(int(tokens) * is_own)
+        replies = replies | {"num_items_in_batch": torch.full_like(tokens, all_tokens)}
+        batches = self.path.micro_batches(targets) if is_own else []
+        for batch, counts in self.path.learner.spread.turns(batches, [0]):
+            part = {name: each[batch] if each.ndim else each for name, each in replies.items()}
+            if self.kl_coef:
+                length = replies["completion_ids"].shape[1]
+                part["ref_per_token_logps"] = self._reference_scores(
+                    ids[batch], real[batch], length
+                )
+            loss, share = self.trainer._compute_loss(self.path, part), len(batch) / count
+            # GRPO's loss is already divided by the step's tokens; GSPO's is a mean of replies.
+            loss = loss * (share if self.trainer.loss_type == "grpo" else 1)
+            backward((loss + self.path.penalty * share) * counts)
+            total += loss.item() * counts
+        take_figures(self.trainer, {})
+        return group.sum(total)
+
+    def _reference_scores(self, ids: Tensor, real: Tensor, reply_length: int) -> Tensor:
+        model = self.reference.learner.model
+        unadapted = model.disable_adapter() if isinstance(model, PeftModel) else nullcontext()
+        with torch.no_grad(), unadapted:
+            score = self.trainer._get_per_token_logps_and_entropies
+            return score(self.reference, ids, real, reply_length)[0]
+
+
+def _unmoved(setup: Setup) -> ModelPath:
+    """A second model, which keeps the weights that training starts from."""
+    learner = setup.path.learner
+    if setup.load_frozen:
+        frozen = setup.load_frozen()
+    else:
+        with setup.path.suspended():
+            model = copy.deepcopy(learner.model).requires_grad_(False)
+        frozen = replace(learner, model=model, notices=[], spread=Spread())
+    # Compiling takes a backward pass, which a frozen model does not have.
+    frozen.tuning = learner.tuning.model_copy(update={"kernels": "eager"})
+    path = choose_path(frozen, setup.file.recipe)
+    frozen.model.eval()
+    return path

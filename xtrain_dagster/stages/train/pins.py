@@ -1,0 +1,56 @@
+"""What the training stages freeze when a run begins, and what they read."""
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.core.inputs import Awaited, Inputs
+from xtrain_dagster.core.stage import Job, Pins
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.stages.train.precision import Dtype
+from xtrain_dagster.store.entry import Entry
+
+
+class TrainerPins(Pins):
+    model: Weights
+    dtype: Dtype
+    """What to compute in when there is no plan."""
+    threads: int
+
+
+class PlanPins(TrainerPins):
+    device: Device
+    libraries: dict[str, JsonValue]
+    fixed: dict[str, JsonValue]
+    """What shapes the probe: the adapter, and the choices that the recipe makes itself."""
+
+    def content(self) -> dict[str, JsonValue]:
+        return {
+            "the model": self.model.identity,
+            "the device": self.device.model_dump(mode="json"),
+            "the number of threads": self.threads,
+            "the library versions": self.libraries,
+            **self.fixed,
+        }
+
+
+class CheckpointPins(TrainerPins):
+    planned: bool
+    rewards: dict[str, str]
+    batch: dict[str, JsonValue]
+
+    def content(self) -> dict[str, JsonValue]:
+        return {
+            "the model": self.model.identity,
+            **({} if self.planned else {"the dtype": self.dtype}),
+            **{f"the reward {name}": digest for name, digest in self.rewards.items()},
+            **self.batch,
+        }
+
+
+class CheckpointInputs(Inputs):
+    token_shards: Entry
+    autotune_plan: Entry | None
+    data_check: Awaited
+
+
+CheckpointJob = Job[CheckpointPins, CheckpointInputs]

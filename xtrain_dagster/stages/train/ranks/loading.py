@@ -1,0 +1,39 @@
+"""Putting a model on this rank's device."""
+
+import math
+from collections.abc import Callable
+
+from xtrain_dagster.base.device import host_memory
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.models.config import read_config
+from xtrain_dagster.stages.train.group import Group
+from xtrain_dagster.stages.train.learner import Learner
+from xtrain_dagster.stages.train.memory import shape_of
+from xtrain_dagster.stages.train.spread import Replicated
+
+HOST_SHARE = 0.5
+"""Of the host's memory, for the ranks that are loading."""
+
+
+def spread_over(group: Group, invocation: Invocation, load: Callable[[], Learner]) -> Learner:
+    if group.size == 1:
+        return load()
+    train = invocation.recipe.train
+    with group.in_waves(group.max(_waves(invocation))):
+        learner = load()
+        if train.fsdp.enabled:
+            from xtrain_dagster.stages.train.ranks.sharded import Sharded
+
+            learner.spread = Sharded(learner, train, group)
+        else:
+            learner.spread = Replicated(learner.model, group)
+    learner.spread.start()
+    return learner
+
+
+def _waves(invocation: Invocation) -> int:
+    """Each rank reads the whole model into the host's memory, which may not hold that for all."""
+    shape = shape_of(read_config(invocation.base_model()))
+    weights = shape.layer_weights + shape.embedding_weights if shape else 1
+    at_once = max(1, int(host_memory() * HOST_SHARE) // (4 * weights))
+    return math.ceil(invocation.device.count / at_once)

@@ -1,0 +1,142 @@
+"""A run's resumable state: one file or, under FSDP, one for each rank. Each is whole or absent."""
+
+import copy
+import os
+import pickle
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xtrain_dagster.base.errors import StageError, cause_of
+from xtrain_dagster.stages.train.group import ALONE, Group
+
+FORMAT = 1
+KEPT = 2
+"""The newest state, and one more in case the disk has damaged it."""
+FILE_NAME = re.compile(r"step-(?P<step>\d+)(\.\d+-of-(?P<parts>\d+))?\.pt")
+
+State = dict[str, Any]
+
+
+def saved_states(folder: Path) -> list[list[Path]]:
+    """The files of each state that has all of them, newest first."""
+    found = defaultdict(list)
+    for path in sorted(folder.glob("step-*.pt"), reverse=True):
+        if name := FILE_NAME.fullmatch(path.name):
+            found[name["step"], int(name["parts"] or 1)].append(path)
+    return [paths[::-1] for (_, parts), paths in found.items() if len(paths) == parts]
+
+
+def drop_unfinished(folder: Path) -> None:
+    """Or this attempt's shards would complete a state that an earlier one began."""
+    finished = {path for paths in saved_states(folder) for path in paths}
+    for path in {*folder.glob("step-*.pt"), *folder.glob("saving*.tmp")} - finished:
+        path.unlink()
+
+
+def load_state(
+    folder: Path, log: Callable[[str], None], group: Group = ALONE, *, sharded: bool = False
+) -> State | None:
+    """Whole or, with `sharded`, this rank's rows of it, however many ranks wrote it."""
+    for paths in group.gather(saved_states(folder))[0]:
+        faults = group.gather([_fault(path) for path in paths[group.rank :: group.size]])
+        if not (fault := next((each for own in faults for each in own if each), None)):
+            state: State = _rows([*map(_read, paths)], group if sharded else ALONE)
+            return state
+        log(f"The saved state {fault}, so training goes back before it.")
+        for path in paths * group.leads:
+            path.unlink()
+    return None
+
+
+def _fault(path: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile("a checksum is wrong")
+        if (version := _read(path)["format"]) == FORMAT:
+            return None
+        cause = f"its format is {version}"
+    except (OSError, RuntimeError, KeyError, zipfile.BadZipFile, pickle.PickleError) as error:
+        cause = cause_of(error)
+    return f"{path} cannot be used ({cause})"
+
+
+def _read(path: Path) -> State:
+    """Mapped, so that a rank reads only the rows it takes."""
+    state: State = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return state
+
+
+def _rows(parts: list[Any], group: Group) -> Any:
+    """Each part holds some rows of every tensor, and the same of all else."""
+    first = parts[0]
+    if isinstance(first, dict):
+        return {key: _rows([part[key] for part in parts if key in part], group) for key in first}
+    if not isinstance(first, torch.Tensor) or first.ndim == 0:
+        return copied_to_host(first)
+    wanted, pieces, start = group.rows_of(sum(map(len, parts))), [], 0
+    for part in parts:
+        pieces.append(part[max(0, wanted.start - start) : max(0, wanted.stop - start)])
+        start += len(part)
+    return torch.cat(pieces)
+
+
+def copied_to_host(value: Any) -> Any:
+    """A copy that training cannot change while it is being written."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: copied_to_host(item) for key, item in value.items()}
+    return copy.copy(value)
+
+
+class Saver:
+    """Writes states one at a time, in this thread or beside it."""
+
+    def __init__(
+        self, folder: Path, on_success: Callable[[int, int], None], writers: Group = ALONE
+    ) -> None:
+        self.folder, self.on_success = folder, on_success
+        self._part = f".{writers.rank:05}-of-{writers.size}" if writers.size > 1 else ""
+        self._pending: Future[None] | None = None
+
+    def save(self, step: int, state: State, *, in_background: bool) -> None:
+        self.wait()
+        if not in_background:
+            self._write(step, state)
+            return
+        pool = ThreadPoolExecutor(1, thread_name_prefix="save-state")
+        self._pending = pool.submit(self._write, step, copied_to_host(state))
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, step: int, state: State) -> None:
+        scratch = self.folder / f"saving{self._part}.tmp"
+        path = self.folder / f"step-{step:09}{self._part}.pt"
+        try:
+            with scratch.open("wb") as file:
+                torch.save({"format": FORMAT, **state}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        except (OSError, RuntimeError) as error:
+            scratch.unlink(missing_ok=True)
+            raise StageError(
+                f"Could not save the training state in {self.folder}: {error}. "
+                "Check the disk's free space, then run again to continue from the last save."
+            ) from None
+        self.on_success(step, path.stat().st_size)
+        for paths in saved_states(self.folder)[KEPT:]:
+            for old in paths:
+                old.unlink(missing_ok=True)  # Another rank may be at it too.

@@ -1,0 +1,71 @@
+"""The speed settings of a run: from the recipe, then the plan, then the memory estimate."""
+
+import sys
+from importlib.util import find_spec
+
+from xtrain_dagster.base.device import Device
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.train.devices import is_sharded, world_size
+from xtrain_dagster.stages.train.memory import Estimate
+from xtrain_dagster.stages.train.plan import AttentionBackend, Plan, Tuning
+from xtrain_dagster.stages.train.precision import Dtype
+
+NEVER = sys.maxsize
+SMALLEST_MICRO_BATCH = 256
+PACKAGES: dict[AttentionBackend, str] = {"ck": "flash_attn", "aiter": "aiter", "triton": "aiter"}
+
+
+def choose_tuning(
+    recipe: Recipe,
+    device: Device,
+    dtype: Dtype,
+    plan: Plan | None,
+    sizes: Estimate | None,
+    threads: int,
+) -> Tuning:
+    train = recipe.train
+    roomy = sizes and sizes.tokens_that_fit(recompute=False)
+    if plan and plan.micro_batch_tokens:
+        tokens = plan.micro_batch_tokens
+    elif sizes:
+        tokens = sizes.micro_batch_tokens
+    else:
+        tokens = SMALLEST_MICRO_BATCH
+    if "gradient_checkpointing" in train.model_fields_set:
+        recompute_above = 0 if train.gradient_checkpointing else NEVER
+    elif (
+        plan.gradient_checkpointing
+        if plan and plan.micro_batch_tokens
+        else sizes and sizes.recompute
+    ):
+        recompute_above = 0
+    else:  # A row longer than a micro-batch goes alone, and may not fit as the others do.
+        recompute_above = max(tokens, roomy or 0)
+    usable = attention_backends(recipe, device, dtype)
+    backend = plan.attention_backend if plan else next(iter(usable), None)
+    chosen = train.flash_attention
+    if "backend" in chosen.model_fields_set and chosen.backend in usable:
+        backend = chosen.backend
+    return Tuning(
+        micro_batch_tokens=tokens,
+        recompute_above=recompute_above,
+        threads=threads,
+        devices=world_size(recipe, device),
+        sharded=is_sharded(recipe, device),
+        kernels=plan.kernels if plan else "eager",
+        attention_backend=backend,
+        tuned_gemms=bool(plan and plan.gemm_heuristic == "hipblaslt_tuned"),
+    )
+
+
+def attention_backends(recipe: Recipe, device: Device, dtype: Dtype) -> list[AttentionBackend]:
+    """The variable-length kernels that are installed, and that this run could use."""
+    flash = recipe.model.attn_implementation == "flash_attention_2"
+    if not flash or device.torch_name != "cuda" or dtype == "float32":
+        return []
+    installed = [backend for backend, package in PACKAGES.items() if find_spec(package)]
+    return [backend for backend in installed if backend == "ck" or device.kind == "rocm"]
+
+
+def has_liger(device: Device) -> bool:
+    return device.torch_name == "cuda" and find_spec("liger_kernel") is not None
