@@ -1,13 +1,16 @@
 """From recipes to Dagster definitions."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import dagster as dg
 
 from xtrain_dagster.assets.automation import group_job, new_data_sensor, nightly_schedule
-from xtrain_dagster.assets.caretaker import caretaker
+from xtrain_dagster.assets.caretaker import CARETAKER, caretaker
 from xtrain_dagster.assets.groups import adhoc_assets, broken_asset, recipe_assets
-from xtrain_dagster.assets.scaling import scaling_assets, scaling_jobs
+from xtrain_dagster.assets.scaling import corpus, experiment, fit, scaling_jobs
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.model_names import parent_recipe
 from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
@@ -18,32 +21,41 @@ from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.site import gpu_resource, launcher_resource
 from xtrain_dagster.resources.store import StoreResource
 
+Catalog = Sequence[RecipeFile | BrokenRecipe]
+
+
+@dataclass(frozen=True)
+class HostProject:
+    """Someone else's Dagster project. Its own runs and its executor are left alone."""
+
+    upstream: Mapping[str, Sequence[dg.AssetKey]]
+    """For a recipe, the project's assets to wait for."""
+    recipes: Catalog
+    """All that the project has, in any of its components."""
+    caretaker: str = CARETAKER
+
 
 def build_definitions(
-    catalog: Sequence[RecipeFile | BrokenRecipe],
+    catalog: Catalog,
     home: Home,
     *,
     adhoc: bool = True,
-    shared: bool = False,
-    upstream: Mapping[str, Sequence[dg.AssetKey]] | None = None,
+    host: HostProject | None = None,
     resources: Mapping[str, object] | None = None,
 ) -> dg.Definitions:
-    """`resources` replaces any of the resources by name.
-
-    `shared`: they go into someone else's project, whose own runs and executor are left alone.
-    `upstream` gives a recipe that project's assets to wait for.
-    """
-    assets = [*adhoc_assets(), *scaling_assets()] if adhoc else []
+    """`resources` replaces any of the resources by name."""
+    project = host or HostProject({}, catalog)
+    assets = [*adhoc_assets(), corpus, experiment, fit] if adhoc else []
     jobs = [group_job(ADHOC)] if adhoc else []
     schedules, sensors = [], []
-    files = {file.name: file for file in catalog if isinstance(file, RecipeFile)}
+    files = {file.name: file for file in project.recipes if isinstance(file, RecipeFile)}
     catalog = list(catalog)
     for at, recipe in enumerate(catalog):
         if isinstance(recipe, BrokenRecipe):
             assets.append(broken_asset(recipe))
             continue
         try:
-            before = (upstream or {}).get(recipe.name, ())
+            before = project.upstream.get(recipe.name, ())
             group = recipe_assets(recipe, _ancestors(recipe, files), before)
             schedule, sensor = nightly_schedule(recipe), new_data_sensor(recipe)
         except dg.DagsterInvalidDefinitionError as error:
@@ -54,22 +66,30 @@ def build_definitions(
         jobs.append(group_job(recipe.name))
         schedules.append(schedule)
         sensors.append(sensor)
+    usual = _host_resources(home) if host else default_resources(home)
     return dg.Definitions(
         assets=assets,
         jobs=[*jobs, *scaling_jobs()] if adhoc else jobs,
         schedules=schedules,
-        sensors=[*sensors, caretaker(catalog, jobs, shared=shared)],
-        resources={
-            "gpu": gpu_resource(),
-            "store": StoreResource(root=str(home.root)),
-            "launcher": launcher_resource(),
-            "launchpad": RunOptions(),
-            "monitor": Monitor(),
-            "publishers": Publishers(),
-            **(resources or {}),
-        },
-        executor=None if shared else dg.in_process_executor,
+        sensors=[*sensors, caretaker(project.caretaker, catalog, jobs, shared=host is not None)],
+        resources={**usual, **(resources or {})},
+        executor=None if host else dg.in_process_executor,
     )
+
+
+def default_resources(home: Home) -> dict[str, Any]:
+    return {
+        "gpu": gpu_resource(),
+        "store": StoreResource(root=str(home.root)),
+        "launcher": launcher_resource(),
+        "launchpad": RunOptions(),
+        "monitor": Monitor(),
+        "publishers": Publishers(),
+    }
+
+
+# Dagster merges two components' resources of one key only if they are the same object.
+_host_resources = cache(default_resources)
 
 
 def _ancestors(file: RecipeFile, files: Mapping[str, RecipeFile]) -> list[str]:

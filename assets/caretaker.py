@@ -1,4 +1,4 @@
-"""The one sensor that is always on: it follows runs up, and speaks when nothing else would."""
+"""The sensor that is always on: it retries failed runs and sends pending alerts."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -8,7 +8,7 @@ import dagster as dg
 from xtrain_dagster.assets.automation import ASK_AGAIN_SECONDS, is_busy
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.pipeline.automation import alert_texts as news
+from xtrain_dagster.pipeline.automation import alert_texts
 from xtrain_dagster.pipeline.automation.alerts import Log, deliver
 from xtrain_dagster.pipeline.automation.attempt import Attempts
 from xtrain_dagster.pipeline.automation.due import follow_up_at
@@ -17,14 +17,19 @@ from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.resources.run_history import job_name, reap_killed_runs
 from xtrain_dagster.resources.store import StoreResource
 
+CARETAKER = "caretaker"
 EVERY_SECONDS = 15
 
 
 def caretaker(
-    catalog: Sequence[RecipeFile | BrokenRecipe], jobs: Sequence[dg.JobDefinition], *, shared: bool
+    name: str,
+    catalog: Sequence[RecipeFile | BrokenRecipe],
+    jobs: Sequence[dg.JobDefinition],
+    *,
+    shared: bool,
 ) -> dg.SensorDefinition:
     @dg.sensor(
-        name="caretaker",
+        name=name,
         jobs=jobs or None,
         minimum_interval_seconds=EVERY_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
@@ -38,7 +43,7 @@ def caretaker(
         reap_killed_runs(context.instance, home, shared=shared)
         for recipe in catalog:
             try:
-                _speak(recipe, home, log)
+                _queue_alerts(recipe, home, log)
                 if isinstance(recipe, RecipeFile):
                     requests += _follow_up(recipe, home, context.instance)
             except XtrainError as error:  # One damaged registry must not silence the others.
@@ -51,18 +56,18 @@ def caretaker(
     return sensor
 
 
-def _speak(recipe: RecipeFile | BrokenRecipe, home: Home, log: Log) -> None:
+def _queue_alerts(recipe: RecipeFile | BrokenRecipe, home: Home, log: Log) -> None:
     attempts = Attempts(home, recipe.name)
-    news.tell_if_killed(attempts, log)
+    alert_texts.tell_if_killed(attempts, log)
     if isinstance(recipe, RecipeFile):
         automation = recipe.recipe.automation
-        news.forget_broken(home, recipe.name)
+        alert_texts.forget_broken(home, recipe.name)
     elif last := attempts.read(whole=False):
         automation = last.automation
-        news.tell_broken(home, recipe, automation, log)
+        alert_texts.tell_broken(home, recipe, automation, log)
     else:
         return
-    news.tell_if_stale(home, recipe.name, automation, datetime.now(UTC), log)
+    alert_texts.tell_if_stale(home, recipe.name, automation, datetime.now(UTC), log)
 
 
 def _follow_up(file: RecipeFile, home: Home, instance: dg.DagsterInstance) -> list[dg.RunRequest]:

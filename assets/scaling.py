@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import dagster as dg
 from pydantic import Field
 
-from xtrain_dagster.assets.metadata import metadata_of
-from xtrain_dagster.assets.step import Step
-from xtrain_dagster.base.errors import UsageError, XtrainError, as_expected, is_disk_full
+from xtrain_dagster.assets.step import Step, fail_step, report_result
+from xtrain_dagster.base.errors import UsageError, as_expected
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import AnyJob, Pins, Result, Stage
@@ -48,7 +47,7 @@ class FitConfig(dg.Config):
 
 
 @dataclass
-class _Work:
+class StudyStep:
     """One asset's step, which may build several stages."""
 
     context: dg.AssetExecutionContext
@@ -83,17 +82,9 @@ class _Work:
             with holding(self.home, run_id), holding_store(self.home, f"study-run-{run_id}"):
                 result = make()
         except Exception as error:
-            self.monitor.failed(self.name, failure := as_expected(error))
-            if not isinstance(error, XtrainError) and not is_disk_full(error):
-                raise
-            metadata = {"exit_code": failure.exit_code}
-            raise dg.Failure(str(failure), metadata, allow_retries=False) from None
-        seconds = time.monotonic() - began
-        self.monitor.finished(self.name, result, seconds)
-        for notice in result.output.notices:
-            self.context.log.warning(notice)
-        version = dg.DataVersion(result.output.identity)
-        return dg.MaterializeResult(metadata=metadata_of(result, seconds), data_version=version)
+            self.monitor.failed(self.name, as_expected(error))
+            fail_step(error)
+        return report_result(self.context, self.monitor, result, began)
 
 
 def _asset(
@@ -114,7 +105,7 @@ def _asset(
 
 @_asset("corpus", "A study's text, deduplicated, split and tokenised by the ordinary stages.")
 def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.MaterializeResult[None]:
-    work = _Work(context)
+    step = StudyStep(context)
 
     def make() -> Result:
         from xtrain_dagster.stages.scaling.corpus import prepare_corpus
@@ -122,66 +113,62 @@ def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.Materi
         if config.source:
             source = StudySource.model_validate_json(config.source)
         else:
-            source = remembered(work.home, context.partition_key)
+            source = remembered(step.home, context.partition_key)
         file = source.load()
         size = config.vocab_size or file.study.models.vocab_size
         tokens, notices = prepare_corpus(
-            work.invocation(recipe_for(file)), file, size, work.execute
+            step.invocation(recipe_for(file)), file, size, step.execute
         )
-        source.remember(work.home)
-        Ledger(work.home, file.name).set_budget(file.study.budget_seconds)
+        source.remember(step.home)
+        Ledger(step.home, file.name).set_budget(file.study.budget_seconds)
         output = Output(
             identity=tokens.sequences_key, metrics=tokens.model_dump(), notices=tuple(notices)
         )
-        return Result("built" if work.built else "reused", output)
+        return Result("built" if step.built else "reused", output)
 
-    return work.materialize(make)
+    return step.materialize(make)
 
 
 @_asset("experiment", EXPERIMENT.description, after="corpus")
 def experiment(
     context: dg.AssetExecutionContext, config: ExperimentConfig
 ) -> dg.MaterializeResult[None]:
-    work, unique_id = _Work(context), context.partition_key
+    step, unique_id = StudyStep(context), context.partition_key
 
     def make() -> Result:
         ledgers = [
-            Ledger(work.home, n) for n in study_names(work.home) if config.study in (None, n)
+            Ledger(step.home, n) for n in study_names(step.home) if config.study in (None, n)
         ]
         found = [(each, ledger) for ledger in ledgers if (each := ledger.read().find(unique_id))]
         if not found:
             raise UsageError(f"No study has submitted {unique_id}. Use xtrain scaling run CONFIG.")
         submission, ledger = min(found, key=lambda pair: pair[0].has_ended)
-        file = remembered(work.home, ledger.study).load()
-        invocation = work.invocation(recipe_for(file, submission.training_config))
+        file = remembered(step.home, ledger.study).load()
+        invocation = step.invocation(recipe_for(file, submission.training_config))
         entry = run_experiment(
-            invocation, ledger, unique_id, context.run.run_id, work.execute, work.log
+            invocation, ledger, unique_id, context.run.run_id, step.execute, step.log
         )
-        return Result("built" if work.built else "reused", entry.manifest.output, entry.path)
+        return Result("built" if step.built else "reused", entry.manifest.output, entry.path)
 
-    return work.materialize(make)
+    return step.materialize(make)
 
 
 @_asset("fit", "The scaling laws of a study's completed experiments.", after="experiment")
 def fit(context: dg.AssetExecutionContext, config: FitConfig) -> dg.MaterializeResult[None]:
-    work = _Work(context)
+    step = StudyStep(context)
 
     def make() -> Result:
         from xtrain_dagster.stages.scaling.stored_fit import fit_study
 
-        book = Ledger(work.home, context.partition_key).read()
-        entry, built = fit_study(work.store.store, book, max(0, config.resamples))
+        book = Ledger(step.home, context.partition_key).read()
+        entry, built = fit_study(step.store.store, book, max(0, config.resamples))
         return Result("built" if built else "reused", entry.manifest.output, entry.path)
 
-    return work.materialize(make)
+    return step.materialize(make)
 
 
 def job_for(asset: str) -> str:
     return f"scaling_{asset}"
-
-
-def scaling_assets() -> list[dg.AssetsDefinition]:
-    return [corpus, experiment, fit]
 
 
 def scaling_jobs() -> list[dg.JobDefinition]:

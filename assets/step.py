@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 import dagster as dg
 
@@ -11,10 +12,11 @@ from xtrain_dagster.assets.checks import data_check_result, gate_result
 from xtrain_dagster.assets.metadata import metadata_of
 from xtrain_dagster.base.errors import GateRefusedError, XtrainError, as_expected, is_disk_full
 from xtrain_dagster.base.interrupts import held_back
-from xtrain_dagster.core.stage import AnyJob, Pins, Stage, run_build
+from xtrain_dagster.core.stage import AnyJob, Pins, Result, Stage, run_build
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.room import require_room
 from xtrain_dagster.releases.decision import Decision
+from xtrain_dagster.resources.dagster_private import assets_in_this_process
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.launcher import Work, WorkerLauncher
 from xtrain_dagster.resources.monitor import Monitor
@@ -30,7 +32,7 @@ LOG_PROGRESS_EVERY_SECONDS = 5
 
 @dataclass
 class Step:
-    """Also the stage's Reporter: it speaks to the Dagster run and to the monitor alike."""
+    """Also the stage's Reporter, which writes to both the Dagster run and the monitor."""
 
     context: dg.AssetExecutionContext
     stage: Stage[Pins]
@@ -68,8 +70,9 @@ class Step:
             return self.launcher.run(self.context, work, self).model_copy(update={"usage": None})
         device = job.invocation.device
         count, nodes = (device.count, job.recipe.hardware.nodes) if stage.trains else (1, 1)
+        cards = 0 if device.kind == "cpu" else count
         with self.gpu.lease(job.invocation, count, stage.name, self) as lease:
-            work = Work(stage.name, stage.build, job, lease, count * (device.kind != "cpu"), nodes)
+            work = Work(stage.name, stage.build, job, lease, cards, nodes)
             return self.launcher.run(self.context, work, self)
 
     def _will_train(self) -> bool:
@@ -79,10 +82,28 @@ class Step:
     def selected_stages(self) -> list[str]:
         """Those that this process runs: just one, under an executor with a process for each."""
         group = self.context.asset_key.path[0]
-        keys = self.context.job_def.asset_layer.selected_asset_keys
-        steps = self.context.get_step_execution_context().execution_plan.step_keys_to_execute
-        here = [key for key in keys if key.to_python_identifier() in steps]
-        return [key.path[-1] for key in here if key.path[:-1] == [group]]
+        keys = assets_in_this_process(self.context)
+        return [key.path[-1] for key in keys if key.path[:-1] == [group]]
+
+
+def report_result(
+    context: dg.AssetExecutionContext, monitor: Monitor, result: Result, began: float
+) -> dg.MaterializeResult[None]:
+    """Tell the monitor and the run's log of an asset's result, and give it in Dagster's form."""
+    seconds = time.monotonic() - began
+    monitor.finished(context.asset_key.path[-1], result, seconds)
+    for notice in result.output.notices:
+        context.log.warning(notice)
+    version = dg.DataVersion(result.output.identity)
+    return dg.MaterializeResult(metadata=metadata_of(result, seconds), data_version=version)
+
+
+def fail_step(error: Exception) -> NoReturn:
+    """An expected error becomes a failure with its exit code. A bug keeps its traceback."""
+    if not isinstance(error, XtrainError) and not is_disk_full(error):
+        raise error
+    failure = as_expected(error)
+    raise dg.Failure(str(failure), {"exit_code": failure.exit_code}, allow_retries=False) from None
 
 
 def materialize(
@@ -97,8 +118,8 @@ def materialize(
 
     def fail(name: str | None, error: XtrainError) -> None:
         step.monitor.failed(name, error)
-        if journal := launchpad.journal(recipe):
-            journal.failed(error)
+        if recipe_run := launchpad.recipe_run(recipe):
+            recipe_run.failed(error)
 
     try:
         stages, dagster_run = step.selected_stages(), step.context.run
@@ -112,22 +133,13 @@ def materialize(
         )
     except Exception as error:
         launchpad.stop(recipe)
-        fail(stage.name if run else None, failure := as_expected(error))
-        if not isinstance(error, XtrainError) and not is_disk_full(error):
-            raise
-        raise dg.Failure(
-            str(failure), {"exit_code": failure.exit_code}, allow_retries=False
-        ) from None
+        fail(stage.name if run else None, as_expected(error))
+        fail_step(error)
 
-    seconds = time.monotonic() - began
-    step.monitor.finished(stage.name, result, seconds)
-    if journal := launchpad.journal(recipe):
-        journal.finished(stage.name, result)
-    for notice in result.output.notices:
-        step.context.log.warning(notice)
-    yield dg.MaterializeResult(
-        metadata=metadata_of(result, seconds), data_version=dg.DataVersion(result.output.identity)
-    )
+    materialized = report_result(step.context, step.monitor, result, began)
+    if recipe_run := launchpad.recipe_run(recipe):
+        recipe_run.finished(stage.name, result)
+    yield materialized
     if decision.objection:
         fail(stage.name, GateRefusedError(decision.objection.text))
     if check:

@@ -45,7 +45,7 @@ class RocmGpu(dg.ConfigurableResource["RocmGpu"]):
                 pool = self.pool()
             except UsageError as error:
                 return "warning", f"{text}. {error}"
-            return "ok", text + f"; {POOL} gives training {len(pool)}" * (pool != cards)
+            return "ok", text if pool == cards else f"{text}; {POOL} gives training {len(pool)}"
         cpu = f"no GPU; {usable_cores()} cores of {detection.cpu().name}"
         for driver in ("dev/kfd", "dev/nvidiactl"):
             if (detection.ROOT / driver).exists():

@@ -1,4 +1,4 @@
-"""Keeping Dagster's list of runs true and short."""
+"""Failing the Dagster runs whose process was killed, and deleting old ones."""
 
 import time
 from collections.abc import Iterator
@@ -76,14 +76,16 @@ def forget_runs(
     before = datetime.now(UTC) - timedelta(days=days)
     old = instance.get_run_ids(dg.RunsFilter(job_name=job, statuses=ended, updated_before=before))
     latest = instance.get_latest_materialization_events(instance.get_asset_keys()) if old else {}
-    doomed = set(old) - {event.run_id for event in latest.values() if event}
-    for run_id in doomed if not dry_run else ():
+    unwanted = set(old) - {event.run_id for event in latest.values() if event}
+    if dry_run:
+        return len(unwanted)
+    for run_id in unwanted:
         instance.delete_run(run_id)
         # On SQLite each run has a database of its own, which Dagster empties and leaves.
         if shard := getattr(instance.event_log_storage, "path_for_shard", None):
             for suffix in ("", "-wal", "-shm"):
                 Path(shard(run_id) + suffix).unlink(missing_ok=True)
-    return len(doomed)
+    return len(unwanted)
 
 
 def _lock_file(home: Home, run_id: str, *, whole: bool) -> Path:

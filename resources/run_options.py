@@ -60,7 +60,7 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         default=None, description="For a search's trial, its record. The search may prune the run."
     )
 
-    _journals: dict[Path, RecipeRun] = PrivateAttr(default_factory=dict)
+    _recipe_runs: dict[Path, RecipeRun] = PrivateAttr(default_factory=dict)
     _stopped: set[Path] = PrivateAttr(default_factory=set)
     _run_lock: ExitStack | None = PrivateAttr(default=None)
     _recipe_locks: ExitStack = PrivateAttr(default_factory=ExitStack)
@@ -96,8 +96,8 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         log: Callable[[str], None],
     ) -> Run:
         """The recipe as this run's first step froze it, so that an edit cannot split the run."""
-        if (journal := self._journals.get(path)) and journal.run:
-            return journal.run
+        if (recipe_run := self._recipe_runs.get(path)) and recipe_run.run:
+            return recipe_run.run
         if self._run_lock is None:
             self._run_lock = ExitStack()
             self._run_lock.enter_context(holding(store.home, run.run_id))
@@ -116,16 +116,16 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
             # Only the run can say: on a cluster, the API is on another machine.
             instance.add_run_tags(run.run_id, {DEVICE_TAG: invocation.device.model_dump_json()})
         whole = len(stages) == len(STAGES.assets) and not self.overrides
-        journal = RecipeRun(invocation, stages, run.run_id, _origin(run), whole=whole)
-        self._journals[path] = journal
+        recipe_run = RecipeRun(invocation, stages, run.run_id, _origin(run), whole=whole)
+        self._recipe_runs[path] = recipe_run
         for notice in invocation.file.notices:
             log(notice)
         self._check(invocation, stages, gpu)
-        return journal.freeze(STAGES.with_checks(stages), self.force, log)
+        return recipe_run.freeze(STAGES.with_checks(stages), self.force, log)
 
-    def journal(self, path: Path) -> RecipeRun | None:
+    def recipe_run(self, path: Path) -> RecipeRun | None:
         """None if the recipe could not be read."""
-        return self._journals.get(path)
+        return self._recipe_runs.get(path)
 
     def stop(self, path: Path) -> None:
         """After one stage fails, the recipe's independent stages should not use up a GPU."""
@@ -135,17 +135,17 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         return path in self._stopped
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
-        journals, instance, run = list(self._journals.values()), context.instance, context.run
+        recipe_runs, instance, run = list(self._recipe_runs.values()), context.instance, context.run
         with self._run_lock or ExitStack():
-            self._journals, self._stopped, self._run_lock = {}, set(), None
+            self._recipe_runs, self._stopped, self._run_lock = {}, set(), None
             if not (instance and run and context.log):
                 return
             with self._recipe_locks:
                 now = instance.get_run_by_id(run.run_id)
                 cancelled = bool(now and now.status.value in ("CANCELING", "CANCELED"))
-                for journal in journals:
-                    journal.close(cancelled=cancelled, log=context.log.warning)
-            for invocation in (journal.invocation for journal in journals):
+                for recipe_run in recipe_runs:
+                    recipe_run.close(cancelled=cancelled, log=context.log.warning)
+            for invocation in (recipe_run.invocation for recipe_run in recipe_runs):
                 _apply_retention(invocation, instance, context.log)
 
     def _check(self, invocation: Invocation, stages: list[str], gpu: RocmGpu) -> None:

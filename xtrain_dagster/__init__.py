@@ -6,16 +6,24 @@ from xtrain_dagster.base.table import Table
 from xtrain_dagster.base.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
-    from xtrain_dagster.component import load_definitions
+    from xtrain_dagster.component import RecipeComponent, load_definitions
     from xtrain_dagster.launching.in_memory import run_lora_training
     from xtrain_dagster.launching.run import run
     from xtrain_dagster.releases.live import live_release
 
-__all__ = ["__version__", "live_release", "load_definitions", "run", "run_lora_training"]
+__all__ = [
+    "RecipeComponent",
+    "__version__",
+    "live_release",
+    "load_definitions",
+    "run",
+    "run_lora_training",
+]
 
 _PUBLIC: Table[object] = Table(
     __package__,
     {
+        "RecipeComponent": "component:RecipeComponent",
         "live_release": "releases.live:live_release",
         "load_definitions": "component:load_definitions",
         "run": "launching.run:run",
@@ -29,3 +37,8 @@ def __getattr__(name: str) -> object:
     if name not in _PUBLIC:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _PUBLIC[name]
+
+
+def __dir__() -> list[str]:
+    """`dg list components` finds the Component by this."""
+    return sorted({*globals(), *_PUBLIC})

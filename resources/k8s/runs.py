@@ -3,9 +3,9 @@
 from typing import Any
 
 import dagster as dg
-from dagster._core.launcher.base import CheckRunHealthResult, WorkerStatus
 from dagster_k8s import K8sRunLauncher
 
+from xtrain_dagster.resources.dagster_private import WORKER_IS_RUNNING
 from xtrain_dagster.resources.run_history import has_own_pod
 from xtrain_dagster.runtime.k8s.api import Api, kubeconfig
 from xtrain_dagster.runtime.k8s.job import own_container
@@ -33,8 +33,8 @@ class RunLauncher(K8sRunLauncher):
             },
         }
 
-    def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
+    def check_run_worker_health(self, run: dg.DagsterRun) -> Any:
         """`xtrain run` has no Job, which Dagster would take for its death. Its lock tells."""
         if not has_own_pod(run):
-            return CheckRunHealthResult(WorkerStatus.RUNNING)
+            return WORKER_IS_RUNNING
         return super().check_run_worker_health(run)

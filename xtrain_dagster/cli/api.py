@@ -65,11 +65,11 @@ def api(
     from xtrain_dagster.runtime.k8s.settings import on_cluster
 
     guard = Guard.for_port(API_TOKEN, host, behind_proxy=behind_proxy)
-    dequeue = daemon and not on_cluster()
+    with_daemon = daemon and not on_cluster()
     limits = max_body_mb, max_download_mb, max_queue
     settings = api_settings(allow_root, allow_host, assignments, *limits)
     with (
-        serving(settings, host, port, guard, say, dequeue=dequeue) as check,
+        serving(settings, host, port, guard, say, with_daemon=with_daemon) as check,
         until_interrupted(say),
     ):
         while True:

@@ -68,7 +68,7 @@ def up(
     settings = options.api_settings(allow_root, allow_host, assignments, *limits)
     with only_one_up(home):
         require_free_port(api_host, api_port, "--api-port")
-        with serving(settings, api_host, api_port, api_guard, say, dequeue=False) as check:
+        with serving(settings, api_host, api_port, api_guard, say, with_daemon=False) as check:
             ui.run(recipes_folder(), check)
 
 

@@ -2,20 +2,11 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal
 
 import dagster as dg
-from dagster._core.definitions.reconstruct import ReconstructableRepository
-from dagster._core.errors import DagsterUserCodeUnreachableError
-from dagster._core.execution.plan.objects import StepFailureData
-from dagster._core.remote_origin import (
-    RegisteredCodeLocationOrigin,
-    RemoteJobOrigin,
-    RemoteRepositoryOrigin,
-)
 
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.assets.groups import adhoc_note
@@ -23,7 +14,8 @@ from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.launching.run import add_partition, run_config, select_stages
-from xtrain_dagster.recipe.catalog import ADHOC
+from xtrain_dagster.recipe.catalog import ADHOC, name_of
+from xtrain_dagster.resources.dagster_private import cancel_run, enqueue_run
 from xtrain_dagster.resources.run_history import job_name
 from xtrain_dagster.resources.run_options import DEVICE_TAG, JOB_TAG
 
@@ -36,8 +28,6 @@ PHASES: dict[Status, Phase] = {
     Status.FAILURE: "failed",
     Status.CANCELED: "cancelled",
 }
-LOCATION = RemoteRepositoryOrigin(RegisteredCodeLocationOrigin("xtrain"), "__repository__")
-CODE = ReconstructableRepository.for_module("xtrain_dagster.definitions", "defs")
 
 
 class QueuedRun(Record):
@@ -66,20 +56,11 @@ class Queue:
         self, run_id: str, recipe: Path, to: str, label: str, launchpad: Mapping[str, object]
     ) -> None:
         """Queue the recipe's stages up to `to`. A second call completes one that was cut off."""
-        instance, job = self._instance, self._job
-        if not instance.has_run(run_id):
-            partition = add_partition(instance, self._home, recipe)
-            instance.create_run_for_job(
-                job,
-                run_id=run_id,
-                run_config=run_config(launchpad),
-                tags={"dagster/partition": partition, JOB_TAG: label},
-                asset_selection={dg.AssetKey([ADHOC, name]) for name in select_stages(to, (), ())},
-                remote_job_origin=RemoteJobOrigin(LOCATION, job.name),
-                job_code_origin=CODE.get_reconstructable_job(job.name).get_python_origin(),
-            )
-        # The workspace is for a coordinator that launches at once, which a queue does not.
-        instance.submit_run(run_id, cast(Any, None))
+        if not self._instance.has_run(run_id):
+            add_partition(self._instance, self._home, recipe)
+        assets = [dg.AssetKey([ADHOC, name]) for name in select_stages(to, (), ())]
+        tags = {"dagster/partition": name_of(recipe), JOB_TAG: label}
+        enqueue_run(self._instance, self._job, run_id, assets, run_config(launchpad), tags)
 
     def queued(self) -> set[str]:
         return set(self._instance.get_run_ids(dg.RunsFilter(statuses=[Status.QUEUED])))
@@ -108,10 +89,8 @@ class Queue:
             adhoc_note(self._home, partition).unlink(missing_ok=True)
         if run.status == Status.NOT_STARTED:
             instance.report_run_canceled(run)
-            return
-        # With its code server gone, it is ended as any killed run is.
-        with suppress(DagsterUserCodeUnreachableError):
-            instance.run_coordinator.cancel_run(run_id)
+        else:
+            cancel_run(instance, run_id)
 
     def log(self, run_id: str, cursor: str | None) -> tuple[list[tuple[datetime, str]], str | None]:
         """What the run has said since `cursor`, and the cursor to go on from."""
@@ -120,13 +99,13 @@ class Queue:
         lines = [
             (datetime.fromtimestamp(entry.timestamp, UTC), text)
             for entry in entries
-            for text in _told(entry)
+            for text in _log_lines(entry)
         ]
         return lines, found.cursor if entries else cursor
 
 
-def _told(entry: dg.EventLogEntry) -> Iterator[str]:
-    """What a person wants of an event. Most are Dagster's own bookkeeping."""
+def _log_lines(entry: dg.EventLogEntry) -> Iterator[str]:
+    """An event's lines in the job's log. Most events are bookkeeping, and have none."""
     stage = f"{entry.step_key.removeprefix(f'{ADHOC}__')}: " if entry.step_key else ""
     event = entry.dagster_event
     if event is None:
@@ -136,7 +115,8 @@ def _told(entry: dg.EventLogEntry) -> Iterator[str]:
         yield f"{stage}started"
     elif made := entry.asset_materialization:
         yield f"{stage}{made.metadata['status'].value}"
-    elif isinstance(failure := event.event_specific_data, StepFailureData):
+    elif event.is_step_failure:
+        failure = event.step_failure_data
         said = failure.user_failure_data and failure.user_failure_data.description
         error = failure.error and (failure.error.cause or failure.error)
         is_stop = error and error.cls_name == dg.DagsterExecutionInterruptedError.__name__

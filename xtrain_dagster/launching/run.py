@@ -25,6 +25,8 @@ from xtrain_dagster.resources.run_history import holding, job_name, reap_killed_
 from xtrain_dagster.resources.run_options import COMMAND_TAG
 from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
 
+QUIET_LOGGERS = {"console": {"config": {"log_level": "CRITICAL"}}}
+
 
 def run(
     recipe: str | Path,
@@ -49,11 +51,8 @@ def run(
     An invalid recipe raises UsageError. Whatever goes wrong once the run has begun is in the
     outcome's `error` and `exit_code`. A refused warm start is followed by a full retrain.
     """
-    home, folder, recorder = (
-        Home.from_environment(),
-        recipes_folder(),
-        recorder or OutcomeRecorder(),
-    )
+    home, folder = Home.from_environment(), recipes_folder()
+    recorder = recorder or OutcomeRecorder()
     path = find_recipe(str(recipe), folder)
     file = load_recipe(path, overrides)
     refuse_secrets(overrides or {})
@@ -126,34 +125,31 @@ def run(
 def run_config(launchpad: Mapping[str, object]) -> dict[str, object]:
     return {
         "resources": {"launchpad": {"config": dict(launchpad)}},
-        "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
+        "loggers": QUIET_LOGGERS,
     }
 
 
-def add_partition(instance: dg.DagsterInstance, home: Home, recipe: Path) -> str:
-    """Make a recipe from outside the recipes folder known to `adhoc/`, and give its name."""
+def add_partition(instance: dg.DagsterInstance, home: Home, recipe: Path) -> None:
+    """Make a recipe from outside the recipes folder known to `adhoc/`."""
     name = name_of(recipe)
     write_atomically(adhoc_note(home, name), str(recipe))
     instance.add_dynamic_partitions(ADHOC, [name])
-    return name
 
 
-def _require_own_name(outsider: Path, home: Home, folder: Path) -> None:
+def _require_own_name(recipe: Path, home: Home, folder: Path) -> None:
     """Releases go by name, so an experiment on a copy could replace the original's live model."""
-    name = name_of(outsider)
-    twins = [
-        path
-        for path in recipe_paths(folder)
-        if name_of(path) == name and not path.samefile(outsider)
+    name = name_of(recipe)
+    namesakes = [
+        path for path in recipe_paths(folder) if name_of(path) == name and not path.samefile(recipe)
     ]
     if (
-        twins
+        namesakes
         and Registry(home.releases / name).live_number()
         and not adhoc_note(home, name).exists()
     ):
         raise UsageError(
-            f"{outsider} would share the releases of {twins[0]}. Rename it, or change that recipe "
-            "for one run with --set."
+            f"{recipe} would share the releases of {namesakes[0]}. Rename it, or change that "
+            "recipe for one run with --set."
         )
 
 

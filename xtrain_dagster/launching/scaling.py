@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 import dagster as dg
 from filelock import FileLock
 
-from xtrain_dagster.assets.assembly import build_definitions
+from xtrain_dagster.assets.assembly import build_definitions, default_resources
 from xtrain_dagster.assets.scaling import PARTITIONS, job_for
 from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.launching.outcome import OutcomeRecorder, StageOutcome
+from xtrain_dagster.launching.run import QUIET_LOGGERS
 from xtrain_dagster.recipe.catalog import STUDIES
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.run_history import reap_killed_runs
@@ -137,7 +138,7 @@ class StudyRuns:
         result = self.definitions.resolve_job_def(job_for(asset)).execute_in_process(
             run_config={
                 "ops": {f"{STUDIES}__{asset}": {"config": dict(config)}},
-                "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
+                "loggers": QUIET_LOGGERS,
             },
             instance=self.instance,
             tags={COMMAND_TAG: "true", "xtrain/study": self.source.name},
@@ -149,7 +150,8 @@ class StudyRuns:
                 f"Interrupted. To continue, run: xtrain scaling study {self.source.name}"
             )
         outcome = self.recorder.stages[asset]
-        self.notices |= dict.fromkeys(outcome.notices if asset != "fit" else ())
+        if asset != "fit":
+            self.notices |= dict.fromkeys(outcome.notices)
         return outcome
 
 
@@ -161,7 +163,7 @@ def open_study(
 ) -> Iterator[StudyRuns]:
     home, recorder = Home.from_environment(), recorder or OutcomeRecorder()
     resources = {"monitor": recorder, **(resources or {})}
-    usual = build_definitions([], home, resources=resources).resources or {}
+    usual = {**default_resources(home), **resources}
     with (
         open_instance(home) as instance,
         dg.build_resources({"launcher": usual["launcher"]}, instance) as lasting,

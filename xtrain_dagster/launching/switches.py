@@ -1,16 +1,14 @@
 """Which schedules and sensors are on, and whether a daemon is there to tick them."""
 
-import time
 from collections.abc import Sequence
 
 import dagster as dg
 
 from xtrain_dagster.assets.automation import schedule_name, sensor_name
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.launching.daemon import beating_daemons, is_queue_daemon_up
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
-
-HEARTBEAT_SECONDS = 120
-"""The daemon beats twice a minute."""
 
 
 def switches(
@@ -36,5 +34,5 @@ def switches(
 
 
 def daemon_is_up(instance: dg.DagsterInstance) -> bool:
-    beats = instance.get_daemon_heartbeats().values()
-    return any(time.time() - beat.timestamp < HEARTBEAT_SECONDS for beat in beats)
+    """The daemon of `xtrain api` does not count, for it ticks nothing."""
+    return bool(beating_daemons(instance)) and not is_queue_daemon_up(Home.from_environment())

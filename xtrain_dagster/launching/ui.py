@@ -1,37 +1,34 @@
 """Dagster's UI, daemon and code server, kept in step with the recipes folder."""
 
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import dagster as dg
-import yaml
 from filelock import FileLock
+from starlette.types import ASGIApp
 
-from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.ports import http_address, require_free_port
+from xtrain_dagster.guard.pages import GuardedPages
 from xtrain_dagster.guard.rules import Guard
-from xtrain_dagster.launching.dequeuer import as_the_daemon
+from xtrain_dagster.launching.daemon import CodeServer, replacing_queue_daemon, stopped
 from xtrain_dagster.launching.instance import open_instance, workspace_file
 from xtrain_dagster.launching.servers import (
-    ask_to_stop,
     interrupt_on_signals,
-    kept,
+    listening,
     until_interrupted,
 )
-from xtrain_dagster.launching.webserver import LOCATION, webserver
 from xtrain_dagster.recipe.catalog import recipe_paths
+from xtrain_dagster.resources.dagster_private import webserver_app
 from xtrain_dagster.runtime.k8s.settings import on_cluster
 
 POLL_SECONDS = 1
+PROBE = "/server_info"
 
 
 @contextmanager
@@ -72,34 +69,26 @@ class Ui:
         write_atomically(home.ui_address, http_address(name, self.port))
         loaded = _stamps(recipes)
         with ExitStack() as stack, until_interrupted(self.say):
-            stack.enter_context(as_the_daemon(home))
             instance = stack.enter_context(open_instance(home))
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xtrain-")))
-            workspace, address = folder / "workspace.yaml", folder / "code"
-            location = {"grpc_server": {"socket": str(address), "location_name": LOCATION}}
-            write_atomically(workspace, yaml.safe_dump({"load_from": [location]}))
-            code_stack = stack.enter_context(ExitStack())
-            code = code_stack.enter_context(_code_server(instance, home, recipes, address))
-            command = ["dagster-daemon", "run", "--log-level", "warning", "-w", str(workspace)]
-            daemon = stack.enter_context(kept(command, home, recipes))
-            stack.callback(lambda: ask_to_stop(code))  # Runs save while the daemon winds down.
-            ui = stack.enter_context(
-                webserver(instance, workspace, self.host, self.port, self.guard)
-            )
-            self._announce()
+            stack.enter_context(replacing_queue_daemon(instance, home))
+            code = stack.enter_context(CodeServer(instance, home, recipes, "defs"))
+            code.start()
+            daemon = stack.enter_context(code.daemon())
+            stack.callback(code.ask_to_stop)  # Runs save while the daemon winds down.
+            app, reload = stack.enter_context(webserver_app(instance, code.workspace))
+            check_ui = stack.enter_context(self._serving(app))
             while daemon.poll() is None:
                 time.sleep(POLL_SECONDS)
                 check()
-                ui.check()
-                if code.poll() is not None:
+                check_ui()
+                if not code.is_up():
                     self.say("Dagster's code server has stopped. Starting it again.")
-                    code_stack.close()
-                    code = code_stack.enter_context(_code_server(instance, home, recipes, address))
+                    code.start()
                 if (stamps := _stamps(recipes)) != loaded:
-                    ui.reload()
+                    reload()
                     loaded = stamps
                     self.say(f"Reloaded the recipes in {recipes}.")
-            raise _stopped(daemon)
+            raise stopped(daemon)
 
     def run_alone(self) -> None:
         """On a cluster, where the daemon and the code server have pods of their own."""
@@ -110,39 +99,22 @@ class Ui:
         with (
             until_interrupted(self.say),
             open_instance(self.home) as instance,
-            webserver(instance, workspace_file(), self.host, self.port, self.guard) as ui,
+            webserver_app(instance, workspace_file()) as (app, _),
+            self._serving(app) as check_ui,
         ):
-            self._announce()
             while True:
                 time.sleep(POLL_SECONDS)
-                ui.check()
+                check_ui()
 
-    def _announce(self) -> None:
-        sign_in = f" Sign in with {self.guard.variable}." if self.guard.secret else ""
-        address = http_address(self.host, self.port)
-        self.say(f"The UI is at {address}.{sign_in} Press Ctrl-C to stop.")
-
-
-@contextmanager
-def _code_server(
-    instance: dg.DagsterInstance, home: Home, recipes: Path, address: Path
-) -> Iterator[subprocess.Popen[bytes]]:
-    """On a Unix socket, which no web page can reach. Runs are its children."""
-    command = [sys.executable, "-P", "-m", "dagster", "code-server", "start"]
-    command += ["--socket", str(address), "--log-level", "warning"]
-    command += ["--module-name", "xtrain_dagster.definitions", "--location-name", LOCATION]
-    command += ["--startup-timeout", str(instance.code_server_process_startup_timeout)]
-    address.unlink(missing_ok=True)
-    with kept(command, home, recipes) as server:
-        while not address.exists():
-            if server.poll() is not None:
-                raise _stopped(server)
-            time.sleep(0.1)
-        yield server
-
-
-def _stopped(server: subprocess.Popen[bytes]) -> StageError:
-    return StageError(f"Dagster stopped with status {server.returncode}. Its output is above.")
+    @contextmanager
+    def _serving(self, app: ASGIApp) -> Iterator[Callable[[], None]]:
+        """Serve the UI behind the guard. Gives a function that raises once it has died."""
+        guarded = GuardedPages(app, self.guard, (PROBE,))
+        with listening(guarded, self.host, self.port, "The UI") as check:
+            sign_in = f" Sign in with {self.guard.variable}." if self.guard.secret else ""
+            address = http_address(self.host, self.port)
+            self.say(f"The UI is at {address}.{sign_in} Press Ctrl-C to stop.")
+            yield check
 
 
 def _stamps(recipes: Path) -> dict[Path, tuple[int, int]]:

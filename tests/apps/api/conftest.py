@@ -16,7 +16,7 @@ def api(tmp_path, monkeypatch):
 
 @pytest.fixture
 def works(api, monkeypatch):
-    """The foreman and a real Dagster instance, with runs executed in this process."""
+    """The dispatcher and a real Dagster instance, with runs executed in this process."""
     from xtrain_dagster.launching.instance import open_instance
     from xtrain_dagster.resources.launcher import InProcessLauncher, WorkerLauncher
 

@@ -72,7 +72,7 @@ class Api(Caller):
         return Jobs(self.home).find(job_uuid)
 
     def end(self, job_uuid):
-        """As the foreman would."""
+        """As the dispatcher would."""
         self.folder(job_uuid).update(status="cancelled", completed_at=datetime.now(UTC))
         Jobs(self.home).close(self.folder(job_uuid))
 
@@ -86,10 +86,10 @@ class Works:
         self.restart()
 
     def restart(self):
-        from xtrain_dagster.apps.api.dispatcher import Foreman
+        from xtrain_dagster.apps.api.dispatcher import Dispatcher
         from xtrain_dagster.launching.queue import Queue
 
-        self.foreman = Foreman(self.api.settings, Queue(self.instance, self.api.home))
+        self.dispatcher = Dispatcher(self.api.settings, Queue(self.instance, self.api.home))
 
     def runs(self, *statuses):
         wanted = [dg.DagsterRunStatus(status) for status in statuses]
@@ -112,8 +112,8 @@ class Works:
         deadline = time.monotonic() + 600
         while (status := self.api.status(job_uuid))["status"] not in ENDED:
             assert time.monotonic() < deadline, self.api.job_log(job_uuid)
-            assert not self.foreman._resting, "the foreman met a fault"
-            self.foreman.turn()
+            assert not self.dispatcher._retry_at, "the dispatcher met a fault"
+            self.dispatcher.turn()
             for run in self.runs("QUEUED"):
                 self.execute(run)
             time.sleep(0.02)

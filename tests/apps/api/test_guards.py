@@ -188,7 +188,7 @@ def test_cancelling_a_job_ends_its_download(api, works, hosts):
     api.restart(hosts=[allowed_host(hosts[0].host)])
     works.restart()
     api.post(CLASSIC_SFT, with_data(api, f"{hosts[0].url}/endless"))
-    works.foreman.turn()
+    works.dispatcher.turn()
     wait_for(lambda: hosts[0].asked)
     api.cancel()
     works.finish(expected="cancelled")

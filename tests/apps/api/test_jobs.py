@@ -39,10 +39,10 @@ def delete(api, job_uuid):
     return api.client.delete(f"{V1}/job", params={"job_uuid": job_uuid}).status_code
 
 
-def test_a_job_is_one_queued_run_of_adhoc_however_often_the_foreman_restarts(api, works):
+def test_a_job_is_one_queued_run_of_adhoc_however_often_the_dispatcher_restarts(api, works):
     api.post(SFT, v1_sft())
     for _ in range(2):
-        works.foreman.turn()
+        works.dispatcher.turn()
         works.restart()
     (run,) = works.runs()
     assert (run.job_name, run.status.value) == ("adhoc_pipeline", "QUEUED")
@@ -50,7 +50,7 @@ def test_a_job_is_one_queued_run_of_adhoc_however_often_the_foreman_restarts(api
     assert "published_listing" not in {key.path[-1] for key in run.asset_selection}
     assert (api.status()["status"], delete(api, "j1")) == ("scheduled", 409)
     api.cancel()
-    works.foreman.turn()
+    works.dispatcher.turn()
     assert (api.status()["status"], works.runs()[0].status.value) == ("cancelled", "CANCELED")
     assert (delete(api, "j1"), api.names()) == (200, [])
 
@@ -67,7 +67,7 @@ def test_a_jobs_adapter_has_the_reported_loss_and_outlasts_gc(api, works, real, 
     assert not list(api.home.store.glob("checkpoint/*"))
     for run in works.runs():
         works.instance.delete_run(run.run_id)
-    works.foreman.turn()
+    works.dispatcher.turn()
     assert (api.status(), api.artifacts()) == (status, before)
 
     (checkpoint,) = before["checkpoints"]
@@ -191,7 +191,7 @@ def test_a_search_ends_on_its_best_trials_checkpoint_and_sends_nothing(
         SFT, v1_sft({f"{DATA}.validation_dataset_id": "val"}) | {"hyperparam_search_config": search}
     )
     while len(works.runs()) < 2:
-        works.foreman.turn()
+        works.dispatcher.turn()
         for run in works.runs("QUEUED"):
             works.execute(run)
     works.restart()
@@ -217,7 +217,7 @@ def test_a_damaged_job_does_not_hold_up_the_others(api, works, capsys):
         api.post(SFT, v1_sft({"job_uuid": name}))
         api.cancel(name)
     (api.folder("damaged").path / "state.json").write_text("{")
-    works.foreman.turn()
+    works.dispatcher.turn()
     assert api.status()["status"] == "cancelled"
     assert api.folder("damaged").name in capsys.readouterr().err
     shutil.rmtree(api.folder("damaged").path)

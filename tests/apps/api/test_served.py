@@ -203,3 +203,27 @@ def test_schemathesis_finds_no_server_error(api, tmp_path):
     finally:
         server.should_exit = True
         thread.join(30)
+
+
+def test_the_apis_daemon_ticks_nothing_and_gives_way_to_xtrain_up(bench, root):
+    from xtrain_dagster.base.home import Home
+    from xtrain_dagster.launching.daemon import (
+        beating_daemons,
+        is_queue_daemon_up,
+        replacing_queue_daemon,
+    )
+    from xtrain_dagster.launching.instance import open_instance
+    from xtrain_dagster.launching.switches import daemon_is_up
+
+    bench.recipe({"automation.nightly": True, "automation.on_new_data": True})
+    home = Home.from_environment()
+    with Served(bench.folder, root) as served, open_instance(home) as instance:
+        served.post(CLASSIC_SFT, classic_sft(root, QUICK))
+        served.finish("j1")
+        assert beating_daemons(instance)
+        assert not daemon_is_up(instance)
+        assert (list(instance.all_instigator_state()), len(runs())) == ([], 1)
+        with replacing_queue_daemon(instance, home):
+            assert not is_queue_daemon_up(home)
+            assert not beating_daemons(instance)
+        wait_for(lambda: beating_daemons(instance), 120)

@@ -38,7 +38,7 @@ class JobAdvancer:
             return self._tidy()
         run = self.queue.find(state.run_id) if state.run_id else None
         if run:
-            state = self._mirror(state, run)
+            state = self._copy_progress(state, run)
         is_done = run and run.phase == "succeeded" and state.trial is None
         if folder.cancel_note.exists() and not is_done:
             if state.run_id:
@@ -49,7 +49,7 @@ class JobAdvancer:
             return self._submit(self._choose_next())
         if run is None:
             return self._submit(state)
-        return self._after(state, run) if run.has_ended else None
+        return self._handle_end(state, run) if run.has_ended else None
 
     def end(self, status: Status, error: str | None = None) -> None:
         logs.say(self.folder.path, f"The job failed: {error}" if error else f"The job is {status}.")
@@ -97,7 +97,7 @@ class JobAdvancer:
         self.queue.submit(state.run_id, self._recipe(state), to, self.job.job_uuid, launchpad)
         logs.say(self.folder.path, f"Queued as Dagster run {state.run_id}.")
 
-    def _mirror(self, state: JobState, run: QueuedRun) -> JobState:
+    def _copy_progress(self, state: JobState, run: QueuedRun) -> JobState:
         assert state.run_id is not None
         lines, cursor = self.queue.log(state.run_id, state.cursor)
         logs.append(self.folder.path, lines)
@@ -110,7 +110,7 @@ class JobAdvancer:
             resources=device or state.resources,
         )
 
-    def _after(self, state: JobState, run: QueuedRun) -> None:
+    def _handle_end(self, state: JobState, run: QueuedRun) -> None:
         assert state.run_id is not None
         if run.phase == "cancelled":  # From the UI.
             return self.end("cancelled")
@@ -140,7 +140,8 @@ class JobAdvancer:
         if attempt is None or attempt.run_id != state.run_id:
             return "Its run ended before its first stage. See the job's log.", MOST_TRANSIENT_FAULTS
         if attempt.ending in ("failed", "refused"):
-            return attempt.error or "A stage failed.", MOST_TRANSIENT_FAULTS * attempt.transient
+            retries = MOST_TRANSIENT_FAULTS if attempt.transient else 0
+            return attempt.error or "A stage failed.", retries
         return "Its run was interrupted.", MOST_INTERRUPTIONS
 
     def _tidy(self) -> None:

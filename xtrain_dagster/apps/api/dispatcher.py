@@ -1,7 +1,7 @@
 """The API's second process, which does all that talks to Dagster.
 
-Creating a run takes a good part of a second, and a request does not wait for it. The foreman hands
-each accepted job to Dagster's queue, which alone decides what runs when.
+Creating a run takes a good part of a second, and a request does not wait for it. This process
+hands each accepted job to Dagster's queue, which alone decides what runs when.
 """
 
 import shutil
@@ -25,7 +25,7 @@ from xtrain_dagster.apps.api.sources import download
 from xtrain_dagster.base.errors import XtrainError, as_expected
 from xtrain_dagster.base.interrupts import quiet_about_interrupts
 from xtrain_dagster.base.retrying import TRANSFER
-from xtrain_dagster.launching.dequeuer import Dequeuer
+from xtrain_dagster.launching.daemon import QueueDaemon
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.launching.queue import Queue
 
@@ -38,6 +38,8 @@ STALE_DRAFT_SECONDS = 3600
 
 
 class Fetch(threading.Thread):
+    """Downloads a job's data."""
+
     def __init__(self, folder: JobFolder, job: ApiJob, settings: ApiSettings) -> None:
         super().__init__(daemon=True)
         self.folder, self.job, self.settings = folder, job, settings
@@ -56,45 +58,45 @@ class Fetch(threading.Thread):
 
 
 @dataclass
-class Foreman:
+class Dispatcher:
     settings: ApiSettings
     queue: Queue
     _fetches: dict[tuple[str, datetime], Fetch] = field(default_factory=dict)
-    _resting: dict[str, float] = field(default_factory=dict)
+    _retry_at: dict[str, float] = field(default_factory=dict)
 
     def turn(self) -> None:
         home, folders = self.settings.home, Jobs(self.settings.home).open()
         queued = self.queue.queued() if folders else set()
         due = []
         for folder in folders:
-            if time.monotonic() < self._resting.get(folder.name, 0):
+            if time.monotonic() < self._retry_at.get(folder.name, 0):
                 continue
             try:
                 state = folder.state()
                 if state.run_id not in queued or folder.cancel_note.exists():
                     due.append((JobAdvancer(folder, folder.job(), self.queue, home), state.run_id))
             except (OSError, ValueError, XtrainError):  # One damaged job must not stop the rest.
-                self._rest(folder)
+                self._retry_later(folder)
         wanted = {
             (p.folder.name, p.job.scheduled_at) for p, _ in due if not p.folder.cancel_note.exists()
         }
         for key in self._fetches.keys() - wanted:
             self._fetches.pop(key).stop.set()
         new = 0
-        for progress, run_id in sorted(due, key=lambda pair: pair[0].job.scheduled_at):
+        for advancer, run_id in sorted(due, key=lambda pair: pair[0].job.scheduled_at):
             try:
-                if run_id is None and not progress.folder.cancel_note.exists():
-                    if new == NEW_JOBS_IN_A_TURN or not self._has_its_data(progress):
+                if run_id is None and not advancer.folder.cancel_note.exists():
+                    if new == NEW_JOBS_IN_A_TURN or not self._has_its_data(advancer):
                         continue
                     new += 1
-                progress.advance()
+                advancer.advance()
             except XtrainError as error:
-                progress.end("failed", str(error))
+                advancer.end("failed", str(error))
             except Exception:  # A full disk or a busy database. The job is not at fault.
-                self._rest(progress.folder)
+                self._retry_later(advancer.folder)
 
-    def _has_its_data(self, progress: JobAdvancer) -> bool:
-        folder, job = progress.folder, progress.job
+    def _has_its_data(self, advancer: JobAdvancer) -> bool:
+        folder, job = advancer.folder, advancer.job
         key = folder.name, job.scheduled_at
         if all((folder.path / each.name).exists() for each in job.downloads):
             self._fetches.pop(key, None)
@@ -108,30 +110,30 @@ class Foreman:
             raise fetch.error
         return False
 
-    def _rest(self, folder: JobFolder) -> None:
+    def _retry_later(self, folder: JobFolder) -> None:
         print(f"Cannot move {folder.path} on. Trying again shortly.", file=sys.stderr)
         traceback.print_exc()
-        self._resting[folder.name] = time.monotonic() + AFTER_A_FAULT_SECONDS
+        self._retry_at[folder.name] = time.monotonic() + AFTER_A_FAULT_SECONDS
 
 
-def work(settings: ApiSettings, *, dequeue: bool) -> None:
+def work(settings: ApiSettings, *, with_daemon: bool) -> None:
     home = settings.home
-    # A second server on the same home takes requests, and its foreman waits here.
+    # A second server on the same home takes requests, and its dispatcher waits here.
     with (
-        FileLock(home.locks / "foreman.lock", poll_interval=0.5),
+        FileLock(home.locks / "dispatcher.lock", poll_interval=0.5),
         open_instance(home) as instance,
-        Dequeuer(instance, home) as dequeuer,
+        QueueDaemon(instance, home) as daemon,
     ):
-        foreman = Foreman(settings, Queue(instance, home))
+        dispatcher = Dispatcher(settings, Queue(instance, home))
         for draft in Jobs(home).root.glob("drafts/*"):
             with suppress(OSError):
                 if time.time() - draft.stat().st_mtime > STALE_DRAFT_SECONDS:
                     shutil.rmtree(draft)
         while True:
             try:
-                foreman.turn()
-                if dequeue:
-                    dequeuer.turn()
+                dispatcher.turn()
+                if with_daemon:
+                    daemon.check()
             except Exception:  # The database may come back.
                 traceback.print_exc()
                 time.sleep(AFTER_A_FAULT_SECONDS)
@@ -142,4 +144,4 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="dagster")  # Its notes on its own preview features.
     quiet_about_interrupts()
     with suppress(KeyboardInterrupt):
-        work(ApiSettings.model_validate_json(sys.argv[1]), dequeue="--dequeue" in sys.argv[2:])
+        work(ApiSettings.model_validate_json(sys.argv[1]), with_daemon="--daemon" in sys.argv[2:])

@@ -1,4 +1,4 @@
-"""Jobs on disk. The server writes what was asked, and the foreman alone what became of it."""
+"""Jobs on disk. The server writes what was asked, and the dispatcher what became of it."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Running the API: the HTTP server in a thread, and the foreman in a process beside it."""
+"""Running the API: the HTTP server in a thread, and the dispatcher in a process beside it."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ def serving(
     guard: Guard,
     say: Callable[[str], None],
     *,
-    dequeue: bool,
+    with_daemon: bool,
 ) -> Iterator[Callable[[], None]]:
     """Gives a function that raises once either half has died."""
     require_free_port(host, port)
@@ -34,21 +34,18 @@ def serving(
             f"Cannot keep jobs in {settings.home.root}: {error.strerror}. Set XTRAIN_HOME to a "
             "folder that you can write."
         ) from None
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "xtrain_dagster.apps.api.dispatcher",
-        settings.model_dump_json(),
-    ]
+    command = [sys.executable, "-P", "-m", "xtrain_dagster.apps.api.dispatcher"]
+    command.append(settings.model_dump_json())
+    if with_daemon:
+        command.append("--daemon")
     with (
-        kept(command + ["--dequeue"] * dequeue, settings.home, recipes_folder()) as foreman,
+        kept(command, settings.home, recipes_folder()) as dispatcher,
         listening(build_app(settings, guard), host, port, "The job API") as check_server,
     ):
 
         def check() -> None:
             check_server()
-            if foreman.poll() is not None:
+            if dispatcher.poll() is not None:
                 raise StageError("The job API has stopped. Its output is above.")
 
         say(f"The job API is at {http_address(host, port)}.")

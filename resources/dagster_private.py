@@ -1,0 +1,85 @@
+"""All that xtrain takes from Dagster's private parts, each with why no public way will do."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, cast
+
+import dagster as dg
+from dagster._core import remote_origin
+from dagster._core.definitions.reconstruct import ReconstructableRepository
+from dagster._core.errors import DagsterUserCodeUnreachableError
+from dagster._core.launcher.base import CheckRunHealthResult, WorkerStatus
+
+LOCATION = "xtrain"
+"""The code location's name in workspace.yaml."""
+LIVE_DATA_MILLISECONDS = 2000
+
+WORKER_IS_RUNNING = CheckRunHealthResult(WorkerStatus.RUNNING)
+"""What a run launcher answers about a live run. Dagster does not export the type."""
+
+
+def assets_in_this_process(context: dg.AssetExecutionContext) -> list[dg.AssetKey]:
+    """The public context shows the whole run's selection, and not this process's share of it."""
+    steps = context.get_step_execution_context().execution_plan.step_keys_to_execute
+    selected = context.job_def.asset_layer.selected_asset_keys
+    return [key for key in selected if key.to_python_identifier() in steps]
+
+
+def enqueue_run(
+    instance: dg.DagsterInstance,
+    job: dg.JobDefinition,
+    run_id: str,
+    assets: Collection[dg.AssetKey],
+    config: Mapping[str, object],
+    tags: Mapping[str, str],
+) -> None:
+    """Queue a run of a job in definitions.py. A second call completes one that was cut off.
+
+    The GraphQL client needs a webserver, and takes no run id, so a retry could queue a run twice.
+    """
+    if not instance.has_run(run_id):
+        location = remote_origin.RegisteredCodeLocationOrigin(LOCATION)
+        repository = remote_origin.RemoteRepositoryOrigin(location, "__repository__")
+        code = ReconstructableRepository.for_module("xtrain_dagster.definitions", "defs")
+        instance.create_run_for_job(
+            job,
+            run_id=run_id,
+            run_config=config,
+            tags=tags,
+            asset_selection=set(assets),
+            remote_job_origin=remote_origin.RemoteJobOrigin(repository, job.name),
+            job_code_origin=code.get_reconstructable_job(job.name).get_python_origin(),
+        )
+    # The workspace is for a coordinator that launches at once, which a queue does not.
+    instance.submit_run(run_id, cast(Any, None))
+
+
+def cancel_run(instance: dg.DagsterInstance, run_id: str) -> None:
+    """The GraphQL client's `terminate_run` needs a webserver."""
+    # With its code server gone, the run is ended as any killed run is.
+    with suppress(DagsterUserCodeUnreachableError):
+        instance.run_coordinator.cancel_run(run_id)
+
+
+@contextmanager
+def webserver_app(
+    instance: dg.DagsterInstance, workspace: Path
+) -> Iterator[tuple[Any, Callable[[], None]]]:
+    """The UI as an ASGI application, and a function that loads the recipes again.
+
+    `dagster-webserver` takes no middleware, and has no Unix socket to put behind a proxy. Any port
+    of its own would be a way around the guard.
+    """
+    from dagster._core.workspace.context import WorkspaceProcessContext
+    from dagster._core.workspace.load_target import WorkspaceFileTarget
+    from dagster_webserver import cli
+    from dagster_webserver.app import create_app_from_workspace_process_context
+
+    instance.optimize_for_webserver(
+        cli.DEFAULT_DB_STATEMENT_TIMEOUT, cli.DEFAULT_POOL_RECYCLE, cli.DEFAULT_POOL_MAX_OVERFLOW
+    )
+    target = WorkspaceFileTarget([str(workspace)])
+    with WorkspaceProcessContext(instance, target, version=dg.__version__) as context:
+        app = create_app_from_workspace_process_context(context, "", LIVE_DATA_MILLISECONDS)
+        yield app, lambda: context.reload_code_location(LOCATION)
