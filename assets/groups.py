@@ -53,7 +53,7 @@ def adhoc_assets() -> list[dg.AssetsDefinition]:
 
 
 def adhoc_note(home: Home, name: str) -> Path:
-    """Holds the path of a partition's recipe, so that the UI can run it again."""
+    """The file that holds the path of a partition's recipe, so that the UI can run it again."""
     return home.recipes / name / "path"
 
 

@@ -1,8 +1,10 @@
 """Scaling studies: a corpus and a fit for each study, and an experiment for each `unique_id`."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import dagster as dg
 from pydantic import Field
@@ -15,12 +17,8 @@ from xtrain_dagster.core.stage import AnyJob, Pins, Result, Stage
 from xtrain_dagster.pipeline.upkeep.holds import holding_store
 from xtrain_dagster.recipe.catalog import STUDIES
 from xtrain_dagster.recipe.load import RecipeFile
-from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.resources.launcher import WorkerLauncher
-from xtrain_dagster.resources.monitor import Monitor
 from xtrain_dagster.resources.run_history import holding
 from xtrain_dagster.resources.run_options import RunOptions
-from xtrain_dagster.resources.store import StoreResource
 from xtrain_dagster.stages.scaling.catalog import StudySource, remembered, study_names
 from xtrain_dagster.stages.scaling.config import RESAMPLES
 from xtrain_dagster.stages.scaling.dispatch import run_experiment
@@ -51,40 +49,40 @@ class StudyStep:
     """One asset's step, which may build several stages."""
 
     context: dg.AssetExecutionContext
+    home: Home
+    began: float = field(default_factory=time.monotonic)
     built: bool = False
 
-    def __post_init__(self) -> None:
-        resources = self.context.resources
-        self.name = self.context.asset_key.path[-1]
-        self.monitor: Monitor = resources.monitor
-        self.store: StoreResource = resources.store
-        self.gpu: RocmGpu = resources.gpu
-        self.launcher: WorkerLauncher = resources.launcher
-        self.home: Home = self.store.home
-
     def invocation(self, file: RecipeFile) -> Invocation:
-        return RunOptions().invocation(file, self.store, self.gpu)
+        resources = self.context.resources
+        return RunOptions().invocation(file, resources.store, resources.gpu)
 
     def log(self, message: str) -> None:
         self.context.log.info(message)
-        self.monitor.log(self.name, message)
+        self.context.resources.monitor.log(self.context.asset_key.path[-1], message)
 
     def execute(self, stage: Stage[Pins], job: AnyJob) -> Output:
-        self.built = True
-        self.monitor.started(stage.name)
-        resources = (RunOptions(), self.gpu, self.store, self.launcher, self.monitor)
+        self.built, given = True, self.context.resources
+        given.monitor.started(stage.name)
+        resources = (RunOptions(), given.gpu, given.store, given.launcher, given.monitor)
         return Step(self.context, stage, *resources).execute(stage, job)
 
-    def materialize(self, make: Callable[[], Result]) -> dg.MaterializeResult[None]:
-        run_id, began = self.context.run.run_id, time.monotonic()
-        self.monitor.started(self.name)
-        try:
-            with holding(self.home, run_id), holding_store(self.home, f"study-run-{run_id}"):
-                result = make()
-        except Exception as error:
-            self.monitor.failed(self.name, as_expected(error))
-            fail_step(error)
-        return report_result(self.context, self.monitor, result, began)
+    def result(self, output: Output, path: Path | None = None) -> dg.MaterializeResult[None]:
+        result = Result("built" if self.built else "reused", output, path)
+        return report_result(self.context, self.context.resources.monitor, result, self.began)
+
+
+@contextmanager
+def _running(context: dg.AssetExecutionContext) -> Iterator[StudyStep]:
+    name, run_id = context.asset_key.path[-1], context.run.run_id
+    monitor, home = context.resources.monitor, context.resources.store.home
+    monitor.started(name)
+    try:
+        with holding(home, run_id), holding_store(home, f"study-run-{run_id}"):
+            yield StudyStep(context, home)
+    except Exception as error:
+        monitor.failed(name, as_expected(error))
+        fail_step(error)
 
 
 def _asset(
@@ -105,9 +103,7 @@ def _asset(
 
 @_asset("corpus", "A study's text, deduplicated, split and tokenised by the ordinary stages.")
 def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.MaterializeResult[None]:
-    step = StudyStep(context)
-
-    def make() -> Result:
+    with _running(context) as step:
         from xtrain_dagster.stages.scaling.corpus import prepare_corpus
 
         if config.source:
@@ -116,55 +112,41 @@ def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.Materi
             source = remembered(step.home, context.partition_key)
         file = source.load()
         size = config.vocab_size or file.study.models.vocab_size
-        tokens, notices = prepare_corpus(
-            step.invocation(recipe_for(file)), file, size, step.execute
-        )
+        invocation = step.invocation(recipe_for(file))
+        tokens, notices = prepare_corpus(invocation, file, size, step.execute)
         source.remember(step.home)
         Ledger(step.home, file.name).set_budget(file.study.budget_seconds)
-        output = Output(
-            identity=tokens.sequences_key, metrics=tokens.model_dump(), notices=tuple(notices)
-        )
-        return Result("built" if step.built else "reused", output)
-
-    return step.materialize(make)
+    return step.result(
+        Output(identity=tokens.sequences_key, metrics=tokens.model_dump(), notices=tuple(notices))
+    )
 
 
 @_asset("experiment", EXPERIMENT.description, after="corpus")
 def experiment(
     context: dg.AssetExecutionContext, config: ExperimentConfig
 ) -> dg.MaterializeResult[None]:
-    step, unique_id = StudyStep(context), context.partition_key
-
-    def make() -> Result:
-        ledgers = [
-            Ledger(step.home, n) for n in study_names(step.home) if config.study in (None, n)
-        ]
+    unique_id, run_id = context.partition_key, context.run.run_id
+    with _running(context) as step:
+        studies = [name for name in study_names(step.home) if config.study in (None, name)]
+        ledgers = [Ledger(step.home, name) for name in studies]
         found = [(each, ledger) for ledger in ledgers if (each := ledger.read().find(unique_id))]
         if not found:
             raise UsageError(f"No study has submitted {unique_id}. Use xtrain scaling run CONFIG.")
         submission, ledger = min(found, key=lambda pair: pair[0].has_ended)
         file = remembered(step.home, ledger.study).load()
         invocation = step.invocation(recipe_for(file, submission.training_config))
-        entry = run_experiment(
-            invocation, ledger, unique_id, context.run.run_id, step.execute, step.log
-        )
-        return Result("built" if step.built else "reused", entry.manifest.output, entry.path)
-
-    return step.materialize(make)
+        entry = run_experiment(invocation, ledger, unique_id, run_id, step.execute, step.log)
+    return step.result(entry.manifest.output, entry.path)
 
 
 @_asset("fit", "The scaling laws of a study's completed experiments.", after="experiment")
 def fit(context: dg.AssetExecutionContext, config: FitConfig) -> dg.MaterializeResult[None]:
-    step = StudyStep(context)
-
-    def make() -> Result:
+    with _running(context) as step:
         from xtrain_dagster.stages.scaling.stored_fit import fit_study
 
         book = Ledger(step.home, context.partition_key).read()
-        entry, built = fit_study(step.store.store, book, max(0, config.resamples))
-        return Result("built" if built else "reused", entry.manifest.output, entry.path)
-
-    return step.materialize(make)
+        entry, step.built = fit_study(context.resources.store.store, book, max(0, config.resamples))
+    return step.result(entry.manifest.output, entry.path)
 
 
 def job_for(asset: str) -> str:

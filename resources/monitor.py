@@ -5,7 +5,7 @@ from xtrain_dagster.core.stage import Result
 
 
 class Monitor:
-    """This one watches nothing, which suits runs launched from the UI."""
+    """Ignores every event, which suits runs launched from the UI."""
 
     def started(self, stage: str) -> None: ...
 

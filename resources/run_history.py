@@ -63,9 +63,8 @@ def is_starting(instance: dg.DagsterInstance, job: str) -> bool:
     # One that was created long ago and never submitted is not coming.
     lately = datetime.now(UTC) - timedelta(seconds=UNHELD_SECONDS)
     created = dg.RunsFilter(job_name=job, statuses=[Status.NOT_STARTED], created_after=lately)
-    return any(
-        map(instance.get_runs_count, [created, dg.RunsFilter(job_name=job, statuses=statuses)])
-    )
+    submitted = dg.RunsFilter(job_name=job, statuses=statuses)
+    return bool(instance.get_runs_count(created) or instance.get_runs_count(submitted))
 
 
 def forget_runs(

@@ -22,10 +22,8 @@ def switches(
     }
     found = {}
     for each in catalog:
-        automation = each.recipe.automation if isinstance(each, RecipeFile) else None
-        nightly, watching = (
-            (automation.nightly, automation.on_new_data) if automation else (False, False)
-        )
+        nightly = isinstance(each, RecipeFile) and each.recipe.automation.nightly
+        watching = isinstance(each, RecipeFile) and each.recipe.automation.on_new_data
         found[each.name] = {
             "schedule_on": flipped.get(schedule_name(each.name), nightly),
             "sensor_on": flipped.get(sensor_name(each.name), watching),
