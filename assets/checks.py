@@ -5,6 +5,7 @@ import dagster as dg
 from xtrain_dagster.base.markdown import code_block
 from xtrain_dagster.releases.decision import Decision
 from xtrain_dagster.releases.verdict import Verdict
+from xtrain_dagster.stages.data_check.stages import CheckMetrics
 from xtrain_dagster.store.entry import PAGE, Entry
 
 CHECK = "no_regression"
@@ -28,7 +29,8 @@ def gate_result(verdict: Verdict | None, decision: Decision) -> dg.AssetCheckRes
 
 
 def data_check_result(check: Entry, decision: Decision) -> dg.AssetCheckResult:
-    found = "Its findings were accepted." if check.metrics["findings"] else "Nothing looks wrong."
+    findings = CheckMetrics.of(check).findings
+    found = "Its findings were accepted." if findings else "Nothing looks wrong."
     return dg.AssetCheckResult(
         check_name=check.manifest.kind,
         passed=decision.allowed,

@@ -125,4 +125,4 @@ def test_the_summary_says_that_a_loss_which_fell_is_better(bench, capsys):
     outcome = run_here(bench.recipe({"data.eval_split": 0.2}))
     loss = outcome.stages["eval_report"].metrics["tasks"]["validation_loss"]
     print_summary(outcome)
-    assert f"{100 * (1 - loss['score'] / loss['baseline']):.2f}% better" in capsys.readouterr().out
+    assert f"{100 * (1 - loss['score'] / loss['baseline']):.1f}% better" in capsys.readouterr().out

@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,9 +17,13 @@ def escape(value: object, limit: int = 300) -> str:
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    as_text: Callable[[object], str] = escape,
+) -> str:
     def line(cells: Sequence[object]) -> str:
-        return "| " + " | ".join(escape(cell) for cell in cells) + " |"
+        return "| " + " | ".join(map(as_text, cells)) + " |"
 
     return "\n".join([line(header), "|" + " --- |" * len(header), *map(line, rows)])
 

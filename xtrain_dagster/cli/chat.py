@@ -45,9 +45,8 @@ def chat(
         except TransientError:
             say(f"Every {device.name} is in use, so this chat runs on the CPU.")
             device = detection.cpu()
-        from xtrain_dagster.apps.serving.chat import (
-            Chat,
-        )  # Torch must load after the card is chosen.
+        # Torch must load after the card is chosen.
+        from xtrain_dagster.apps.serving.chat import Chat
 
         conversation = Chat(released, device, system)
         for turn in [prompt] if prompt is not None else _typed_turns():

@@ -2,7 +2,7 @@
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json, RecipeArgument, Set, open_recipe
-from xtrain_dagster.cli.output import plain, print_json, say
+from xtrain_dagster.cli.output import print_json, print_lines, say_each
 
 
 def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False) -> None:
@@ -19,9 +19,8 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
         check_recipe(file.recipe)
     except UsageError as error:
         raise UsageError(f"{recipe}: {error}") from None
-    for notice in (*file.notices, *unapplied(file.recipe), *with_whole_groups(file.recipe)[1]):
-        say(f"note: {notice}")
+    say_each("note", (*file.notices, *unapplied(file.recipe), *with_whole_groups(file.recipe)[1]))
     if as_json:
         print_json(without_secrets(file.recipe.model_dump(mode="json")))
     else:
-        print(plain(f"{recipe} is valid."))
+        print_lines(f"{recipe} is valid.")

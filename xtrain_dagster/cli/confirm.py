@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import Json, RecipeArgument
 from xtrain_dagster.cli.output import print_json
 from xtrain_dagster.cli.releases import ReleaseNumber, registry_of, release_folder
@@ -22,7 +23,6 @@ def confirm(
 
     Example: xtrain confirm demo agenticplace --lost
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
 
     number = int(release_folder(recipe, release).name)

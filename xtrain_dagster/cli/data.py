@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xtrain_dagster.base.errors import UsageError, error_for
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import Json, RecipeArgument, Set
-from xtrain_dagster.cli.output import console, plain, print_json, say
+from xtrain_dagster.cli.output import console, plain, print_json, print_lines, say, say_each
 
 if TYPE_CHECKING:
     from xtrain_dagster.stages.data.tokens.view import Shown
@@ -42,13 +43,14 @@ def show(
     Example: xtrain data show demo -n 5
     """
     from xtrain_dagster.cli.run import run_with_progress
+    from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
     from xtrain_dagster.stages.data.tokens.view import view_rows
 
-    outcome = run_with_progress(recipe, assignments, to="token_shards")
-    folder = outcome.stages["token_shards"].path
-    if folder is None:
+    outcome = run_with_progress(recipe, assignments, to=TOKEN_SHARDS.name)
+    shards = outcome.stages[TOKEN_SHARDS.name]
+    if shards.path is None:
         raise error_for(outcome.exit_code, outcome.error or "The run was interrupted.")
-    found = islice(view_rows(folder, "eval" if validation else "train", row_id), rows)
+    found = islice(view_rows(shards.path, "eval" if validation else "train", row_id), rows)
     shown = [sequence for row in found for sequence in row]
     if not shown and row_id:
         side = "validation" if validation else "training"
@@ -58,8 +60,7 @@ def show(
     if as_json:
         print_json({"ok": True, "rows": [each.model_dump() for each in shown]})
         return
-    for notice in outcome.stages["token_shards"].notices:
-        say(f"note: {notice}")
+    say_each("note", shards.notices)
     for each in shown:
         _print_sequence(each)
 
@@ -77,7 +78,6 @@ def why(
 
     Example: xtrain data why demo "the VPN drops"
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.core.last_used import recipes_run
     from xtrain_dagster.recipe.catalog import name_of
     from xtrain_dagster.stages.data.trace import trace_rows
@@ -101,7 +101,7 @@ def why(
         listed = [each.model_dump() for each in traces[:rows]]
         print_json({"ok": True, "rows": listed, "more": len(traces) > rows})
         return
-    print(plain("\n\n".join(map(_described, traces[:rows]))))
+    print_lines("\n\n".join(map(_described, traces[:rows])))
     if len(traces) > rows:
         say("\nMore rows match. Give more of the text, or raise --rows.")
 
@@ -122,7 +122,7 @@ def _print_sequence(shown: "Shown") -> None:
 
 
 def _described(trace: "RowHistory") -> str:
-    twin = trace.in_favour_of
+    twin, releases = trace.in_favour_of, ", ".join(map(str, trace.releases))
     fate = FATES.get(trace.fate) or f"dropped as {trace.reason}"
     facts = {
         "id": trace.id,
@@ -133,9 +133,7 @@ def _described(trace: "RowHistory") -> str:
         "which says": twin and twin.text != trace.text and _short(twin.text),
         "similarity": twin and twin.similarity is not None and f"{twin.similarity:.3f}",
         "kept over": ", ".join(trace.stands_for),
-        "trained on by": "release " + ", ".join(map(str, trace.releases))
-        if trace.releases
-        else "no release",
+        "trained on by": f"release {releases}" if releases else "no release",
     }
     lines = [f"  {name:14} {value}" for name, value in facts.items() if value]
     return "\n".join([f"{trace.recipe}  {trace.place or ''}".strip(), *lines])

@@ -3,8 +3,9 @@
 import typer
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import AllowCode, Json, SomeRecipes, open_catalog
-from xtrain_dagster.cli.output import plain, print_json
+from xtrain_dagster.cli.output import print_json, print_lines
 
 
 def doctor(
@@ -19,7 +20,6 @@ def doctor(
     from functools import partial
 
     from xtrain_dagster.apps.doctor import Diagnosis, check_machine, check_recipe
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.recipe.catalog import BrokenRecipe
     from xtrain_dagster.resources.run_options import RunOptions
     from xtrain_dagster.resources.site import gpu_resource
@@ -42,5 +42,5 @@ def doctor(
     if as_json:
         print_json({"ok": ok, "checks": [each.model_dump() for each in findings]})
     else:
-        print(plain("\n".join(f"{f.level:8} {f.subject}: {f.detail}" for f in findings)))
+        print_lines(*(f"{each.level:8} {each.subject}: {each.detail}" for each in findings))
     raise typer.Exit(0 if ok else UsageError.exit_code)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xtrain_dagster.base.errors import UsageError, XtrainError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.numbers import file_size_text
 from xtrain_dagster.cli.options import Json, open_catalog
-from xtrain_dagster.cli.output import plain, print_json, say
+from xtrain_dagster.cli.output import print_json, print_lines, say
 
 if TYPE_CHECKING:
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.pipeline.erasure.purge import Purge
     from xtrain_dagster.recipe.load import RecipeFile
 
@@ -39,7 +40,6 @@ def gc(
 
     Example: xtrain gc --keep 3 --dry-run
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.launching.instance import open_instance
     from xtrain_dagster.pipeline.upkeep.gc import sweep
     from xtrain_dagster.recipe.catalog import BrokenRecipe
@@ -52,7 +52,8 @@ def gc(
     if purge_excluded and (broken := [each for each in catalog if isinstance(each, BrokenRecipe)]):
         raise UsageError(f"--purge-excluded needs every recipe's data.exclude. {broken[0].error}")
     counts = {f.name: r.releases for f in files if (r := f.recipe.automation.retention)}
-    counts |= {path.name: keep for path in home.releases.glob("*")} if keep else {}
+    if keep:
+        counts |= {path.name: keep for path in home.releases.glob("*")}
     # The purge comes first, because old entries tell it what an id once stood for.
     purge, runs = _purge(home, files, dry_run) if purge_excluded else (None, 0)
     swept = sweep(home, counts, older_than, dry_run=dry_run)
@@ -70,15 +71,15 @@ def gc(
     lines = [*map(str, swept.paths)] if dry_run else []
     for name, numbers in swept.releases.items():
         lines.append(f"{verb} the weights of {name}'s releases {', '.join(map(str, numbers))}.")
-    lines += [f"{verb} {runs:,} runs from Dagster's history."] if runs else []
-    lines += (
-        [f"{verb} {purge.rows:,} excluded rows from {len(purge.paths)} places."] if purge else []
-    )
-    lines.append(f"{verb} {len(swept.paths):,} folders and files: {swept.bytes / 1e6:,.1f} MB.")
-    print(plain("\n".join(lines)))
+    if runs:
+        lines.append(f"{verb} {runs:,} runs from Dagster's history.")
+    if purge:
+        lines.append(f"{verb} {purge.rows:,} excluded rows from {len(purge.paths)} places.")
+    lines.append(f"{verb} {len(swept.paths):,} folders and files: {file_size_text(swept.bytes)}.")
+    print_lines(*lines)
 
 
-def _purge(home: "Home", files: list["RecipeFile"], dry_run: bool) -> tuple["Purge", int]:
+def _purge(home: Home, files: list["RecipeFile"], dry_run: bool) -> tuple["Purge", int]:
     """With the number of Dagster runs that quoted a row."""
     from xtrain_dagster.launching.erase_runs import erase_runs
     from xtrain_dagster.launching.instance import open_instance

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.cli.options import Json
-from xtrain_dagster.cli.output import plain, print_json, say
+from xtrain_dagster.cli.output import print_json, print_lines, say_each
 
 Data = Annotated[
     str | None,
@@ -45,7 +46,6 @@ def init(
     """
     from xtrain_dagster.apps.init.draft import Wishes, draft_for_data, draft_of_import
     from xtrain_dagster.apps.init.saving import name_from, place_for, save
-    from xtrain_dagster.base.home import Home, recipes_folder
 
     wishes = Wishes(model, method, asked, answered, split, hf_config)
     if bool(data) == bool(config) or (config and wishes != Wishes()):
@@ -61,11 +61,10 @@ def init(
 
         draft = draft_for_data(str(data), path, wishes, best_device(), Home.from_environment())
     save(draft, path)
-    for notice in draft.notices:
-        say(f"note: {notice}")
+    say_each("note", draft.notices)
     if as_json:
         print_json({"recipe": path.stem, "ok": True, "path": str(path), **draft.findings})
         return
     shown = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path
-    print(plain(f"Wrote {shown}.\n{draft.summary}"))
+    print_lines(f"Wrote {shown}.\n{draft.summary}")
     print(f"\nNext:\n  xtrain run {path.stem}\n  xtrain serve {path.stem}")

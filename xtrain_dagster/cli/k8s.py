@@ -8,7 +8,7 @@ import typer
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json, SomeRecipes, open_catalog
-from xtrain_dagster.cli.output import plain, print_json, say
+from xtrain_dagster.cli.output import print_json, print_lines, say_each
 
 if TYPE_CHECKING:
     from xtrain_dagster.recipe.load import RecipeFile
@@ -66,7 +66,7 @@ def k8s(
     if not files:
         notices.append("There are no recipes, so only the job API will have work to give.")
     render(install, files, uploads, out)
-    folder = out if not str(out).startswith("-") else out.absolute()
+    folder = out.absolute() if str(out).startswith("-") else out  # kubectl would see an option.
     steps = [["kubectl", "apply", "-k", str(folder)]]
     steps += [["bash", str(folder / "generated" / "upload.sh")]] if uploads else []
     steps += [["kubectl", "-n", namespace, "port-forward", "service/xtrain-webserver", "3000"]]
@@ -77,12 +77,13 @@ def k8s(
         lists = {"recipes": names, "uploads": copied, "notices": notices, "commands": commands}
         print_json({"ok": True, **facts, **lists})
         return
-    for notice in notices:
-        say(f"note: {notice}")
-    print(plain(f"Wrote {out}, with the overlay {overlay} and: {', '.join(names) or 'no recipe'}."))
-    print(plain(f"Keep {out / 'secrets'}: it holds the database's password."))
-    print(plain("Sign in to the UI with the XTRAIN_API_TOKEN in its api.env. Next:\n"))
-    print(plain("\n".join(f"  {command}" for command in commands)))
+    say_each("note", notices)
+    print_lines(
+        f"Wrote {out}, with the overlay {overlay} and: {', '.join(names) or 'no recipe'}.",
+        f"Keep {out / 'secrets'}: it holds the database's password.",
+        "Sign in to the UI with the XTRAIN_API_TOKEN in its api.env. Next:\n",
+        *(f"  {command}" for command in commands),
+    )
 
 
 def _recipe_files(recipes: list[str] | None) -> "list[RecipeFile]":

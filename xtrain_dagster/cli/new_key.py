@@ -2,7 +2,8 @@
 
 import shlex
 
-from xtrain_dagster.cli.output import plain
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.cli.output import print_lines
 
 
 def new_key() -> None:
@@ -11,7 +12,6 @@ def new_key() -> None:
     Example: xtrain new-key
     """
     from xtrain_dagster.base.hashing import hash_file
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
     from xtrain_dagster.stages.receipt.keys import new_signing_key, trusted_keys
 
@@ -26,4 +26,4 @@ def new_key() -> None:
             f"Releases signed with {name[:16]} cannot be verified or sent until that key is "
             f"trusted. If it is the one that you handed out:\n  {shlex.join(copy)}"
         )
-    print(plain("\n".join(lines)))
+    print_lines(*lines)

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.home import recipes_folder
+
 if TYPE_CHECKING:
     from xtrain_dagster.recipe.catalog import BrokenRecipe
     from xtrain_dagster.recipe.load import RecipeFile
 
 
 def _recipes(incomplete: str) -> list[str]:
-    from xtrain_dagster.base.home import recipes_folder
     from xtrain_dagster.recipe.catalog import recipe_paths
 
     return [
@@ -66,14 +67,12 @@ BehindProxy = Annotated[
 
 
 def open_catalog(recipes: list[str] | None) -> "list[RecipeFile | BrokenRecipe]":
-    from xtrain_dagster.base.home import recipes_folder
     from xtrain_dagster.recipe.catalog import read_catalog
 
     return [*map(open_recipe, recipes)] if recipes else read_catalog(recipes_folder())
 
 
 def open_recipe(recipe: str, assignments: list[str] | None = None) -> "RecipeFile":
-    from xtrain_dagster.base.home import recipes_folder
     from xtrain_dagster.recipe.catalog import find_recipe
     from xtrain_dagster.recipe.load import load_recipe
     from xtrain_dagster.recipe.overrides import parse_assignments

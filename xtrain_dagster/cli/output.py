@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+import typer
+
 from xtrain_dagster.base.errors import XtrainError
 
 if TYPE_CHECKING:
@@ -25,8 +27,17 @@ def plain(text: object) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
 
 
+def print_lines(*lines: str) -> None:
+    print(plain("\n".join(lines)), flush=True)
+
+
 def say(message: str) -> None:
     print(plain(message), file=sys.stderr, flush=True)
+
+
+def say_each(label: str, messages: Iterable[str]) -> None:
+    for message in messages:
+        say(f"{label}: {message}")
 
 
 def print_json(value: object) -> None:
@@ -57,3 +68,14 @@ def report_error(error: XtrainError, *, as_json: bool) -> int:
 
 def print_failure(exit_code: int, message: str) -> None:
     print_json({"ok": False, "exit_code": exit_code, "error": message, "stages": {}})
+
+
+def finish(facts: dict[str, object], errors: Sequence[XtrainError], as_json: bool) -> None:
+    """End a command that has results to show even if a part of it failed."""
+    code, text = errors[0].exit_code if errors else 0, "\n".join(map(str, errors))
+    if as_json:
+        print_json({"ok": not errors, "exit_code": code, "error": text or None, **facts})
+    if errors:
+        sys.stdout.flush()
+        say(f"error: {text}")
+    raise typer.Exit(code)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import AllowCode, Force, Json, RecipeArgument, Set, To, open_recipe
-from xtrain_dagster.cli.output import print_json, print_table, say
+from xtrain_dagster.cli.output import print_json, print_lines, print_table, say
 
 if TYPE_CHECKING:
     from xtrain_dagster.core.invocation import Invocation
@@ -32,7 +33,6 @@ def plan(
 
     Example: xtrain plan demo --set train.optimizer.lr=0.0005
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.launching.run import select_stages
     from xtrain_dagster.pipeline import plan as planning
     from xtrain_dagster.pipeline.forecast import forecast
@@ -40,6 +40,8 @@ def plan(
     from xtrain_dagster.resources.run_options import RunOptions
     from xtrain_dagster.resources.site import gpu_resource
     from xtrain_dagster.resources.store import StoreResource
+    from xtrain_dagster.stages.publish.stages import PUBLISHED_LISTING
+    from xtrain_dagster.stages.train.stages import CHECKPOINT
 
     file = open_recipe(recipe, assignments)
     selected = select_stages(to, (), force or [])
@@ -52,8 +54,8 @@ def plan(
     store = StoreResource(root=str(Home.from_environment().root))
     run = launchpad.freeze(file.path, selected, store, gpu_resource())
     steps = planning.plan(run, selected[-1])
-    costs = forecast(run) if "checkpoint" in steps else None
-    send = (send or os.environ.get("XTRAIN_SEND") == "1") and "published_listing" in steps
+    costs = forecast(run) if CHECKPOINT.name in steps else None
+    send = (send or os.environ.get("XTRAIN_SEND") == "1") and PUBLISHED_LISTING.name in steps
     problem = _sending_problem(replace(run.invocation, send=send))
     destinations = planning.plan_sending(run, steps, send=send) if send else {}
     if as_json:
@@ -76,9 +78,8 @@ def plan(
                 (n, d.status, d.address, d.reason or d.where or "") for n, d in destinations.items()
             ]
             print_table(["destination", "status", "address", ""], rows)
-        print(
-            f"\nDevice: {run.invocation.device.name}", *_sentences(costs) if costs else (), sep="\n"
-        )
+        sentences = _sentences(costs) if costs else ()
+        print_lines(f"\nDevice: {run.invocation.device.name}", *sentences)
     if problem:
         say(f"error: {problem}")
         raise typer.Exit(problem.exit_code)

@@ -12,6 +12,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from xtrain_dagster.base.numbers import seconds_text
 from xtrain_dagster.cli.output import console, plain
 from xtrain_dagster.core.stage import Result
 from xtrain_dagster.launching.outcome import OutcomeRecorder
@@ -64,4 +65,4 @@ class Display(OutcomeRecorder):
     def finished(self, stage: str, result: Result, seconds: float) -> None:
         super().finished(stage, result, seconds)
         if result.status == "built":
-            self.console.print(f"{stage}: built in {seconds:.1f} s", style="green")
+            self.console.print(f"{stage}: built in {seconds_text(seconds)} s", style="green")

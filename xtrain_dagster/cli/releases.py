@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.cli.options import Json, RecipeArgument
 from xtrain_dagster.cli.output import print_json, print_table, say
 
@@ -18,7 +19,6 @@ ReleaseNumber = Annotated[
 
 def registry_of(recipe: str) -> "Registry":
     """Found by name alone, so that a rollback works when the recipe is broken or gone."""
-    from xtrain_dagster.base.home import Home, recipes_folder
     from xtrain_dagster.recipe.catalog import find_recipe, name_of
     from xtrain_dagster.releases.registry import Registry
 
@@ -38,6 +38,8 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
 
     Example: xtrain releases demo
     """
+    from xtrain_dagster.stages.evaluate.figures import release_scores
+
     registry = registry_of(recipe)
     snapshot = registry.inspect()
     problems = registry.problems(snapshot)
@@ -65,7 +67,8 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
     if not snapshot.releases and not problems:
         print(f"{registry.root.name} has no release yet.")
     elif snapshot.releases:
-        tasks = list(dict.fromkeys(task for each in snapshot.releases for task in each.scores))
+        scores = {r.number: release_scores(r, registry.folder(r.number)) for r in snapshot.releases}
+        tasks = list(dict.fromkeys(task for each in scores.values() for task in each))
         rows = [
             [
                 release.number,
@@ -74,10 +77,7 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
                 ),
                 f"{release.created_at:%Y-%m-%d %H:%M}",
                 "overridden" if release.override_reason else release.verdict,
-                *(
-                    f"{release.scores[task]:.2f}" if task in release.scores else ""
-                    for task in tasks
-                ),
+                *(scores[release.number].get(task, "") for task in tasks),
             ]
             for release in snapshot.releases
         ]
@@ -97,7 +97,6 @@ def rollback(
 
     Example: xtrain rollback demo --to 3
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.store.store import Store
 
     registry = registry_of(recipe)

@@ -13,10 +13,11 @@ from xtrain_dagster.assets.groups import adhoc_note
 from xtrain_dagster.base.errors import error_for
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home, recipes_folder
-from xtrain_dagster.cli.output import plain, print_table
+from xtrain_dagster.cli.output import print_lines, print_table
 from xtrain_dagster.cli.run import run_with_progress
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.resources.replaying import replaying_launchpad
+from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE
 from xtrain_dagster.stages.receipt.comparison import RerunComparison, compare
 from xtrain_dagster.stages.receipt.restore import restored_recipe
 from xtrain_dagster.store.entry import MANIFEST, Manifest
@@ -40,7 +41,7 @@ def rerun_receipt(
         outcome = run_with_progress(
             str(recipe),
             None,
-            to="serving_bundle",
+            to=SERVING_BUNDLE.name,
             allow_code_execution=allow_code_execution,
             copy_of=inputs / recipe.name,
             resources={"launchpad": replaying_launchpad(receipt, home)},
@@ -55,7 +56,7 @@ def print_comparison(comparison: RerunComparison) -> None:
     print()
     print_table(["stage", "rerun"], comparison.stages.items())
     same = "exactly the same" if comparison.reproduced else "other"
-    print(plain("\n".join(["", *comparison.conditions, f"The rerun made {same} weights."])))
+    print_lines("", *comparison.conditions, f"The rerun made {same} weights.")
 
 
 @contextmanager
@@ -75,6 +76,8 @@ def _empty_home(home: Home) -> Iterator[Home]:
             yield scratch
         finally:
             for variable, value in before.items():
-                del os.environ[variable]
-                os.environ.update({} if value is None else {variable: value})
+                if value is None:
+                    del os.environ[variable]
+                else:
+                    os.environ[variable] = value
         shutil.rmtree(scratch.root)

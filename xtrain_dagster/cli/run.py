@@ -81,13 +81,17 @@ def promote(
 
     Example: xtrain promote demo --reason "it knows the new product, which matters more"
     """
+    from xtrain_dagster.pipeline.graph import STAGES
+    from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
+
     if not reason.strip():
         raise UsageError("--reason must say why the gate is overridden.")
+    names = [stage.name for stage in STAGES.assets]
     _launch(
         recipe,
         assignments,
         as_json,
-        only=["quantized_weights", "serving_bundle", "receipt", "published_listing"],
+        only=names[names.index(EVAL_REPORT.name) + 1 :],
         override_reason=reason,
         allow_code_execution=allow_code_execution,
     )

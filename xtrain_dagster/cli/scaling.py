@@ -1,18 +1,15 @@
 """`xtrain scaling`."""
 
-import math
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from xtrain_dagster.base.errors import UsageError, XtrainError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import Json
-from xtrain_dagster.cli.output import plain, print_json, print_table, say
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+from xtrain_dagster.cli.output import finish, print_json, print_lines, print_table, say_each
+from xtrain_dagster.cli.scaling_fit import Out, fit, report_fit
 
 app = typer.Typer(
     help="Train small models from scratch, and predict a large one from them.",
@@ -32,26 +29,6 @@ Tokenizer = Annotated[
 Budget = Annotated[
     float | None, typer.Option(min=0, metavar="SECONDS", help="The study's whole budget.")
 ]
-Out = Annotated[
-    Path | None,
-    typer.Option(metavar="FOLDER", help="For the fit, its plot and the config: out/<name>-fit."),
-]
-TargetFlops = Annotated[
-    float | None, typer.Option(metavar="FLOPS", help="Plan a run of this much.")
-]
-Hours = Annotated[
-    float | None, typer.Option("--mi300x-hours", help="Plan a run of this long on one MI300X.")
-]
-Utilization = Annotated[
-    float | None, typer.Option(help="The share of the MI300X's peak that its hours give: 0.35.")
-]
-Method = Annotated[
-    Literal["parametric", "parabola", "min_point"],
-    typer.Option(help="The fit that chooses the planned run's size."),
-]
-Resamples = Annotated[
-    int | None, typer.Option(min=0, max=100_000, help="Refits for the intervals: 200.")
-]
 
 
 @app.command()
@@ -64,7 +41,7 @@ def check(config: Config, as_json: Json = False) -> None:
 
     experiment, warnings = load_experiment(config)
     facts = experiment.derived()
-    _warn(warnings)
+    say_each("warning", warnings)
     if as_json:
         print_json({"ok": True, **facts, "warnings": warnings, "config": experiment.model_dump()})
         return
@@ -90,13 +67,12 @@ def run(
 
     Example: xtrain scaling run experiment.json --data corpus/
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.cli.run import watching
     from xtrain_dagster.launching.scaling import open_study
     from xtrain_dagster.stages.scaling.catalog import find_study, load_experiment
 
     experiment, warnings = load_experiment(config)
-    _warn(warnings)
+    say_each("warning", warnings)
     source = find_study(Home.from_environment(), study, data, tokenizer, budget)
     errors, path = [], None
     with watching() as display, open_study(source, display) as runs:
@@ -108,12 +84,13 @@ def run(
     book = runs.ledger.read()
     submission = book.find(experiment.unique_id)
     assert submission is not None, "it has just been submitted"
-    _warn(runs.notices)
+    say_each("warning", runs.notices)
     if not as_json:
         from xtrain_dagster.cli.scaling_report import print_book
 
         print_book(source.name, book, [submission])
-        print(plain(f"The model is in {path / 'model'}\n") if path else "", end="")
+        if path:
+            print_lines(f"The model is in {path / 'model'}")
     facts = {
         "study": source.name,
         **submission.model_dump(mode="json", exclude={"corpus", "key"}),
@@ -121,7 +98,7 @@ def run(
         "budget_summary": book.budget.model_dump(),
         "warnings": [*warnings, *runs.notices],
     }
-    _finish(facts, errors, as_json)
+    finish(facts, errors, as_json)
 
 
 @app.command()
@@ -138,7 +115,6 @@ def study(
 
     Example: xtrain scaling study novels.yaml --data corpus/
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.cli import scaling_report
     from xtrain_dagster.cli.run import watching
     from xtrain_dagster.launching.scaling import open_study
@@ -148,10 +124,10 @@ def study(
 
     source = find_study(Home.from_environment(), study, data, tokenizer, budget)
     file = source.load()
-    _warn(file.warnings)
+    say_each("warning", file.warnings)
     if dry_run:
         layout = scaling_report.report_layout(file.study.lay_out(), as_json)
-        return _finish({"study": file.name, **layout, "warnings": file.warnings}, [], as_json)
+        return finish({"study": file.name, **layout, "warnings": file.warnings}, [], as_json)
     fitted = target = None
     with watching() as display, open_study(source, display) as runs:
         errors, book = runs.run_study(), runs.ledger.read()
@@ -166,58 +142,14 @@ def study(
                 errors.append(error)
             else:
                 runs.notices[str(error)] = None
-    _warn(runs.notices)
+    say_each("warning", runs.notices)
     facts = scaling_report.report_book(file.name, book, as_json)
-    found = scaling_report.report_fit(fitted, target, out, file.name, as_json) if fitted else {}
+    found = report_fit(fitted, target, out, file.name, as_json) if fitted else {}
     warnings = [*file.warnings, *runs.notices, *found.get("warnings", ())]
-    return _finish({**facts, **found, "warnings": warnings}, errors, as_json)
+    return finish({**facts, **found, "warnings": warnings}, errors, as_json)
 
 
-@app.command()
-def fit(
-    runs: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUNS",
-            help="A study, or a JSON or CSV of parameters, compute_budget and final_loss.",
-        ),
-    ],
-    target_flops: TargetFlops = None,
-    hours: Hours = None,
-    utilization: Utilization = None,
-    method: Method = "parametric",
-    resamples: Resamples = None,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
-    """Fit scaling laws to runs, and plan the run that a budget allows.
-
-    Example: xtrain scaling fit runs.csv --mi300x-hours 48
-    """
-    from xtrain_dagster.base.home import Home
-    from xtrain_dagster.cli.scaling_report import report_fit
-    from xtrain_dagster.stages.scaling.catalog import is_study, remembered, study_name
-    from xtrain_dagster.stages.scaling.config import RESAMPLES
-    from xtrain_dagster.stages.scaling.fit import AS_GIVEN, fit_points
-    from xtrain_dagster.stages.scaling.runs import read_points
-    from xtrain_dagster.stages.scaling.target import Pattern, aim, pattern_of
-
-    flops, pace = _target(target_flops, hours, utilization)
-    path, count = Path(runs).expanduser(), RESAMPLES if resamples is None else resamples
-    if not is_study(home := Home.from_environment(), path):
-        points, warnings = read_points(path)
-        fitted, pattern, name = fit_points(points, AS_GIVEN, count, warnings), Pattern(), path.stem
-    else:
-        from xtrain_dagster.launching.scaling import open_study
-
-        source = remembered(home, name := study_name(runs))
-        with open_study(source) as opened:
-            fitted = opened.fit(count)
-        settings = source.load().study if source.file and source.file.exists() else None
-        pattern = pattern_of(opened.ledger.read(), settings)
-        flops = flops or (settings.target_flops if settings else None)
-    target = aim(fitted, flops, method, pattern.at(pace)) if flops else None
-    _finish(report_fit(fitted, target, out, name, as_json), [], as_json)
+app.command()(fit)
 
 
 @app.command()
@@ -226,7 +158,6 @@ def status(study: StudyArgument, as_json: Json = False) -> None:
 
     Example: xtrain scaling status novels
     """
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.cli.scaling_report import report_book
     from xtrain_dagster.stages.scaling.catalog import remembered, study_name
     from xtrain_dagster.stages.scaling.dispatch import as_it_stands
@@ -234,39 +165,4 @@ def status(study: StudyArgument, as_json: Json = False) -> None:
 
     home = Home.from_environment()
     name = remembered(home, study_name(study)).name
-    _finish(report_book(name, as_it_stands(Ledger(home, name)), as_json), [], as_json)
-
-
-def _target(
-    flops: float | None, hours: float | None, utilization: float | None
-) -> tuple[float | None, float | None]:
-    """The FLOPs to plan for and, if they were given as hours, the FLOPs of each second."""
-    from xtrain_dagster.stages.scaling.target import UTILIZATION, mi300x_flops_per_second
-
-    limits = {"--target-flops": 1e40, "--mi300x-hours": 1e20, "--utilization": 1}
-    for (option, most), value in zip(limits.items(), (flops, hours, utilization), strict=True):
-        if value is not None and (math.isnan(value) or not 0 < value <= most):
-            raise UsageError(f"{option} should be above 0 and at most {most:g}, not {value:g}.")
-    if flops and hours:
-        raise UsageError("Give --target-flops or --mi300x-hours, not both.")
-    if not hours:
-        if utilization:
-            raise UsageError("--utilization applies only with --mi300x-hours.")
-        return flops, None
-    pace = mi300x_flops_per_second(utilization or UTILIZATION)
-    return hours * 3600 * pace, pace
-
-
-def _warn(warnings: "Iterable[str]") -> None:
-    for warning in warnings:
-        say(f"warning: {warning}")
-
-
-def _finish(facts: dict[str, object], errors: "Sequence[XtrainError]", as_json: bool) -> None:
-    code, text = errors[0].exit_code if errors else 0, "\n".join(map(str, errors))
-    if as_json:
-        print_json({"ok": not errors, "exit_code": code, "error": text or None, **facts})
-    if errors:
-        sys.stdout.flush()
-        say(f"error: {text}")
-    raise typer.Exit(code)
+    finish(report_book(name, as_it_stands(Ledger(home, name)), as_json), [], as_json)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import BehindProxy, RecipeArgument
 from xtrain_dagster.cli.output import say
 from xtrain_dagster.cli.releases import ReleaseNumber, registry_of, release_folder
@@ -34,7 +35,6 @@ def serve(
     from xtrain_dagster.apps.serving.billing.terms import terms_for
     from xtrain_dagster.apps.serving.model_server import why_not_own_server
     from xtrain_dagster.apps.serving.service import Service
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.guard.rules import Guard
     from xtrain_dagster.guard.variables import API_KEY
     from xtrain_dagster.releases.released import open_release

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import Json, SomeRecipes, open_catalog
-from xtrain_dagster.cli.output import plain, print_json, print_table
+from xtrain_dagster.cli.output import print_json, print_lines, print_table
 
 if TYPE_CHECKING:
     from xtrain_dagster.apps.status import Status, UnsentAlert
@@ -18,7 +19,6 @@ def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
 
     from xtrain_dagster.apps.status import status_of, unsent_alerts
     from xtrain_dagster.base.device import usable_cores
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.launching.instance import open_instance
     from xtrain_dagster.launching.switches import daemon_is_up, switches
 
@@ -42,7 +42,7 @@ def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
     if not is_up and any(each.schedule_on or each.sensor_on for each in found):
         notes.append("No schedule or sensor will tick until you start: xtrain up")
     if notes:
-        print("\n" + plain("\n".join(notes)))
+        print_lines("", *notes)
 
 
 def _row(each: "Status") -> list[str]:

@@ -9,7 +9,7 @@ import typer
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json, RecipeArgument, Set, open_recipe
-from xtrain_dagster.cli.output import plain, print_json, print_table, say
+from xtrain_dagster.cli.output import print_json, print_lines, print_table, say
 
 if TYPE_CHECKING:
     from xtrain_dagster.apps.sweeps.space import Search
@@ -84,14 +84,13 @@ def sweep(
     print_table(header, rows)
     best = [f"{name}={shown(value, 17)}" for name, value in results.best.values.items()]
     settings = [word for each in [*(assignments or []), *best] for word in ("--set", each)]
-    lines = [
+    print_lines(
         f"\nTable:       {results.table}",
         f"Plot:        {results.plot}",
         f"Best recipe: {results.best_recipe}",
         f"\nTo take trial {results.best.number} through the gate, without training it again:",
         f"  {shlex.join(['xtrain', 'run', recipe, *settings])}",
-    ]
-    print(plain("\n".join(lines)))
+    )
 
 
 def _search(path: Path | None, over: list[str], options: Mapping[str, object]) -> "Search":
@@ -120,5 +119,6 @@ def _dimension(text: str) -> tuple[str, object]:
     if is_range:
         return name, {"low": low, "high": high, "log": values.endswith(":log")}
     choices = parse(f"[{values}]", f"--over {name}").content
-    in_brackets = isinstance(choices, list) and len(choices) == 1 and isinstance(choices[0], list)
-    return name, choices[0] if in_brackets and isinstance(choices, list) else choices
+    if isinstance(choices, list) and len(choices) == 1 and isinstance(choices[0], list):
+        return name, choices[0]  # They were given in brackets.
+    return name, choices

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import AllowCode, Json
-from xtrain_dagster.cli.output import plain, print_json
+from xtrain_dagster.cli.output import print_json, print_lines
 from xtrain_dagster.cli.releases import ReleaseNumber, release_folder
 
 if TYPE_CHECKING:
@@ -68,7 +69,6 @@ def verify(
 
 
 def _folder(argument: str, release: int | None) -> Path:
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.recipe.catalog import SUFFIXES, name_of
     from xtrain_dagster.releases.release import RECEIPT
 
@@ -89,7 +89,6 @@ def _folder(argument: str, release: int | None) -> Path:
 
 
 def _trusted(files: list[Path]) -> "list[PublicKey]":
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.stages.receipt.keys import read_public_key, trusted_keys
 
     keys = [read_public_key(file.expanduser()) for file in files]
@@ -121,4 +120,4 @@ def _print(found: "Verification", folder: Path) -> None:
             lines.append(f"  Excluded rows were erased from {len(found.erased)} files, as signed.")
         if found.ignored:
             lines.append(f"  ignored: {', '.join(found.ignored)}")
-    print(plain("\n".join(lines)), flush=True)
+    print_lines(*lines)

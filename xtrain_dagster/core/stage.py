@@ -72,6 +72,9 @@ class Job(Generic[PinsT, InputsT]):
 
 AnyJob = Job[Pins, Inputs]
 
+DECLARED_METRICS: dict[str, type[Metrics]] = {}
+"""By stage, for the receipt: it records stages that it cannot import."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Generic[PinsT]):
@@ -88,6 +91,7 @@ class Stage(Generic[PinsT]):
     """
     inputs: type[Inputs] = Inputs
     metrics: type[Metrics] = Metrics
+    """It gives the stage's headline, and decides which of its figures a receipt holds."""
     reads: tuple[str, ...] = ()
     """The recipe fields and sections that enter the key."""
     ignores: tuple[str, ...] = ()
@@ -120,6 +124,9 @@ class Stage(Generic[PinsT]):
     """It reads every earlier stage that is `in_receipt`, and an override enters its key."""
     releases: bool = False
     """Its result lives in the registry. `build` is called every time, with a draft and a sender."""
+
+    def __post_init__(self) -> None:
+        DECLARED_METRICS[self.name] = self.metrics
 
     def settings(self, recipe: Recipe) -> dict[str, JsonValue]:
         return {

@@ -12,6 +12,10 @@ import yaml
 
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.launching.run import run
+from xtrain_dagster.stages.data.metrics import TokenMetrics
+from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 
 MIN_EXAMPLES = 10
 FIELDS = ("system_prompt", "input_text", "output_text")
@@ -70,7 +74,7 @@ def run_lora_training(
         path = folder / "run_lora_training.yaml"
         path.write_text(yaml.safe_dump(recipe), encoding="utf-8")
         try:
-            outcome = run(path, to="checkpoint", accept_data=True)
+            outcome = run(path, to=CHECKPOINT.name, accept_data=True)
         except UsageError as error:
             raise ValueError(str(error)) from None
     if not outcome.ok:
@@ -78,20 +82,20 @@ def run_lora_training(
             outcome.error
         )
 
-    checkpoint, tokens = outcome.stages["checkpoint"], outcome.stages["token_shards"]
+    checkpoint = outcome.stages[CHECKPOINT.name]
+    tokens = TokenMetrics.of(outcome.stages[TOKEN_SHARDS.name])
     assert checkpoint.path is not None
-    assert tokens.path is not None
     adapter = Path(output_dir) / "adapter"
     shutil.copytree(checkpoint.path / "adapter", adapter, dirs_exist_ok=True)
-    eval_loss = checkpoint.metrics.get("eval_loss")
+    trained = CheckpointMetrics.of(checkpoint)
     return {
-        "train_loss": checkpoint.metrics["train_loss"],
-        "eval_loss": -1.0 if eval_loss is None else eval_loss,
-        "train_runtime": checkpoint.metrics["train_runtime"],
-        "train_samples": _count_rows(tokens.path, "train"),
-        "val_samples": _count_rows(tokens.path, "eval"),
+        "train_loss": trained.train_loss,
+        "eval_loss": -1.0 if trained.eval_loss is None else trained.eval_loss,
+        "train_runtime": trained.train_runtime,
+        "train_samples": tokens.train_rows,
+        "val_samples": tokens.eval_rows,
         "adapter_path": str(adapter),
-        "device": checkpoint.metrics["device"],
+        "device": trained.device,
         "task_type": task_type,
         "epochs": num_epochs,
     }
@@ -101,9 +105,3 @@ def _write_rows(path: Path, examples: Sequence[Example]) -> str:
     rows = ({name: example.get(name, "") for name in FIELDS} for example in examples)
     path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows), encoding="utf-8")
     return path.name
-
-
-def _count_rows(shards: Path, split: str) -> int:
-    from pyarrow.parquet import read_metadata
-
-    return sum(read_metadata(path).num_rows for path in shards.glob(f"{split}-*.parquet"))

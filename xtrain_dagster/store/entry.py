@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import JsonValue
 
@@ -37,12 +37,26 @@ class Ingredients(Record):
         return self.model_copy(update={"pinned": {**self.pinned, **more}})
 
 
+T = TypeVar("T")
+UNLISTED = "not in receipts"
+Unlisted = Annotated[T, UNLISTED]
+"""A field of `Metrics` that receipts leave out, such as a command line or a path."""
+
+
 class Metrics(Record):
-    """A stage's figures. Each stage has a subclass, and its manifest holds them as JSON."""
+    """A stage's figures. Its manifest holds them as JSON, and a receipt all but the `Unlisted`."""
 
     @classmethod
     def of(cls, holder: "HasMetrics") -> Self:
         return cls.model_validate(holder.metrics)
+
+    def as_json(self) -> dict[str, Any]:
+        """A field that was not given stays absent."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def headline(self) -> str:
+        """The stage's line in the summary that a run ends on."""
+        return ""
 
 
 class HasMetrics(Protocol):

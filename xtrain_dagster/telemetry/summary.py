@@ -1,9 +1,10 @@
 """A whole run's figures, over all of its jobs."""
 
-from pydantic import JsonValue
+from typing import Any
 
 from xtrain_dagster.base.markdown import escape, table
-from xtrain_dagster.base.record import Record
+from xtrain_dagster.base.numbers import seconds_text
+from xtrain_dagster.store.entry import Metrics, Unlisted
 
 _PHASES = {
     "productive_steps": "Steps that were kept",
@@ -15,7 +16,7 @@ _PHASES = {
 }
 
 
-class Summary(Record):
+class TimeMetrics(Metrics):
     """A figure that is not known is None. The two shares then say why."""
 
     jobs: int
@@ -25,15 +26,18 @@ class Summary(Record):
     tflops_per_device: float | None = None
     """Model FLOPs without padding, over the steps' own time."""
     peak_flops_share: float | None = None
-    peak_flops_share_reason: str | None = None
+    peak_flops_share_reason: Unlisted[str | None] = None
     peak_memory_bytes: int | None = None
     productive_share: float | None = None
-    productive_share_reason: str | None = None
+    productive_share_reason: Unlisted[str | None] = None
     seconds: dict[str, float] = {}
     """The jobs' wall time, by what it went to."""
+
+
+class Summary(TimeMetrics):
     notices: tuple[str, ...] = ()
 
-    def metrics(self) -> dict[str, JsonValue]:
+    def metrics(self) -> dict[str, Any]:
         return {
             name: value
             for name, value in self.model_dump(mode="json", exclude={"notices"}).items()
@@ -53,7 +57,7 @@ class Summary(Record):
         parts = ["## Where the time went", table(["Figure", "Value"], figures)]
         if wall := sum(self.seconds.values()):
             phases = [
-                (_PHASES[name], f"{seconds:,.1f}", f"{seconds / wall:.1%}")
+                (_PHASES[name], seconds_text(seconds), f"{seconds / wall:.1%}")
                 for name, seconds in self.seconds.items()
             ]
             parts.append(table(["Phase", "Seconds", "Share"], phases))

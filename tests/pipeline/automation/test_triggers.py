@@ -182,7 +182,7 @@ def test_a_release_is_told_with_its_scores(released, webhook, monkeypatch):
     outcome = run_here("tiny", overrides={"serve.port": 9001, "automation.webhook_env": "HOOK"})
     score = outcome.stages["eval_report"].metrics["tasks"]["topics"]["score"]
     assert webhook.texts == [
-        f"tiny: release 2 is live.\ntopics: {score:.2f}\nIt has the weights of release 1.\n"
+        f"tiny: release 2 is live.\ntopics: {score:.1f}\nIt has the weights of release 1.\n"
         f"<https://dagster.example/runs/{outcome.run_id}|Open in Dagster>"
     ]
     run_here("tiny", overrides={"automation.webhook_env": "HOOK"})

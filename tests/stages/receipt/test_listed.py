@@ -9,6 +9,7 @@ from tests.paths import HOMES
 from xtrain_dagster.assets import assembly
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.fields import is_under
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.train import MI_SERIES_ENV
@@ -16,11 +17,12 @@ from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.resources.launcher import InProcessLauncher
 from xtrain_dagster.stages.receipt.configs import write_public_configs
 from xtrain_dagster.stages.receipt.contents import StoredFile
+from xtrain_dagster.stages.receipt.listed import declared
 from xtrain_dagster.stages.receipt.listed_recipe import listed_recipe, listed_settings
 from xtrain_dagster.stages.receipt.listed_stages import stage_record
 from xtrain_dagster.stages.receipt.locations import public_location
 from xtrain_dagster.stages.receipt.restore import restored_recipe
-from xtrain_dagster.store.entry import Entry, Manifest
+from xtrain_dagster.store.entry import Entry, Manifest, Metrics, Unlisted
 
 SCHEMA = Recipe.model_json_schema()
 LEFT_OUT = (
@@ -124,6 +126,26 @@ def test_a_new_metric_pin_or_setting_is_left_out_and_a_file_loses_its_query(rele
         {"a.csv": "0a"},
     )
     assert stage_record("a_new_stage", entry, recipe).metrics == {}
+
+
+def test_a_receipt_holds_the_metrics_that_a_class_declares_and_does_not_mark():
+    class Part(Record):
+        rows: int
+        folder: Unlisted[str] | None
+
+    class Mine(Metrics):
+        name: str
+        command: Unlisted[str]
+        parts: dict[str, Part]
+        last: Part | None
+
+    part = {"rows": 3, "folder": "MARKED", "new": "MARKED"}
+    stored = {"name": "/MARKED/x", "command": "MARKED", "parts": {"a": part}, "last": part}
+    assert declared(Mine)(stored | {"new": "MARKED"}) == {
+        "name": "<hidden>",
+        "parts": {"a": {"rows": 3}},
+        "last": {"rows": 3},
+    }
 
 
 def test_a_path_in_the_weights_settings_keeps_its_last_name(tmp_path):

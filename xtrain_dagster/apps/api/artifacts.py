@@ -16,9 +16,14 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.core.last_used import last_entry
 from xtrain_dagster.recipe.load import load_recipe
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
+from xtrain_dagster.stages.evaluate.figures import GateMetrics
+from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 
-FOLDERS = {"checkpoint": "checkpoint", "eval_report": "evaluation"}
-STAGES = ("source_rows", "dataset_shards", "token_shards", "checkpoint", "eval_report")
+FOLDERS = {CHECKPOINT.name: "checkpoint", EVAL_REPORT.name: "evaluation"}
+STAGES = (SOURCE_ROWS, DATASET_SHARDS, TOKEN_SHARDS, CHECKPOINT, EVAL_REPORT)
 CHUNK = 1 << 20
 
 
@@ -30,31 +35,31 @@ class Made(Stored):
     """By task."""
     notices: tuple[str, ...]
 
-    def number(self, metric: str) -> float | None:
-        value = self.metrics.get(metric)
-        return value if isinstance(value, int | float) else None
+    @property
+    def figures(self) -> CheckpointMetrics:
+        return CheckpointMetrics.of(self)
 
     @property
     def step(self) -> int:
         """That of the weights which were kept."""
-        return int(self.number("best_step") or self.number("steps") or 0)
+        return self.figures.best_step or self.figures.steps
 
     @property
     def epoch(self) -> int | None:
         """Counted from 1."""
-        per_epoch = self.number("steps_per_epoch")
+        per_epoch = self.figures.steps_per_epoch
         return math.ceil(self.step / per_epoch) if per_epoch else None
 
     @property
     def perplexity(self) -> float | None:
-        loss = None if self.metrics.get("method") == "dpo" else self.number("eval_loss")
+        loss = None if self.figures.method == "dpo" else self.figures.eval_loss
         return math.exp(loss) if loss is not None and loss < 700 else None
 
 
 def collect(job: JobFolder, recipe: Path, home: Home) -> bool:
     """Keep what the job's last run made. False if that is no checkpoint."""
-    entries = {name: entry for name in STAGES if (entry := last_entry(home, job.name, name))}
-    if (checkpoint := entries.get("checkpoint")) is None:
+    entries = {s.name: entry for s in STAGES if (entry := last_entry(home, job.name, s.name))}
+    if (checkpoint := entries.get(CHECKPOINT.name)) is None:
         return False
     for stage, name in FOLDERS.items():
         shutil.rmtree(job.artifacts / name, ignore_errors=True)
@@ -63,12 +68,12 @@ def collect(job: JobFolder, recipe: Path, home: Home) -> bool:
     (job.artifacts / "recipe.yaml").unlink(missing_ok=True)
     link_file(recipe, job.artifacts / "recipe.yaml")
     exporters = load_recipe(recipe).recipe.telemetry.exporters
-    loss, report = checkpoint.metrics.get("eval_loss"), entries.get("eval_report")
-    tasks = report.metrics["tasks"] if report else None
+    loss, report = CheckpointMetrics.of(checkpoint).eval_loss, entries.get(EVAL_REPORT.name)
+    tasks = GateMetrics.of(report).as_json()["tasks"] if report else {}
     own: dict[str, JsonValue] = {} if loss is None else {"validation_loss": {"score": loss}}
     # Those of the gate are about releases.
     notices = [
-        n for s, e in entries.items() if s != "eval_report" for n in e.manifest.output.notices
+        n for s, e in entries.items() if s != EVAL_REPORT.name for n in e.manifest.output.notices
     ]
     if exporters and checkpoint.manifest.created_at < job.job().scheduled_at:
         notices.append(
@@ -78,7 +83,7 @@ def collect(job: JobFolder, recipe: Path, home: Home) -> bool:
     made = Made(
         created_at=checkpoint.manifest.created_at,
         metrics=checkpoint.metrics,
-        evaluations=own | (tasks if isinstance(tasks, dict) else {}),
+        evaluations=own | tasks,
         notices=tuple(notices),
     )
     made.write(job.made)

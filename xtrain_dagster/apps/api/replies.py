@@ -126,8 +126,8 @@ def _checkpoints(
         return []
     metrics = TrainingMetrics(
         epoch=made.epoch,
-        train_loss=made.number("train_loss"),
-        validation_loss=made.number("eval_loss"),
+        train_loss=made.figures.train_loss,
+        validation_loss=made.figures.eval_loss,
         perplexity=made.perplexity,
     )
     checkpoint = Checkpoint(

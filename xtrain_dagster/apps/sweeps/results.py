@@ -12,6 +12,7 @@ from pydantic import JsonValue
 from xtrain_dagster.apps.sweeps.space import Range, Search, with_values
 from xtrain_dagster.apps.sweeps.sweep import Sweep, write_recipe
 from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.pipeline.trial import Trial
 
@@ -71,8 +72,8 @@ def describe(trial: Trial) -> str:
     if trial.state == "running":
         values = ", ".join(f"{name}={shown(value)}" for name, value in trial.values.items())
         return f"Trial {trial.number}: {values}"
-    if trial.state == "complete":
-        return f"Trial {trial.number} ended on a validation loss of {trial.loss:.4f}."
+    if trial.state == "complete" and trial.loss is not None:
+        return f"Trial {trial.number} ended on a validation loss of {loss_text(trial.loss)}."
     if trial.state == "pruned":
         return f"Trial {trial.number} was pruned: {trial.pruned_because}."
     return f"Trial {trial.number} failed: {trial.error}"

@@ -22,6 +22,8 @@ from xtrain_dagster.launching.run import run
 from xtrain_dagster.pipeline.trial import Values
 from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.store import Store
 
 INPUT_PATHS = (
@@ -59,7 +61,7 @@ def run_sweep(
     prepared = Sweep(home, home.root / "sweeps", f"{file.name}_{asked[:8]}_data", content, search)
     with _alone(home, prepared.name):
         write_recipe(path := prepared.folder / f"{prepared.name}.yaml", prepared.private({}))
-        if not (outcome := launch(path, to="dataset_shards")).ok:
+        if not (outcome := launch(path, to=DATASET_SHARDS.name)).ok:
             raise error_for(outcome.exit_code, outcome.error or "")
         require_own_validation(home, prepared.name)
         name = f"{file.name}_{hash_value([asked, search.prune, _basis(file, home, path)])[:8]}"
@@ -71,7 +73,7 @@ def run_sweep(
             recorder.clear()
             recorder.log("sweep", describe(trial))
             began, record = time.monotonic(), sweep.record_of(trial) if search.prune else None
-            outcome = launch(sweep.recipe_of(trial), to="checkpoint", trial=record)
+            outcome = launch(sweep.recipe_of(trial), to=CHECKPOINT.name, trial=record)
             if recorder.interrupted:
                 raise StageError("The sweep was interrupted. Run it again to go on from here.")
             trial = sweep.settle(trial, outcome.run_id, time.monotonic() - began, outcome.error)
@@ -88,7 +90,7 @@ def _alone(home: Home, name: str) -> AbstractContextManager[object]:
 
 def _basis(file: RecipeFile, home: Home, prepared: Path) -> list[str]:
     """The rows and the model. With others, the trials so far would say nothing."""
-    rows, model = last_entry(home, prepared.stem, "dataset_shards"), file.recipe.model
+    rows, model = last_entry(home, prepared.stem, DATASET_SHARDS.name), file.recipe.model
     assert rows is not None, "they have just been checked"
     weights = pin_model(model.name, model.revision, "model.name", file, home, Store(home.store))
     return [rows.identity, weights.identity]

@@ -6,13 +6,13 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.trial import Values
 from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.recipe.overrides import with_value
 from xtrain_dagster.recipe.problems import explain
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.section import Section
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 
 MOST_TRIALS = 1000
 MOST_CHOICES = 100
@@ -145,7 +145,7 @@ def _require_comparable(name: str, values: list[JsonValue], recipe: Recipe) -> N
             f"validation tokens, so only these can vary: {', '.join(VARIABLE)}."
         )
     # The batch enters the checkpoint's key by way of its pins.
-    if is_under(name, set(STAGES["checkpoint"].ignores) - {"train.batch"}):
+    if is_under(name, set(CHECKPOINT.ignores) - {"train.batch"}):
         raise ValueError(f"{name} does not change what a trial learns. Leave it out.")
     if name == "train.schedule.warmup_ratio" and recipe.train.schedule.warmup_steps is not None:
         raise ValueError(f"{name} has no effect while warmup_steps is set. Search that instead.")

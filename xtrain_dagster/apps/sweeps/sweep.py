@@ -12,7 +12,10 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.last_used import last_entry, let_go
 from xtrain_dagster.pipeline.trial import CurvePoint, Trial, Values, read_trials
+from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
 from xtrain_dagster.stages.train.history import HISTORY, History
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import Entry
 
 FAILURES_TO_GIVE_UP = 3
@@ -68,8 +71,8 @@ class Sweep:
         """Record how the trial's run ended."""
         record = self.record_of(trial)
         trial = Trial.read(record).model_copy(update={"run_id": run_id, "seconds": seconds})
-        entry = None if error else last_entry(self.home, record.stem, "checkpoint")
-        if entry and entry.metrics.get("eval_loss") is not None:
+        entry = None if error else last_entry(self.home, record.stem, CHECKPOINT.name)
+        if entry and CheckpointMetrics.of(entry).eval_loss is not None:
             trial = self._completed(trial, entry)
         elif error and trial.pruned_because:
             trial = trial.model_copy(update={"state": "pruned"})
@@ -101,7 +104,7 @@ class Sweep:
 
     def _completed(self, trial: Trial, checkpoint: Entry) -> Trial:
         made_of = checkpoint.manifest.ingredients
-        basis = hash_value([made_of.inputs["token_shards"], made_of.pinned.get("the model")])
+        basis = hash_value([made_of.inputs[TOKEN_SHARDS.name], made_of.pinned.get("the model")])
         if any(each.basis not in (None, basis) for each in self.trials()):
             raise UsageError(
                 "The data or the model changed during the search, so its trials cannot be "
@@ -115,7 +118,7 @@ class Sweep:
                 CurvePoint(step=int(each["step"]), total=history.step, loss=each["loss"])
                 for each in history.validations
             )
-        facts = {"loss": checkpoint.metrics["eval_loss"], "curve": curve, "basis": basis}
+        facts = {"loss": CheckpointMetrics.of(checkpoint).eval_loss, "curve": curve, "basis": basis}
         return trial.model_copy(update={"state": "complete", "pruned_because": None, **facts})
 
 

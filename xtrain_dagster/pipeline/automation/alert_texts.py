@@ -15,6 +15,7 @@ from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Release
 from xtrain_dagster.releases.verdict import REPORT, Verdict
+from xtrain_dagster.stages.evaluate.figures import release_scores
 
 
 def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
@@ -101,7 +102,7 @@ def _is_news(home: Home, recipe: str, topic: str, facts: object) -> bool:
 
 def _released(release: Release, first: Release, folder: Path) -> str:
     """`first` is the first release with its weights."""
-    scores = [f"{task}: {score:.2f}" for task, score in release.scores.items()]
+    scores = [f"{task}: {score}" for task, score in release_scores(release, folder).items()]
     with suppress(OSError, ValueError):
         verdict = Verdict.read(folder / "reports" / release.last_gate / REPORT)
         if first == release:

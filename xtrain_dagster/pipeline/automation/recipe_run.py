@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import cast
 
 from xtrain_dagster.base.errors import GateRefusedError, XtrainError
 from xtrain_dagster.core.invocation import Invocation
@@ -15,6 +14,7 @@ from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.publish.stages import ListingMetrics
 
 
 class RecipeRun:
@@ -59,8 +59,8 @@ class RecipeRun:
         self.pending.discard(stage)
         if STAGES[stage].releases:
             self.ending = "released" if result.status == "built" else "unchanged"
-            if not result.output.metrics["live"]:
-                self.not_live = cast(int, result.output.metrics["release"])
+            if not (listing := ListingMetrics.of(result.output)).live:
+                self.not_live = listing.release
 
     def failed(self, error: XtrainError) -> None:
         self.error = self.error or error

@@ -9,7 +9,7 @@ from xtrain_dagster.inference.command import BUNDLE, Bundle, server_command
 from xtrain_dagster.inference.programs import NO_USAGE_REPORTS
 from xtrain_dagster.releases.receipt import FORMAT
 from xtrain_dagster.stages.bundle.kubernetes import manifest
-from xtrain_dagster.stages.bundle.stages import ServePins
+from xtrain_dagster.stages.bundle.stages import BundleMetrics, ServePins
 from xtrain_dagster.stages.quantize.stages import ServedInputs
 from xtrain_dagster.store.entry import PAGE, Output
 
@@ -51,6 +51,6 @@ def build(job: Job[ServePins, ServedInputs], reporter: Reporter) -> Output:
     terms = recipe.meta.model_dump(include={"project", "license", "description"})
     return Output(
         identity=hash_value([command, kubernetes, terms, FORMAT]),
-        metrics={"backend": serve.backend, "command": command},
+        metrics=BundleMetrics(backend=serve.backend, command=command).as_json(),
         notices=tuple(notices),
     )

@@ -7,6 +7,7 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.stages.quantize.stages import ServedInputs
+from xtrain_dagster.store.entry import Metrics, Unlisted
 
 
 class ServePins(Pins):
@@ -15,6 +16,14 @@ class ServePins(Pins):
 
     def content(self) -> dict[str, JsonValue]:
         return {"the recipe's name": self.recipe_name, "the served length": self.max_model_len}
+
+
+class BundleMetrics(Metrics):
+    backend: str
+    command: Unlisted[str | None] = None
+
+    def headline(self) -> str:
+        return self.backend
 
 
 def _pin(invocation: Invocation) -> ServePins:
@@ -49,6 +58,7 @@ SERVING_BUNDLE = Stage(
     build="xtrain_dagster.stages.bundle.build:build",
     pin=_pin,
     inputs=ServedInputs,
+    metrics=BundleMetrics,
     reads=(
         "serve",
         "meta.run_name",

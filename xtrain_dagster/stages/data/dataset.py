@@ -15,6 +15,7 @@ from xtrain_dagster.stages.data.dedupe.near import drop_near
 from xtrain_dagster.stages.data.dedupe.semantic import drop_semantic
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, write_items
 from xtrain_dagster.stages.data.held_out import hold_out, keep_out
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics
 from xtrain_dagster.stages.data.pages import dataset_page
 from xtrain_dagster.stages.data.refusals import CAUSES_SHOWN, MIN_TRAINING_ROWS
 from xtrain_dagster.stages.data.row_table import DROPPED, RowTable
@@ -64,15 +65,15 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
     (job.out / PAGE).write_text(page, "utf-8")
     return Output(
         identity=identity.hexdigest(),
-        metrics={
-            "rows_read": len(ledger.ids),
-            "rows_kept": len(train) + len(validation) + len(test),
-            "dropped": {**ledger.counts()},
-            "train_rows": len(train),
-            "eval_rows": len(validation),
-            "test_rows": len(test),
-            "conflicting_prompts": len(conflicts),
-        },
+        metrics=DatasetMetrics(
+            rows_read=len(ledger.ids),
+            rows_kept=len(train) + len(validation) + len(test),
+            dropped=ledger.counts(),
+            train_rows=len(train),
+            eval_rows=len(validation),
+            test_rows=len(test),
+            conflicting_prompts=len(conflicts),
+        ).as_json(),
         notices=tuple(notices),
     )
 
@@ -124,7 +125,7 @@ def _write_split(
 
 def _conflicts(ledger: RowTable, kept: Positions, job: DatasetJob) -> list[list[int]]:
     """Groups of rows with one prompt. Pairs and feedback are meant to have several replies."""
-    if job.inputs.source_rows.metrics["kind"] not in ("conversation", "prompt"):
+    if SourceMetrics.of(job.inputs.source_rows).kind not in ("conversation", "prompt"):
         return []
     prompts, kept = ledger.numbers("prompt"), np.sort(kept)
     _, inverse, counts = np.unique(prompts[kept], return_inverse=True, return_counts=True)

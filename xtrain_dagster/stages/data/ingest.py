@@ -22,6 +22,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.files import link_file
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Reporter, Silence
@@ -30,6 +31,7 @@ from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.cache import cached_part
 from xtrain_dagster.stages.data.excluded import Exclusions
 from xtrain_dagster.stages.data.excluding import excluded_rows, recall, without_text
+from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
@@ -88,13 +90,13 @@ def build(job: Job[SourcePins, Inputs], reporter: Reporter) -> Output:
     return Output(
         # Names and lines matter to the next stage alone, which reports them for dropped rows.
         identity=hash_value(contents),
-        metrics={
-            "files": len(parts),
-            "rows_read": rows_read,
-            "rows_kept": rows_read - dropped.total(),
-            "dropped": dict(sorted(dropped.items())),
-            "kind": job.pins.kind,
-        },
+        metrics=SourceMetrics(
+            files=len(parts),
+            rows_read=rows_read,
+            rows_kept=rows_read - dropped.total(),
+            dropped=dict(sorted(dropped.items())),
+            kind=job.pins.kind,
+        ).as_json(),
         notices=tuple(notices),
     )
 
@@ -257,8 +259,8 @@ def _check_room(items: list[SourceFile], source: PinnedSource, store: Store) -> 
     needed = STORED_COPIES * sum(item.bytes for item in items)
     if needed > (free := shutil.disk_usage(store.root).free):
         raise UsageError(
-            f"{source.field} needs about {needed / 2**30:,.1f} GiB in {store.root}, which has "
-            f"{free / 2**30:,.1f} GiB free. Set {source.field}.max_samples, or make room."
+            f"{source.field} needs about {memory_text(needed)} in {store.root}, which has "
+            f"{memory_text(free)} free. Set {source.field}.max_samples, or make room."
         )
 
 

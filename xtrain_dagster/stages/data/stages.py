@@ -11,6 +11,7 @@ from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.stages.data.exclusions import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
 from xtrain_dagster.stages.data.sources.table import address_field, module_for, sources_of
@@ -112,6 +113,7 @@ SOURCE_ROWS = Stage(
     version=2,
     build="xtrain_dagster.stages.data.ingest:build",
     pin=_pin_sources,
+    metrics=SourceMetrics,
     reads=(*(f"data.{name}" for name in Source.model_fields), "data.max_invalid_fraction"),
     ignores=("data.path", "data.hf_id", "data.cid", "data.gateway"),
     stale_after=("data.path", "data.hf_id", "data.revision", "data.cid", "data.eval_path"),
@@ -125,6 +127,7 @@ DATASET_SHARDS = Stage(
     build="xtrain_dagster.stages.data.dataset:build",
     pin=_pin_dataset,
     inputs=DatasetInputs,
+    metrics=DatasetMetrics,
     reads=(
         "meta.seed",
         "data.dedupe",
@@ -146,6 +149,7 @@ TOKEN_SHARDS = Stage(
     build="xtrain_dagster.stages.data.tokens.build:build",
     pin=_pin_tokens,
     inputs=TokenInputs,
+    metrics=TokenMetrics,
     reads=(
         "data.seq_len",
         "data.overlong",

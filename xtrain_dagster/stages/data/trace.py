@@ -21,11 +21,12 @@ from xtrain_dagster.stages.data.parts import open_parts
 from xtrain_dagster.stages.data.quotes import COMMON_ROWS
 from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, Split, shard_files
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.data.wording import fingerprint, normalise, said
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
-STAGES = ("source_rows", "dataset_shards", "token_shards")
+STAGES = (SOURCE_ROWS.name, DATASET_SHARDS.name, TOKEN_SHARDS.name)
 HELD_OUT: dict[Split, str] = {"eval": "validation", "test": "test"}
 
 
@@ -59,7 +60,7 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
     store, registry = Store(home.store), Registry(home.releases / recipe)
     releases = {each.number: registry.folder(each.number) for each in registry.snapshot().releases}
     last = _last_run(home, recipe)
-    sources = [last.get("source_rows"), *_sources_of(releases, store)]
+    sources = [last.get(SOURCE_ROWS.name), *_sources_of(releases, store)]
     for source in {each.path: each for each in sources if each}.values():
         found = False
         for name, row in _matches(source.path, query):
@@ -130,7 +131,7 @@ def _last_run(home: Home, recipe: str) -> dict[str, Entry]:
 
 def _sources_of(releases: dict[int, Path], store: Store) -> Iterator[Entry | None]:
     for folder in reversed(releases.values()):
-        yield store.get("source_rows", read_receipt(folder).stages["source_rows"].key)
+        yield store.get(SOURCE_ROWS.name, read_receipt(folder).stages[SOURCE_ROWS.name].key)
 
 
 def _matches(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
@@ -140,13 +141,13 @@ def _matches(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
 def _fate(last: dict[str, Entry], name: str, row: Parsed) -> dict[str, Any]:
     if row.reason:
         return {"fate": "dropped", "reason": row.reason, "detail": row.detail}
-    if "dataset_shards" not in last:
+    if DATASET_SHARDS.name not in last:
         return {"fate": "read"}
-    shards, is_it = last["dataset_shards"].path, pc.field("id") == row.id
+    shards, is_it = last[DATASET_SHARDS.name].path, pc.field("id") == row.id
     is_here = is_it & (pc.field("file") == name) & (pc.field("line") == row.line)
     drops = _select(shards / DROPPED_FILE, is_here)
-    if not drops and "token_shards" in last:
-        drops = _select(last["token_shards"].path / DROPPED_FILE, is_it)
+    if not drops and TOKEN_SHARDS.name in last:
+        drops = _select(last[TOKEN_SHARDS.name].path / DROPPED_FILE, is_it)
     if drops:
         twin = _twin(last, drops[0]) if drops[0].get("duplicate_of") else None
         causes = {name: drops[0][name] for name in ("reason", "detail")}
@@ -163,10 +164,10 @@ def _fate(last: dict[str, Entry], name: str, row: Parsed) -> dict[str, Any]:
 
 def _twin(last: dict[str, Entry], drop: dict[str, Any]) -> Twin:
     """Of several exact copies, the one that was not dropped as one."""
-    twin_id, shards = drop["duplicate_of"], last["dataset_shards"].path
+    twin_id, shards = drop["duplicate_of"], last[DATASET_SHARDS.name].path
     is_copy = (pc.field("id") == twin_id) & (pc.field("reason") == "exact_duplicate")
     copies = {(each["file"], each["line"]) for each in _select(shards / DROPPED_FILE, is_copy)}
-    rows = named_rows(last["source_rows"].path, twin_id)
+    rows = named_rows(last[SOURCE_ROWS.name].path, twin_id)
     name, row = next(pair for pair in rows if (pair[0], pair[1].line) not in copies)
     place = f"{name}:{row.line}"
     return Twin(id=twin_id, place=place, text=_text(row), similarity=drop["similarity"])

@@ -17,6 +17,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
     read_accepted,
 )
 from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.sample import draws, draws_of
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
@@ -25,7 +26,7 @@ from xtrain_dagster.stages.data.wording import fingerprint
 from xtrain_dagster.stages.data_check import labels, losses
 from xtrain_dagster.stages.data_check.asking import disputed_rows
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
-from xtrain_dagster.stages.data_check.stages import CheckJob
+from xtrain_dagster.stages.data_check.stages import CheckJob, CheckMetrics
 from xtrain_dagster.store.entry import PAGE, Output
 
 FILES_SHOWN = 5
@@ -49,7 +50,7 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
         with suppress(MissingEvidenceError):  # The gate refuses for that. The rest still serves.
             accepted = read_accepted(live, store).without(exclusions)
     findings += losses.lost_rows(today, before, data.max_invalid_fraction)
-    has_answers = job.inputs.source_rows.metrics["kind"] != "text"
+    has_answers = SourceMetrics.of(job.inputs.source_rows).kind != "text"
     is_labelled = has_answers and (data.labels or (before and before.looks_labelled))
     names = _label_names(today, accepted) if is_labelled else None
     if names and isinstance(data.labels, tuple):
@@ -71,7 +72,8 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
     Findings(findings=tuple(findings), new=tuple(new)).write(job.out / FINDINGS)
     (job.out / PAGE).write_text(_page(findings, new), encoding="utf-8")
     ids = sorted({each.id for each in findings})
-    return Output(identity=hash_value(ids), metrics={"findings": [*ids]}, notices=tuple(new))
+    metrics = CheckMetrics(findings=ids).as_json()
+    return Output(identity=hash_value(ids), metrics=metrics, notices=tuple(new))
 
 
 def _made_room(job: CheckJob, today: Today, before: Before) -> Mask:

@@ -93,8 +93,6 @@ def _fates(today: Today, ids: list[str]) -> list[str]:
 
 
 def _share_lost(before: Before, faults: Collection[str]) -> float:
-    read, tokens = before.counts["source_rows"], before.counts["token_shards"]
-    lost = sum(read["dropped"].get(reason, 0) for reason in faults) + sum(
-        tokens["dropped"].values()
-    )
-    return lost / (lost + tokens["train_rows"] + tokens["eval_rows"])
+    read, tokens = before.read, before.tokens
+    lost = sum(read.dropped.get(reason, 0) for reason in faults) + sum(tokens.dropped.values())
+    return lost / (lost + tokens.train_rows + tokens.eval_rows)

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
 from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.metrics import SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
-from xtrain_dagster.stages.data.stages import DataInputs
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS, TOKEN_SHARDS, DataInputs
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
 from xtrain_dagster.stages.data.wording import answer_text, prompt_text
 from xtrain_dagster.store.entry import Entry, Ingredients
@@ -73,15 +74,16 @@ class Before:
     rows: pa.Table
     """As in `trained_rows.parquet`."""
     digests: dict[str, str]
-    counts: dict[str, Any]
-    """The metrics of its data stages."""
+    read: SourceMetrics
+    tokens: TokenMetrics
 
     @classmethod
     def of(cls, live: Reference, store: Store, today: Entry) -> "Before":
         stages = read_receipt(live.folder).stages
         rows = read_trained_rows(live, store, today).filter(pc.field("file").is_valid())
-        counts = {name: stages[name].metrics for name in ("source_rows", "token_shards")}
-        return cls(live.weights.name, rows, digests_of(stages["source_rows"].ingredients), counts)
+        source, tokens = stages[SOURCE_ROWS.name], TokenMetrics.of(stages[TOKEN_SHARDS.name])
+        files = digests_of(source.ingredients)
+        return cls(live.weights.name, rows, files, SourceMetrics.of(source), tokens)
 
     def numbers(self, column: str) -> Positions:
         """With -2 for none, which no value of today's equals."""

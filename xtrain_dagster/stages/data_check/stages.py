@@ -7,10 +7,16 @@ from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.stages.data.stages import DataInputs
 from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_scoring
 from xtrain_dagster.stages.evaluate.stages import SCORING, ScoreInputs
+from xtrain_dagster.store.entry import Metrics
 
 
 class CheckInputs(DataInputs, ScoreInputs):
     pass
+
+
+class CheckMetrics(Metrics):
+    findings: list[str]
+    """Their ids."""
 
 
 CheckJob = Job[ScorePins, CheckInputs]
@@ -27,6 +33,7 @@ DATA_CHECK = Stage(
     build="xtrain_dagster.stages.data_check.build:build",
     pin=pin_scoring,
     inputs=CheckInputs,
+    metrics=CheckMetrics,
     reads=(*SCORING, "data.max_invalid_fraction"),
     placement=lambda _: "device",
     internal=True,

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.base.numbers import score_text
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, TaskScore
 from xtrain_dagster.stages.evaluate.paired import score_interval
-from xtrain_dagster.stages.evaluate.report import score_text
 from xtrain_dagster.stages.evaluate.scorer import Scorer
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
 from xtrain_dagster.stages.evaluate.stages import ScoreJob
@@ -24,10 +25,8 @@ def build(job: ScoreJob, reporter: Reporter) -> Output:
     title = markdown.escape(job.pins.baseline.name)
     page = f"### {title}\n\n{table if rows else 'The recipe has nothing to score.'}\n"
     (job.out / PAGE).write_text(page, encoding="utf-8")
-    return Output(
-        identity=hash_file(job.out / SCORES),
-        metrics={"tasks": {task.name: {"score": score} for task, score in results}},
-    )
+    metrics = BaselineMetrics(tasks={task.name: TaskScore(score=score) for task, score in results})
+    return Output(identity=hash_file(job.out / SCORES), metrics=metrics.as_json())
 
 
 def weak_baselines(tasks: list[Task], scores: ModelScores) -> Iterator[str]:
@@ -40,7 +39,7 @@ def weak_baselines(tasks: list[Task], scores: ModelScores) -> Iterator[str]:
         if task.chance is not None and (interval is None or interval[0] <= task.chance):
             yield (
                 f"{task.name}: the baseline's {score_text(task, score)} cannot be told from "
-                f"guessing ({task.chance:.1f}), so passing against it says little."
+                f"guessing ({score_text(task, task.chance)}), so passing against it says little."
             )
         elif score == 0:
             yield (

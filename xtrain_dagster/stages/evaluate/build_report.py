@@ -16,9 +16,10 @@ from xtrain_dagster.stages.data.excluded import Exclusions
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
 from xtrain_dagster.stages.evaluate.baseline import weak_baselines
 from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, weigh
+from xtrain_dagster.stages.evaluate.figures import Export
 from xtrain_dagster.stages.evaluate.gate import Rival
 from xtrain_dagster.stages.evaluate.pages import write_pages
-from xtrain_dagster.stages.evaluate.report import TITLES, Export, PastRelease, Report
+from xtrain_dagster.stages.evaluate.report import TITLES, PastRelease, Report
 from xtrain_dagster.stages.evaluate.scorer import Scorer
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
 from xtrain_dagster.stages.evaluate.stages import GateJob
@@ -33,7 +34,9 @@ def build(job: GateJob, reporter: Reporter) -> Output:
     report = judge(job, reporter, entry_weights(job.inputs.checkpoint, job.pins.base))
     findings = report.model_dump(mode="json", include={"verdict", "weights", "tasks", "earlier"})
     notices = (*report.live_fails, *report.notices)
-    return Output(identity=hash_value(findings), metrics=report.metrics(), notices=notices)
+    return Output(
+        identity=hash_value(findings), metrics=report.metrics().as_json(), notices=notices
+    )
 
 
 def judge(

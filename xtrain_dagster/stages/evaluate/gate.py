@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from xtrain_dagster.base.numbers import delta_text, interval_text, score_text
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
 from xtrain_dagster.stages.evaluate.paired import Difference, compare, score_interval
 from xtrain_dagster.stages.evaluate.report import (
@@ -14,9 +15,6 @@ from xtrain_dagster.stages.evaluate.report import (
     Report,
     Role,
     TaskReport,
-    delta_text,
-    interval_text,
-    score_text,
 )
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores

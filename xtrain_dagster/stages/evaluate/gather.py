@@ -7,6 +7,7 @@ from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.stages.data.eval_sets.exclusions import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, TASKS, Item, Task, Tasks, write_items
 from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.evaluate.figures import ItemMetrics
 from xtrain_dagster.stages.evaluate.pins import ItemPins
 from xtrain_dagster.stages.evaluate.stages import ItemInputs
 from xtrain_dagster.stages.evaluate.suites import read_suite
@@ -64,6 +65,6 @@ def build(job: Job[ItemPins, ItemInputs], reporter: Reporter) -> Output:
                 job.pins.excluded,
             ]
         ),
-        metrics={"items": {task.name: task.items for task in tasks}},
+        metrics=ItemMetrics(items={task.name: task.items for task in tasks}).as_json(),
         notices=tuple(notices),
     )

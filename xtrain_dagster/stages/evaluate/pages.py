@@ -7,16 +7,8 @@ from pathlib import Path
 import jinja2
 
 from xtrain_dagster.base import markdown
-from xtrain_dagster.stages.evaluate.report import (
-    TITLES,
-    Comparison,
-    Report,
-    Slice,
-    TaskReport,
-    delta_text,
-    interval_text,
-    score_text,
-)
+from xtrain_dagster.base.numbers import delta_text, file_size_text, interval_text, score_text
+from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Report, Slice, TaskReport
 from xtrain_dagster.store.entry import PAGE
 
 HTML = "report.html"
@@ -63,8 +55,8 @@ def size_text(report: Report) -> str:
     assert report.export is not None
     size, before = report.export.bytes, report.export.unquantized_bytes
     return (
-        f"{report.export.scheme}: {size / 1e6:,.1f} MB, {size / before:.0%} of the "
-        f"{before / 1e6:,.1f} MB that the unquantized weights take in "
+        f"{report.export.scheme}: {file_size_text(size)}, {size / before:.0%} of the "
+        f"{file_size_text(before)} that the unquantized weights take in "
         f"{report.export.unquantized_dtype}."
     )
 

@@ -3,11 +3,10 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import JsonValue
-
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.releases.verdict import Verdict
 from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.evaluate.figures import Export, GateMetrics, TaskFigures
 
 Role = Literal["baseline", "live", "champion", "unquantized", "trivial"]
 TITLES: dict[Role, str] = {
@@ -86,6 +85,22 @@ class TaskReport(Record):
     def against(self, role: Role) -> Comparison | None:
         return next((each for each in self.comparisons if each.role == role), None)
 
+    def figures(self) -> TaskFigures:
+        baseline, live = self.against("baseline"), self.against("live")
+        figures = TaskFigures(
+            score=self.score,
+            live=live.score if live else None,
+            live_delta=live.delta if live else None,
+            baseline=baseline.score if baseline else None,
+            delta=baseline.delta if baseline else None,
+            metric=self.task.metric,
+            unit=self.task.unit,
+            items=self.task.items,
+        )
+        if unquantized := self.against("unquantized"):
+            return figures.model_copy(update={"unquantized": unquantized.score})
+        return figures
+
 
 class PastRelease(Record):
     number: int
@@ -93,13 +108,6 @@ class PastRelease(Record):
     scores: dict[str, float]
     """As they were then, on the items of that day."""
     standing: str = ""
-
-
-class Export(Record):
-    scheme: str
-    bytes: int
-    unquantized_bytes: int
-    unquantized_dtype: str
 
 
 class Report(Verdict):
@@ -113,34 +121,6 @@ class Report(Verdict):
     trend: tuple[PastRelease, ...] = ()
     export: Export | None = None
 
-    def metrics(self) -> dict[str, JsonValue]:
-        tasks: dict[str, JsonValue] = {}
-        for each in self.tasks:
-            baseline, unquantized = each.against("baseline"), each.against("unquantized")
-            live = each.against("live")
-            tasks[each.task.name] = {
-                "score": each.score,
-                "live": live.score if live else None,
-                "live_delta": live.delta if live else None,
-                "baseline": baseline.score if baseline else None,
-                "delta": baseline.delta if baseline else None,
-                "metric": each.task.metric,
-                "unit": each.task.unit,
-                "items": each.task.items,
-                **({"unquantized": unquantized.score} if unquantized else {}),
-            }
-        return {"verdict": self.verdict, "against_live": [*self.against_live], "tasks": tasks}
-
-
-def score_text(task: Task, score: float | None) -> str:
-    if score is None:
-        return "no score"
-    return f"{score:.1f}" if task.unit == "points" else f"{score:.4g}"
-
-
-def delta_text(task: Task, delta: float, sign: str = "+") -> str:
-    return f"{delta + 0.0:{sign}.1f}{' points' if task.unit == 'points' else '%'}"
-
-
-def interval_text(interval: tuple[float, float] | None) -> str:
-    return f"{interval[0]:+.1f} to {interval[1]:+.1f}" if interval else "none"
+    def metrics(self) -> GateMetrics:
+        tasks = {each.task.name: each.figures() for each in self.tasks}
+        return GateMetrics(verdict=self.verdict, against_live=self.against_live, tasks=tasks)

@@ -7,6 +7,7 @@ from xtrain_dagster.core.stage import Job, Placement, Stage
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.releases.released import read_bundle
+from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, GateMetrics, ItemMetrics
 from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_items, pin_scoring
 from xtrain_dagster.store.entry import Entry
 
@@ -69,6 +70,7 @@ EVAL_ITEMS = Stage(
     build="xtrain_dagster.stages.evaluate.gather:build",
     pin=pin_items,
     inputs=ItemInputs,
+    metrics=ItemMetrics,
     reads=("eval.harness.fewshot", "eval.harness.limit", "data.columns", "data.system_prompt"),
     stale_after=("eval.suites", "eval.harness"),
     placement=lambda recipe: "worker" if recipe.eval.task_names else "inline",
@@ -83,6 +85,7 @@ BASELINE_REPORT = Stage(
     build="xtrain_dagster.stages.evaluate.baseline:build",
     pin=pin_scoring,
     inputs=ScoreInputs,
+    metrics=BaselineMetrics,
     reads=SCORING,
     stale_after=("model.name", "model.revision", "eval.regression.baseline"),
     placement=_scoring_placement,
@@ -95,6 +98,7 @@ EVAL_REPORT = Stage(
     build="xtrain_dagster.stages.evaluate.build_report:build",
     pin=pin_scoring,
     inputs=GateInputs,
+    metrics=GateMetrics,
     reads=(*SCORING, *THRESHOLDS),
     placement=_scoring_placement,
     judges="checkpoint",

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from xtrain_dagster.base.numbers import delta_text, score_text
 from xtrain_dagster.recipe.evaluation import Regression
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.stages.evaluate.report import Report, delta_text, score_text
+from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.stages.evaluate.scores import ModelScores
 
 

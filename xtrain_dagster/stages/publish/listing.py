@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from pydantic import JsonValue
-
 from xtrain_dagster.base.errors import GateRefusedError
 from xtrain_dagster.core.stage import Result
 from xtrain_dagster.recipe.release import Publish
@@ -14,6 +12,7 @@ from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
 from xtrain_dagster.stages.publish.draft import Draft
 from xtrain_dagster.stages.publish.repair import repair_files
 from xtrain_dagster.stages.publish.sender import Round, Sender
+from xtrain_dagster.stages.publish.stages import ListingMetrics, LocalStanding
 from xtrain_dagster.stages.publish.survey import hindrance_to, survey
 from xtrain_dagster.store.entry import Output
 
@@ -47,21 +46,19 @@ def publish(draft: Draft, sender: Sender) -> Result:
     if release.verdict == "ungated":
         notices.append(f"Release {release.number} is ungated: no task or validation set judged it.")
     done = _send(draft, release, sender)
-    destinations: dict[str, JsonValue] = {"local": {"status": "published"}}
     for name, standing in done.standings.items():
-        destinations[name] = standing.model_dump(exclude_none=True)
         if standing.reason:
             field = name.replace("_fallback", ".fallback_model")
             notices.append(f"publish.{field} did not apply, because {standing.reason}.")
     if draft.invocation.send and not done.standings:
         notices.append("Nothing was sent, because the recipe names no destination under publish.")
-    metrics: dict[str, JsonValue] = {
-        "release": release.number,
-        "live": live == release.number,
-        "verdict": release.verdict,
-        "destinations": destinations,
-        "sent": [*done.sent],
-    }
+    metrics = ListingMetrics(
+        release=release.number,
+        live=live == release.number,
+        verdict=release.verdict,
+        destinations={"local": LocalStanding(), **done.standings},
+        sent=tuple(done.sent),
+    ).model_dump(mode="json", exclude_none=True)
     notices += [*done.notices, *_unused(draft.invocation.recipe.publish)]
     output = Output(identity=f"release-{release.number}", metrics=metrics, notices=tuple(notices))
     is_new = done.sent or not existing

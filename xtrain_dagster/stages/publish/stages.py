@@ -1,20 +1,38 @@
 """The `published_listing` stage."""
 
+from typing import Literal
+
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.releases.decision import UNGATED
 from xtrain_dagster.releases.renaming import require_own_line
 from xtrain_dagster.stages.publish.destinations.table import publishers_of
-from xtrain_dagster.stages.publish.survey import hindrance_to
+from xtrain_dagster.stages.publish.survey import Standing, hindrance_to
 from xtrain_dagster.stages.receipt.stages import ReleasedInputs
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.entry import Entry, Metrics
 
 
 class PublishInputs(ReleasedInputs):
     token_shards: Entry
     data_check: Entry
     receipt: Entry
+
+
+class LocalStanding(Record):
+    status: Literal["published"] = "published"
+
+
+class ListingMetrics(Metrics):
+    release: int
+    live: bool
+    verdict: str
+    destinations: dict[str, Standing | LocalStanding]
+    sent: tuple[str, ...]
+
+    def headline(self) -> str:
+        return f"release {self.release}, {'live' if self.live else 'not live'}"
 
 
 def check_sending(invocation: Invocation) -> Pins:
@@ -50,6 +68,7 @@ PUBLISHED_LISTING = Stage(
     build="xtrain_dagster.stages.publish.listing:publish",
     pin=_pin,
     inputs=PublishInputs,
+    metrics=ListingMetrics,
     reads=("publish",),
     releases=True,
 )

@@ -6,7 +6,7 @@ from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.models.load import save_standalone
 from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.models.weights import entry_weights
-from xtrain_dagster.stages.quantize.stages import MergeInputs, MergePins
+from xtrain_dagster.stages.quantize.stages import MergedMetrics, MergeInputs, MergePins
 from xtrain_dagster.store.entry import Output
 
 
@@ -16,4 +16,5 @@ def build(job: Job[MergePins, MergeInputs], reporter: Reporter) -> Output:
     reporter.log(f"Saving the checkpoint as a standalone model in {job.pins.dtype}")
     save_standalone(weights, getattr(torch, job.pins.dtype), tokenizer, job.out / "model")
     size = sum(path.stat().st_size for path in (job.out / "model").glob("*.safetensors"))
-    return Output(identity=weights.identity, metrics={"bytes": size, "dtype": job.pins.dtype})
+    metrics = MergedMetrics(bytes=size, dtype=job.pins.dtype)
+    return Output(identity=weights.identity, metrics=metrics.as_json())

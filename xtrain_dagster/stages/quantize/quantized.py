@@ -15,11 +15,10 @@ from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.models.weights import entry_weights, weights_in
 from xtrain_dagster.recipe.evaluation import Quantize
 from xtrain_dagster.stages.evaluate.build_report import judge
-from xtrain_dagster.stages.evaluate.report import Export
 from xtrain_dagster.stages.quantize.calibration import calibration_rows
 from xtrain_dagster.stages.quantize.export import export
 from xtrain_dagster.stages.quantize.schemes import Scheme, choose_scheme
-from xtrain_dagster.stages.quantize.stages import QuantizeJob
+from xtrain_dagster.stages.quantize.stages import ExportMetrics, QuantizedMetrics, QuantizeJob
 from xtrain_dagster.store.entry import Entry, Ingredients, Output
 
 EXPORT_VERSION = 1
@@ -32,18 +31,14 @@ def build(job: QuantizeJob, reporter: Reporter) -> Output:
     link_tree(exported.path / "model", job.out / "model")
     # Only what was saved is scored: a model can be sound in memory and damaged on disk.
     weights = weights_in(job.out, "the quantized weights", exported.identity, job.pins.base)
-    sizes = Export.model_validate(exported.metrics)
+    sizes = ExportMetrics.of(exported)
     report = judge(job, reporter, weights, sizes, job.inputs.eval_report)
-    return Output(
-        identity=exported.identity,
-        metrics={
-            **exported.metrics,
-            "scheme": settings.scheme,
-            "quark_scheme": str(scheme),
-            **report.metrics(),
-        },
-        notices=tuple(_unused(settings, scheme)),
+    scheme_names = {"scheme": settings.scheme, "quark_scheme": str(scheme)}
+    metrics = QuantizedMetrics.model_validate(
+        sizes.as_json() | scheme_names | report.metrics().as_json()
     )
+    notices = tuple(_unused(settings, scheme))
+    return Output(identity=exported.identity, metrics=metrics.as_json(), notices=notices)
 
 
 def _exported(job: QuantizeJob, scheme: Scheme, reporter: Reporter) -> Entry:
@@ -70,15 +65,15 @@ def _exported(job: QuantizeJob, scheme: Scheme, reporter: Reporter) -> Entry:
         folder = out / "model"
         export(model.to(place), scheme, rows, dtype, folder)
         tokenizer.save_pretrained(folder)
-        sizes = Export(
+        sizes = ExportMetrics(
             scheme=str(scheme),
             bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
             unquantized_bytes=parameters * dtype.itemsize,
             unquantized_dtype=other_dtype,
+            calibration_rows=len(rows),
         )
         files = {path.relative_to(out).as_posix(): hash_file(path) for path in files_under(folder)}
-        metrics = {**sizes.model_dump(), "calibration_rows": len(rows)}
-        return Output(identity=hash_value(files), metrics=metrics)
+        return Output(identity=hash_value(files), metrics=sizes.as_json())
 
     return job.invocation.store.obtain("export", ingredients, quantize)
 

@@ -3,6 +3,7 @@
 from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.numbers import file_size_text
 from xtrain_dagster.base.requirements import has_compiler, require_extra
 from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
@@ -10,10 +11,11 @@ from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.evaluate.figures import Export, GateMetrics
 from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_scoring, scoring_dtype
 from xtrain_dagster.stages.evaluate.stages import SCORING, THRESHOLDS, GateInputs, as_rival
 from xtrain_dagster.stages.quantize.schemes import choose_scheme
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.entry import Entry, Metrics
 
 
 class MergePins(Pins):
@@ -46,6 +48,22 @@ class ServedInputs(Inputs):
         entry = self.quantized_weights or self.merged_weights
         assert entry is not None, "a recipe builds exactly one of the two"
         return entry
+
+
+class MergedMetrics(Metrics):
+    bytes: int
+    dtype: str
+
+
+class ExportMetrics(Export):
+    calibration_rows: int
+
+
+class QuantizedMetrics(GateMetrics, ExportMetrics):
+    quark_scheme: str
+
+    def headline(self) -> str:
+        return f"{self.scheme}, {file_size_text(self.bytes)}, {self.verdict}"
 
 
 QuantizeJob = Job[ScorePins, QuantizeInputs]
@@ -82,6 +100,7 @@ QUANTIZED_WEIGHTS = Stage(
     build="xtrain_dagster.stages.quantize.quantized:build",
     pin=_pin,
     inputs=QuantizeInputs,
+    metrics=QuantizedMetrics,
     reads=("quantize", "model.torch_dtype", *SCORING, *THRESHOLDS),
     placement=lambda _: "device",
     skip=_why_not_quantized,
@@ -98,6 +117,7 @@ MERGED_WEIGHTS = Stage(
     build="xtrain_dagster.stages.quantize.merged:build",
     pin=_pin_merge,
     inputs=MergeInputs,
+    metrics=MergedMetrics,
     placement=lambda _: "worker",
     skip=lambda recipe: None if _why_not_quantized(recipe) else "The release is quantized.",
     internal=True,

@@ -24,8 +24,9 @@ from xtrain_dagster.stages.receipt.listed_recipe import listed_recipe
 from xtrain_dagster.stages.receipt.listed_stages import listed_tuning, stage_record
 from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, local_paths
 from xtrain_dagster.stages.receipt.model_signature import sign_model
-from xtrain_dagster.stages.receipt.stages import ReceiptJob
+from xtrain_dagster.stages.receipt.stages import ReceiptJob, ReceiptMetrics
 from xtrain_dagster.stages.train.plan import TUNING
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import PAGE, Output
 
 
@@ -46,7 +47,8 @@ def build(job: ReceiptJob, reporter: Reporter) -> Output:
     receipt = receipt.model_copy(update={"files": files})
     (job.out / RECEIPT).write_bytes(bytes(Envelope.around(receipt.as_statement(), key.sign)))
     (job.out / PAGE).write_text(_page(receipt), encoding="utf-8")
-    return Output(identity=job.key, metrics={"files_signed": len(files), "key_id": key.public.id})
+    metrics = ReceiptMetrics(files_signed=len(files), key_id=key.public.id)
+    return Output(identity=job.key, metrics=metrics.as_json())
 
 
 def _hashes(folder: Path) -> dict[str, str]:
@@ -54,14 +56,13 @@ def _hashes(folder: Path) -> dict[str, str]:
 
 
 def _describe(job: ReceiptJob, key_id: str) -> Receipt:
-    checkpoint = job.inputs.checkpoint
     stages = {
         name: stage_record(name, entry, job.recipe) for name, entry in job.inputs.entries.items()
     }
-    if (trained := stages["checkpoint"].origin) is None:
+    if (trained := stages[CHECKPOINT.name].origin) is None:
         raise StageError("The checkpoint does not say what built it. Run with --force checkpoint.")
     items = {name: ITEMS[name](job, trained) for name in job.recipe.receipt.include}
-    tuning = checkpoint.path / TUNING
+    tuning = job.inputs.checkpoint.path / TUNING
     whole, written = (
         listed_recipe(job.recipe.model_dump(mode="json", exclude_unset=only_written))
         for only_written in (False, True)
@@ -85,7 +86,8 @@ def _describe(job: ReceiptJob, key_id: str) -> Receipt:
 
 
 def _page(receipt: Receipt) -> str:
-    base, parent, trained = receipt.base_model, receipt.parent, receipt.stages["checkpoint"].origin
+    base, parent = receipt.base_model, receipt.parent
+    trained = receipt.stages[CHECKPOINT.name].origin
     facts = [
         ("base model", f"{base.name} at {base.commit}" if base.commit else base.name),
         *([("parent", f"release {parent.release} of {parent.recipe}")] if parent else []),

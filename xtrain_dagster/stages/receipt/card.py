@@ -2,17 +2,26 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from xtrain_dagster.base.markdown import code_block
+from xtrain_dagster.base.markdown import code_block, table
+from xtrain_dagster.base.numbers import score_text
 from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import Receipt
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, TokenMetrics, drops_text
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
+from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics
+from xtrain_dagster.stages.evaluate.figures import GateMetrics
+from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
+from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS, QuantizedMetrics
 from xtrain_dagster.stages.receipt.licences import licence_fields
 from xtrain_dagster.stages.receipt.lineage import DataOrigin, data_origins
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 
 USAGE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -31,17 +40,18 @@ print(tokenizer.decode(answer, skip_special_tokens=True))"""
 def model_card(receipt: Receipt) -> str:
     # Without the fields that a receipt leaves out, `publish` is not a valid section.
     recipe = Recipe.model_validate({**receipt.recipe, "publish": {}})
-    gate = receipt.stages.get("quantized_weights") or receipt.stages["eval_report"]
-    tasks: Any = gate.metrics.get("tasks") or {}
-    origins = data_origins(recipe, receipt.stages["source_rows"].ingredients)
-    header = yaml.safe_dump(_metadata(receipt, recipe, tasks, origins), sort_keys=False)
+    gate = GateMetrics.of(
+        receipt.stages.get(QUANTIZED_WEIGHTS.name) or receipt.stages[EVAL_REPORT.name]
+    )
+    origins = data_origins(recipe, receipt.stages[SOURCE_ROWS.name].ingredients)
+    header = yaml.safe_dump(_metadata(receipt, recipe, gate, origins), sort_keys=False)
     paragraphs = [
         f"---\n{header}---",
         f"# {_text(recipe.meta.run_name)}",
         _text(recipe.meta.description),
-        _table(["Made", ""], _facts(receipt, recipe)),
+        table(["Made", ""], _facts(receipt, recipe), _text),
         "## Scores",
-        *_scores(receipt, tasks, str(gate.metrics["verdict"])),
+        *_scores(receipt, gate),
         "## Training data",
         *_data(receipt, origins),
         "## Usage",
@@ -56,16 +66,16 @@ def model_card(receipt: Receipt) -> str:
 
 
 def _metadata(
-    receipt: Receipt, recipe: Recipe, tasks: dict[str, Any], origins: list[DataOrigin]
+    receipt: Receipt, recipe: Recipe, gate: GateMetrics, origins: list[DataOrigin]
 ) -> dict[str, Any]:
     results = [
         {
             "task": {"type": "text-generation"},
             "dataset": {"name": name, "type": re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)},
-            "metrics": [{"type": task["metric"], "value": task["score"]}],
+            "metrics": [{"type": task.metric, "value": task.score}],
         }
-        for name, task in tasks.items()
-        if task["score"] is not None
+        for name, task in gate.tasks.items()
+        if task.score is not None
     ]
     fields = {
         **licence_fields(recipe.meta.license),
@@ -80,54 +90,52 @@ def _metadata(
 
 
 def _facts(receipt: Receipt, recipe: Recipe) -> Iterator[tuple[str, object]]:
-    base, parent, trained = receipt.base_model, receipt.parent, receipt.stages["checkpoint"]
+    base, parent, trained = receipt.base_model, receipt.parent, receipt.stages[CHECKPOINT.name]
     yield "By", recipe.meta.project
     name = base.name.replace(f"{HIDDEN}/", "the publisher's own copy of ")
     yield "From", f"{name} at {base.commit}" if base.commit else name
     if parent and parent.warm_start:
         yield "Continued from", f"release {parent.release}"
-    yield "Method", f"{recipe.train.method.kind}, {trained.metrics['steps']} steps"
+    yield "Method", f"{recipe.train.method.kind}, {CheckpointMetrics.of(trained).steps} steps"
     if trained.origin:
         yield "Device", trained.origin.device.name
-    if quantized := receipt.stages.get("quantized_weights"):
-        yield "Quantized to", quantized.metrics["scheme"]
+    if quantized := receipt.stages.get(QUANTIZED_WEIGHTS.name):
+        yield "Quantized to", QuantizedMetrics.of(quantized).scheme
     yield "Licence", recipe.meta.license or "None is stated"
     yield "Base model's licence", base.license or "Not known here: see the base model's own terms"
 
 
-def _scores(receipt: Receipt, tasks: dict[str, Any], verdict: str) -> Iterator[str]:
-    def number(value: float | None) -> str:
-        return "none" if value is None else f"{value:.4g}"
-
+def _scores(receipt: Receipt, gate: GateMetrics) -> Iterator[str]:
     rows = [
-        (name, task["metric"], task["items"], number(task["baseline"]), number(task["score"]))
-        for name, task in tasks.items()
+        (name, t.metric, t.items, score_text(t, t.baseline), score_text(t, t.score))
+        for name, t in gate.tasks.items()
     ]
     if rows:
-        yield _table(["Task", "Metric", "Items", "Baseline", "These weights"], rows)
+        yield table(["Task", "Metric", "Items", "Baseline", "These weights"], rows, _text)
     if receipt.override_reason:
         reason = _text(receipt.override_reason)
         yield f"**The regression gate refused this model.** An operator released it: {reason}"
+    elif gate.verdict == "pass":
+        yield "It passed the regression gate."
     else:
-        yield "It passed the regression gate." if verdict == "pass" else "No gate has judged it."
+        yield "No gate has judged it."
 
 
 def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
-    yield _table(["Field", "Source"], [(each.field, each.description) for each in origins])
-    counts: Any = receipt.stages["dataset_shards"].metrics
-    tokenised: Any = receipt.stages["token_shards"].metrics
-    fates = Counter(counts["dropped"]) + Counter(tokenised["dropped"])
-    dropped = [f"{n:,} {why.replace('_', ' ')}" for why, n in fates.items()]
+    yield table(["Field", "Source"], [(each.field, each.description) for each in origins], _text)
+    counts = DatasetMetrics.of(receipt.stages[DATASET_SHARDS.name])
+    tokenised = TokenMetrics.of(receipt.stages[TOKEN_SHARDS.name])
+    dropped = drops_text(Counter(counts.dropped) + Counter(tokenised.dropped))
     yield (
-        f"Of {counts['rows_read']:,} rows read, {tokenised['train_rows']:,} were kept for "
-        f"training, {tokenised['eval_rows']:,} for validation and {counts['test_rows']:,} for the "
-        f"gate. Dropped: {', '.join(dropped) or 'none'}."
+        f"Of {counts.rows_read:,} rows read, {tokenised.train_rows:,} were kept for "
+        f"training, {tokenised.eval_rows:,} for validation and {counts.test_rows:,} for the "
+        f"gate. Dropped: {dropped or 'none'}."
     )
-    if receipt.stages["data_check"].metrics["findings"]:
+    if CheckMetrics.of(receipt.stages[DATA_CHECK.name]).findings:
         yield "The check before training found something wrong, and an operator accepted the data."
     if isinstance(cids := receipt.measured.get("dataset_cids"), dict):
         yield "These CIDs identify the prepared rows, which are not published."
-        yield _table(["Shard", "CID"], cids.items())
+        yield table(["Shard", "CID"], cids.items(), _text)
 
 
 def _usage(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
@@ -142,15 +150,10 @@ def _usage(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
             variables=f", **{variables!r}" if variables else "",
         )
     )
-    if "quantized_weights" in receipt.stages:
+    if QUANTIZED_WEIGHTS.name in receipt.stages:
         yield "transformers needs `amd-quark` to load them, and vLLM `--quantization quark`."
-    if any(name.startswith("adapter/") for name in receipt.stages["checkpoint"].files):
+    if any(name.startswith("adapter/") for name in receipt.stages[CHECKPOINT.name].files):
         yield "The weights have the adapter merged in. `adapter/` holds it alone, for PEFT."
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([*map(_text, row)] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _text(value: object) -> str:

@@ -7,9 +7,11 @@ from xtrain_dagster.base.record import Record
 from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.release import TENSORS
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import Manifest
 
-DATA = ("source_rows", "dataset_shards", "token_shards")
+DATA = (SOURCE_ROWS.name, DATASET_SHARDS.name, TOKEN_SHARDS.name)
 
 
 class RerunComparison(Record):
@@ -33,7 +35,7 @@ def compare(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> RerunCompariso
     # The subjects are what the folder was held against, whatever else the receipt says.
     trained = {n.removeprefix("checkpoint/"): sha for n, sha in _under("checkpoint/", receipt)}
     weights = {
-        "checkpoint": _tensors(trained, rebuilt["checkpoint"]),
+        CHECKPOINT.name: _tensors(trained, rebuilt[CHECKPOINT.name]),
         receipt.served_stage: _tensors(
             dict(_under("model/", receipt)), rebuilt[receipt.served_stage]
         ),
@@ -59,7 +61,7 @@ def _tensors(then: Mapping[str, str], now: Manifest) -> str:
 
 
 def _conditions(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> Iterator[str]:
-    if "source_rows" not in rebuilt:
+    if SOURCE_ROWS.name not in rebuilt:
         yield "The data has changed or gone, so the rerun began from the stored source_rows."
     for name in (name for name in DATA if name in rebuilt):
         if rebuilt[name].ingredients.version != receipt.stages[name].ingredients.version:
@@ -67,7 +69,7 @@ def _conditions(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> Iterator[s
     for name, value in receipt.recipe["train"]["env"].items():
         if HIDDEN in value and name not in os.environ:
             yield f"The recipe set {name}, whose value no receipt holds. The rerun went without it."
-    then, now = receipt.stages["checkpoint"].origin, rebuilt["checkpoint"].output.origin
+    then, now = receipt.stages[CHECKPOINT.name].origin, rebuilt[CHECKPOINT.name].output.origin
     if not then or not now:
         return
     if then.device.name != now.device.name:

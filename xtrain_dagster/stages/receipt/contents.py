@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
+from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS
 from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
 from xtrain_dagster.stages.receipt.stages import ReleasedInputs
 from xtrain_dagster.store.entry import PAGE, Entry
@@ -14,7 +16,7 @@ MODEL_SIGNATURE = "model.sig"
 ADAPTER = "checkpoint/adapter/"
 AS_PUBLISHED = "published/"
 """A file in this folder of a release takes its namesake's place in a published copy."""
-GATES = ("eval_report", "quantized_weights")
+GATES = (EVAL_REPORT.name, QUANTIZED_WEIGHTS.name)
 PAPERS = (CARD, MODEL_SIGNATURE, PUBLIC_KEY, RECEIPT)
 """They lie beside the weights in a published copy."""
 DOWNLOAD_LITTER = (".cache/huggingface", ".git", ".gitattributes")

@@ -10,7 +10,7 @@ from xtrain_dagster.base.cid import file_cid
 from xtrain_dagster.base.origin import Origin, commit_of
 from xtrain_dagster.recipe.release import ReceiptItem
 from xtrain_dagster.stages.receipt.lineage import data_origins
-from xtrain_dagster.stages.receipt.listed_stages import METRICS
+from xtrain_dagster.stages.receipt.listed_stages import listed_metrics
 from xtrain_dagster.stages.receipt.stages import ReceiptJob
 
 
@@ -54,17 +54,17 @@ def _dataset_cids(job: ReceiptJob, _: Origin) -> JsonValue:
 
 
 def _eval_report(job: ReceiptJob, _: Origin) -> JsonValue:
-    return {name: METRICS[name](entry.metrics) for name, entry in job.inputs.gates.items()}
+    return {name: listed_metrics(name, entry) for name, entry in job.inputs.gates.items()}
 
 
 def _energy(job: ReceiptJob, _: Origin) -> JsonValue | Unmeasured:
     """Of all stages that were metered. Each one's record has its own share, and names the meter."""
-    usages = {name: entry.manifest.output.usage for name, entry in job.inputs.entries.items()}
-    if (training := usages["checkpoint"]) is None:
+    usages = [entry.manifest.output.usage for entry in job.inputs.entries.values()]
+    if (training := job.inputs.checkpoint.manifest.output.usage) is None:
         return Unmeasured("nothing metered the training")
     if training.no_energy_because:
         return Unmeasured(training.no_energy_because)
-    return sum(usage.energy_kwh or 0.0 for usage in usages.values() if usage)
+    return sum(usage.energy_kwh or 0.0 for usage in usages if usage)
 
 
 ITEMS: dict[ReceiptItem, Measure] = {

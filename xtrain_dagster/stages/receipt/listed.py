@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import BaseModel
 
 from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.stages.receipt.locations import is_absolute, public_location
+from xtrain_dagster.store.entry import UNLISTED
 
 Rule = Callable[[Any], Any]
 
@@ -55,3 +58,22 @@ def matching(rules: dict[str, Rule]) -> Rule:
 def each(rule: Rule) -> Rule:
     """A mapping whose names are not known beforehand, such as scores by task."""
     return matching({"*": rule})
+
+
+def declared(kind: Any) -> Rule:
+    """Only what this type declares, at any depth, and no field that is `Unlisted`."""
+    if get_origin(kind) is Annotated:
+        return declared(get_args(kind)[0])
+    if get_origin(kind) is dict:
+        return each(declared(get_args(kind)[1]))
+    if inner := [part for part in get_args(kind) if part not in (type(None), ...)]:
+        # A list of one type, or an optional one. Of a choice of types, only plain values are kept.
+        return declared(inner[0]) if len(inner) == 1 else plain
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        kinds = {name: field.rebuild_annotation() for name, field in kind.model_fields.items()}
+        return matching({name: declared(k) for name, k in kinds.items() if not _is_unlisted(k)})
+    return plain
+
+
+def _is_unlisted(kind: Any) -> bool:
+    return kind is UNLISTED or any(map(_is_unlisted, get_args(kind)))

@@ -2,46 +2,24 @@
 
 from typing import Any
 
+from xtrain_dagster.core.stage import DECLARED_METRICS
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import StageRecord
 from xtrain_dagster.stages.data.sources.table import sources_of
-from xtrain_dagster.stages.receipt.listed import Rule, each, fields, matching, plain, verbatim
+from xtrain_dagster.stages.receipt.listed import (
+    Rule,
+    declared,
+    each,
+    fields,
+    matching,
+    plain,
+    verbatim,
+)
 from xtrain_dagster.stages.receipt.listed_recipe import listed_settings
 from xtrain_dagster.stages.receipt.locations import last_name
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.entry import Entry, Metrics
 
-_COUNTS = each(plain)
-_TASKS = each(fields("score live live_delta baseline delta metric unit items unquantized"))
-METRICS = {
-    "source_rows": fields("files rows_read rows_kept kind", dropped=_COUNTS),
-    "dataset_shards": fields(
-        "rows_read rows_kept train_rows eval_rows test_rows conflicting_prompts", dropped=_COUNTS
-    ),
-    "token_shards": fields("kind train_rows eval_rows tokens longest truncated", dropped=_COUNTS),
-    "data_check": fields("findings"),
-    "autotune_plan": fields(
-        "dtype micro_batch_tokens gradient_checkpointing kernels tokens_per_second probes"
-    ),
-    "checkpoint": fields(
-        "train_loss eval_loss first_loss built_in_first_loss best_step steps steps_per_epoch "
-        "tokens computed_tokens tokens_per_second train_runtime train_rows eval_rows device "
-        "devices parallelism backend backend_version backend_image method trained_parameters "
-        "dtype path micro_batch_tokens gradient_checkpointing kernels attention threads jobs "
-        "steps_repeated tflops_per_device peak_flops_share peak_memory_bytes productive_share",
-        backend_libraries=each(plain),
-        seconds=each(plain),
-        warm_start=fields("parent_release new_rows replayed_rows"),
-    ),
-    "baseline_report": fields(tasks=_TASKS),
-    "eval_report": fields("verdict", tasks=_TASKS),
-    "quantized_weights": fields(
-        "verdict scheme quark_scheme bytes unquantized_bytes unquantized_dtype calibration_rows",
-        tasks=_TASKS,
-    ),
-    "merged_weights": fields("bytes dtype"),
-    "serving_bundle": fields("backend"),
-}
 _DEVICE = fields("kind name arch memory_bytes rocm_version count")
 PINS: dict[str, Rule] = {
     **dict.fromkeys(
@@ -88,6 +66,10 @@ listed_tuning = fields(
 _USAGE = fields("energy_joules energy_source no_energy_because peak_watts peak_memory_bytes")
 
 
+def listed_metrics(name: str, entry: Entry) -> Any:
+    return declared(DECLARED_METRICS.get(name, Metrics))(entry.metrics)
+
+
 def stage_record(name: str, entry: Entry, recipe: Recipe) -> StageRecord:
     manifest, output = entry.manifest, entry.manifest.output.model_dump(mode="json")
     ingredients = manifest.ingredients
@@ -101,7 +83,7 @@ def stage_record(name: str, entry: Entry, recipe: Recipe) -> StageRecord:
         key=manifest.key,
         identity=entry.identity,
         ingredients=ingredients.model_copy(update=listed),
-        metrics=METRICS.get(name, fields())(entry.metrics),
+        metrics=listed_metrics(name, entry),
         files={file: info.sha256 for file, info in manifest.files.items()},
         origin=listed_origin(output["origin"]),
         usage=_USAGE(output["usage"]),

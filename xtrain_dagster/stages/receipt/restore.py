@@ -23,6 +23,7 @@ from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
 from xtrain_dagster.stages.receipt.lineage import data_origins
 from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, find_local_paths, hidden_locations
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
@@ -46,7 +47,9 @@ def restored_recipe(receipt: Receipt, home: Home, inputs: Path, scratch: Path) -
     recipe.setdefault("autotune", {})["plan_path"] = str(scratch / "plan.json")
     if receipt.tuning:
         recipe["autotune"]["enabled"] = False
-    origins = data_origins(Recipe.model_validate(recipe), receipt.stages["source_rows"].ingredients)
+    origins = data_origins(
+        Recipe.model_validate(recipe), receipt.stages[SOURCE_ROWS.name].ingredients
+    )
     sources = [recipe["data"], *recipe["data"].get("mix", ())]
     for source, origin in zip(
         sources, (each for each in origins if each.field != "data.eval_path"), strict=True
@@ -85,7 +88,7 @@ def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
                 f"{error}\nThe store no longer holds the rows as they were read. Give the folder "
                 "that the recipe's paths begin at with --inputs."
             ) from None
-    dtype = receipt.stages["checkpoint"].metrics.get("dtype")
+    dtype = receipt.stages[CHECKPOINT.name].metrics.get("dtype")
     return Replay(
         **{each.name: getattr(invocation, each.name) for each in fields(invocation)},
         pins={SOURCE_ROWS.name: sources},
@@ -99,7 +102,7 @@ def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
 
 def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
     """Today's, less the files that have come since."""
-    today, then = SOURCE_ROWS.pin(invocation), receipt.stages["source_rows"].ingredients
+    today, then = SOURCE_ROWS.pin(invocation), receipt.stages[SOURCE_ROWS.name].ingredients
 
     def as_it_was(source: PinnedSource, digests: dict[str, str]) -> PinnedSource:
         items = tuple(
@@ -122,8 +125,8 @@ def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
 
 
 def _stored_rows(receipt: Receipt, home: Home) -> Entry | None:
-    recorded = receipt.stages["source_rows"]
-    entry = Store(home.store).get("source_rows", recorded.key)
+    recorded = receipt.stages[SOURCE_ROWS.name]
+    entry = Store(home.store).get(SOURCE_ROWS.name, recorded.key)
     return entry if entry and entry.identity == recorded.identity else None
 
 
@@ -148,7 +151,7 @@ def _parent(receipt: Receipt, home: Home) -> Parent | None:
 
 def _kept_out(receipt: Receipt, home: Home) -> tuple[Reference, ...]:
     """Without that release at hand, the shards differ only if its test is among the rows."""
-    pinned: Any = receipt.stages["dataset_shards"].ingredients.pinned.get("the live release")
+    pinned: Any = receipt.stages[DATASET_SHARDS.name].ingredients.pinned.get("the live release")
     if not pinned:
         return ()
     registry = Registry(home.releases / receipt.recipe_name)

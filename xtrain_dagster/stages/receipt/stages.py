@@ -8,7 +8,7 @@ from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.stages.data.stages import DataInputs
 from xtrain_dagster.stages.quantize.stages import ServedInputs
 from xtrain_dagster.stages.receipt.key_files import require_key
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.entry import Entry, Metrics
 
 
 class ReceiptPins(Pins):
@@ -36,6 +36,11 @@ class ReceiptInputs(DataInputs, ReleasedInputs):
     pass
 
 
+class ReceiptMetrics(Metrics):
+    files_signed: int
+    key_id: str
+
+
 ReceiptJob = Job[ReceiptPins, ReceiptInputs]
 
 
@@ -52,6 +57,7 @@ RECEIPT = Stage(
     build="xtrain_dagster.stages.receipt.build:build",
     pin=_pin,
     inputs=ReceiptInputs,
+    metrics=ReceiptMetrics,
     records_run=True,
     copy=("receipt.json", "receipt.output"),
     reads=("receipt.include", "meta"),

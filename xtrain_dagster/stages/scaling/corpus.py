@@ -22,6 +22,7 @@ from xtrain_dagster.stages.scaling.stages import (
     STUDY,
     TOKENIZER,
     TOKENIZER_FOLDER,
+    SequenceMetrics,
     TokenizerPins,
     recipe_for,
 )
@@ -63,13 +64,11 @@ def prepare_corpus(
     tokenizer = own(TOKENIZER, pins) if pins.given else own(TOKENIZER, pins, dataset)
     tokens = through(TOKEN_SHARDS, split, tokenizer.path / TOKENIZER_FOLDER)
     sequences = own(SEQUENCES, Pins(), tokens)
-    corpus = Corpus.model_validate(
-        {
-            "text": text,
-            "tokenizer_key": tokenizer.manifest.key,
-            "sequences_key": sequences.manifest.key,
-            "train_tokens": sequences.metrics["train_tokens"],
-        }
+    corpus = Corpus(
+        text=text,
+        tokenizer_key=tokenizer.manifest.key,
+        sequences_key=sequences.manifest.key,
+        train_tokens=SequenceMetrics.of(sequences).train_tokens,
     )
     return corpus, notices
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from xtrain_dagster.base.errors import StageError, UsageError, as_expected, error_for
 from xtrain_dagster.base.locks import is_held
+from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.core.builder import Builder
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import AnyJob, Execute, Pins, Stage
@@ -27,7 +28,7 @@ from xtrain_dagster.stages.scaling.status import (
     Unexpected,
 )
 from xtrain_dagster.stages.train.environment import cpu_threads
-from xtrain_dagster.stages.train.memory import GIB, estimate_for, shape_of
+from xtrain_dagster.stages.train.memory import estimate_for, shape_of
 from xtrain_dagster.stages.train.precision import compute_dtype
 from xtrain_dagster.store.entry import Entry, Output
 from xtrain_dagster.store.store import Store
@@ -40,8 +41,8 @@ def require_memory(invocation: Invocation, config: Experiment) -> None:
     sizes = estimate_for(recipe, shape, device, compute_dtype(recipe, device))
     if sizes.capacity_bytes and (need := sizes.peak(SEQ_LEN, True)) > sizes.capacity_bytes:
         raise UsageError(
-            f"{config.parameters:,} parameters need about {need / GIB:,.1f} GiB to train, and "
-            f"{device.name} has {sizes.capacity_bytes / GIB:,.1f} GiB. Use a smaller model."
+            f"{config.parameters:,} parameters need about {memory_text(need)} to train, and "
+            f"{device.name} has {memory_text(sizes.capacity_bytes)}. Use a smaller model."
         )
 
 

@@ -17,7 +17,7 @@ from xtrain_dagster.core.stage import Job, Pins, Reporter
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.shards import FORMAT, Split, read_groups, write_parquet
 from xtrain_dagster.stages.scaling.config import N_VAL_TOKENS, SEQ_LEN
-from xtrain_dagster.stages.scaling.stages import TOKENIZER_FOLDER, SequenceInputs
+from xtrain_dagster.stages.scaling.stages import TOKENIZER_FOLDER, SequenceInputs, SequenceMetrics
 from xtrain_dagster.store.entry import Output
 
 WIDTH = SEQ_LEN + 1
@@ -49,7 +49,7 @@ def build(job: Job[Pins, SequenceInputs], reporter: Reporter) -> Output:
     ids = (group for split in SPLITS for group in read_groups(shards.path, split, ["id"]))
     write_parquet(job.out / "rows.parquet", pa.schema({"id": pa.string()}, FORMAT), ids)
     link_tree(shards.path / "tokenizer", job.out / TOKENIZER_FOLDER)
-    return Output(identity=shards.identity, metrics={"train_tokens": train})
+    return Output(identity=shards.identity, metrics=SequenceMetrics(train_tokens=train).as_json())
 
 
 def first_sequences(folder: Path, split: Split, tokens: int) -> pa.Table:

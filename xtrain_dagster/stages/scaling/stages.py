@@ -16,7 +16,8 @@ from xtrain_dagster.stages.evaluate.stages import EVAL_ITEMS
 from xtrain_dagster.stages.scaling.catalog import StudyFile
 from xtrain_dagster.stages.scaling.config import SEQ_LEN, Experiment
 from xtrain_dagster.stages.train.precision import Dtype
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.entry import Entry, Metrics
+from xtrain_dagster.telemetry.summary import TimeMetrics
 
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -54,6 +55,26 @@ class ExperimentInputs(Inputs):
     sequences: Entry
 
 
+class TokenizerMetrics(Metrics):
+    tokens: int
+
+
+class SequenceMetrics(Metrics):
+    train_tokens: int
+
+
+class ExperimentMetrics(TimeMetrics):
+    final_loss: float
+    val_losses: list[float]
+    used_runtime_seconds: float
+    parameters: int
+    tokens: int
+    steps: int
+    optimizer: str
+    device: str
+    dtype: str
+
+
 # The study gives their pins, since a recipe does not hold them.
 TOKENIZER: Stage[Pins] = Stage(
     name="tokenizer",
@@ -61,6 +82,7 @@ TOKENIZER: Stage[Pins] = Stage(
     version=1,
     build=f"{__package__}.tokenizer:build",
     inputs=TokenizerInputs,
+    metrics=TokenizerMetrics,
     placement=lambda _: "worker",
 )
 SEQUENCES: Stage[Pins] = Stage(
@@ -69,6 +91,7 @@ SEQUENCES: Stage[Pins] = Stage(
     version=1,
     build=f"{__package__}.sequences:build",
     inputs=SequenceInputs,
+    metrics=SequenceMetrics,
 )
 EXPERIMENT: Stage[Pins] = Stage(
     name="experiment",
@@ -76,6 +99,7 @@ EXPERIMENT: Stage[Pins] = Stage(
     version=1,
     build=f"{__package__}.training:build",
     inputs=ExperimentInputs,
+    metrics=ExperimentMetrics,
     placement=lambda _: "device",
 )
 _ORDER = (SOURCE_ROWS, EVAL_ITEMS, DATASET_SHARDS, TOKENIZER, TOKEN_SHARDS, SEQUENCES, EXPERIMENT)

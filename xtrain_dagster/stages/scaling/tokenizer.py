@@ -11,7 +11,12 @@ from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.stages.data.shards import read_split
-from xtrain_dagster.stages.scaling.stages import TOKENIZER_FOLDER, TokenizerInputs, TokenizerPins
+from xtrain_dagster.stages.scaling.stages import (
+    TOKENIZER_FOLDER,
+    TokenizerInputs,
+    TokenizerMetrics,
+    TokenizerPins,
+)
 from xtrain_dagster.store.entry import Output
 
 END = "<|endoftext|>"
@@ -51,7 +56,8 @@ def build(job: Job[TokenizerPins, TokenizerInputs], reporter: Reporter) -> Outpu
         json.dumps({"vocab_size": pins.vocab_size}), encoding="utf-8"
     )
     identity = hash_file(folder / "tokenizer.json")
-    return Output(identity=identity, metrics={"tokens": size}, notices=tuple(notices))
+    metrics = TokenizerMetrics(tokens=size).as_json()
+    return Output(identity=identity, metrics=metrics, notices=tuple(notices))
 
 
 def _trained(dataset: Path, size: int) -> PreTrainedTokenizerBase:

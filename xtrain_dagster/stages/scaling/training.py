@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from pydantic import JsonValue
 from transformers import AutoTokenizer
 
 from xtrain_dagster.base.errors import StageError
@@ -16,7 +15,12 @@ from xtrain_dagster.stages.scaling.config import N_VAL_TOKENS, SEQ_LEN
 from xtrain_dagster.stages.scaling.model import build_model
 from xtrain_dagster.stages.scaling.optimizer import make_optimizer
 from xtrain_dagster.stages.scaling.sequences import first_sequences
-from xtrain_dagster.stages.scaling.stages import TOKENIZER_FOLDER, ExperimentInputs, ExperimentPins
+from xtrain_dagster.stages.scaling.stages import (
+    TOKENIZER_FOLDER,
+    ExperimentInputs,
+    ExperimentMetrics,
+    ExperimentPins,
+)
 from xtrain_dagster.stages.train.batches import Steps, TokenRow
 from xtrain_dagster.stages.train.environment import prepare_process
 from xtrain_dagster.stages.train.export import export
@@ -148,18 +152,18 @@ def _finish(
         origin = Weights(name=config.unique_id, identity=config.unique_id)
         identity = export(learner, setup.tokenizer, origin, job.recipe, job.out)
     losses = _losses(history)
-    metrics: dict[str, JsonValue] = {
+    metrics = ExperimentMetrics(
         **timing.metrics(),
-        "final_loss": losses[-1],
-        "val_losses": [*losses],
-        "used_runtime_seconds": seconds,
-        "parameters": sum(weight.numel() for weight in learner.trained.values()),
-        "tokens": history.tokens,
-        "steps": history.step,
-        "optimizer": config.derived()["optimizer"],
-        "device": job.invocation.device.kind,
-        "dtype": learner.dtype,
-    }
+        final_loss=losses[-1],
+        val_losses=[*losses],
+        used_runtime_seconds=seconds,
+        parameters=sum(weight.numel() for weight in learner.trained.values()),
+        tokens=history.tokens,
+        steps=history.step,
+        optimizer=str(config.derived()["optimizer"]),
+        device=job.invocation.device.kind,
+        dtype=learner.dtype,
+    ).as_json()
     history.write(job.out / HISTORY)
     (job.out / "experiment.json").write_text(
         config.model_dump_json(indent=2) + "\n", encoding="utf-8"

@@ -14,6 +14,7 @@ from xtrain_dagster.stages.train.backends.checks import backend_dtype
 from xtrain_dagster.stages.train.checks import check_training
 from xtrain_dagster.stages.train.devices import batch_pins, why_no_plan
 from xtrain_dagster.stages.train.environment import cpu_threads
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics, PlanMetrics
 from xtrain_dagster.stages.train.pins import (
     CheckpointInputs,
     CheckpointJob,
@@ -90,6 +91,7 @@ AUTOTUNE_PLAN = Stage(
     version=3,
     build="xtrain_dagster.stages.train.autotune.build:build",
     pin=_pin_plan,
+    metrics=PlanMetrics,
     reads=(
         "autotune.budget_seconds",
         "data.seq_len",
@@ -113,6 +115,7 @@ CHECKPOINT = Stage(
     build="xtrain_dagster.stages.train.stages:build_checkpoint",
     pin=_pin_checkpoint,
     inputs=CheckpointInputs,
+    metrics=CheckpointMetrics,
     trains=True,
     reads=(
         "train",

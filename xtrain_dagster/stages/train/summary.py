@@ -1,11 +1,19 @@
-"""The checkpoint's page: its curves and figures."""
+"""A checkpoint's figures and page, whichever trainer made it."""
+
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from pydantic import JsonValue
 
 from xtrain_dagster.base import markdown
+from xtrain_dagster.base.numbers import loss_text
+from xtrain_dagster.core.stage import AnyJob
+from xtrain_dagster.stages.train.batches import Steps
 from xtrain_dagster.stages.train.history import History
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
+from xtrain_dagster.stages.train.warm_start import account
+from xtrain_dagster.telemetry.summary import Summary
 
 SHOWN = {
     "method": "Method",
@@ -22,10 +30,32 @@ SHOWN = {
 }
 
 
-def page(history: History, metrics: dict[str, JsonValue]) -> str:
-    rows = [(label, _text(metrics[name])) for name, label in SHOWN.items() if metrics.get(name)]
+def shared_figures(job: AnyJob, steps: Steps, history: History, timing: Summary) -> dict[str, Any]:
+    """The fields of `CheckpointMetrics` that are found in the same way for every trainer."""
+    best = history.best
+    figures = timing.metrics() | {
+        "train_loss": history.loss_sum / history.step,
+        "eval_loss": best["loss"] if best else None,
+        "best_step": int(best["step"]) if best else None,
+        "steps": history.step,
+        "tokens": history.tokens,
+        "tokens_per_second": history.tokens / history.seconds,
+        "train_runtime": history.seconds,
+        "train_rows": len(steps.table),
+        "backend": job.recipe.train.backend,
+        "method": job.recipe.train.method.kind,
+    }
+    if job.parent:
+        figures["warm_start"] = account(steps.table, job.parent)
+    return figures
+
+
+def page(history: History, metrics: CheckpointMetrics, timing: Summary) -> str:
+    figures = metrics.as_json()
+    rows = [(label, _text(figures[name])) for name, label in SHOWN.items() if figures.get(name)]
     curves = markdown.image(_curves(history), "Loss curve")
-    return f"## Loss\n\n{curves}\n\n{markdown.table(('Figure', 'Value'), rows)}\n"
+    table = markdown.table(("Figure", "Value"), rows)
+    return f"## Loss\n\n{curves}\n\n{table}\n\n{timing.markdown()}"
 
 
 def _curves(history: History) -> Figure:
@@ -45,5 +75,5 @@ def _curves(history: History) -> Figure:
 
 def _text(value: JsonValue) -> str:
     if isinstance(value, int | float):
-        return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.4g}"
+        return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else loss_text(value)
     return str(value)

@@ -18,6 +18,7 @@ from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions
 from xtrain_dagster.stages.data.cache import RowCache
+from xtrain_dagster.stages.data.metrics import TokenMetrics
 from xtrain_dagster.stages.data.pages import histogram
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.refusals import MIN_TRAINING_ROWS
@@ -85,15 +86,15 @@ def build(job: TokenJob, reporter: Reporter) -> Output:
     truncated = 0 if kind == "text" else overlong
     return Output(
         identity=hash_value([identity, tokenizer.special_tokens_map]),
-        metrics={
-            "kind": kind,
-            "train_rows": trained.num_rows,
-            "eval_rows": accounts["eval"].filter(is_kept).num_rows,
-            "tokens": int((lengths if kind == "text" else np.minimum(lengths, data.seq_len)).sum()),
-            "longest": int(lengths.max()),
-            "truncated": truncated,
-            "dropped": dict(dropped.most_common()),
-        },
+        metrics=TokenMetrics(
+            kind=kind,
+            train_rows=trained.num_rows,
+            eval_rows=accounts["eval"].filter(is_kept).num_rows,
+            tokens=int((lengths if kind == "text" else np.minimum(lengths, data.seq_len)).sum()),
+            longest=int(lengths.max()),
+            truncated=truncated,
+            dropped=dict(dropped.most_common()),
+        ).as_json(),
         notices=(*notices, *_notices(both.filter(~is_kept), truncated, kind, limits)),
     )
 

@@ -15,6 +15,7 @@ from xtrain_dagster.stages.train.forward import ModelPath
 from xtrain_dagster.stages.train.gemms import GEMMS
 from xtrain_dagster.stages.train.learner import load_learner
 from xtrain_dagster.stages.train.memory import estimate_on
+from xtrain_dagster.stages.train.metrics import PlanMetrics
 from xtrain_dagster.stages.train.pins import PlanPins
 from xtrain_dagster.stages.train.plan import PLAN, Plan
 from xtrain_dagster.stages.train.precision import Dtype
@@ -23,7 +24,6 @@ from xtrain_dagster.store.entry import PAGE, Output
 
 DECISIVE = 1.3
 """The dtype enters the checkpoint's key, so only a gain that noise cannot give may change it."""
-SHOWN = {"dtype", "micro_batch_tokens", "gradient_checkpointing", "kernels", "tokens_per_second"}
 
 
 def build(job: Job[PlanPins, Inputs], reporter: Reporter) -> Output:
@@ -65,7 +65,7 @@ def build(job: Job[PlanPins, Inputs], reporter: Reporter) -> Output:
     )
     plan.write(job.out / PLAN)
     (job.out / PAGE).write_text(_page(plan), encoding="utf-8")
-    metrics = plan.model_dump(mode="json", include=SHOWN) | {"probes": len(probe.timings)}
+    metrics = PlanMetrics(**plan.model_dump(), probes=len(probe.timings)).as_json()
     return Output(identity=hash_value(plan.dtype), metrics=metrics)
 
 

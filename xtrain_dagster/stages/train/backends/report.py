@@ -2,8 +2,7 @@
 
 import shutil
 
-from pydantic import JsonValue
-
+from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.core.stage import AnyJob
 from xtrain_dagster.stages.train import notices
 from xtrain_dagster.stages.train.backends.capabilities import unapplied
@@ -13,8 +12,8 @@ from xtrain_dagster.stages.train.backends.task import TrainingTask
 from xtrain_dagster.stages.train.backends.trainers.axolotl import attention
 from xtrain_dagster.stages.train.batches import Steps
 from xtrain_dagster.stages.train.history import HISTORY
-from xtrain_dagster.stages.train.summary import page
-from xtrain_dagster.stages.train.warm_start import account
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
+from xtrain_dagster.stages.train.summary import page, shared_figures
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.telemetry.run import JOURNAL
 from xtrain_dagster.telemetry.summary import Summary
@@ -30,38 +29,27 @@ def report(
     collected: Collected,
     timing: Summary,
 ) -> Output:
-    train, history, best = task.recipe.train, progress.history, progress.history.best
+    train, history = task.recipe.train, progress.history
     # Primus's log has no figure that means the same.
     timing = timing.model_copy(update={"peak_memory_bytes": progress.peak_memory})
-    metrics: dict[str, JsonValue] = timing.metrics() | {
-        "backend": train.backend,
-        "backend_version": task.versions.get(train.backend) or task.place.image,
-        "backend_libraries": dict(task.versions),
-        "backend_image": task.place.image,
-        "method": train.method.kind,
-        "device": task.device.kind,
-        "devices": task.device.count,
-        "dtype": "fp8_e4m3" if train.precision == "fp8_e4m3" else task.dtype,
-        "gradient_checkpointing": task.recomputes,
-        "trained_parameters": collected.trained_parameters,
-        "train_rows": len(steps.table),
-        "eval_rows": len(task.validation or ()),
-        "steps": history.step,
-        "tokens": history.tokens,
-        "train_runtime": history.seconds,
-        "tokens_per_second": history.tokens / history.seconds,
-        "first_loss": progress.first_loss,
-        "built_in_first_loss": collected.first_loss,
-        "train_loss": history.loss_sum / history.step,
-        "eval_loss": best["loss"] if best else None,
-        "best_step": int(best["step"]) if best else None,
-    }
-    if job.parent:
-        metrics["warm_start"] = account(steps.table, job.parent)
+    metrics = CheckpointMetrics(
+        **shared_figures(job, steps, history, timing),
+        backend_version=task.versions.get(train.backend) or task.place.image,
+        backend_libraries=dict(task.versions),
+        backend_image=task.place.image,
+        device=task.device.kind,
+        devices=task.device.count,
+        dtype="fp8_e4m3" if train.precision == "fp8_e4m3" else task.dtype,
+        gradient_checkpointing=task.recomputes,
+        trained_parameters=collected.trained_parameters,
+        eval_rows=len(task.validation or ()),
+        first_loss=progress.first_loss,
+        built_in_first_loss=collected.first_loss,
+    )
     history.write(job.out / HISTORY)
     if (task.work / JOURNAL).exists():
         shutil.copy(task.work / JOURNAL, job.out / JOURNAL)
-    (job.out / PAGE).write_text(f"{page(history, metrics)}\n{timing.markdown()}", encoding="utf-8")
+    (job.out / PAGE).write_text(page(history, metrics, timing), encoding="utf-8")
     said = (
         *_disagreement(train.backend, progress.first_loss, collected.first_loss),
         *notices.short_run(task.recipe, steps),
@@ -70,15 +58,16 @@ def report(
         *_unapplied(task),
         *timing.notices,
     )
-    return Output(identity=collected.identity, metrics=metrics, notices=said)
+    return Output(identity=collected.identity, metrics=metrics.as_json(), notices=said)
 
 
 def _disagreement(name: str, theirs: float | None, ours: float | None) -> list[str]:
     if theirs is None or ours is None or abs(theirs - ours) <= FIRST_LOSS_TOLERANCE * ours:
         return []
     return [
-        f"{name}'s first loss was {theirs:.4g}, and the built-in trainer's on the same rows is "
-        f"{ours:.4g}. If rounding does not explain that, {name} did not start from this model."
+        f"{name}'s first loss was {loss_text(theirs)}, and the built-in trainer's on the same rows "
+        f"is {loss_text(ours)}. If rounding does not explain that, {name} did not start from this "
+        "model."
     ]
 
 

@@ -1,0 +1,42 @@
+"""How a number reads, in the terminal, in Markdown and in HTML alike."""
+
+from typing import Protocol
+
+
+class HasUnit(Protocol):
+    """A task. Its unit is `points` for an accuracy, or else a kind of loss."""
+
+    @property
+    def unit(self) -> str: ...
+
+
+def loss_text(loss: float) -> str:
+    return f"{loss:.4g}"
+
+
+def score_text(task: HasUnit | None, score: float | None) -> str:
+    """The score of a task that is not known has four digits, like a loss."""
+    if score is None:
+        return "no score"
+    return f"{score:.1f}" if task and task.unit == "points" else loss_text(score)
+
+
+def delta_text(task: HasUnit, delta: float, sign: str = "+") -> str:
+    return f"{delta + 0.0:{sign}.1f}{' points' if task.unit == 'points' else '%'}"
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return f"{interval[0]:+.1f} to {interval[1]:+.1f}" if interval else "none"
+
+
+def file_size_text(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
+def memory_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"
+
+
+def seconds_text(seconds: float) -> str:
+    """Without the unit, which a table has in its header."""
+    return f"{seconds:,.1f}"
