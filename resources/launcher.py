@@ -12,7 +12,7 @@ from pydantic import PrivateAttr
 
 from xtrain_dagster.base.errors import StageError, TransientError, error_for
 from xtrain_dagster.core.stage import AnyJob, Reporter, run_build
-from xtrain_dagster.runtime.fork_client import Zygote, preload_for
+from xtrain_dagster.runtime.fork_client import ForkServer, preload_for
 from xtrain_dagster.stages.train.environment import worker_environment
 from xtrain_dagster.store.entry import Output
 
@@ -35,11 +35,11 @@ class Work:
 class WorkerLauncher(dg.ConfigurableResource["WorkerLauncher"]):
     """Forks each heavy stage from one process that has already paid for the imports."""
 
-    _zygote: Zygote | None = PrivateAttr(default=None)
+    _server: ForkServer | None = PrivateAttr(default=None)
 
     def run(self, context: dg.AssetExecutionContext, work: Work, reporter: Reporter) -> Output:
         log = log_file(context, work)
-        zygote = self._zygote_for(work.job, log)
+        server = self._server_for(work.job, log)
         inbox, preload = WorkerMessages(reporter), preload_for(work.name, work.job.invocation)
         with (
             tempfile.TemporaryDirectory(prefix="xtrain-") as folder,
@@ -53,7 +53,7 @@ class WorkerLauncher(dg.ConfigurableResource["WorkerLauncher"]):
             job_file.write_bytes(pickle.dumps((work.build, work.job)))
             environment = {**work.lease, **session.get_bootstrap_env_vars()}
             try:
-                status = zygote.run(
+                status = server.run(
                     job_file, log, preload, environment, lambda: inbox.read(session)
                 )
             except BaseException:
@@ -65,19 +65,19 @@ class WorkerLauncher(dg.ConfigurableResource["WorkerLauncher"]):
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
         self._stop()
 
-    def _zygote_for(self, job: AnyJob, log: Path) -> Zygote:
-        """Torch reads thread counts and ROCm variables as it loads, so the zygote gets them."""
+    def _server_for(self, job: AnyJob, log: Path) -> ForkServer:
+        """Torch reads thread counts and ROCm variables as it loads, so the server gets them."""
         environment = worker_environment(job.recipe, job.invocation.device)
-        zygote = self._zygote
-        if zygote is None or zygote.environment != environment or zygote.process.poll() is not None:
+        server = self._server
+        if server is None or server.environment != environment or server.process.poll() is not None:
             self._stop()
-            zygote = self._zygote = Zygote(environment, log)
-        return zygote
+            server = self._server = ForkServer(environment, log)
+        return server
 
     def _stop(self) -> None:
-        if self._zygote:
-            self._zygote.stop()
-            self._zygote = None
+        if self._server:
+            self._server.stop()
+            self._server = None
 
 
 class InProcessLauncher(WorkerLauncher):
@@ -128,6 +128,7 @@ class WorkerMessages:
             cause = f"exited with status {status} and no result"
         else:
             cause = f"was ended by {signal.Signals(-status).name}"
-            cause += ", which most often means that memory ran out" * (status == -signal.SIGKILL)
+        if status == -signal.SIGKILL:
+            cause += ", which most often means that memory ran out"
         kind = TransientError if -status in (signal.SIGKILL, signal.SIGTERM) else StageError
         raise kind(f"The worker {cause}. Run again to continue. Its output is in {log}")

@@ -66,13 +66,13 @@ def listening_ports(pid):
 
 
 def workers_under(pid):
-    """The forks of a zygote, and not the zygote."""
-    zygotes = []
+    """The forks of a fork server, and not the server."""
+    servers = []
     for each in descendants(pid):
         with suppress(psutil.NoSuchProcess):
             if "xtrain_dagster.runtime.fork_server" in each.cmdline():
-                zygotes.append((each, each.ppid()))
-    return [each for each, parent in zygotes if parent in {z.pid for z, _ in zygotes}]
+                servers.append((each, each.ppid()))
+    return [each for each, parent in servers if parent in {server.pid for server, _ in servers}]
 
 
 def live(recipe="tiny"):

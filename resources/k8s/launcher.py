@@ -75,7 +75,7 @@ def _run_job(
     exchange.job.write_bytes(pickle.dumps((work.build, replace(work.job, out=exchange.out))))
     reader = VolumeReader(exchange, work.nodes)
     with (
-        FileLock(exchange.lifeline),
+        FileLock(exchange.run_lock),
         dg.open_pipes_session(context, dg.PipesEnvContextInjector(), reader) as session,
     ):
         name = DAGSTER_PIPES_CONTEXT_ENV_VAR
@@ -106,4 +106,5 @@ def _result(inbox: WorkerMessages, status: JobStatus, log: Path) -> Output:
         if status.phase == "ended" and status.reason:
             raise TransientError(f"{status.reason} Run again to continue.")
     code = status.exit_code or 0
-    return inbox.result(128 - code if 128 < code < 160 else code, log)
+    by_signal = 128 < code < 160  # A container that signal N ended exits with 128 + N.
+    return inbox.result(128 - code if by_signal else code, log)

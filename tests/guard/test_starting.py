@@ -111,8 +111,8 @@ def test_up_opens_no_other_port_keeps_its_secrets_and_outlives_its_code_server(b
         family = descendants(up.process.pid)
         for each in family:
             assert "marked-" not in f"{each.environ()} {each.cmdline()}"
-        keepers = psutil.Process(up.process.pid).children()
-        (code,) = (c for k in keepers for c in k.children() if "code-server" in c.cmdline())
+        children = psutil.Process(up.process.pid).children()
+        (code,) = (c for c in children if "code-server" in c.cmdline())
         code.send_signal(signal.SIGKILL)
         wait_for(lambda: "Starting it again" in up.log.read_text())
         bench.recipe(name="later")

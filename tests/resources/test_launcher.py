@@ -41,7 +41,7 @@ def launch_all(job, functions, transcript):
     return results
 
 
-def test_workers_share_one_zygote_and_each_failure_is_told_apart(job):
+def test_workers_share_one_fork_server_and_each_failure_is_told_apart(job):
     transcript = Transcript()
     functions = ["report", "refuse", "surprise", "run_out_of_memory", "report"]
     first, refused, surprised, killed, last = launch_all(job, functions, transcript)
@@ -59,8 +59,8 @@ def test_workers_share_one_zygote_and_each_failure_is_told_apart(job):
     assert "Traceback" in Path(log).read_text()
 
 
-@pytest.mark.parametrize("victim", ["run", "zygote"])
-def test_no_worker_outlives_a_killed_run_or_zygote(job, tmp_path, victim):
+@pytest.mark.parametrize("victim", ["run", "fork_server"])
+def test_no_worker_outlives_a_killed_run_or_fork_server(job, tmp_path, victim):
     (tmp_path / "job").write_bytes(pickle.dumps(job))
     script = """
 import pickle
@@ -70,8 +70,8 @@ launch_all(pickle.load(open("job", "rb")), ["linger"], Transcript())
 """
     with subprocess.Popen([sys.executable, "-c", script]) as run:
         wait_for((tmp_path / "pid").exists)
-        worker, zygote = map(int, (tmp_path / "pid").read_text().split())
-        os.kill(run.pid if victim == "run" else zygote, signal.SIGKILL)
-        wait_for(lambda: has_ended(worker) and has_ended(zygote), seconds=10)
+        worker, fork_server = map(int, (tmp_path / "pid").read_text().split())
+        os.kill(run.pid if victim == "run" else fork_server, signal.SIGKILL)
+        wait_for(lambda: has_ended(worker) and has_ended(fork_server), seconds=10)
     if victim == "run":
         assert (tmp_path / "saved").exists(), "the worker gets TERM first, to save its state"

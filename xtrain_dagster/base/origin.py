@@ -3,12 +3,12 @@
 import json
 import os
 import platform
-import subprocess
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.processes import output_of
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.base.version import VERSION
 
@@ -49,23 +49,16 @@ def current_origin(device: Device) -> Origin:
 def commit_of(file: Path) -> Commit | None:
     """The commit of the repository that tracks this file, if one does."""
 
-    def git(*arguments: str) -> str:
+    def git(*arguments: str) -> str | None:
         command = ["git", "--literal-pathspecs", "--no-optional-locks", *arguments]
-        return subprocess.check_output(
-            command,
-            cwd=file.parent,
-            text=True,
-            stderr=subprocess.DEVNULL,
-            timeout=30,
-            encoding="utf-8",
-        )
+        return output_of(command, 30, file.parent)
 
-    try:
-        git("ls-files", "--error-unmatch", "--", file.name)
-        changes = git("status", "--porcelain", "--untracked-files=no")
-        return Commit(sha=git("rev-parse", "HEAD").strip(), dirty=bool(changes))
-    except (OSError, subprocess.SubprocessError):
+    if git("ls-files", "--error-unmatch", "--", file.name) is None:
         return None
+    changes, sha = git("status", "--porcelain", "--untracked-files=no"), git("rev-parse", "HEAD")
+    if changes is None or sha is None:
+        return None
+    return Commit(sha=sha.strip(), dirty=bool(changes))
 
 
 @cache

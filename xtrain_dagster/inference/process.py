@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import os
 import secrets
-import signal
-import subprocess
 from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
@@ -14,6 +12,7 @@ import aiohttp
 
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.ports import free_port
+from xtrain_dagster.base.processes import WatchedProcess, ends_within, last_line
 from xtrain_dagster.guard.variables import without_port_secrets
 from xtrain_dagster.inference.keyed import KEY_VARIABLE, MIDDLEWARE, keyed
 from xtrain_dagster.inference.programs import environment_of
@@ -33,34 +32,21 @@ class ServerProcess:
         self.url, self.log = f"http://{LOOPBACK}:{port}", log
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
-            self._server = subprocess.Popen(
-                keyed(command(port), _KEY),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=_environment(program),
-                process_group=0,
+            self._server = WatchedProcess(
+                keyed(command(port), _KEY), _environment(program), stdout=output, stderr=output
             )
-        # The pipe closes however this process ends, and then the server's cards are freed.
-        self._tether = subprocess.Popen(
-            ["/bin/sh", "-c", "read -r _; kill -s KILL 0"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=self._server.pid,
-        )
 
     @property
     def is_running(self) -> bool:
         return self._server.poll() is None
 
     def failure(self, what: str) -> StageError:
-        """`what` went wrong, with the server's last words if it has ended."""
+        """`what` went wrong, with the last line of the server's log if it has ended."""
         if self.is_running:
             return StageError(f"{what}. See {self.log}")
         with self.log.open("rb") as file:
             file.seek(max(0, self.log.stat().st_size - LOG_TAIL_BYTES))
-            last = file.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last = last_line(file.read().decode(errors="replace"))
         return StageError(
             f"{what} (exit code {self._server.returncode}): {last[-300:]}\nSee {self.log}"
         )
@@ -87,13 +73,8 @@ class ServerProcess:
 
     def stop(self) -> None:
         self._server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._server.wait(STOP_SECONDS)
-        if self._tether.returncode is None:  # While it is unreaped, the group's id is still ours.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._server.pid, signal.SIGKILL)
-            self._tether.communicate()
-        self._server.wait()
+        ends_within(self._server, STOP_SECONDS)
+        self._server.stop()
 
 
 def _environment(program: Path) -> dict[str, str]:

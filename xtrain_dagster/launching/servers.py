@@ -15,13 +15,20 @@ from starlette.types import ASGIApp
 
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.processes import WatchedProcess
 from xtrain_dagster.guard.variables import without_port_secrets
 from xtrain_dagster.runtime.k8s.settings import on_cluster
+
+STOP_SECONDS = 30
 
 
 @contextmanager
 def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a command on the Dagster instance. Nothing that it starts outlives this process."""
+    """Run a command on the Dagster instance. Nothing that it starts outlives this process.
+
+    Its whole group is interrupted, because Dagster's servers wait for their runs when told to stop,
+    and nothing tells the runs.
+    """
     environment = {
         **without_port_secrets(os.environ),
         **({} if on_cluster() else {"DAGSTER_HOME": str(home.dagster)}),
@@ -31,23 +38,17 @@ def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.P
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
     }
     interrupt_on_signals()
-    keeper = subprocess.Popen(
-        [sys.executable, "-P", "-m", "xtrain_dagster.launching.keeper", *command],
-        stdin=subprocess.PIPE,
-        env=environment,
-        start_new_session=True,
-    )
+    server = WatchedProcess(command, environment, grace_seconds=STOP_SECONDS)
     try:
-        yield keeper
+        yield server
     finally:
-        with suppress(KeyboardInterrupt):
-            ask_to_stop(keeper)
-            keeper.wait()
+        with suppress(KeyboardInterrupt):  # A second Ctrl-C does not wait. The watcher goes on.
+            server.stop()
 
 
-def ask_to_stop(keeper: subprocess.Popen[bytes]) -> None:
-    assert keeper.stdin is not None
-    keeper.stdin.close()
+def ask_to_stop(server: subprocess.Popen[bytes]) -> None:
+    assert isinstance(server, WatchedProcess)
+    server.begin_stop()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.processes import last_line
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.programs.table import PROGRAMS
 
@@ -57,13 +58,12 @@ class Place(Record):
             probe = subprocess.run(
                 [*python, "-c", _VERSIONS, *names],
                 capture_output=True,
-                text=True,
                 env=self.environment(),
                 encoding="utf-8",
             )
             if not probe.returncode:
-                return json.loads(probe.stdout.strip().rpartition("\n")[2])
-            cause = probe.stderr.strip().rpartition("\n")[2]
+                return json.loads(last_line(probe.stdout))
+            cause = last_line(probe.stderr)
         except (OSError, ValueError) as error:
             cause = str(error)
         raise UsageError(f"The Python of {self} does not run: {cause}")

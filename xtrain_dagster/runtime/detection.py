@@ -19,17 +19,15 @@ INTEGRATED = re.compile(r"gfx(90[2c]|103[3567]|1103|115\d)")
 
 def cpu() -> Device:
     info = Path("/proc/cpuinfo")
-    model = (
-        re.search(r"^model name\s*: (.+)$", info.read_text(encoding="utf-8"), re.M)
-        if info.exists()
-        else None
-    )
+    text = info.read_text(encoding="utf-8") if info.exists() else ""
+    model = re.search(r"^model name\s*: (.+)$", text, re.M)
     name = model[1] if model else platform.processor() or platform.machine()
     return Device(kind="cpu", name=name, arch=platform.machine(), memory_bytes=host_memory())
 
 
 def best_device() -> Device:
-    return next((card.device for card in best_of(cards())), None) or cpu()
+    best = best_of(cards())
+    return best[0].device if best else cpu()
 
 
 def cards() -> list[Card]:
@@ -47,7 +45,9 @@ def cards() -> list[Card]:
         # nvidia-smi's listing has no slices of a card.
         is_sliced = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
         found = None if is_sliced else cuda_cards()
-        return (torch_cards("cuda", None) if found is None and has_driver else found) or []
+        if found is None and has_driver:
+            found = torch_cards("cuda", None)
+        return found or []
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return [Card(Device(kind="mps", name="Apple GPU", memory_bytes=host_memory()), "mps")]
     return []
@@ -76,9 +76,7 @@ def alike(found: list[Card], device: Device) -> list[Card]:
 def torch_build() -> dict[str, str]:
     """The `hip`, `rocm` and `cuda` versions that torch was built for, read from its source."""
     spec = find_spec("torch")
-    text = (
-        Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
-        if spec and spec.origin
-        else ""
-    )
+    if spec is None or spec.origin is None:
+        return {}
+    text = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
     return dict(re.findall(r"^(hip|rocm|cuda)\b[^=]*= *['\"](.+)['\"]", text, re.M))

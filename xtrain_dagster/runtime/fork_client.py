@@ -1,4 +1,4 @@
-"""The run's end of a zygote: start it, ask it for workers, and stop it."""
+"""Starting the fork server, asking it for workers, and stopping it."""
 
 import contextlib
 import json
@@ -10,8 +10,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from xtrain_dagster.base.processes import ends_within, python_module, signal_group
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.runtime.fork_server import GRACE_SECONDS, signal_group
+from xtrain_dagster.runtime.fork_server import GRACE_SECONDS
 
 QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -32,14 +33,13 @@ def preload_for(stage: str, invocation: Invocation) -> list[str]:
     return ["torch", "transformers.modeling_utils", "transformers.generation.utils", "peft"]
 
 
-class Zygote:
+class ForkServer:
     def __init__(self, environment: dict[str, str], log: Path) -> None:
         self.environment = environment
         self.worker: int | None = None
         with log.open("ab") as errors:
             self.process = subprocess.Popen(
-                # -P: a file of the user's, in the working directory, must not shadow a library.
-                [sys.executable, "-P", "-m", "xtrain_dagster.runtime.fork_server"],
+                python_module("xtrain_dagster.runtime.fork_server"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -73,8 +73,7 @@ class Zygote:
         assert self.process.stdin is not None
         assert self.process.stdout is not None
         self.process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(GRACE_SECONDS + 1 if self.worker else 0)
+        ends_within(self.process, GRACE_SECONDS + 1 if self.worker else 0)
         if self.worker and self.process.returncode != 0:
             signal_group(self.worker, signal.SIGKILL)
         self.worker = None

@@ -17,6 +17,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from xtrain_dagster.base.processes import GracefulStop, signal_group
 from xtrain_dagster.runtime.worker import work
 
 GRACE_SECONDS = 8
@@ -26,14 +27,15 @@ GRACE_SECONDS = 8
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
     os.dup2(2, 1)
-    lifeline, held = os.pipe()
+    # Only this process holds the writing end, so a worker's read returns when it has died.
+    server_pipe, writing_end = os.pipe()
     while line := sys.stdin.readline():
         request = json.loads(line)
         _import_all(request["preload"])
         if (pid := os.fork()) == 0:
-            os.close(held)
+            os.close(writing_end)
             replies.close()
-            _become_worker(request["job"], request["log"], request["environment"], lifeline)
+            _become_worker(request["job"], request["log"], request["environment"], server_pipe)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
         with contextlib.suppress(BrokenPipeError):
@@ -41,11 +43,6 @@ def main() -> None:
         status = _supervise(pid)
         with contextlib.suppress(BrokenPipeError):
             print(status, file=replies)
-
-
-def signal_group(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, number)
 
 
 def _import_all(modules: list[str]) -> None:
@@ -59,21 +56,16 @@ def _import_all(modules: list[str]) -> None:
 
 
 def _supervise(pid: int) -> int:
-    kill_at = None
+    stop = GracefulStop(GRACE_SECONDS)
     while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0:
-        if kill_at is None:
-            if select.select([sys.stdin], [], [], 0.02)[0]:
-                signal_group(pid, signal.SIGTERM)
-                kill_at = time.monotonic() + GRACE_SECONDS
-        elif time.monotonic() > kill_at:
-            signal_group(pid, signal.SIGKILL)
-        else:
-            time.sleep(0.02)
+        time.sleep(0.02)
+        if select.select([sys.stdin], [], [], 0)[0]:
+            stop.advance(pid)
     signal_group(pid, signal.SIGKILL)  # whatever the worker itself had started
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _become_worker(job: str, log: str, environment: dict[str, str], lifeline: int) -> NoReturn:
+def _become_worker(job: str, log: str, environment: dict[str, str], server_pipe: int) -> NoReturn:
     status = 1
     try:
         os.setpgid(0, 0)
@@ -82,7 +74,7 @@ def _become_worker(job: str, log: str, environment: dict[str, str], lifeline: in
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.environ.update(environment)
-        threading.Thread(target=_end_with_zygote, args=(lifeline,), daemon=True).start()
+        threading.Thread(target=_end_with_server, args=(server_pipe,), daemon=True).start()
         work(Path(job))
         status = 0
     except BaseException:
@@ -94,8 +86,8 @@ def _become_worker(job: str, log: str, environment: dict[str, str], lifeline: in
         os._exit(status)
 
 
-def _end_with_zygote(lifeline: int) -> None:
-    os.read(lifeline, 1)
+def _end_with_server(server_pipe: int) -> None:
+    os.read(server_pipe, 1)
     signal_group(0, signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
     signal_group(0, signal.SIGKILL)

@@ -73,11 +73,12 @@ def leased(wish: Wish, minutes: float, log: Callable[[str], None]) -> Iterator[d
                         f"{limit}, or set XTRAIN_GPUS to give training and serving their own cards."
                     )
                 if obstacle != said:
-                    log(f"Waiting for {wanted}: {(said := obstacle)}.")
+                    log(f"Waiting for {wanted}: {obstacle}.")
+                    said = obstacle
                 time.sleep(POLL_SECONDS)
         if said:
             log(f"Got {wanted} after {time.monotonic() - began:.0f} s.")
-        yield showing(free[: wish.count]) | {LEASE: json.dumps([*map(str, paths)])}
+        yield showing(free[: wish.count]) | {LEASE: json.dumps([str(path) for path in paths])}
 
 
 @contextmanager
@@ -107,8 +108,11 @@ def _free_for(turn: Path, cards: Sequence[Card]) -> tuple[list[Card], str]:
     ahead = [note for note in ahead if names & set(note.cards)]
     taken = {*holders, *(name for note in ahead for name in note.cards)}
     users = sorted({f"{n.purpose} (pid {n.pid})" for name, n in holders.items() if name in names})
-    reasons = [f"in use by {', '.join(users)}"] * bool(users)
-    reasons += [f"{len(ahead)} ahead in the queue"] * bool(ahead)
+    reasons = []
+    if users:
+        reasons.append(f"in use by {', '.join(users)}")
+    if ahead:
+        reasons.append(f"{len(ahead)} ahead in the queue")
     return [card for card in cards if card.name not in taken], "; ".join(reasons)
 
 
@@ -125,9 +129,8 @@ def _holder(path: Path) -> Note | None:
 
 @contextmanager
 def _holding(path: Path, mode: int, note: Note | None = None) -> Iterator[None]:
-    with path.open(
-        "a+", encoding="utf-8"
-    ) as file:  # On NFS, a shared lock needs a file that is open for reading.
+    # On NFS, a shared lock needs a file that is open for reading.
+    with path.open("a+", encoding="utf-8") as file:
         fcntl.flock(file, mode)
         if note:  # In place, because the lock is on this very file.
             path.write_text(

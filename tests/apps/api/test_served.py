@@ -168,7 +168,7 @@ def test_a_killed_job_goes_on_under_xtrain_up_and_a_cancelled_one_leaves_no_proc
         assert newest == {"runId": served.status("j1")["run_id"], "jobName": "adhoc_pipeline"}
 
         (worker,) = workers_under(served.process.pid)
-        family = [worker, zygote := worker.parent(), zygote.parent()]
+        family = [worker, fork_server := worker.parent(), fork_server.parent()]
         assert "XTRAIN_API_TOKEN" not in psutil.Process(worker.pid).environ()
         served.cancel("j1")
         served.finish("j1", "cancelled")

@@ -94,8 +94,8 @@ def kill_under_daemon(up, victim, rng):
     if victim == "up":
         up.stop(signal.SIGKILL)
     else:
-        keepers = psutil.Process(up.process.pid).children()
-        (daemon,) = (c for k in keepers if "dagster-daemon" in k.cmdline() for c in k.children())
+        children = psutil.Process(up.process.pid).children()
+        (daemon,) = (c for c in children if "dagster-daemon" in " ".join(c.cmdline()))
         family = descendants(up.process.pid)
         daemon.kill()
         wait_for(lambda: up.process.poll() is not None)  # systemd would start it again

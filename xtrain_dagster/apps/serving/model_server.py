@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.processes import python_module
 from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.inference.command import SERVERS, server_command
 from xtrain_dagster.inference.process import LOOPBACK, ServerProcess
@@ -69,9 +70,11 @@ def start_engine(
 
 def _transformers_command(release: Released, device: Device, port: int) -> list[str]:
     bundle = release.bundle
-    command = [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve"]
+    command = python_module("transformers.cli.transformers", "serve")
     command += [str(release.weights.folder), "--host", LOOPBACK, "--port", str(port)]
     command += ["--device", device.torch_name, "--max-model-len", str(bundle.serve.max_model_len)]
     command += ["--dtype", "auto" if device.torch_name == "cuda" else "float32"]
     command += ["--chat-template-kwargs", json.dumps(bundle.chat_template_kwargs)]
-    return command + ["--trust-remote-code"] * bundle.trust_remote_code
+    if bundle.trust_remote_code:
+        command.append("--trust-remote-code")
+    return command

@@ -1,12 +1,12 @@
 """How many rows have come since a run. Counted in a process of its own, which can be cut short."""
 
 import contextlib
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.processes import output_of, python_module
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 from xtrain_dagster.store.store import Store
@@ -24,11 +24,10 @@ class Waiting(Record):
 
 def rows_waiting(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     """`since` is the key of a `source_rows`. None if they cannot be counted, or not in time."""
-    command = [sys.executable, "-P", "-m", __name__, str(file.path), str(home.root), since or ""]
+    command = python_module(__name__, str(file.path), str(home.root), since or "")
     try:
-        answer = subprocess.run(command, capture_output=True, timeout=PATIENCE_SECONDS, check=True)
-        return Waiting.model_validate_json(answer.stdout)
-    except (subprocess.SubprocessError, ValueError):
+        return Waiting.model_validate_json(output_of(command, PATIENCE_SECONDS) or "")
+    except ValueError:
         return None
 
 
@@ -52,8 +51,10 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     had, due = set[str](), set[str]()
     aged = aged_out_files(file, pins)
     for part in Parts.read(entry.path / INDEX).parts:
-        had |= (rows := ids(map_table(entry.path / part.stored)))
-        due |= set() if part.name in aged else rows
+        rows = ids(map_table(entry.path / part.stored))
+        had |= rows
+        if part.name not in aged:
+            due |= rows
     return Waiting(new=len(now - had), withdrawn=len(due - now))
 
 

@@ -1,12 +1,12 @@
 """One card, a reading of it, and the way to ask a vendor's tool."""
 
 import os
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.processes import output_of
 
 TOOL_SECONDS = 60
 
@@ -64,18 +64,7 @@ def allowed_by(variable: str, cards: Sequence[Card]) -> list[Card]:
 
 def ask(*command: str) -> str:
     """A tool's answer. Empty if it is absent, fails or hangs."""
-    try:
-        return subprocess.check_output(
-            command,
-            text=True,
-            errors="replace",
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=TOOL_SECONDS,
-            encoding="utf-8",
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
+    return output_of(command, TOOL_SECONDS) or ""
 
 
 def read_number(path: Path) -> int | None:

@@ -2,11 +2,11 @@
 
 import json
 import os
-import sys
 from functools import cache
 from typing import Literal
 
 from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.processes import PYTHON, last_line
 from xtrain_dagster.runtime.cards.card import Card, ask
 
 PROGRAM = """
@@ -47,5 +47,5 @@ def torch_cards(kind: Literal["rocm", "cuda"], rocm_version: str | None) -> list
 
 @cache
 def _seen_by_torch(_visibility: object) -> list[tuple[str, str, int, str]]:
-    answer = ask(sys.executable, "-P", "-c", PROGRAM).strip().rpartition("\n")[2]
+    answer = last_line(ask(*PYTHON, "-c", PROGRAM))
     return json.loads(answer) if answer.startswith("[") else []

@@ -47,7 +47,7 @@ class JobAttempt:
     def _follow(self) -> JobStatus:
         said, waiting_since = JobStatus("waiting"), time.monotonic()
         while True:
-            # In this order, since one pod's error may only be the echo of another's eviction.
+            # In this order, since one pod's error may only be caused by another's eviction.
             answered, status = self.hear(), self._look()
             if answered or status.phase not in ("waiting", "running"):
                 return status

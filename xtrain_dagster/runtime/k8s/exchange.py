@@ -36,7 +36,7 @@ class Exchange:
         return self.folder / "out"
 
     @property
-    def lifeline(self) -> Path:
+    def run_lock(self) -> Path:
         """The run holds its lock for as long as it wants the work."""
         return self.folder / "lifeline.lock"
 
@@ -44,14 +44,14 @@ class Exchange:
         return self.folder / f"messages-{node}.jsonl"
 
     def arrive(self, node: int) -> int:
-        """Gives the number of nodes that have."""
+        """Note that this node has started. Gives the number of nodes that have."""
         (self.folder / f"arrived-{node}").touch()
         return sum(name.startswith("arrived-") for name in os.listdir(self.folder))
 
     def is_wanted(self) -> bool:
         """A shared lock, so that one node's asking does not look like the run to another."""
         try:
-            with self.lifeline.open("rb") as file:
+            with self.run_lock.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except FileNotFoundError:
             return False

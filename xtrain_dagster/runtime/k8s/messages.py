@@ -1,4 +1,4 @@
-"""Hearing a Job's pods: their Pipes messages, and what they print."""
+"""Reading from a Job's pods: their Pipes messages, and what they print."""
 
 import json
 import time
@@ -28,11 +28,11 @@ class VolumeReader(dg.PipesMessageReader):
         yield {"path": str(self.tails[0].path)}
 
     def poll(self) -> None:
-        """The first node speaks for all. Of the others only an error counts."""
+        """Every message of the first node, and only the errors of the others."""
         assert self.handler is not None
         for node, tail in reversed([*enumerate(self.tails)]):
             for message in map(json.loads, tail.read().splitlines()):
-                if not node or "error" in (message["params"] or {}).get("payload", ()):
+                if node == 0 or "error" in (message["params"] or {}).get("payload", ()):
                     self.handler.handle_message(message)
 
     def no_messages_debug_text(self) -> str:
@@ -53,5 +53,5 @@ class Printed:
         for node, tail in enumerate(self.tails):
             if text := tail.read().decode(errors="replace").replace("\0", "").strip():
                 who = f"Node {node}" if len(self.tails) > 1 else "The worker"
-                cut = "…" * (len(text) > PRINTED_CHARACTERS)
+                cut = "…" if len(text) > PRINTED_CHARACTERS else ""
                 self.log(f"{who} printed:\n{cut}{text[-PRINTED_CHARACTERS:]}")

@@ -11,9 +11,9 @@ from dagster_pipes import DAGSTER_PIPES_MESSAGES_ENV_VAR, encode_param, open_dag
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.processes import GracefulStop
 from xtrain_dagster.runtime import detection
-from xtrain_dagster.runtime.fork_client import Zygote
-from xtrain_dagster.runtime.fork_server import signal_group
+from xtrain_dagster.runtime.fork_client import ForkServer
 from xtrain_dagster.runtime.k8s.exchange import Exchange, Request, Tail
 from xtrain_dagster.runtime.worker import report_failure
 from xtrain_dagster.stages.train.environment import worker_environment
@@ -40,35 +40,29 @@ def main(exchange: Exchange) -> int:
         time.sleep(0.5)
     log = request.log_of(node)
     tail = Tail(log)
-    zygote = Zygote(worker_environment(job.recipe, job.invocation.device), log)
-    watch = _Watch(exchange, zygote, tail)
-    status = zygote.run(exchange.job, log, [], {}, watch.poll)
-    zygote.stop()
+    server = ForkServer(worker_environment(job.recipe, job.invocation.device), log)
+    watch = _Watch(exchange, server, tail)
+    status = server.run(exchange.job, log, [], {}, watch.poll)
+    server.stop()
     watch.echo()
     return status if status >= 0 else 128 - status
 
 
 class _Watch:
-    def __init__(self, exchange: Exchange, zygote: Zygote, tail: Tail) -> None:
-        self.exchange, self.zygote, self.tail = exchange, zygote, tail
+    def __init__(self, exchange: Exchange, server: ForkServer, tail: Tail) -> None:
+        self.exchange, self.server, self.tail = exchange, server, tail
         self.asked, self.next_look = False, 0.0
-        self.stopping_since: float | None = None
+        self.stop = GracefulStop(GRACE_SECONDS)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "asked", True))
 
     def poll(self) -> None:
-        now, worker = time.monotonic(), self.zygote.worker
-        if now >= self.next_look:
+        if (now := time.monotonic()) >= self.next_look:
             self.next_look = now + 1
             self.echo()
             self.asked = not self.exchange.is_wanted() or self.asked
-        if not worker or not self.asked:
-            return
-        if self.stopping_since is None:
-            self.stopping_since = now
-            signal_group(worker, signal.SIGTERM)
-        elif now > self.stopping_since + GRACE_SECONDS:
-            signal_group(worker, signal.SIGKILL)
+        if self.asked and self.server.worker:
+            self.stop.advance(self.server.worker)
 
     def echo(self) -> None:
         """For `kubectl logs`."""

@@ -82,4 +82,4 @@ def _name(pod: Manifest) -> str:
 
 def _words(fact: Manifest) -> str:
     words = ": ".join(filter(None, [fact.get("reason"), fact.get("message")])).strip()
-    return words and f"{words.rstrip('.')}."
+    return f"{words.rstrip('.')}." if words else ""

@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
+
+from xtrain_dagster.base.processes import signal_group
 
 CPU_SECONDS = 3
 # Well above the CPU limit, so that a busy machine does not fail a right answer.
@@ -57,8 +59,7 @@ def run_program(
         except subprocess.TimeoutExpired:
             return "timed out"
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # and whatever it started
+            signal_group(process.pid, signal.SIGKILL)  # and whatever it started
             process.wait()
         if process.returncode == -signal.SIGXCPU:
             return "timed out"

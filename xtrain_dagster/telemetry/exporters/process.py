@@ -7,12 +7,11 @@ take over signals and the console, and compete for the interpreter's lock.
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
+from xtrain_dagster.base.processes import end_input, ends_within, python_module, signal_group
 from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 
 # The libraries' reports to their own makers, which nobody asked for.
@@ -29,7 +28,7 @@ class ExporterProcess:
             lines.seek(offset)
             module = "xtrain_dagster.telemetry.exporters.forward"
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, order.model_dump_json(), str(lines.fileno())],
+                python_module(module, order.model_dump_json(), str(lines.fileno())),
                 stdin=subprocess.PIPE,
                 stdout=self._complaints,
                 stderr=subprocess.DEVNULL,  # libraries print addresses and headers there
@@ -50,23 +49,16 @@ class ExporterProcess:
         return f"Its process ended with code {code}." if code else None
 
     def ask_to_finish(self) -> None:
-        # A byte as well as the end of input, since forked loader workers hold the pipe open.
-        if stdin := self._process.stdin:
-            with suppress(OSError), stdin:
-                stdin.write(b".")
+        end_input(self._process)
 
     def finish_by(self, deadline: float) -> bool:
-        try:
-            self._process.wait(max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            cause_known = os.fstat(self._complaints.fileno()).st_size > 0
-            self._complained = self._complained or not cause_known
-            with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            return False
-        return True
+        if ends_within(self._process, deadline - time.monotonic()):
+            return True
+        cause_known = os.fstat(self._complaints.fileno()).st_size > 0
+        self._complained = self._complained or not cause_known
+        signal_group(self._process.pid, signal.SIGKILL)
+        ends_within(self._process, 1)
+        return False
 
     def release(self) -> None:
         self._complaints.close()

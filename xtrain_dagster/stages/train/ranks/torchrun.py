@@ -3,18 +3,16 @@
 import os
 import pickle
 import re
-import signal
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 
 from xtrain_dagster.base.errors import TransientError, UsageError, XtrainError, error_for
+from xtrain_dagster.base.processes import WatchedProcess, python_module
 from xtrain_dagster.core.stage import AnyJob, Reporter
 from xtrain_dagster.stages.train.environment import THREAD_VARIABLES, cpu_threads
 from xtrain_dagster.stages.train.interruption import Interruption
@@ -25,7 +23,7 @@ NODE_RANK, ADDRESS, PORT = "XTRAIN_NODE_RANK", "XTRAIN_MASTER_ADDR", "XTRAIN_MAS
 LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 1800
 """For a rank to answer."""
-LAST_WORDS_SECONDS = 3
+AFTER_FAILURE_SECONDS = 3
 """After one rank has failed, for the others to stop by themselves."""
 POLL_SECONDS = 0.1
 # What a rank hears when another has gone.
@@ -43,18 +41,18 @@ def run_ranks(build: str, job: AnyJob, reporter: Reporter) -> Output:
     job_file = folder / f"node-{node}.pickle"
     job_file.write_bytes(pickle.dumps((build, job)))
     news, inbox, interruption = News(reporter, node), RankReader(folder), Interruption()
-    # A pod that is started again finds what its last life left.
+    # A pod that is started again skips the messages of its earlier attempt.
     list(inbox.new_messages())
-    command = [sys.executable, "-P", "-m", f"{__package__}.agent", *_meeting(job)]
+    command = python_module(f"{__package__}.agent", *_rendezvous(job))
     command += [
         f"--nproc-per-node={job.invocation.device.count}",
         "--max-restarts=0",
         "--no-python",
     ]
-    command += [sys.executable, "-P", "-m", f"{__package__}.main", str(job_file)]
-    with interruption.watching(), _started(command, _environment(job)) as agent:
+    command += python_module(f"{__package__}.main", str(job_file))
+    with interruption.watching(), WatchedProcess(command, _environment(job)) as agent:
         told = False
-        while agent.poll() is None and time.monotonic() < news.failed_at + LAST_WORDS_SECONDS:
+        while agent.poll() is None and time.monotonic() < news.failed_at + AFTER_FAILURE_SECONDS:
             time.sleep(POLL_SECONDS)
             news.read(inbox)
             if interruption.asked and not told:
@@ -90,10 +88,11 @@ class News:
                     self.output = output
                 case {"error": _} | {"lost": _}:
                     self.failed_at = min(self.failed_at, time.monotonic())
-                    self.errors += [message] * ("error" in message)
+                    if "error" in message:
+                        self.errors.append(message)
 
     def failure(self, *, stopped: bool) -> XtrainError:
-        """The first cause. Every other rank then fails too, for want of the first."""
+        """The first cause. The other ranks then fail only because they have lost that one."""
         causes = [e for e in self.errors if e["expected"] or not LOST_PEER.search(e["error"])]
         if cause := min(causes, key=lambda each: each["at"], default=None):
             text = (
@@ -116,7 +115,7 @@ def _ask_to_stop(agent: int) -> None:
             process.terminate()
 
 
-def _meeting(job: AnyJob) -> list[str]:
+def _rendezvous(job: AnyJob) -> list[str]:
     nodes = job.recipe.hardware.nodes
     missing = [name for name in (NODE_RANK, ADDRESS, PORT) if not os.environ.get(name)]
     if missing and nodes > 1:
@@ -137,21 +136,3 @@ def _environment(job: AnyJob) -> dict[str, str]:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             variables.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     return variables
-
-
-@contextmanager
-def _started(command: list[str], environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    """In a group of its own, so that it is told to stop only once, and killed if this dies."""
-    agent = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)
-    tether = subprocess.Popen(
-        ["/bin/sh", "-c", "read -r _; kill -s KILL 0"],
-        stdin=subprocess.PIPE,
-        process_group=agent.pid,
-    )
-    try:
-        yield agent
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(agent.pid, signal.SIGKILL)
-        tether.communicate()
-        agent.wait()
