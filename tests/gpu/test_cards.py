@@ -9,7 +9,8 @@ import pytest
 
 from tests.gpu.builds import BUSY_BYTES
 from tests.gpu.worker import in_worker
-from tests.stages.train.ranks.runs import ROOT, job_for
+from tests.paths import ROOT
+from tests.stages.train.ranks.runs import job_for
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.runtime.cards.card import showing
 from xtrain_dagster.runtime.cards.torch_probe import PROGRAM

@@ -11,8 +11,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.paths import ROOT
 from tests.product import gated_recipe, xtrain
-from tests.stages.train.ranks.runs import ADAM, BUILD, FSDP, ROOT, assert_alike, build, job_for
+from tests.stages.train.ranks.runs import ADAM, BUILD, FSDP, assert_alike, build, job_for
 from tests.stages.train.rig import Trained
 from tests.waiting import has_ended, wait_for
 from xtrain_dagster.base.ports import free_port
@@ -29,7 +30,7 @@ said = Transcript()
 try:
     ending = run_ranks(sys.argv[1], pickle.load(open("job", "rb")), said).model_dump_json()
 except XtrainError as error:
-    ending = f"{error.passing}: {error}"
+    ending = f"{error.transient}: {error}"
 print(*said.lines, ending, sep="\\n")
 """
 
