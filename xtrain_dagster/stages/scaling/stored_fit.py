@@ -6,12 +6,19 @@ from xtrain_dagster.base import markdown
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.stages.scaling.fit import ALL_PARAMETERS, FIT, fit_points
 from xtrain_dagster.stages.scaling.ledger import Book
+from xtrain_dagster.stages.scaling.parametric import Law
 from xtrain_dagster.stages.scaling.plot import draw
 from xtrain_dagster.stages.scaling.runs import study_points
-from xtrain_dagster.store.entry import PAGE, Entry, Ingredients, Output
+from xtrain_dagster.store.entry import PAGE, Entry, Ingredients, Metrics, Output
 from xtrain_dagster.store.store import Store
 
 KIND, VERSION = "scaling_fit", 1
+
+
+class FitMetrics(Law, Metrics):
+    runs: int
+    objective: float
+    largest_error: float
 
 
 def fit_study(store: Store, book: Book, resamples: int) -> tuple[Entry, bool]:
@@ -23,7 +30,7 @@ def fit_study(store: Store, book: Book, resamples: int) -> tuple[Entry, bool]:
         fit.write(out / FIT)
         (out / PAGE).write_text(markdown.image(draw(fit, None), "The fit") + "\n", encoding="utf-8")
         law = fit.parametric.model_dump(exclude={"intervals", "draws"})
-        metrics = {"runs": len(points), **law}
+        metrics = FitMetrics(runs=len(points), **law).as_json()
         return Output(identity=hash_value(law), metrics=metrics, notices=fit.warnings)
 
     runs = hash_value([[point.model_dump() for point in points], warnings])
