@@ -31,13 +31,20 @@ class Stored(Record):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Raises OSError or ValueError for a missing or damaged file."""
-        fields = json.loads(path.read_bytes())
-        version = fields.pop("format", None) if isinstance(fields, dict) else None
+        return cls.from_stored(json.loads(path.read_bytes()), path)
+
+    @classmethod
+    def from_stored(cls, fields: Any, source: object) -> Self:
+        """Raises ValueError. `source` names it in errors."""
+        version = fields.get("format") if isinstance(fields, dict) else None
         if not isinstance(version, int):
-            raise ValueError(f"{path} has no format version")
-        if version > cls.FORMAT:
-            raise UsageError(
-                f"{path} has format {version}, and this xtrain reads up to {cls.FORMAT}. "
-                "Upgrade xtrain."
-            )
-        return cls.model_validate(fields)
+            raise ValueError(f"{source} has no format version")
+        require_format(version, cls.FORMAT, source)
+        return cls.model_validate({name: fields[name] for name in fields if name != "format"})
+
+
+def require_format(version: int, newest: int, source: object) -> None:
+    if version > newest:
+        raise UsageError(
+            f"{source} has format {version}, and this xtrain reads up to {newest}. Upgrade xtrain."
+        )

@@ -28,7 +28,7 @@ def last_entry(home: Home, recipe: str, stage: str) -> Entry | None:
 
 
 def in_use(home: Home) -> list[tuple[str, str]]:
-    """The kind and key of what every recipe used last, which `plan` compares with and `gc` keeps."""
+    """The kind and key of what every recipe used last, and of the work that it began."""
     used, begun = _noted(home, USED), _noted(home, BEGUN)
     # A run may have been killed after its result was stored, and before that was noted.
     return [*used, *begun, *(("state", key) for _, key in begun)]

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from xtrain_dagster.base.record import Record
+from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.releases.envelope import Envelope
 
 ERASURES = "erasures"
 PREDICATE_TYPE = "urn:xtrain:erasure"
-FORMAT = 1
 ERASABLE = "reports/"
 """No erasure can stand for a change to anything else, such as the weights."""
 
@@ -22,8 +21,7 @@ class Change(Record):
     new: str
 
 
-class Erasure(Record):
-    format: int = FORMAT
+class Erasure(Stored):
     receipt: str
     """The SHA-256 of the release's `receipt.json`."""
     erased_at: str
@@ -38,11 +36,11 @@ def erasure_in(envelope: Envelope) -> Erasure:
     """Raises ValueError."""
     try:
         fields = json.loads(envelope.payload)
-        if fields["predicateType"] == PREDICATE_TYPE and fields["predicate"]["format"] <= FORMAT:
-            return Erasure.model_validate(fields["predicate"])
+        if fields["predicateType"] == PREDICATE_TYPE:
+            return Erasure.from_stored(fields["predicate"], "The record of an erasure")
     except (KeyError, TypeError):
         pass
-    raise ValueError("it is no record of an erasure that this xtrain reads")
+    raise ValueError("it is no record of an erasure")
 
 
 def hashes_after(

@@ -3,13 +3,13 @@
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import JsonValue
 
-from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.origin import Origin
-from xtrain_dagster.base.record import Record
+from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.base.usage import Usage
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.releases.envelope import STATEMENT_TYPE, Envelope, statement
@@ -17,8 +17,6 @@ from xtrain_dagster.releases.release import RECEIPT
 from xtrain_dagster.store.entry import Ingredients
 
 PREDICATE_TYPE = "urn:xtrain:receipt"
-FORMAT = 2
-"""Format 1 held the whole recipe, and all of each stage's pins and metrics."""
 
 
 class BaseModel(Record):
@@ -53,7 +51,10 @@ class StageRecord(Record):
     usage: Usage | None
 
 
-class Receipt(Record):
+class Receipt(Stored):
+    FORMAT: ClassVar[int] = 2
+    """Format 1 held the whole recipe, and all of each stage's pins and metrics."""
+
     recipe_name: str
     recipe_sha256: str
     created_at: datetime
@@ -80,8 +81,8 @@ class Receipt(Record):
         return "quantized_weights" if "quantized_weights" in self.stages else "merged_weights"
 
     def as_statement(self) -> dict[str, Any]:
-        predicate = {"format": FORMAT, **json.loads(self.model_dump_json(exclude={"files"}))}
-        return statement(self.files, PREDICATE_TYPE, predicate)
+        predicate = self.as_stored()
+        return statement(predicate.pop("files"), PREDICATE_TYPE, predicate)
 
 
 def receipt_in(envelope: Envelope) -> Receipt:
@@ -90,13 +91,8 @@ def receipt_in(envelope: Envelope) -> Receipt:
         fields = json.loads(envelope.payload)
         if (fields["_type"], fields["predicateType"]) != (STATEMENT_TYPE, PREDICATE_TYPE):
             raise ValueError("it is not a receipt of xtrain's")
-        if (version := fields["predicate"]["format"]) > FORMAT:
-            raise UsageError(
-                f"The receipt has format {version}, and this xtrain reads up to {FORMAT}. "
-                "Upgrade xtrain."
-            )
         files = {each["name"]: each["digest"]["sha256"] for each in fields["subject"]}
-        return Receipt.model_validate({**fields["predicate"], "files": files})
+        return Receipt.from_stored({**fields["predicate"], "files": files}, "The receipt")
     except (KeyError, TypeError):
         raise ValueError("it is not an in-toto Statement") from None
 

@@ -8,7 +8,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.stages.data.readers.record import Hints
 from xtrain_dagster.stages.data.row import Kind
-from xtrain_dagster.stages.data.sources.table import address_field, module_for
+from xtrain_dagster.stages.data.sources.table import SOURCES, address_field
 from xtrain_dagster.stages.data.values import BadFileError
 
 SIZE = 3000
@@ -32,7 +32,7 @@ class Sample:
 def take_sample(invocation: Invocation, kind: Kind, columns: tuple[str, ...] = ()) -> Sample:
     """Not the first rows: files are often sorted by their label or their date."""
     spec, draw = invocation.recipe.data, random.Random(0)
-    source = module_for(spec)
+    source = SOURCES[spec.source]
     listing = source.pin(spec, address_field("data", "own", spec), invocation, kind)
     kept: list[Sampled] = []
     total = 0

@@ -85,7 +85,7 @@ def _record_and_write(release: Path, changes: dict[Path, bytes], home: Home) -> 
     )
     if (release / RECEIPT).exists():
         now, receipt = datetime.now(UTC).isoformat(), hash_file(release / RECEIPT)
-        erasure = Erasure(receipt=receipt, erased_at=now, files=files).model_dump(mode="json")
+        erasure = Erasure(receipt=receipt, erased_at=now, files=files).as_stored()
         content = statement({each.name: each.new for each in files}, PREDICATE_TYPE, erasure)
         record = release / ERASURES / f"{len(erasure_files(release)) + 1:04d}.json"
         _replace(record, bytes(Envelope.around(content, signing_key(home).sign)), release)

@@ -7,7 +7,7 @@ from xtrain_dagster.base.markdown import code_block
 from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.inference.command import BUNDLE, Bundle, server_command
 from xtrain_dagster.inference.programs import NO_USAGE_REPORTS
-from xtrain_dagster.releases.receipt import FORMAT
+from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.stages.bundle.kubernetes import manifest
 from xtrain_dagster.stages.bundle.stages import BundleMetrics, ServePins
 from xtrain_dagster.stages.quantize.stages import ServedInputs
@@ -50,7 +50,7 @@ def build(job: Job[ServePins, ServedInputs], reporter: Reporter) -> Output:
     # format of receipt, or what an earlier one let through would still be sent.
     terms = recipe.meta.model_dump(include={"project", "license", "description"})
     return Output(
-        identity=hash_value([command, kubernetes, terms, FORMAT]),
         metrics=BundleMetrics(backend=serve.backend, command=command).as_json(),
+        identity=hash_value([command, kubernetes, terms, Receipt.FORMAT]),
         notices=tuple(notices),
     )

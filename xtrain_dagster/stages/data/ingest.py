@@ -40,7 +40,7 @@ from xtrain_dagster.stages.data.readers.suffixes import type_suffix
 from xtrain_dagster.stages.data.refusals import check_rows, idle_exclusions
 from xtrain_dagster.stages.data.sample import sample_of, sampled
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
-from xtrain_dagster.stages.data.sources.table import module_for, unheeded
+from xtrain_dagster.stages.data.sources.table import SOURCES, unheeded
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.transform import load_transform
 from xtrain_dagster.stages.data.values import BadFileError
@@ -207,7 +207,7 @@ class _Reading:
         if self.is_cached(item, cap):
             return self.path(item, cap)
         spec = self.source.spec
-        records: Any = module_for(spec).records(item, spec, self.rules.hints, self.store)
+        records: Any = SOURCES[spec.source].records(item, spec, self.rules.hints, self.store)
 
         limit = cap if _is_streamed(self.source, item) else None
 

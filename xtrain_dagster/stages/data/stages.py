@@ -14,7 +14,7 @@ from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
-from xtrain_dagster.stages.data.sources.table import address_field, module_for, sources_of
+from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of
 from xtrain_dagster.stages.data.transform import pin_transform
 from xtrain_dagster.store.entry import Entry
 
@@ -67,7 +67,7 @@ TokenJob = Job[TokenPins, TokenInputs]
 def _pin_sources(invocation: Invocation) -> SourcePins:
     kind, sources = kind_for(invocation.recipe), []
     for field, role, spec in sources_of(invocation.recipe.data):
-        listing = module_for(spec).pin(spec, address_field(field, role, spec), invocation, kind)
+        listing = SOURCES[spec.source].pin(spec, address_field(field, role, spec), invocation, kind)
         code = None
         if spec.transform:
             code = pin_transform(spec.transform, f"{field}.transform", invocation.file)

@@ -7,14 +7,14 @@ from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.exclusions import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
-from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, module_for, sources_of
+from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of
 
 
 def source_stamp(file: RecipeFile) -> str:
     """Reads no data. Raises UsageError while a source is missing, empty or out of reach."""
     kind = kind_for(file.recipe)
     stamps = [
-        module_for(spec).stamp(spec, address_field(field, role, spec), file, kind)
+        SOURCES[spec.source].stamp(spec, address_field(field, role, spec), file, kind)
         for field, role, spec in sources_of(file.recipe.data)
     ]
     return hash_value([stamps, sorted(read_exclusions(file))])
@@ -24,11 +24,16 @@ def aged_out_files(file: RecipeFile, pins: SourcePins) -> set[str]:
     """Files that are still there and lie outside `window_days`, as `source_rows` names them."""
     aged = set()
     for source in pins.sources:
-        if source.spec.window_days is None or "window_days" not in SOURCES[source.spec.source][1]:
+        if (
+            source.spec.window_days is None
+            or "window_days" not in SOURCES[source.spec.source].FIELDS
+        ):
             continue
         spec = source.spec.model_copy(update={"window_days": None})
         field = address_field(source.field, source.role, spec)
-        stamps = cast(list[tuple[str, str]], module_for(spec).stamp(spec, field, file, pins.kind))
+        stamps = cast(
+            list[tuple[str, str]], SOURCES[spec.source].stamp(spec, field, file, pins.kind)
+        )
         names = {name for name, _ in stamps} - {item.name for item in source.listing.items}
         aged |= {name if source.role == "own" else f"{source.field}:{name}" for name in names}
     return aged

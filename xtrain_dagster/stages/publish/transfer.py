@@ -33,7 +33,7 @@ class Transfer:
 
     @property
     def _backoff(self) -> Backoff:
-        return Backoff(self.publisher.recipe.publish.retry_seconds, when=_is_passing)
+        return Backoff(self.publisher.recipe.publish.retry_seconds, when=_is_worth_retrying)
 
     def _try(self) -> Arrived:
         parcel = self.ledger.parcel()
@@ -115,7 +115,7 @@ class Transfer:
         return text_without_secrets(text, self.publisher.secrets)
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_worth_retrying(error: BaseException) -> bool:
     return isinstance(error, SendError) and error.transient
 
 

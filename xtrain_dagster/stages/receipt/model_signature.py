@@ -1,16 +1,28 @@
 """The OpenSSF model signature of the served weights."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from model_signing import hashing, manifest, signing
-from model_signing._hashing.hashing import Digest
 
 from xtrain_dagster.stages.receipt.contents import DOWNLOAD_LITTER, PAPERS
 
 # With these left out, one signature holds for a release's `model/` and for a published copy.
 BESIDE_THE_WEIGHTS = ("adapter", *PAPERS, *DOWNLOAD_LITTER)
+
+
+@dataclass(frozen=True)
+class _Digest:
+    """What a manifest's item reads of its digest. The library's own class is private."""
+
+    digest_hex: str
+    algorithm = "sha256"
+
+    @property
+    def digest_value(self) -> bytes:
+        return bytes.fromhex(self.digest_hex)
 
 
 class _KnownHashes(hashing.Config):
@@ -30,7 +42,7 @@ class _KnownHashes(hashing.Config):
             }
         )
         items = [
-            serialization.new_item(name, Digest("sha256", bytes.fromhex(sha256)))
+            serialization.new_item(name, _Digest(sha256))
             for name, sha256 in self.files.items()
             if not any(map(PurePosixPath(name).is_relative_to, BESIDE_THE_WEIGHTS))
         ]

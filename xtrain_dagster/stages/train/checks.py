@@ -7,8 +7,8 @@ from xtrain_dagster.models.config import read_config
 from xtrain_dagster.recipe.methods import Kto, QLora
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.train import Optimizer, Train
-from xtrain_dagster.stages.train.backends.capabilities import BACKENDS
 from xtrain_dagster.stages.train.backends.checks import check_backend
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.devices import check_devices
 from xtrain_dagster.stages.train.environment import check_nice_level
 from xtrain_dagster.stages.train.memory import GIB, estimate_for, estimate_on_card, shape_of

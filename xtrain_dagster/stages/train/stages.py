@@ -9,8 +9,8 @@ from pydantic import JsonValue
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter, Stage
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.stages.train.backends.capabilities import BACKENDS
 from xtrain_dagster.stages.train.backends.checks import backend_dtype
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.checks import check_training
 from xtrain_dagster.stages.train.devices import batch_pins, why_no_plan
 from xtrain_dagster.stages.train.environment import cpu_threads

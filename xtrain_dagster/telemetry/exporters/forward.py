@@ -6,19 +6,22 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pkgutil import resolve_name
 from typing import BinaryIO
 
+from xtrain_dagster.base.table import Table
 from xtrain_dagster.telemetry.exporters.settings import ExportSettings, Sink
 from xtrain_dagster.telemetry.journal import Line, parse
 from xtrain_dagster.telemetry.redaction import describe
 
-SINKS = {
-    "otlp": "otlp:OtlpSink",
-    "tensorboard": "tensorboard:TensorBoardSink",
-    "mlflow": "mlflow:MlflowSink",
-    "wandb": "wandb:WandbSink",
-}
+SINKS: Table[Callable[..., Sink]] = Table(
+    __package__,
+    {
+        "otlp": "otlp:OtlpSink",
+        "tensorboard": "tensorboard:TensorBoardSink",
+        "mlflow": "mlflow:MlflowSink",
+        "wandb": "wandb:WandbSink",
+    },
+)
 _BATCH_LINES = 500
 _POLL_SECONDS = 1
 _RETRY_SECONDS = 5
@@ -54,9 +57,7 @@ def _connect(
 ) -> Sink | None:
     while True:
         try:
-            return resolve_name(f"{__package__}.{SINKS[order.exporter.kind]}")(
-                order.exporter, order
-            )
+            return SINKS[order.exporter.kind](order.exporter, order)
         except Exception as error:
             complain(error)
             if ended.wait(_RETRY_SECONDS):

@@ -11,8 +11,9 @@ import pytest
 from tests.stages.train.rig import checkpoint_job
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.programs.places import locate, setting_of
-from xtrain_dagster.stages.train.backends.build import backend_named, plan
+from xtrain_dagster.stages.train.backends.build import plan
 from xtrain_dagster.stages.train.backends.capabilities import with_whole_groups
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 
 MI300X = Device(kind="rocm", name="AMD Instinct MI300X", arch="gfx942", memory_bytes=192 * 2**30)
 METHODS = {
@@ -67,7 +68,7 @@ def task_for(bench, backend, changes=None, device=None, **data):
 
 
 def translated(bench, backend, changes=None, device=None):
-    return backend_named(backend).translate(task_for(bench, backend, changes, device)[0])
+    return BACKENDS[backend].translate(task_for(bench, backend, changes, device)[0])
 
 
 @contextmanager

@@ -10,10 +10,9 @@ from transformers import get_scheduler
 from tests.stages.train.backends.rig import METHODS, MI300X, empty_environment, task_for, translated
 from xtrain_dagster.programs.places import Place
 from xtrain_dagster.recipe.train import Train
-from xtrain_dagster.stages.train.backends.build import backend_named
-from xtrain_dagster.stages.train.backends.capabilities import BACKENDS
 from xtrain_dagster.stages.train.backends.container import in_container
 from xtrain_dagster.stages.train.backends.trainers import arguments
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.backends.workplace import outside_folders
 from xtrain_dagster.stages.train.optimizer import learning_rate
 
@@ -144,7 +143,7 @@ def test_several_cards_go_through_torchrun_and_fsdp(bench):
     task, _ = task_for(
         bench, "axolotl", {"train.fsdp": {"enabled": True, "cpu_offload": True}}, cards
     )
-    backend = backend_named("axolotl")
+    backend = BACKENDS["axolotl"]
     expected = {"offload_params": True, "transformer_layer_cls_to_wrap": "LlamaDecoderLayer"}
     holds(backend.translate(task)["fsdp_config"], expected)
     assert "--nproc-per-node=8" in backend.command(task, "axolotl.yaml")
@@ -153,7 +152,7 @@ def test_several_cards_go_through_torchrun_and_fsdp(bench):
 def test_a_container_gets_its_folders_and_cards_and_no_network(bench):
     task, _ = task_for(bench, "primus", SETTINGS, MI300X)
     task = replace(task, place=Place(name="primus", image="rocm/primus:v26.7"))
-    backend = backend_named("primus")
+    backend = BACKENDS["primus"]
     inner = backend.command(task, "primus.yaml")
     command = " ".join(in_container(inner, task, ["NNODES"], outside_folders(task)))
     assert f'"source={task.work}","target=/xtrain"' in command

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.record import require_format
 
 FORMAT = 1
 TABLE = """CREATE TABLE IF NOT EXISTS payments (
@@ -25,8 +26,8 @@ class Payments:
     def open(self) -> None:
         try:
             with closing(sqlite3.connect(self.path, timeout=30)) as database:
-                if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-                    raise UsageError(f"{self.path} has format {found}. Upgrade xtrain.")
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                require_format(version, FORMAT, self.path)
                 database.execute(TABLE)
                 database.execute(f"PRAGMA user_version = {FORMAT}")
         except sqlite3.Error as error:

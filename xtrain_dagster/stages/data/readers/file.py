@@ -8,7 +8,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pkgutil import resolve_name
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
@@ -59,7 +58,7 @@ def read_records(raw: Any, name: str, hints: Hints) -> Records:
                 shutil.copyfileobj(stream, spool)
                 spool.seek(0)
                 stream = io.BufferedReader(spool, BUFFER)
-            yield from resolve_name(f"{__package__}.{READERS[suffix]}")(stream, hints)
+            yield from READERS[suffix](stream, hints)
         except NotTextError:
             raise BadFileError("not a text file, nor any other type that xtrain reads.") from None
         except DAMAGE as error:

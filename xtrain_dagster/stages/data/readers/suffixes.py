@@ -1,21 +1,28 @@
 """Which reader a file's name asks for."""
 
+from collections.abc import Callable
 from pathlib import PurePosixPath
 
-READERS = {
-    ".jsonl": "json_files:read_json",
-    ".ndjson": "json_files:read_json",
-    ".json": "json_files:read_json",
-    ".csv": "tables:read_csv",
-    ".tsv": "tables:read_csv",
-    ".xlsx": "tables:read_xlsx",
-    ".parquet": "columnar:read_parquet",
-    ".arrow": "columnar:read_arrow",
-    ".feather": "columnar:read_arrow",
-    ".txt": "text:read_text",
-    ".md": "text:read_markdown",
-    ".markdown": "text:read_markdown",
-}
+from xtrain_dagster.base.table import Table
+from xtrain_dagster.stages.data.readers.record import Records
+
+READERS: Table[Callable[..., Records]] = Table(
+    __package__,
+    {
+        ".jsonl": "json_files:read_json",
+        ".ndjson": "json_files:read_json",
+        ".json": "json_files:read_json",
+        ".csv": "tables:read_csv",
+        ".tsv": "tables:read_csv",
+        ".xlsx": "tables:read_xlsx",
+        ".parquet": "columnar:read_parquet",
+        ".arrow": "columnar:read_arrow",
+        ".feather": "columnar:read_arrow",
+        ".txt": "text:read_text",
+        ".md": "text:read_markdown",
+        ".markdown": "text:read_markdown",
+    },
+)
 BINARY_SUFFIXES = (".xlsx", ".parquet", ".arrow", ".feather")
 """The readers of all other types are given UTF-8, whatever the file was saved in."""
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")

@@ -11,6 +11,7 @@ from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources import local, urls
 from xtrain_dagster.stages.data.sources.pinned import Found, Listing
 
+FIELDS = ("path", "window_days", "include_evolutions")
 DREAM = re.compile(r"[^/]+/(\d{8}_\d{6})_(training|evolutions)\.jsonl")
 
 records = local.records

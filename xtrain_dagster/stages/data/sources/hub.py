@@ -17,6 +17,7 @@ from xtrain_dagster.stages.data.sources import local, urls
 from xtrain_dagster.stages.data.sources.pinned import Found, Listing, SourceFile
 from xtrain_dagster.store.store import Store
 
+FIELDS = ("hf_id", "split", "hf_config", "revision", "streaming")
 TIMEOUT = 10
 
 

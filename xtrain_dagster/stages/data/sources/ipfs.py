@@ -19,6 +19,7 @@ from xtrain_dagster.stages.data.sources.local import is_data, is_visible, name_o
 from xtrain_dagster.stages.data.sources.pinned import Listing, SourceFile
 from xtrain_dagster.store.store import Store
 
+FIELDS = ("cid", "path", "hf_id", "gateway", "split", "sample_by")
 MAX_BLOCK_BYTES = 4 << 20
 FOLDERS = (DIRECTORY, SHARDED_DIRECTORY)
 

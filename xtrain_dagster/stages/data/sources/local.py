@@ -23,6 +23,7 @@ from xtrain_dagster.stages.data.sources import bucket, urls
 from xtrain_dagster.stages.data.sources.pinned import Found, Listing, SourceFile
 from xtrain_dagster.store.store import Store
 
+FIELDS = ("path", "split", "window_days", "sample_by")
 HALF_WRITTEN = (".tmp", ".part", ".partial", ".crdownload", "~")
 # What `datasets` saves beside its Arrow files.
 BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")

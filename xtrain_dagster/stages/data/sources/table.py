@@ -1,9 +1,9 @@
 """The table of sources, and all that one recipe reads."""
 
 from collections.abc import Iterator
-from importlib import import_module
-from typing import Literal, Protocol, cast
+from typing import Literal, Protocol
 
+from xtrain_dagster.base.table import Table
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.data import Data, Source
 from xtrain_dagster.recipe.load import RecipeFile
@@ -14,17 +14,11 @@ from xtrain_dagster.store.store import Store
 
 Role = Literal["own", "validation", "mixed"]
 
-_FILES = ("path", "split", "window_days", "sample_by")
-# Each source's module, the field that holds its address, and the other fields it alone heeds.
-SOURCES = {
-    "local": ("local", _FILES),
-    "mindx_dreams": ("dreams", ("path", "window_days", "include_evolutions")),
-    "hf": ("hub", ("hf_id", "split", "hf_config", "revision", "streaming")),
-    "lighthouse": ("ipfs", ("cid", "path", "hf_id", "gateway", "split", "sample_by")),
-}
-
 
 class SourceModule(Protocol):
+    FIELDS: tuple[str, ...]
+    """The field that holds its address, then the others that not every source heeds."""
+
     def pin(self, spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
         """What the source holds now, by content."""
 
@@ -34,12 +28,19 @@ class SourceModule(Protocol):
     def records(self, item: SourceFile, spec: Source, hints: Hints, store: Store) -> Records: ...
 
 
-def module_for(spec: Source) -> SourceModule:
-    return cast(SourceModule, import_module(f"{__package__}.{SOURCES[spec.source][0]}"))
+SOURCES: Table[SourceModule] = Table(
+    __package__,
+    {
+        "local": "local",
+        "mindx_dreams": "dreams",
+        "hf": "hub",
+        "lighthouse": "ipfs",
+    },
+)
 
 
 def address_field(field: str, role: Role, spec: Source) -> str:
-    return field if role == "validation" else f"{field}.{SOURCES[spec.source][1][0]}"
+    return field if role == "validation" else f"{field}.{SOURCES[spec.source].FIELDS[0]}"
 
 
 def sources_of(data: Data) -> Iterator[tuple[str, Role, Source]]:
@@ -54,9 +55,9 @@ def sources_of(data: Data) -> Iterator[tuple[str, Role, Source]]:
 
 def unheeded(field: str, spec: Source) -> list[str]:
     """Notices for what the recipe sets and this source has no use for."""
-    others = {name for _, names in SOURCES.values() for name in names}
+    others = {name for source in SOURCES.values() for name in source.FIELDS}
     return [
         f"{field}.{name} did not apply, because the source is {spec.source}."
-        for name in sorted(others - set(SOURCES[spec.source][1]))
+        for name in sorted(others - set(SOURCES[spec.source].FIELDS))
         if getattr(spec, name) != Source.model_fields[name].default
     ]

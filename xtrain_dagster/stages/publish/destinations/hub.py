@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import httpx2
-from huggingface_hub import constants, errors, get_token, set_client_factory
-from huggingface_hub.utils._http import default_client_factory
-from huggingface_hub.utils._validators import validate_repo_id
+from huggingface_hub import constants, errors, get_session, get_token, set_client_factory
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import UsageError, is_disk_full
@@ -162,13 +162,13 @@ class Hub(Publisher):
             if response.is_error and not is_part and (error := status_error(response)).transient:
                 raise error
 
-        def make_client() -> httpx2.Client:
-            client = default_client_factory()
-            client.timeout = httpx2.Timeout(self.timeout)
-            client.event_hooks["response"].append(refuse_when_busy)
-            return client
+        usual = get_session()
 
-        set_client_factory(make_client)
+        def make_client(timeout: float | httpx2.Timeout, *on_response: Any) -> httpx2.Client:
+            hooks = usual.event_hooks | {"response": [*usual.event_hooks["response"], *on_response]}
+            return httpx2.Client(event_hooks=hooks, follow_redirects=True, timeout=timeout)
+
+        set_client_factory(partial(make_client, self.timeout, refuse_when_busy))
         try:
             yield
         except Exception as error:  # Its errors share no base class.
@@ -176,7 +176,7 @@ class Hub(Publisher):
                 raise
             raise _as_send_error(error) from None
         finally:
-            set_client_factory(default_client_factory)
+            set_client_factory(partial(make_client, usual.timeout))
 
 
 def _described(content: bytes) -> str:

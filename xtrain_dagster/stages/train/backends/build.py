@@ -6,7 +6,6 @@ import signal
 import subprocess
 from dataclasses import replace
 from pathlib import Path
-from pkgutil import resolve_name
 
 import torch
 
@@ -31,6 +30,7 @@ from xtrain_dagster.stages.train.backends.progress import (
 from xtrain_dagster.stages.train.backends.report import report
 from xtrain_dagster.stages.train.backends.scoring import answer
 from xtrain_dagster.stages.train.backends.task import BASE, Backend, TrainingTask
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.batches import Steps, read_shards
 from xtrain_dagster.stages.train.environment import (
     THREAD_VARIABLES,
@@ -64,7 +64,7 @@ def build(job: CheckpointJob, reporter: Reporter) -> Output:
         job,
         invocation=replace(invocation, file=invocation.file.model_copy(update={"recipe": recipe})),
     )
-    backend = backend_named(recipe.train.backend)
+    backend = BACKENDS[recipe.train.backend]
     prepare_process(job.invocation)
     work = job.invocation.store.state_folder(job.key)
     with job.invocation.store.lock(f"state-{job.key}"):
@@ -89,10 +89,6 @@ def build(job: CheckpointJob, reporter: Reporter) -> Output:
         workplace.write_config(replace(task, start=0), backend, job.out)
         output = report(job, task, steps, progress, collected, telemetry.summary())
     return output.model_copy(update={"notices": (*widened, *output.notices)})
-
-
-def backend_named(name: str) -> Backend:
-    return resolve_name(f"xtrain_dagster.stages.train.backends.trainers.{name}:BACKEND")
 
 
 def plan(job: CheckpointJob, work: Path) -> tuple[TrainingTask, Steps, torch.nn.Module]:

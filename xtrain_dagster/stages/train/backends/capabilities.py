@@ -10,8 +10,8 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.fields import flatten, is_under, written_fields
 from xtrain_dagster.recipe.methods import ATTENTION_PROJECTIONS, Adapter
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 
-BACKENDS = ("axolotl", "unsloth", "torchtune", "primus")
 PROJECTIONS = Adapter().target_modules
 DEVICE, DEVICES, MODEL_TYPE = "the device", "the number of devices", "the model's type"
 TARGETS, WEIGHTS = "target_modules", "the weights trained"
@@ -117,12 +117,14 @@ LIMITS = (
 )
 
 UNAPPLIED = (
-    Unapplied("train.flash_attention", BACKENDS, "chooses among ROCm's kernels itself"),
-    Unapplied("model.attn_implementation", BACKENDS[1:], "has its own attention"),
+    Unapplied("train.flash_attention", tuple(BACKENDS), "chooses among ROCm's kernels itself"),
+    Unapplied(
+        "model.attn_implementation", ("unsloth", "torchtune", "primus"), "has its own attention"
+    ),
     Unapplied("train.fsdp", ("primus",), "shards only the optimizer's state"),
     Unapplied("train.fsdp.memory_efficient_wrap", ("axolotl",), "wraps whole layers"),
     Unapplied("train.optimizer.grad_clip", ("torchtune",), "does not clip in dpo", _FOR_DPO),
-    Unapplied("telemetry.save_checkpoint_strategy", BACKENDS, "waits for each save"),
+    Unapplied("telemetry.save_checkpoint_strategy", tuple(BACKENDS), "waits for each save"),
 )
 
 ADAPTED_TOGETHER: dict[str, list[tuple[str, ...]]] = {

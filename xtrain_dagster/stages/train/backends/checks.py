@@ -11,11 +11,8 @@ from xtrain_dagster.programs.places import Place, locate, why_unusable
 from xtrain_dagster.recipe.methods import ATTENTION_PROJECTIONS, Reinforcement
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.train.backends.architecture import architecture_of
-from xtrain_dagster.stages.train.backends.capabilities import (
-    BACKENDS,
-    OWN_MODELS,
-    check_capabilities,
-)
+from xtrain_dagster.stages.train.backends.capabilities import OWN_MODELS, check_capabilities
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.memory import GIB, OPTIMIZER_BYTES, estimate_for, shape_of
 from xtrain_dagster.stages.train.precision import Dtype, compute_dtype
 

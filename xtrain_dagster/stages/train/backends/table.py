@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from xtrain_dagster.stages.train.backends.capabilities import BACKENDS, LIMITS, UNAPPLIED
+from xtrain_dagster.stages.train.backends.capabilities import LIMITS, UNAPPLIED
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 
 BETWEEN_MARKERS = re.compile(r"(?<=<!-- capabilities -->\n).*?(?=<!-- end -->)", re.DOTALL)
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from pkgutil import resolve_name
 from statistics import fmean
 from typing import Protocol
 
@@ -12,22 +11,13 @@ import pyarrow as pa
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from xtrain_dagster.base.table import Table
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.train.batches import Steps, TokenRow
 from xtrain_dagster.stages.train.forward import ModelPath
 from xtrain_dagster.stages.train.group import Group
 from xtrain_dagster.stages.train.learner import Learner
-
-# By name, because importing TRL's trainers takes seconds that a supervised run need not spend.
-OBJECTIVES = {
-    **dict.fromkeys(("full", "lora", "qlora", "dora", "cpt"), "supervised:make"),
-    "dpo": "preference:DirectPreference",
-    "kto": "preference:Feedback",
-    "orpo": "preference:OddsRatio",
-    "grpo": "reinforcement:GroupRelative",
-    "gspo": "reinforcement:GroupRelative",
-}
 
 Backward = Callable[[Tensor], None]
 
@@ -87,7 +77,18 @@ class Setup:
     """The model once more, for a sharded one, which cannot be copied."""
 
 
+OBJECTIVES: Table[Callable[[Setup], Objective]] = Table(
+    __package__,
+    {
+        **dict.fromkeys(("full", "lora", "qlora", "dora", "cpt"), "supervised:make"),
+        "dpo": "preference:DirectPreference",
+        "kto": "preference:Feedback",
+        "orpo": "preference:OddsRatio",
+        "grpo": "reinforcement:GroupRelative",
+        "gspo": "reinforcement:GroupRelative",
+    },
+)
+
+
 def make_objective(setup: Setup) -> Objective:
-    kind = setup.file.recipe.train.method.kind
-    objective: Objective = resolve_name(f"{__package__}.{OBJECTIVES[kind]}")(setup)
-    return objective
+    return OBJECTIVES[setup.file.recipe.train.method.kind](setup)

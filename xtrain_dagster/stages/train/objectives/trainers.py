@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
@@ -56,11 +55,13 @@ def make_trainer(
     placeholder = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
     # Given a PEFT model, DPO and KTO would add a second adapter as their reference.
     parts = {"model": learner.base, **parts}
-    # They would also hash every weight, for a cache that is not used, and cannot hash a shard.
-    with patch(f"{trainer.__module__}.hash_module", lambda _: "", create=True):
-        made = Offline(
-            args=arguments, train_dataset=placeholder, processing_class=setup.tokenizer, **parts
-        )
+    if settings.get("precompute_ref_log_probs"):
+        # They hash the reference's weights for a cache that is not used, and cannot hash a shard.
+        # Its scores come with each batch, so an empty module takes its place.
+        parts["ref_model"] = torch.nn.Identity()
+    made = Offline(
+        args=arguments, train_dataset=placeholder, processing_class=setup.tokenizer, **parts
+    )
     made.aux_loss_enabled = False  # The path works it out, and only for a router that is trained.
     return made
 
