@@ -1,15 +1,13 @@
 """`xtrain up`, used in Chromium."""
 
 import json
-import re
-import shutil
-from contextlib import contextmanager
 
 import dagster as dg
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.daemon import Up, live, runs, workers_under
+from tests.browser import ui
+from tests.daemon import live, runs, workers_under
 from tests.product import MORE, STAGES, gated_recipe, run_here
 from tests.tiny import write_jsonl
 from tests.waiting import has_ended, wait_for
@@ -18,23 +16,6 @@ from xtrain_dagster.pipeline.automation.attempt import Attempts
 from xtrain_dagster.resources.run_options import COMMAND_TAG
 
 pytestmark = pytest.mark.browser
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@contextmanager
-def ui(folder):
-    chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
-    with Up(folder) as up, sync_playwright() as playwright:
-        browser = playwright.chromium.invocation(executable_path=chromium, args=QUIET)
-        size = {"width": 1700, "height": 1100}
-        page = browser.new_page(base_url=f"http://127.0.0.1:{up.port}", viewport=size)
-        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
-        page.set_default_timeout(90_000)
-        expect.set_options(timeout=90_000)
-        try:
-            yield page, up
-        finally:
-            page.screenshot(path=folder / "last.png")
 
 
 def test_a_recipe_is_launched_by_button_by_sensor_and_by_schedule(bench):

@@ -13,10 +13,10 @@ from xtrain_dagster.apps.api.app import build_app
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.cli.main import app
-from xtrain_dagster.component import LiveRelease
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.guard.variables import API_TOKEN
 from xtrain_dagster.recipe.catalog import read_catalog
+from xtrain_dagster.releases.live import LiveRelease
 from xtrain_dagster.resources.run_options import RunOptions
 
 WITH_JSON = [

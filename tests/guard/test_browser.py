@@ -41,7 +41,7 @@ def two_tabs():
     """One for the operator, and one that shows a page from another port. They share cookies."""
     chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     with Elsewhere() as elsewhere, sync_playwright() as playwright:
-        browser = playwright.chromium.invocation(executable_path=chromium, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         context = browser.new_context(viewport={"width": 1700, "height": 1100})
         context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
         context.set_default_timeout(90_000)

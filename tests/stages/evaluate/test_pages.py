@@ -51,9 +51,7 @@ def test_in_a_browser_a_row_that_holds_html_shows_as_text(folder):
 
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
-        browser = playwright.chromium.invocation(
-            executable_path=shutil.which("chromium"), args=quiet
-        )
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
         page = browser.new_page()
         page.goto((folder / HTML).as_uri())
         cells = page.locator(".flips tr").nth(1).locator("td").all_inner_texts()

@@ -55,13 +55,12 @@ def make_trainer(
     placeholder = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
     # Given a PEFT model, DPO and KTO would add a second adapter as their reference.
     parts = {"model": learner.base, **parts}
-    if settings.get("precompute_ref_log_probs"):
-        # They hash the reference's weights for a cache that is not used, and cannot hash a shard.
-        # Its scores come with each batch, so an empty module takes its place.
-        parts["ref_model"] = torch.nn.Identity()
-    made = Offline(
-        args=arguments, train_dataset=placeholder, processing_class=setup.tokenizer, **parts
-    )
+    # They would also hash every weight, for a cache that is not used, and cannot hash a shard. So
+    # the model shows none while the trainer is made.
+    with learner.base.register_state_dict_post_hook(lambda _, weights, *__: weights.clear()):
+        made = Offline(
+            args=arguments, train_dataset=placeholder, processing_class=setup.tokenizer, **parts
+        )
     made.aux_loss_enabled = False  # The path works it out, and only for a router that is trained.
     return made
 
