@@ -17,7 +17,7 @@ class CountMetrics(Metrics):
 def build(job, reporter):
     turns = sum(len(row.messages) for row in read_split(job.inputs.dataset_shards.path, "train"))
     (job.out / "turns.txt").write_text(str(turns))
-    return Output(identity=str(turns), metrics=CountMetrics(turns=turns))
+    return Output(identity=str(turns), metrics=CountMetrics(turns=turns).as_json())
 
 
 TURN_COUNT = Stage(

@@ -97,7 +97,8 @@ class Builder:
         if stage.name in self.force:
             store = ForcedStore(invocation.store.root, out.stat().st_mtime_ns)
             invocation = replace(invocation, store=store)
-        return Job(invocation, self.pins[stage.name], stage.inputs(inputs), key, out)
+        metrics = {name: self.graph[name].metrics for name in inputs}
+        return Job(invocation, self.pins[stage.name], stage.inputs(inputs), key, out, metrics)
 
     def obtain(self, stage: Stage[Pins], execute: Execute) -> tuple[Entry, bool]:
         """The stage's entry, and whether this call built it."""

@@ -1,7 +1,7 @@
 """A stage: a plain function from typed inputs to a folder, and what decides when it runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Generic, Literal, Protocol, TypeVar, cast
@@ -58,6 +58,8 @@ class Job(Generic[PinsT, InputsT]):
     key: str
     out: Path
     """The empty folder to fill."""
+    input_metrics: Mapping[str, type[Metrics]] = field(default_factory=dict)
+    """The class of each input's metrics, for a stage that reads stages it does not know."""
     references: tuple[Reference, ...] = ()
     """The releases that the stage `consults`."""
     override_reason: str | None = None
@@ -71,9 +73,6 @@ class Job(Generic[PinsT, InputsT]):
 
 
 AnyJob = Job[Pins, Inputs]
-
-DECLARED_METRICS: dict[str, type[Metrics]] = {}
-"""By stage, for the receipt: it records stages that it cannot import."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,9 +123,6 @@ class Stage(Generic[PinsT]):
     """It reads every earlier stage that is `in_receipt`, and an override enters its key."""
     releases: bool = False
     """Its result lives in the registry. `build` is called every time, with a draft and a sender."""
-
-    def __post_init__(self) -> None:
-        DECLARED_METRICS[self.name] = self.metrics
 
     def settings(self, recipe: Recipe) -> dict[str, JsonValue]:
         return {

@@ -15,6 +15,7 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.train import MI_SERIES_ENV
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.resources.launcher import InProcessLauncher
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.receipt.configs import write_public_configs
 from xtrain_dagster.stages.receipt.contents import StoredFile
 from xtrain_dagster.stages.receipt.listed import declared
@@ -119,13 +120,13 @@ def test_a_new_metric_pin_or_setting_is_left_out_and_a_file_loses_its_query(rele
     stored["ingredients"]["pinned"] |= {"new": "MARKED", "the data": {"a.csv?s=MARKED/x": "0a"}}
     entry = Entry(path.parent, Manifest.model_validate(stored))
     recipe = released.invocation({"data.path": "https://127.0.0.1/a.csv?s=MARKED/x"}).recipe
-    record = stage_record("source_rows", entry, recipe)
+    record = stage_record(entry, SOURCE_ROWS.metrics, recipe)
     assert "MARKED" not in record.model_dump_json()
     assert (record.metrics["rows_read"], record.ingredients.pinned["the data"]) == (
         100,
         {"a.csv": "0a"},
     )
-    assert stage_record("a_new_stage", entry, recipe).metrics == {}
+    assert stage_record(entry, Metrics, recipe).metrics == {}
 
 
 def test_a_receipt_holds_the_metrics_that_a_class_declares_and_does_not_mark():

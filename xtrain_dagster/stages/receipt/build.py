@@ -57,7 +57,8 @@ def _hashes(folder: Path) -> dict[str, str]:
 
 def _describe(job: ReceiptJob, key_id: str) -> Receipt:
     stages = {
-        name: stage_record(name, entry, job.recipe) for name, entry in job.inputs.entries.items()
+        name: stage_record(entry, job.input_metrics[name], job.recipe)
+        for name, entry in job.inputs.entries.items()
     }
     if (trained := stages[CHECKPOINT.name].origin) is None:
         raise StageError("The checkpoint does not say what built it. Run with --force checkpoint.")

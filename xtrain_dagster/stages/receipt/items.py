@@ -10,7 +10,7 @@ from xtrain_dagster.base.cid import file_cid
 from xtrain_dagster.base.origin import Origin, commit_of
 from xtrain_dagster.recipe.release import ReceiptItem
 from xtrain_dagster.stages.receipt.lineage import data_origins
-from xtrain_dagster.stages.receipt.listed_stages import listed_metrics
+from xtrain_dagster.stages.receipt.listed import declared
 from xtrain_dagster.stages.receipt.stages import ReceiptJob
 
 
@@ -54,7 +54,8 @@ def _dataset_cids(job: ReceiptJob, _: Origin) -> JsonValue:
 
 
 def _eval_report(job: ReceiptJob, _: Origin) -> JsonValue:
-    return {name: listed_metrics(name, entry) for name, entry in job.inputs.gates.items()}
+    gates = job.inputs.gates.items()
+    return {name: declared(job.input_metrics[name])(entry.metrics) for name, entry in gates}
 
 
 def _energy(job: ReceiptJob, _: Origin) -> JsonValue | Unmeasured:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from xtrain_dagster.core.stage import DECLARED_METRICS
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import StageRecord
@@ -66,11 +65,7 @@ listed_tuning = fields(
 _USAGE = fields("energy_joules energy_source no_energy_because peak_watts peak_memory_bytes")
 
 
-def listed_metrics(name: str, entry: Entry) -> Any:
-    return declared(DECLARED_METRICS.get(name, Metrics))(entry.metrics)
-
-
-def stage_record(name: str, entry: Entry, recipe: Recipe) -> StageRecord:
+def stage_record(entry: Entry, metrics: type[Metrics], recipe: Recipe) -> StageRecord:
     manifest, output = entry.manifest, entry.manifest.output.model_dump(mode="json")
     ingredients = manifest.ingredients
     pinned = matching(PINS)(ingredients.pinned)
@@ -83,7 +78,7 @@ def stage_record(name: str, entry: Entry, recipe: Recipe) -> StageRecord:
         key=manifest.key,
         identity=entry.identity,
         ingredients=ingredients.model_copy(update=listed),
-        metrics=listed_metrics(name, entry),
+        metrics=declared(metrics)(entry.metrics),
         files={file: info.sha256 for file, info in manifest.files.items()},
         origin=listed_origin(output["origin"]),
         usage=_USAGE(output["usage"]),
