@@ -44,17 +44,12 @@ def recipe_assets(
 
 def adhoc_assets() -> list[dg.AssetsDefinition]:
     def locate(context: dg.AssetExecutionContext, home: Home) -> Path:
-        note = adhoc_note(home, context.partition_key)
+        note = home.path_note(context.partition_key)
         if not note.exists():
             raise UsageError(f"No recipe is known as {context.partition_key}. Use xtrain run FILE.")
         return Path(note.read_text(encoding="utf-8"))
 
     return [_asset(ADHOC, stage, locate, str(stage.version), []) for stage in STAGES.assets]
-
-
-def adhoc_note(home: Home, name: str) -> Path:
-    """The file that holds the path of a partition's recipe, so that the UI can run it again."""
-    return home.recipes / name / "path"
 
 
 def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:

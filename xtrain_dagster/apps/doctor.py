@@ -62,7 +62,7 @@ def check_recipe(invocation: Invocation, check_device: Callable[[], None]) -> It
         partial(source_stamp, invocation.file),
         *(partial(stage.pin, invocation) for stage in stages if not stage.skip(recipe)),
         partial(require_room, invocation),
-        Registry(invocation.home.releases / name).snapshot,
+        Registry.of(invocation.home, name).snapshot,
     ]
     problems = []
     for check in checks:

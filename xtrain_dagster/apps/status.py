@@ -65,7 +65,7 @@ def status_of(
     last, whole = attempts.last(whole=False), attempts.last(whole=True)
     status = Status(recipe=recipe.name, last_run=LastRun(**last.model_dump()) if last else None)
     try:
-        live = Registry(home.releases / recipe.name).snapshot().live
+        live = Registry.of(home, recipe.name).snapshot().live
     except XtrainError as error:
         return status.model_copy(update={"error": str(error)})
     if live:

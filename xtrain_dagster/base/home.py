@@ -86,6 +86,13 @@ class Home:
         """What is remembered about each recipe between runs. Losing it loses no result."""
         return self.root / "recipes"
 
+    def path_note(self, recipe: str) -> Path:
+        """Holds the path of a recipe that was run from outside the recipes folder."""
+        return self.recipes / recipe / "path"
+
+    def path_notes(self) -> list[Path]:
+        return sorted(self.recipes.glob("*/path"))
+
     @property
     def studies(self) -> Path:
         """Each scaling study's ledger: its submissions, their losses and its budget."""

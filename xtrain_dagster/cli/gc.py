@@ -91,7 +91,7 @@ def _purge(home: Home, files: list["RecipeFile"], dry_run: bool) -> tuple["Purge
     from xtrain_dagster.stages.scaling.stages import recipe_for
     from xtrain_dagster.store.store import Store
 
-    for note in home.recipes.glob("*/path"):  # Recipes that were run from another folder.
+    for note in home.path_notes():
         if (path := Path(note.read_text(encoding="utf-8"))).is_file():
             files = [*files, load_recipe(path)]
     for study in (remembered(home, name) for name in study_names(home)):

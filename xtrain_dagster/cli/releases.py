@@ -22,10 +22,10 @@ def registry_of(recipe: str) -> "Registry":
     from xtrain_dagster.recipe.catalog import find_recipe, name_of
     from xtrain_dagster.releases.registry import Registry
 
-    root = Home.from_environment().releases / name_of(Path(recipe))
-    if not root.is_dir():
+    registry = Registry.of(Home.from_environment(), name_of(Path(recipe)))
+    if not registry.root.is_dir():
         find_recipe(recipe, recipes_folder())  # to refuse a misspelt name
-    return Registry(root)
+    return registry
 
 
 def release_folder(recipe: str, number: int | None) -> Path:

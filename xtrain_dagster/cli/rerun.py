@@ -9,7 +9,6 @@ from pathlib import Path
 
 import yaml
 
-from xtrain_dagster.assets.groups import adhoc_note
 from xtrain_dagster.base.errors import error_for
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home, recipes_folder
@@ -29,7 +28,7 @@ def rerun_receipt(
 ) -> RerunComparison:
     home = Home.from_environment()
     if inputs is None:
-        note = adhoc_note(home, receipt.recipe_name)
+        note = home.path_note(receipt.recipe_name)
         inputs = (
             Path(note.read_text(encoding="utf-8")).parent if note.exists() else recipes_folder()
         )

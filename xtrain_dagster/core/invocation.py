@@ -9,6 +9,7 @@ from xtrain_dagster.core.model_names import pin_model
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.store.store import Store
 
 
@@ -35,6 +36,10 @@ class Invocation:
     @property
     def recipe(self) -> Recipe:
         return self.file.recipe
+
+    @property
+    def registry(self) -> Registry:
+        return Registry.of(self.home, self.file.name)
 
     def base_model(self) -> Weights:
         """The model that training starts from."""

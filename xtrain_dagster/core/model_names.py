@@ -38,7 +38,7 @@ def pin_model(
 ) -> Weights:
     trust = file.recipe.model.trust_remote_code
     if parent := parent_recipe(name):
-        registry = Registry(home.releases / parent)
+        registry = Registry.of(home, parent)
         live = registry.snapshot().live
         if live is None:
             raise UsageError(f"{field}: recipe {parent} has no live release. Run it first.")

@@ -9,7 +9,6 @@ from typing import Literal
 import dagster as dg
 
 from xtrain_dagster.assets.assembly import build_definitions
-from xtrain_dagster.assets.groups import adhoc_note
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
@@ -86,7 +85,7 @@ class Queue:
             return
         # A daemon may be launching it at this moment. It then finds no recipe to run.
         if run.status != Status.STARTED:
-            adhoc_note(self._home, partition).unlink(missing_ok=True)
+            self._home.path_note(partition).unlink(missing_ok=True)
         if run.status == Status.NOT_STARTED:
             instance.report_run_canceled(run)
         else:

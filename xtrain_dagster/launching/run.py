@@ -7,7 +7,6 @@ from pathlib import Path
 import dagster as dg
 
 from xtrain_dagster.assets.assembly import build_definitions
-from xtrain_dagster.assets.groups import adhoc_note
 from xtrain_dagster.base.errors import UsageError, as_expected, is_disk_full
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home, recipes_folder
@@ -132,7 +131,7 @@ def run_config(launchpad: Mapping[str, object]) -> dict[str, object]:
 def add_partition(instance: dg.DagsterInstance, home: Home, recipe: Path) -> None:
     """Make a recipe from outside the recipes folder known to `adhoc/`."""
     name = name_of(recipe)
-    write_atomically(adhoc_note(home, name), str(recipe))
+    write_atomically(home.path_note(name), str(recipe))
     instance.add_dynamic_partitions(ADHOC, [name])
 
 
@@ -142,11 +141,7 @@ def _require_own_name(recipe: Path, home: Home, folder: Path) -> None:
     namesakes = [
         path for path in recipe_paths(folder) if name_of(path) == name and not path.samefile(recipe)
     ]
-    if (
-        namesakes
-        and Registry(home.releases / name).live_number()
-        and not adhoc_note(home, name).exists()
-    ):
+    if namesakes and Registry.of(home, name).live_number() and not home.path_note(name).exists():
         raise UsageError(
             f"{recipe} would share the releases of {namesakes[0]}. Rename it, or change that "
             "recipe for one run with --set."

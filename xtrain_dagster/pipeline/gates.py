@@ -13,7 +13,6 @@ from xtrain_dagster.pipeline.consent import Consent
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.releases.decision import Candidate, Decision, Evidence, decide
 from xtrain_dagster.releases.references import Packaging, already_judged
-from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Judgement, Reference
 from xtrain_dagster.releases.verdict import Verdict, read_verdict
 from xtrain_dagster.stages.evaluate.pins import ScorePins
@@ -24,7 +23,7 @@ from xtrain_dagster.store.entry import Ingredients
 class Gates:
     def __init__(self, run: Builder, invocation: Invocation) -> None:
         self.run, self.invocation = run, invocation
-        self.registry = Registry(invocation.home.releases / invocation.file.name)
+        self.registry = invocation.registry
         self.releases = self.registry.snapshot()
         """As they were when the run began."""
         self.consent = Consent(invocation, self.releases)

@@ -110,7 +110,6 @@ class Run(Builder):
         gates = self.gates
         return Draft(
             invocation=self.invocation,
-            registry=gates.registry,
             state=gates.releases.state,
             entries=self.entries,
             candidate=gates.candidate(STAGES.needs(stage)),

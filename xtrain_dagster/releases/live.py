@@ -19,6 +19,6 @@ class LiveRelease:
 
 def live_release(recipe: str) -> LiveRelease:
     """The release that is live now. An asset that depends on `published_listing` reads this."""
-    registry = Registry(Home.from_environment().releases / name_of(Path(recipe)))
+    registry = Registry.of(Home.from_environment(), name_of(Path(recipe)))
     release = registry.usable()
     return LiveRelease(release.number, registry.folder(release.number), release.scores)

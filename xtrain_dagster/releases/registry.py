@@ -19,6 +19,7 @@ from xtrain_dagster.base.errors import (
 )
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.models.weights import weights_in
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.releases.damage import SERVED, damage_of
@@ -45,6 +46,10 @@ SCRATCH = ".scratch"
 @dataclass(frozen=True)
 class Registry:
     root: Path
+
+    @classmethod
+    def of(cls, home: Home, recipe: str) -> "Registry":
+        return cls(home.releases / recipe)
 
     def folder(self, number: int) -> Path:
         return self.root / folder_name(number)

@@ -20,7 +20,7 @@ def require_own_line(file: RecipeFile, home: Home) -> None:
         name_of(path) for f in (file.path.parent, recipes_folder()) for path in recipe_paths(f)
     }
     for other in sorted(home.releases.glob("*")):
-        note = home.recipes / other.name / "path"
+        note = home.path_note(other.name)
         if other.name in present or (
             note.exists() and Path(note.read_text(encoding="utf-8")).exists()
         ):

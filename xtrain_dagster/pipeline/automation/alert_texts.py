@@ -21,7 +21,7 @@ from xtrain_dagster.stages.evaluate.figures import release_scores
 def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
     again = follow_up_at(attempt, attempt.automation)
     if attempt.ending == "released":
-        registry = Registry(home.releases / recipe)
+        registry = Registry.of(home, recipe)
         snapshot = registry.snapshot()
         # Not always the newest: after a rollback, a run may only have sent an earlier one.
         release = snapshot.numbered(attempt.live) or snapshot.releases[-1]
@@ -65,7 +65,7 @@ def tell_if_stale(home: Home, recipe: str, automation: Automation, now: datetime
     """Once for each `stale_after_hours` that passes."""
     if automation.stale_after_hours is None:
         return
-    releases = Registry(home.releases / recipe).snapshot().releases
+    releases = Registry.of(home, recipe).snapshot().releases
     watched = home.recipes / recipe / "watched_since"
     if not releases and not watched.exists():
         write_atomically(watched, now.isoformat())

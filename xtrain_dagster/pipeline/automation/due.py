@@ -7,7 +7,6 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.attempt import Attempt
 from xtrain_dagster.pipeline.automation.stamp import Watched, settings_stamp, watched
 from xtrain_dagster.recipe.automation import Automation
-from xtrain_dagster.releases.registry import Registry
 
 
 def schedule_skip(invocation: Invocation, last: Attempt | None) -> str | None:
@@ -45,7 +44,7 @@ def follow_up_at(last: Attempt, automation: Automation) -> datetime | None:
 
 
 def _more_has_changed(invocation: Invocation, last: Attempt) -> bool:
-    live = Registry(invocation.home.releases / invocation.file.name).live_number()
+    live = invocation.registry.live_number()
     rejudged = last.ending == "refused" and live != last.live
     return rejudged or last.settings != settings_stamp(invocation)
 

@@ -12,7 +12,6 @@ from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts, Ending
 from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.publish.stages import ListingMetrics
 
@@ -86,7 +85,7 @@ class RecipeRun:
                 "transient": ending == "failed" and bool(error and error.transient),
                 "retry_after": error.retry_after if error else 0,
                 "warm": bool(run and run.warm_start_refused),
-                "live": Registry(invocation.home.releases / invocation.file.name).live_number(),
+                "live": invocation.registry.live_number(),
                 "not_live": self.not_live,
                 "rows": rows and rows.manifest.key,
             }

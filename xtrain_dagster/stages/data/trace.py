@@ -57,7 +57,7 @@ class RowHistory(Record):
 
 def trace_rows(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
     """Builds nothing. Only if the last run has no such row does it look in the releases' data."""
-    store, registry = Store(home.store), Registry(home.releases / recipe)
+    store, registry = Store(home.store), Registry.of(home, recipe)
     releases = {each.number: registry.folder(each.number) for each in registry.snapshot().releases}
     last = _last_run(home, recipe)
     sources = [last.get(SOURCE_ROWS.name), *_sources_of(releases, store)]

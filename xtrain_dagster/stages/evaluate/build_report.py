@@ -8,7 +8,6 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.inference.probes import PROBES
 from xtrain_dagster.models.weights import Weights, entry_weights
 from xtrain_dagster.releases.findings import FINDINGS, Findings
-from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
@@ -119,7 +118,7 @@ def _new_tests(job: GateJob) -> Iterator[str]:
 
 
 def _trend(invocation: Invocation) -> tuple[PastRelease, ...]:
-    snapshot = Registry(invocation.home.releases / invocation.file.name).snapshot()
+    snapshot = invocation.registry.snapshot()
     past = []
     for release in snapshot.releases[-RELEASES_SHOWN:]:
         standing = {

@@ -18,7 +18,7 @@ def add_release(draft: Draft) -> Release:
     key = signing_key(draft.invocation.home)
     if not _receipt_holds(draft.inputs, key):
         draft.build_again(draft.inputs.receipt.manifest.kind)
-    return draft.registry.add(
+    return draft.invocation.registry.add(
         draft.candidate,
         draft.state,
         lambda folder, number: sealed(_fill(folder, number, draft), key),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.releases.decision import Candidate
 from xtrain_dagster.releases.history import State
-from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Judgement, Training
 from xtrain_dagster.releases.verdict import Verdict
 from xtrain_dagster.stages.publish.stages import PublishInputs
@@ -16,7 +15,6 @@ from xtrain_dagster.store.entry import Entry
 @dataclass(frozen=True)
 class Draft:
     invocation: Invocation
-    registry: Registry
     state: State
     """The registry's, as the gates saw it."""
     entries: Mapping[str, Entry]

@@ -20,24 +20,24 @@ from xtrain_dagster.store.entry import Output
 def publish(draft: Draft, sender: Sender) -> Result:
     inputs = draft.inputs
     weights, bundle = inputs.served.identity, inputs.serving_bundle.identity
-    existing = draft.registry.snapshot().holding(weights, bundle)
+    existing = draft.invocation.registry.snapshot().holding(weights, bundle)
     notices = []
     if existing:
         release = existing
-        draft.registry.mend_link()
-        folder = draft.registry.folder(existing.number)
+        draft.invocation.registry.mend_link()
+        folder = draft.invocation.registry.folder(existing.number)
         if repaired := repair_files(folder, inputs, draft.invocation.store):
             notices.append(f"Release {existing.number} got back {', '.join(repaired)}.")
         # Not only after a repair: an earlier run may have been killed between the two.
-        is_pruned = not draft.registry.snapshot().has_weights(existing)
+        is_pruned = not draft.invocation.registry.snapshot().has_weights(existing)
         if is_pruned and not damage_of(folder, existing, SERVED, draft.invocation.store):
-            draft.registry.mark_restored(existing.number)
+            draft.invocation.registry.mark_restored(existing.number)
     else:
         from xtrain_dagster.stages.publish.assembly import add_release  # It loads cryptography.
 
         release = add_release(draft)
 
-    live = draft.registry.snapshot().state.live
+    live = draft.invocation.registry.snapshot().state.live
     if live != release.number:
         notices.append(
             f"This recipe and data made release {release.number}, and release {live} is live. "
@@ -62,12 +62,14 @@ def publish(draft: Draft, sender: Sender) -> Result:
     notices += [*done.notices, *_unused(draft.invocation.recipe.publish)]
     output = Output(identity=f"release-{release.number}", metrics=metrics, notices=tuple(notices))
     is_new = done.sent or not existing
-    return Result("built" if is_new else "reused", output, draft.registry.folder(release.number))
+    return Result(
+        "built" if is_new else "reused", output, draft.invocation.registry.folder(release.number)
+    )
 
 
 def _send(draft: Draft, release: Release, sender: Sender) -> Round:
-    ledger = DeliveryLog(draft.invocation.home, draft.registry, release.number)
-    hindrance = hindrance_to(draft.invocation, release, draft.registry.snapshot())
+    ledger = DeliveryLog(draft.invocation.home, draft.invocation.registry, release.number)
+    hindrance = hindrance_to(draft.invocation, release, draft.invocation.registry.snapshot())
     if not hindrance:
         return sender.deliver(draft.invocation.recipe, ledger, again=draft.send_again)
     standings = survey(draft.invocation, ledger.parcel(), hindrance)

@@ -154,7 +154,7 @@ def _kept_out(receipt: Receipt, home: Home) -> tuple[Reference, ...]:
     pinned: Any = receipt.stages[DATASET_SHARDS.name].ingredients.pinned.get("the live release")
     if not pinned:
         return ()
-    registry = Registry(home.releases / receipt.recipe_name)
+    registry = Registry.of(home, receipt.recipe_name)
     snapshot = registry.snapshot()
     for release in snapshot.releases:
         for state in (snapshot.state, State()):
@@ -166,7 +166,7 @@ def _kept_out(receipt: Receipt, home: Home) -> tuple[Reference, ...]:
 
 
 def _release(home: Home, recipe: str, number: int, checkpoint: str) -> tuple[Registry, Release]:
-    registry = Registry(home.releases / recipe)
+    registry = Registry.of(home, recipe)
     snapshot = registry.snapshot()
     release = snapshot.numbered(number)
     if not release or release.checkpoint != checkpoint:

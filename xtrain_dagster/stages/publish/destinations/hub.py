@@ -21,6 +21,7 @@ from xtrain_dagster.recipe.release import HuggingFace
 from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.receipt import read_receipt, receipt_in
 from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.releases.state_file import folder_name
 from xtrain_dagster.stages.publish.publisher import Arrived, Parcel, Publisher
 from xtrain_dagster.stages.publish.wire import SendError, require_url, status_error, transport_error
 from xtrain_dagster.stages.receipt.contents import DOWNLOAD_LITTER, published_names
@@ -142,7 +143,7 @@ class Hub(Publisher):
         stale = {name for name in on_top if any(fnmatch(name, rival) for rival in RIVALS)}
         for release, delivery in parcel.earlier(self.name):
             if others - stale and delivery.address == self.address:
-                folder = parcel.folder.with_name(f"{release.number:04d}")
+                folder = parcel.folder.with_name(folder_name(release.number))
                 stale |= others & published_names(read_receipt(folder).files).keys()
         return stale
 
