@@ -13,12 +13,12 @@ from pydantic import Field, PrivateAttr
 
 from xtrain_dagster.base.errors import as_expected
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.pipeline.automation.attempt import Attempts, Origin
+from xtrain_dagster.pipeline.automation.attempt import Attempts, StartedBy
 from xtrain_dagster.pipeline.automation.recipe_run import RecipeRun
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.pruning import Pruner
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.pipeline.upkeep.holds import place_hold
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe, recipe_name
 from xtrain_dagster.resources.gpu import RocmGpu
@@ -161,7 +161,7 @@ def _apply_retention(
         return
     try:
         keep = {invocation.file.name: retention.releases}
-        swept = sweep(invocation.home, keep, retention.days, dry_run=False)
+        swept = collect_garbage(invocation.home, keep, retention.days, dry_run=False)
         forget_runs(instance, retention.days, job_name(invocation.file.name))
     except Exception as error:  # The run's own result stands, as does the next recipe's retention.
         log.warning(f"automation.retention stopped. {as_expected(error)}")
@@ -171,7 +171,7 @@ def _apply_retention(
     log.info(f"automation.retention freed {swept.bytes / 1e6:,.1f} MB.")
 
 
-def _origin(run: dg.DagsterRun) -> Origin:
+def _origin(run: dg.DagsterRun) -> StartedBy:
     if COMMAND_TAG in run.tags:
         return "command"
     is_automatic = {"dagster/schedule_name", "dagster/sensor_name"} & set(run.tags)

@@ -20,7 +20,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.pipeline.consent import Consent
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.decision import decide
@@ -148,7 +148,7 @@ class Nights(RuleBasedStateMachine):
     @rule()
     def gc(self):
         with suppress(XtrainError):
-            sweep(self.home, {"support": 1}, 0, dry_run=False)
+            collect_garbage(self.home, {"support": 1}, 0, dry_run=False)
 
     @rule(name=st.sampled_from(["state.json", "live", f"live/{TEST}", f"live/{TENSORS}"]))
     def lose_a_file(self, name):

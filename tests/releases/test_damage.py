@@ -13,7 +13,7 @@ from xtrain_dagster.apps.serving import model_server as engine
 from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.releases import release_folder
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Judgement
 from xtrain_dagster.releases.released import open_release
@@ -74,7 +74,7 @@ def test_a_damaged_live_release_keeps_new_weights_out_until_it_is_left(home, cap
     harm(registry.folder(4) / "listing.json")
     with pytest.raises(StageError, match="Release 4 is live, and cannot be read"):
         add(registry, expected=state)
-    assert sweep(home, {"support": 1}, 0, dry_run=False).paths == ()
+    assert collect_garbage(home, {"support": 1}, 0, dry_run=False).paths == ()
     assert release_folder("support", 3) == registry.folder(3)
     assert xtrain_json(capsys, "releases", "support")[1]["damaged"][0]["release"] == 4
     assert xtrain_json(capsys, "rollback", "support")[1]["release"] == 3
@@ -101,7 +101,7 @@ def test_a_lost_state_keeps_gc_off_that_recipe_alone(home):
         add(lost, entries={GATE: entry.manifest.key})
     other = releases(home, 4, "other")
     (lost.root / "state.json").unlink()
-    sweep(home, {"lost": 1, "other": 1}, 0, dry_run=False)
+    collect_garbage(home, {"lost": 1, "other": 1}, 0, dry_run=False)
     assert (with_weights(lost), with_weights(other)) == ([1, 2, 3, 4], [1, 3, 4])
     assert [entry.path.exists() for entry in entries] == [True] * 4 + [False]
 
@@ -128,7 +128,7 @@ def test_gc_keeps_a_checkpoint_whose_run_was_killed_before_it_was_noted(home):
     )
     (home.recipes / "tiny").mkdir(parents=True)
     (home.recipes / "tiny" / "checkpoint.begun").write_text(entry.manifest.key)
-    assert sweep(home, {}, 0, dry_run=False).paths == ()
+    assert collect_garbage(home, {}, 0, dry_run=False).paths == ()
 
 
 def test_gc_spares_a_release_for_as_long_as_it_is_served(released, monkeypatch):
@@ -142,8 +142,8 @@ def test_gc_spares_a_release_for_as_long_as_it_is_served(released, monkeypatch):
     )
     monkeypatch.setattr(engine, "ServerProcess", lambda *_: SimpleNamespace(stop=lambda: None))
     running = engine.start_engine(served, CPU, home.logs, share_cards=False)
-    assert sweep(home, {"support": 1}, 0, dry_run=False).releases == {"support": [3]}
+    assert collect_garbage(home, {"support": 1}, 0, dry_run=False).releases == {"support": [3]}
     asyncio.run(running.stop())
-    assert sweep(home, {"support": 1}, 0, dry_run=False).releases == {"support": [2]}
+    assert collect_garbage(home, {"support": 1}, 0, dry_run=False).releases == {"support": [2]}
     with pytest.raises(UsageError, match="release 2 were removed"):
         engine.start_engine(served, CPU, home.logs, share_cards=False)

@@ -10,7 +10,7 @@ from tests.stages.train.rig import checkpoint_job
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.stage import Job, Silence, run_build
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.publish.stages import PUBLISHED_LISTING
@@ -135,7 +135,7 @@ def test_gc_takes_nothing_that_is_needed_and_the_next_one_finishes(kind, home):
         add(registry, entries={GATE: keys[number]})
 
     def collect(_=None):
-        sweep(home, {"support": 1}, 0, dry_run=False)
+        collect_garbage(home, {"support": 1}, 0, dry_run=False)
 
     def left():
         weights = [n for n in keys if (registry.folder(n) / TENSORS).exists()]

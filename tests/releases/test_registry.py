@@ -5,7 +5,7 @@ import pytest
 from tests.releases.rig import GATE, TENSORS, add, candidate
 from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.releases.decision import Candidate, Override
 from xtrain_dagster.releases.references import Packaging, already_judged
 from xtrain_dagster.releases.registry import Registry
@@ -88,7 +88,7 @@ def test_a_state_that_is_lost_or_old_stops_all_until_the_live_release_is_named(r
     add(registry), add(registry), roll_back(registry), add(registry)
     state = registry.root / "state.json"
     state.unlink() if content is None else state.write_text(content)
-    swept = sweep(Home.from_environment(), {"support": 1}, 0, dry_run=False)
+    swept = collect_garbage(Home.from_environment(), {"support": 1}, 0, dry_run=False)
     assert swept.paths == ()
     assert "xtrain rollback support --to 3" in swept.notices[0]
     for action in (lambda: add(registry), lambda: roll_back(registry)):

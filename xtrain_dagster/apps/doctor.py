@@ -10,7 +10,7 @@ from xtrain_dagster.base.errors import as_expected
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.pipeline.automation.alerts import address_problem, undelivered
+from xtrain_dagster.pipeline.automation.alerts import address_problem, unsent
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.room import free_bytes, nearest_existing, require_room
 from xtrain_dagster.releases.registry import Registry
@@ -49,7 +49,7 @@ def check_machine(home: Home) -> Iterator[Diagnosis]:
     lack = [extra for extra in EXTRAS if extra not in have]
     detail = f"installed: {', '.join(have) or 'none'}; not installed: {', '.join(lack) or 'none'}"
     yield Diagnosis(subject="extras", level="ok", detail=detail)
-    if count := undelivered(home):
+    if count := len(unsent(home)):
         yield Diagnosis(subject="alerts", level="warning", detail=f"{count} not delivered yet")
 
 

@@ -41,7 +41,7 @@ def gc(
     Example: xtrain gc --keep 3 --dry-run
     """
     from xtrain_dagster.launching.instance import open_instance
-    from xtrain_dagster.pipeline.upkeep.gc import sweep
+    from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
     from xtrain_dagster.recipe.catalog import BrokenRecipe
     from xtrain_dagster.recipe.load import RecipeFile
     from xtrain_dagster.resources.run_history import forget_runs
@@ -56,7 +56,7 @@ def gc(
         counts |= {path.name: keep for path in home.releases.glob("*")}
     # The purge comes first, because old entries tell it what an id once stood for.
     purge, runs = _purge(home, files, dry_run) if purge_excluded else (None, 0)
-    swept = sweep(home, counts, older_than, dry_run=dry_run)
+    swept = collect_garbage(home, counts, older_than, dry_run=dry_run)
     for notice in swept.notices:
         say(notice)
     if older_than is not None:

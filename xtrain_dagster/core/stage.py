@@ -118,6 +118,8 @@ class Stage(Generic[PinsT]):
     """What enters its key of each."""
     serves: Literal["weights", "bundle"] | None = None
     """The part of what a release serves that it makes."""
+    quotes_rows: bool = False
+    """Its reports or pages may quote rows, so erasing a row looks through them."""
     in_receipt: bool = True
     records_run: bool = False
     """It reads every earlier stage that is `in_receipt`, and an override enters its key."""

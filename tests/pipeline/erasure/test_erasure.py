@@ -23,7 +23,7 @@ from xtrain_dagster.base.files import files_under
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.releases.released import open_release
-from xtrain_dagster.stages.data.excluded import lasting_id
+from xtrain_dagster.stages.data.excluded_hashes import lasting_id
 from xtrain_dagster.stages.data.quotes import Quotes, openings_of, turns_of
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.wording import fingerprint

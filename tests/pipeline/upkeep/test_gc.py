@@ -14,7 +14,7 @@ from xtrain_dagster import run
 from xtrain_dagster.base.files import files_under
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.resources.launcher import InProcessLauncher
 
 QUICK = {"train.schedule.max_steps": 2}
@@ -85,7 +85,7 @@ def test_gc_keeps_the_state_of_training_that_was_cut_short(bench):
     run(bench.recipe(), resources={"launcher": Cut()})
     (home.store / "state" / "abandoned").mkdir()
     time.sleep(0.02)
-    sweep(home, {}, 0, dry_run=False)
+    collect_garbage(home, {}, 0, dry_run=False)
     (kept,) = (home.store / "state").iterdir()
     assert kept.name != "abandoned"
 
@@ -99,7 +99,7 @@ def test_two_runs_and_a_gc_at_once_damage_nothing_and_share_the_work(released):
 
     def sweep_on():
         while not over.wait(0.3):
-            sweep(home, {"a": 1, "b": 1, "tiny": 1}, 0, dry_run=False)
+            collect_garbage(home, {"a": 1, "b": 1, "tiny": 1}, 0, dry_run=False)
 
     sweeper = threading.Thread(target=sweep_on)
     sweeper.start()

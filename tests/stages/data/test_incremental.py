@@ -8,7 +8,7 @@ import pytest
 from tests.bench import Bench
 from tests.stages.data.rig import prose, qa
 from tests.tiny import topic_rows, write_jsonl
-from xtrain_dagster.stages.data.excluded import lasting_id
+from xtrain_dagster.stages.data.excluded_hashes import lasting_id
 from xtrain_dagster.stages.data.wording import fingerprint
 
 ROWS = [row | {"ticket": n} for n, row in enumerate(topic_rows(150))]

@@ -22,7 +22,7 @@ from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.core.last_used import last_entry
 from xtrain_dagster.launching.outcome import OutcomeRecorder
 from xtrain_dagster.launching.scaling import StudyInterruptedError, open_study
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.stages.data.shards import read_groups, read_split
 from xtrain_dagster.stages.scaling.catalog import StudySource
 from xtrain_dagster.stages.scaling.clock import ClockState
@@ -135,7 +135,7 @@ def test_an_experiment_is_never_trained_twice_even_after_gc(study):
     assert trained(first, config).status == "built"
     with pytest.raises(RepeatError, match="status: completed"):
         first.submit(config)
-    sweep(first.ledger.home, {}, 0, dry_run=False)
+    collect_garbage(first.ledger.home, {}, 0, dry_run=False)
     assert first.train(config.unique_id).status == trained(second, config).status == "reused"
     assert (only(second)[0].val_losses, only(second)[1]) == (only(first)[0].val_losses, 0)
 

@@ -11,7 +11,7 @@ from tests.stages.scaling.configs import saved, tiny
 from xtrain_dagster.base.errors import StageError, TransientError, UsageError, XtrainError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.pipeline.upkeep.gc import sweep
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.pipeline.upkeep.holds import holding_store
 from xtrain_dagster.stages.scaling.catalog import StudySource
 from xtrain_dagster.stages.scaling.clock import CLOCK, ClockState
@@ -151,7 +151,9 @@ def test_gc_keeps_a_studys_results_and_what_it_is_working_on(ledger):
         os.utime(home.store / name, (0, 0))
     with holding_store(home, "work"):
         (home.store / "sequences" / "new").mkdir()
-        assert sweep(home, {}, 0, dry_run=False).paths == (home.store / "experiment" / "orphan",)
+        assert collect_garbage(home, {}, 0, dry_run=False).paths == (
+            home.store / "experiment" / "orphan",
+        )
     assert len(ledger.read().experiments) == 2
     assert not [*home.recipes.iterdir()]
 

@@ -122,10 +122,6 @@ def unsent(home: Home) -> list[Alert]:
     return found
 
 
-def undelivered(home: Home) -> int:
-    return len(unsent(home))
-
-
 def ui_address(home: Home) -> str:
     """XTRAIN_URL, or else where `xtrain up` last listened."""
     last = (

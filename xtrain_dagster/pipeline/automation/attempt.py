@@ -18,14 +18,14 @@ Ending = Literal[
 ]
 """`done`: a run of some stages only. A person asked for `cancelled`, but not `interrupted`."""
 
-Origin = Literal["command", "ui", "automation"]
+StartedBy = Literal["command", "ui", "automation"]
 
 
 class Attempt(Stored):
     FORMAT = 2
 
     run_id: str
-    origin: Origin
+    origin: StartedBy
     started_at: datetime
     ended_at: datetime | None = None
     ending: Ending = "running"

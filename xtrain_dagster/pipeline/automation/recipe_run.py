@@ -8,7 +8,7 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Result
 from xtrain_dagster.pipeline.automation.alert_texts import tell_ending
 from xtrain_dagster.pipeline.automation.alerts import Log, address_problem
-from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts, Ending, Origin
+from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts, Ending, StartedBy
 from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
@@ -18,7 +18,13 @@ from xtrain_dagster.stages.publish.stages import ListingMetrics
 
 class RecipeRun:
     def __init__(
-        self, invocation: Invocation, stages: list[str], run_id: str, origin: Origin, *, whole: bool
+        self,
+        invocation: Invocation,
+        stages: list[str],
+        run_id: str,
+        origin: StartedBy,
+        *,
+        whole: bool,
     ) -> None:
         """Call it with the recipe's lock held, and before the data is frozen.
 

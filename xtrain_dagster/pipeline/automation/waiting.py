@@ -9,6 +9,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.processes import output_of, python_module
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.store.store import Store
 
 PATIENCE_SECONDS = 40
@@ -46,7 +47,7 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     now = set().union(*(ids(each.table) for each in read))
     if not since:
         return Waiting(new=len(now), withdrawn=0)
-    if (entry := store.get("source_rows", since)) is None:
+    if (entry := store.get(SOURCE_ROWS.name, since)) is None:
         return None
     had, due = set[str](), set[str]()
     aged = aged_out_files(file, pins)

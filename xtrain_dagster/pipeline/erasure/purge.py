@@ -12,29 +12,23 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.erasure.releases import erase_from_releases
 from xtrain_dagster.pipeline.erasure.rows import holders_of, rewrite, stored_ids
 from xtrain_dagster.pipeline.erasure.texts import Eraser
+from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
-from xtrain_dagster.stages.data.eval_sets.exclusions import not_excluded
+from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, Item, read_items
-from xtrain_dagster.stages.data.excluded import Excluded, Exclusions
-from xtrain_dagster.stages.data.excluding import TEMPLATE_SAMPLE
-from xtrain_dagster.stages.data.exclusions import read_exclusions
+from xtrain_dagster.stages.data.exclude_file import read_exclusions
+from xtrain_dagster.stages.data.excluded_hashes import Excluded, Exclusions
+from xtrain_dagster.stages.data.excluded_rows import TEMPLATE_SAMPLE
 from xtrain_dagster.stages.data.quotes import Quotes, openings_of, turns_of
 from xtrain_dagster.stages.data.row import Row
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.evaluate.stages import EVAL_ITEMS, PROBES, SCORES
 from xtrain_dagster.store.entry import MANIFEST
 from xtrain_dagster.store.store import Store
 
-QUOTING_KINDS = (
-    "eval_items",
-    "dataset_shards",
-    "data_check",
-    "scores",
-    "probes",
-    "baseline_report",
-    "eval_report",
-    "quantized_weights",
-)
+QUOTING_KINDS = (*(stage.name for stage in STAGES if stage.quotes_rows), SCORES, PROBES)
 NOTES = ("recipes/*/", "outbox/", "logs/", "logs/*/", "jobs/*/artifacts/evaluation/")
 
 
@@ -71,7 +65,9 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
         for path, content in notes.items():
             write_atomically(path, content)
         # Parsed rows go last: should this be cut short, they tell the next try whose rows to find.
-        for path in sorted(doomed, key=lambda p: bool({"parsed", "source_rows"} & {*p.parts[-3:]})):
+        for path in sorted(
+            doomed, key=lambda p: bool({"parsed", SOURCE_ROWS.name} & {*p.parts[-3:]})
+        ):
             _remove(path)
     return Purge(len(held), (*sorted(doomed), *caches, *notes, *released), eraser.quotes)
 
@@ -79,7 +75,7 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
 def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> None:
     """An item of a suite's file may never have been a row of the data."""
     groups: list[list[Item]] = []
-    for path in home.store.glob(f"eval_items/*/{ITEMS}"):
+    for path in home.store.glob(f"{EVAL_ITEMS.name}/*/{ITEMS}"):
         with suppress(ValueError):
             groups += read_items(path.parent).values()
     for path in home.releases.glob(f"*/*/reports/*/{ACCEPTED}"):

@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
-from xtrain_dagster.stages.data.excluded import Exclusions
-from xtrain_dagster.stages.data.excluding import excluded_rows, stored_tables
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.excluded_rows import excluded_rows, stored_tables
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, TOKEN_SHARDS
+from xtrain_dagster.stages.scaling.stages import SEQUENCES
 from xtrain_dagster.store.store import Store
 
 ROW_CACHES = ("signatures", "embeddings", "tokens")
@@ -45,8 +47,8 @@ def holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[
         for path, table in stored_tables(store)
         if holds(table.select(["id"]).filter(table["row"].is_valid()))
     }
-    for stage in ("dataset_shards", "token_shards", "sequences"):
-        for path in store.root.glob(f"{stage}/*/*.parquet"):
+    for stage in (DATASET_SHARDS, TOKEN_SHARDS, SEQUENCES):
+        for path in store.root.glob(f"{stage.name}/*/*.parquet"):
             # The page beside dropped.parquet quotes dropped rows, but never excluded ones.
             listed = pc.field("reason") != "excluded" if path.stem == "dropped" else None
             with suppress(pa.ArrowInvalid):

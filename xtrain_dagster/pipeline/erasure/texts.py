@@ -12,7 +12,7 @@ from pydantic import JsonValue
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
-from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.quotes import Quotes
 from xtrain_dagster.stages.evaluate.pages import HTML, write_pages
 from xtrain_dagster.stages.evaluate.report import Report

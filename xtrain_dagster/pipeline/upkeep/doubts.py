@@ -12,6 +12,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.stages.receipt import stages
 from xtrain_dagster.store.entry import MANIFEST, Manifest
 
 
@@ -46,7 +47,10 @@ def read_registries(
                 continue
             doubts.releases |= {damaged.parent} if damaged.parent else set()
             doubts.entries |= {home.store / kind / key for kind, key in damaged.entries.items()}
-            own, stored = hash_file(folder / RECEIPT), home.store.glob(f"receipt/*/{RECEIPT}")
+            own, stored = (
+                hash_file(folder / RECEIPT),
+                home.store.glob(f"{stages.RECEIPT.name}/*/{RECEIPT}"),
+            )
             doubts.entries |= {path.parent for path in stored if hash_file(path) == own}
     return snapshots, doubts
 

@@ -23,7 +23,7 @@ from xtrain_dagster.releases.release import TENSORS
 from xtrain_dagster.store.store import SEALED, Store
 
 
-class Swept(Record):
+class Garbage(Record):
     bytes: int
     """A file with another hard link that stays frees nothing, and is not counted."""
     paths: tuple[Path, ...]
@@ -33,7 +33,9 @@ class Swept(Record):
     """What was left because of damage, and why."""
 
 
-def sweep(home: Home, keep: Mapping[str, int], days: float | None, *, dry_run: bool) -> Swept:
+def collect_garbage(
+    home: Home, keep: Mapping[str, int], days: float | None, *, dry_run: bool
+) -> Garbage:
     """`keep` says how many releases keep their weights. A recipe that it omits keeps all."""
     store, trash = Store(home.store), home.store / "trash"
     with store.sweep_lock():
@@ -74,7 +76,7 @@ def sweep(home: Home, keep: Mapping[str, int], days: float | None, *, dry_run: b
                 lock.unlink(missing_ok=True)
     if not dry_run:
         _empty(trash)
-    return Swept(
+    return Garbage(
         bytes=_freed(files.values()),
         paths=tuple(chain(idle, *tensors.values())),
         releases={name: sorted(numbers) for name, numbers in dropped.items() if numbers},

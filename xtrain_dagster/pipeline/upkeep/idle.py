@@ -7,12 +7,13 @@ from pathlib import Path
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.holds import Hold, is_taken
+from xtrain_dagster.stages.quantize.stages import EXPORT
+from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.store import Store
 
 DEFAULT_DAYS = 14
 """For what no release needs but a later run may be glad of: caches, scores, states and logs."""
-RESULTS = (*STAGES.stages, "export")
-"""Each stage's, and quantized weights that have yet to be scored."""
+RESULTS = (*STAGES.stages, EXPORT)
 # Small, and what lets a run go on while the Hub is out of reach.
 LASTING_CACHES = ("digests", "hub", "hub-commits", "ipfs", "tasks")
 
@@ -39,7 +40,9 @@ def _comforts(home: Home) -> Iterator[Path]:
     refusals = home.recipes.glob("*/refused_warm_starts/*")
     for folder in (*kinds, *caches, home.logs):
         yield from folders_in(folder)
-    yield from (path for path in refusals if not (home.store / "checkpoint" / path.name).exists())
+    yield from (
+        path for path in refusals if not (home.store / CHECKPOINT.name / path.name).exists()
+    )
     yield from home.releases.glob("*/.uncounted-*")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from xtrain_dagster.base.errors import TransientError, as_expected
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.numbers import file_size_text
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.stages.train.memory import shape_of
@@ -43,6 +44,6 @@ def require_room(invocation: Invocation) -> None:
     needed, free = least_bytes(invocation), free_bytes(invocation.home.store)
     if needed and needed > free:
         raise TransientError(
-            f"This run needs at least {needed / 1e6:,.1f} MB in {invocation.home.store}, which has "
-            f"{free / 1e6:,.1f} MB free. Free some space, for example with xtrain gc."
+            f"This run needs at least {file_size_text(needed)} in {invocation.home.store}, which "
+            f"has {file_size_text(free)} free. Free some space, for example with xtrain gc."
         )

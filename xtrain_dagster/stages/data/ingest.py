@@ -29,8 +29,8 @@ from xtrain_dagster.core.stage import Job, Reporter, Silence
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.cache import cached_part
-from xtrain_dagster.stages.data.excluded import Exclusions
-from xtrain_dagster.stages.data.excluding import excluded_rows, recall, without_text
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.excluded_rows import excluded_rows, recall, without_text
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record

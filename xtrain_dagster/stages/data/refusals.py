@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.stages.data.excluded import Exclusions, is_id
-from xtrain_dagster.stages.data.exclusions import without_comment
+from xtrain_dagster.stages.data.exclude_file import without_comment
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions, is_id
 from xtrain_dagster.stages.data.kinds import METHODS, USUAL_COLUMNS, kind_for
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource
 from xtrain_dagster.stages.data.wording import fingerprint

@@ -9,7 +9,7 @@ from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.releases.release import Reference
-from xtrain_dagster.stages.data.exclusions import read_exclusions
+from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row import Kind
@@ -140,6 +140,7 @@ DATASET_SHARDS = Stage(
     placement=lambda recipe: "device" if recipe.data.dedupe.semdedup else "worker",
     consults=("live",),
     takes_from=_test_of,
+    quotes_rows=True,
 )
 
 TOKEN_SHARDS = Stage(

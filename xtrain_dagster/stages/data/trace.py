@@ -14,7 +14,7 @@ from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.stages.data.eval_sets.items import read_items
-from xtrain_dagster.stages.data.excluded import lasting_id
+from xtrain_dagster.stages.data.excluded_hashes import lasting_id
 from xtrain_dagster.stages.data.find import ID_PREFIX, named_rows, rows_saying
 from xtrain_dagster.stages.data.parse import Parsed
 from xtrain_dagster.stages.data.parts import open_parts

@@ -40,7 +40,7 @@ def read_trained_rows(release: Reference, store: Store, today: Entry) -> pa.Tabl
     table = pq.read_table(release.folder / TRAINED_ROWS)
     if "origin" in table.column_names:
         return table
-    source = store.get("source_rows", release.release.entries[SOURCE_ROWS.name]) or today
+    source = store.get(SOURCE_ROWS.name, release.release.entries[SOURCE_ROWS.name]) or today
     described = _described(table["id"].combine_chunks(), source.path)
     if described["answer"].null_count:  # Its rows are of format 1 too, and have no such column.
         ledger = RowTable(source.path)

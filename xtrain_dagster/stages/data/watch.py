@@ -4,7 +4,7 @@ from typing import cast
 
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.recipe.load import RecipeFile
-from xtrain_dagster.stages.data.exclusions import read_exclusions
+from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of

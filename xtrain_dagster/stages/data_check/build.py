@@ -16,7 +16,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
     MissingEvidenceError,
     read_accepted,
 )
-from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.sample import draws, draws_of
 from xtrain_dagster.stages.data.sources.table import sources_of

@@ -40,4 +40,5 @@ DATA_CHECK = Stage(
     checks="token_shards",
     consults=("live",),
     takes_from=_key_of_live,
+    quotes_rows=True,
 )

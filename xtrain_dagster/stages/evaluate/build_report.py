@@ -11,7 +11,7 @@ from xtrain_dagster.releases.findings import FINDINGS, Findings
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
-from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
 from xtrain_dagster.stages.evaluate.baseline import weak_baselines
 from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, weigh

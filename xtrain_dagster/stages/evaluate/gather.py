@@ -4,9 +4,9 @@ from functools import partial
 
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.core.stage import Job, Reporter
-from xtrain_dagster.stages.data.eval_sets.exclusions import not_excluded
+from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, TASKS, Item, Task, Tasks, write_items
-from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.evaluate.figures import ItemMetrics
 from xtrain_dagster.stages.evaluate.pins import ItemPins
 from xtrain_dagster.stages.evaluate.stages import ItemInputs

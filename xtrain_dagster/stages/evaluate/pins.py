@@ -21,7 +21,7 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.evaluation import Harness, Suite
 from xtrain_dagster.recipe.functions import code_of, function_file
 from xtrain_dagster.recipe.user_code import UserCode
-from xtrain_dagster.stages.data.exclusions import read_exclusions
+from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.sources.pinned import Code
 from xtrain_dagster.stages.data.transform import pin_transform
 from xtrain_dagster.stages.evaluate import catalog

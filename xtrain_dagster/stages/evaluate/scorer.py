@@ -26,7 +26,7 @@ from xtrain_dagster.stages.data.values import BadRowError
 from xtrain_dagster.stages.evaluate.metrics import Metric, marker_of
 from xtrain_dagster.stages.evaluate.pins import metric_place, pin_tasks
 from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
-from xtrain_dagster.stages.evaluate.stages import ScoreJob
+from xtrain_dagster.stages.evaluate.stages import PROBES, SCORES, ScoreJob
 from xtrain_dagster.stages.evaluate.today import todays_tests
 from xtrain_dagster.store.entry import Ingredients, Output
 
@@ -106,14 +106,14 @@ class Scorer:
         ):  # The packages under it may be newer than the test.
             question["marked by"] = self._code(test).digest
         work = partial(self._score, weights, test, load)
-        return self._kept("scores", weights, question, ModelScores, work).tasks[""]
+        return self._kept(SCORES, weights, question, ModelScores, work).tasks[""]
 
     def probes(self, weights: Weights) -> Probes:
         asked = _probe_questions(self.tasks, {t.task.name: t.items for t in self.tests})
         if not asked:
             return Probes(weights=weights.identity)
         question: dict[str, JsonValue] = {"prompts": hash_value([q.model_dump() for q in asked])}
-        return self._kept("probes", weights, question, Probes, partial(self._probe, weights, asked))
+        return self._kept(PROBES, weights, question, Probes, partial(self._probe, weights, asked))
 
     def _kept(
         self,

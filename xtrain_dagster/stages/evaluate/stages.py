@@ -11,6 +11,8 @@ from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, GateMetrics,
 from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_items, pin_scoring
 from xtrain_dagster.store.entry import Entry
 
+SCORES, PROBES = "scores", "probes"
+"""The store's folders for what one model answered, which the gates share."""
 SCORING = (
     "eval.max_new_tokens",
     "data.labels",
@@ -76,6 +78,7 @@ EVAL_ITEMS = Stage(
     placement=lambda recipe: "worker" if recipe.eval.task_names else "inline",
     in_receipt=False,
     internal=True,
+    quotes_rows=True,
 )
 
 BASELINE_REPORT = Stage(
@@ -89,6 +92,7 @@ BASELINE_REPORT = Stage(
     reads=SCORING,
     stale_after=("model.name", "model.revision", "eval.regression.baseline"),
     placement=_scoring_placement,
+    quotes_rows=True,
 )
 
 EVAL_REPORT = Stage(
@@ -104,4 +108,5 @@ EVAL_REPORT = Stage(
     judges="checkpoint",
     consults=("live", "champion"),
     takes_from=as_rival,
+    quotes_rows=True,
 )

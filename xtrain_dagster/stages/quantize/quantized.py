@@ -18,7 +18,12 @@ from xtrain_dagster.stages.evaluate.build_report import judge
 from xtrain_dagster.stages.quantize.calibration import calibration_rows
 from xtrain_dagster.stages.quantize.export import export
 from xtrain_dagster.stages.quantize.schemes import Scheme, choose_scheme
-from xtrain_dagster.stages.quantize.stages import ExportMetrics, QuantizedMetrics, QuantizeJob
+from xtrain_dagster.stages.quantize.stages import (
+    EXPORT,
+    ExportMetrics,
+    QuantizedMetrics,
+    QuantizeJob,
+)
 from xtrain_dagster.store.entry import Entry, Ingredients, Output
 
 EXPORT_VERSION = 1
@@ -75,7 +80,7 @@ def _exported(job: QuantizeJob, scheme: Scheme, reporter: Reporter) -> Entry:
         files = {path.relative_to(out).as_posix(): hash_file(path) for path in files_under(folder)}
         return Output(identity=hash_value(files), metrics=sizes.as_json())
 
-    return job.invocation.store.obtain("export", ingredients, quantize)
+    return job.invocation.store.obtain(EXPORT, ingredients, quantize)
 
 
 def _unused(settings: Quantize, scheme: Scheme) -> Iterator[str]:

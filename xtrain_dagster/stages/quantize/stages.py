@@ -93,6 +93,9 @@ def _pin_merge(invocation: Invocation) -> MergePins:
     return MergePins(base=invocation.base_model(), dtype=scoring_dtype(invocation))
 
 
+EXPORT = "export"
+"""The store's folder for quantized weights that have yet to be scored."""
+
 QUANTIZED_WEIGHTS = Stage(
     name="quantized_weights",
     description="Merged and quantized weights, reloaded from disk and put through the gate.",
@@ -108,6 +111,7 @@ QUANTIZED_WEIGHTS = Stage(
     serves="weights",
     consults=("live", "champion"),
     takes_from=as_rival,
+    quotes_rows=True,
 )
 
 MERGED_WEIGHTS = Stage(

@@ -8,10 +8,10 @@ from xtrain_dagster.base.errors import cause_of
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import Reference
-from xtrain_dagster.stages.data.eval_sets.exclusions import not_excluded
+from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Task, read_items, validation_items
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, digest_of, has_labels
-from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.store.store import Store
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from xtrain_dagster.stages.data.arrow_files import Gather, map_table
 from xtrain_dagster.stages.data.dedupe.minhash import PERMUTATIONS, signatures
-from xtrain_dagster.stages.data.excluded import Excluded, Exclusions, Signatures, as_tuples
+from xtrain_dagster.stages.data.excluded_hashes import Excluded, Exclusions, Signatures, as_tuples
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parts import SCHEMA, joined
 from xtrain_dagster.stages.data.quotes import (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from xtrain_dagster.stages.data.dedupe.minhash import signatures
 from xtrain_dagster.stages.data.eval_sets.items import Item
-from xtrain_dagster.stages.data.excluded import Exclusions
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.quotes import COMMON_ROWS, holders
 from xtrain_dagster.stages.data.wording import fingerprint, normalise
 
