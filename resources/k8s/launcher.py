@@ -21,7 +21,7 @@ from xtrain_dagster.runtime.k8s.exchange import Exchange, Request
 from xtrain_dagster.runtime.k8s.job import JobSpec, image_digest, worker_job
 from xtrain_dagster.runtime.k8s.messages import Printed, VolumeReader
 from xtrain_dagster.runtime.k8s.settings import read_cluster
-from xtrain_dagster.runtime.k8s.status import JobStatus
+from xtrain_dagster.runtime.k8s.status import JobProgress
 from xtrain_dagster.store.entry import Output
 
 MOST_JOBS = 10
@@ -64,7 +64,7 @@ def _run_job(
     exchange: Exchange,
     inbox: WorkerMessages,
     log: Path,
-) -> JobStatus:
+) -> JobProgress:
     cluster, invocation, cards = read_cluster(), work.job.invocation, work.cards or 0
     api = Api(cluster.namespace)
     order = JobSpec(
@@ -99,7 +99,7 @@ def _run_job(
     return status
 
 
-def _result(inbox: WorkerMessages, status: JobStatus, log: Path) -> Output:
+def _result(inbox: WorkerMessages, status: JobProgress, log: Path) -> Output:
     if inbox.output is None:
         if status.phase == "deleted":
             raise StageError("Someone deleted the worker's Job. Run again to continue.")

@@ -3,7 +3,7 @@
 import pytest
 
 from xtrain_dagster.runtime.k8s.job import image_digest
-from xtrain_dagster.runtime.k8s.status import JobStatus, status_of
+from xtrain_dagster.runtime.k8s.status import JobProgress, status_of
 
 JOB = {"metadata": {}, "spec": {"completions": 1}, "status": {}}
 FAILED_JOB = JOB | {"status": {"failed": 1}}
@@ -22,38 +22,42 @@ SHUTDOWN = {"type": "DisruptionTarget", "status": "True", "reason": "Termination
 @pytest.mark.parametrize(
     ("job", "pods", "expected"),
     [
-        (JOB, [pod("Pending", {"waiting": {"reason": "ContainerCreating"}})], JobStatus("waiting")),
+        (
+            JOB,
+            [pod("Pending", {"waiting": {"reason": "ContainerCreating"}})],
+            JobProgress("waiting"),
+        ),
         (
             JOB,
             [pod("Pending", {"waiting": {"reason": "ErrImagePull", "message": "not found"}})],
-            JobStatus("waiting", "ErrImagePull: not found."),
+            JobProgress("waiting", "ErrImagePull: not found."),
         ),
         (
             FAILED_JOB,
             [pod("Failed", {"terminated": {"exitCode": 137, "reason": "OOMKilled"}})],
-            JobStatus("ended", "The pod p ran out of memory. Raise XTRAIN_K8S_MEMORY_GIB."),
+            JobProgress("ended", "The pod p ran out of memory. Raise XTRAIN_K8S_MEMORY_GIB."),
         ),
         (
             FAILED_JOB,
             [pod("Failed", reason="UnexpectedAdmissionError")],
-            JobStatus("ended", "The pod p was ended by its node. UnexpectedAdmissionError."),
+            JobProgress("ended", "The pod p was ended by its node. UnexpectedAdmissionError."),
         ),
         (
             FAILED_JOB,
             [pod("Failed", {"terminated": {"exitCode": 128, "reason": "StartError"}})],
-            JobStatus("ended", "The pod p could not start. StartError."),
+            JobProgress("ended", "The pod p could not start. StartError."),
         ),
         (
             FAILED_JOB,
             [pod("Failed", {"terminated": {"exitCode": 1}}), pod("Failed", conditions=[SHUTDOWN])],
-            JobStatus("lost", "The pod p was taken away. TerminationByKubelet."),
+            JobProgress("lost", "The pod p was taken away. TerminationByKubelet."),
         ),
         (
             FAILED_JOB,
             [pod("Running", deleted=True), pod("Failed", {"terminated": {"exitCode": 3}})],
-            JobStatus("ended", exit_code=3),
+            JobProgress("ended", exit_code=3),
         ),
-        (FAILED_JOB, [], JobStatus("lost", "One of its pods was deleted.")),
+        (FAILED_JOB, [], JobProgress("lost", "One of its pods was deleted.")),
     ],
 )
 def test_the_first_cause_is_found(job, pods, expected):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from xtrain_dagster.base.errors import TransientError, XtrainError
 from xtrain_dagster.runtime.k8s.api import Api
 from xtrain_dagster.runtime.k8s.job import Manifest
-from xtrain_dagster.runtime.k8s.status import JobStatus, latest_warning, status_of
+from xtrain_dagster.runtime.k8s.status import JobProgress, latest_warning, status_of
 
 POLL_SECONDS = 1.0
 TIDYING_SECONDS = 20
@@ -28,7 +28,7 @@ class JobAttempt:
     def name(self) -> str:
         return self.job["metadata"]["name"]
 
-    def run(self) -> JobStatus:
+    def run(self) -> JobProgress:
         try:
             self.api.create_job(self.job)
             self.log(f"Created the Job {self.name}.")
@@ -36,7 +36,7 @@ class JobAttempt:
         except XtrainError:
             if not self.hear():
                 raise
-            return JobStatus("ended")  # The work is done, whatever has become of the API server.
+            return JobProgress("ended")  # The work is done, whatever has become of the API server.
         finally:
             self.api.patience_seconds = TIDYING_SECONDS
             try:
@@ -44,8 +44,8 @@ class JobAttempt:
             except XtrainError as error:
                 self.log(f"The Job {self.name} may be left for Kubernetes to remove. {error}")
 
-    def _follow(self) -> JobStatus:
-        said, waiting_since = JobStatus("waiting"), time.monotonic()
+    def _follow(self) -> JobProgress:
+        said, waiting_since = JobProgress("waiting"), time.monotonic()
         while True:
             # In this order, since one pod's error may only be caused by another's eviction.
             answered, status = self.hear(), self._look()
@@ -65,18 +65,18 @@ class JobAttempt:
                 )
             time.sleep(POLL_SECONDS)
 
-    def _look(self) -> JobStatus:
+    def _look(self) -> JobProgress:
         # The Job last: its deletion, or its count of failures, explains a pod that has gone.
         pods = self.api.pods_of(self.name)
         job = self.api.job(self.name)
         if job and job["status"].get("failed"):  # Perhaps since the pods were listed.
             pods = self.api.pods_of(self.name)
         status = status_of(job, pods)
-        if status != JobStatus("waiting"):
+        if status != JobProgress("waiting"):
             return status
         names = [self.name, *(pod["metadata"]["name"] for pod in pods)]
         events = [event for name in names for event in self.api.events_of(name)]
-        return JobStatus("waiting", latest_warning(events))
+        return JobProgress("waiting", latest_warning(events))
 
     def _remove(self) -> None:
         """Wait for the pods too: they may be saving the state that the next Job resumes from."""

@@ -9,7 +9,7 @@ STARTING = ("ContainerCreating", "PodInitializing")
 
 
 @dataclass(frozen=True)
-class JobStatus:
+class JobProgress:
     phase: Literal["waiting", "running", "ended", "lost", "deleted"]
     """`lost`: the cluster took a pod away, through no fault of the work."""
     reason: str = ""
@@ -17,27 +17,27 @@ class JobStatus:
     """Of a pod that ended by itself."""
 
 
-def status_of(job: Manifest | None, pods: list[Manifest]) -> JobStatus:
+def status_of(job: Manifest | None, pods: list[Manifest]) -> JobProgress:
     """When one pod fails Kubernetes deletes the others, so the first cause has to be told apart."""
     if job is None or "deletionTimestamp" in job["metadata"]:
-        return JobStatus("deleted")
+        return JobProgress("deleted")
     for pod in pods:
         if disruption := _condition(pod, "DisruptionTarget", "True"):
-            return JobStatus("lost", f"{_name(pod)} was taken away. {_words(disruption)}")
+            return JobProgress("lost", f"{_name(pod)} was taken away. {_words(disruption)}")
     staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     for pod in staying:
         if pod["status"].get("phase") == "Failed":
             return _failure(pod)
     if len(staying) < len(pods) or job["status"].get("failed"):
-        return JobStatus("lost", "One of its pods was deleted.")
+        return JobProgress("lost", "One of its pods was deleted.")
     if job["spec"].get("suspend"):
-        return JobStatus("waiting", "The Job is suspended until its queue admits it.")
+        return JobProgress("waiting", "The Job is suspended until its queue admits it.")
     if _condition(job, "Complete", "True"):
-        return JobStatus("ended", exit_code=0)
+        return JobProgress("ended", exit_code=0)
     pending = [pod for pod in pods if pod["status"].get("phase") == "Pending"]
     if pending or len(pods) < job["spec"].get("completions", 1):
-        return JobStatus("waiting", next(filter(None, map(_obstacle, pending)), ""))
-    return JobStatus("running", ", ".join(sorted({pod["spec"]["nodeName"] for pod in pods})))
+        return JobProgress("waiting", next(filter(None, map(_obstacle, pending)), ""))
+    return JobProgress("running", ", ".join(sorted({pod["spec"]["nodeName"] for pod in pods})))
 
 
 def latest_warning(events: list[Manifest]) -> str:
@@ -47,16 +47,16 @@ def latest_warning(events: list[Manifest]) -> str:
     return _words(warnings[-1]) if warnings else ""
 
 
-def _failure(pod: Manifest) -> JobStatus:
+def _failure(pod: Manifest) -> JobProgress:
     ends = [state["terminated"] for state in _states(pod) if "terminated" in state]
     if any(end.get("reason") == "OOMKilled" for end in ends):
-        return JobStatus("ended", f"{_name(pod)} ran out of memory. Raise XTRAIN_K8S_MEMORY_GIB.")
+        return JobProgress("ended", f"{_name(pod)} ran out of memory. Raise XTRAIN_K8S_MEMORY_GIB.")
     if pod["status"].get("reason") or not ends:  # The node refused it, or evicted it for a limit.
-        return JobStatus("ended", f"{_name(pod)} was ended by its node. {_words(pod['status'])}")
+        return JobProgress("ended", f"{_name(pod)} was ended by its node. {_words(pod['status'])}")
     failed = next((end for end in ends if end["exitCode"]), ends[0])
     if failed.get("reason") in ("StartError", "ContainerCannotRun"):
-        return JobStatus("ended", f"{_name(pod)} could not start. {_words(failed)}")
-    return JobStatus("ended", exit_code=failed["exitCode"])
+        return JobProgress("ended", f"{_name(pod)} could not start. {_words(failed)}")
+    return JobProgress("ended", exit_code=failed["exitCode"])
 
 
 def _obstacle(pod: Manifest) -> str:
