@@ -12,6 +12,7 @@ import yaml
 
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.launching.run import run
+from xtrain_dagster.recipe.evaluation import NO_GATE
 from xtrain_dagster.stages.data.metrics import TokenMetrics
 from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
@@ -19,7 +20,6 @@ from xtrain_dagster.stages.train.stages import CHECKPOINT
 
 MIN_EXAMPLES = 10
 FIELDS = ("system_prompt", "input_text", "output_text")
-UNJUDGED = {"validation_loss": "report_only"}
 
 Example = Mapping[str, Any]
 
@@ -68,8 +68,7 @@ def run_lora_training(
                 "schedule": {"epochs": num_epochs, "warmup_ratio": warmup_ratio},
                 "batch": {"per_device": batch_size, "grad_accum": gradient_accumulation_steps},
             },
-            # No gate follows, so every validation row is the trainer's.
-            "eval": {"harness": {"tasks": []}, "regression": {"per_task": UNJUDGED}},
+            "eval": NO_GATE,
         }
         path = folder / "run_lora_training.yaml"
         path.write_text(yaml.safe_dump(recipe), encoding="utf-8")

@@ -10,6 +10,8 @@ from xtrain_dagster.recipe.section import Section
 
 SUITE_METRICS = ("exact_match", "contains", "json_match", "tool_call", "loss")
 VALIDATION_LOSS = "validation_loss"
+NO_GATE = {"harness": {"tasks": []}, "regression": {"per_task": {VALIDATION_LOSS: "report_only"}}}
+"""The `eval` section of a run that releases nothing. The trainer gets every validation row."""
 
 
 class Harness(Section):

@@ -7,6 +7,7 @@ from pydantic import JsonValue, ValidationError
 from xtrain_dagster.apps.api.training_request import TrainingRequest
 from xtrain_dagster.apps.sweeps.space import Search, fit, read_search, with_values
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.recipe.evaluation import NO_GATE
 from xtrain_dagster.recipe.fields import is_under
 from xtrain_dagster.recipe.overrides import apply_overrides, refuse_secrets
 from xtrain_dagster.recipe.problems import explain
@@ -19,11 +20,7 @@ DEFAULTS = {
     "model": {"name": "model"},
     "data": {"source": "local", "path": "rows", "seq_len": 2048, "packing": False},
     "train": {"backend": "trl_local", "batch": {"grad_accum": 1}},
-    # A job releases nothing, so its checkpoints are picked on all of its validation data.
-    "eval": {
-        "harness": {"tasks": []},
-        "regression": {"per_task": {"validation_loss": "report_only"}},
-    },
+    "eval": NO_GATE,
 }
 THE_REQUESTS = ("model.name", "data.source", "data.path", "data.eval_path", "train.method")
 NEVER = ("publish", "automation", "model.trust_remote_code", "model.revision")

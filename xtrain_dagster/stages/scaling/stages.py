@@ -9,6 +9,7 @@ from xtrain_dagster.core.graph import Graph
 from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.evaluation import NO_GATE
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
@@ -131,10 +132,7 @@ def recipe_for(
         "model": {"name": str(tokenizer or "from-scratch"), "torch_dtype": "float32"},
         "data": study.data.model_copy(update=data),
         "train": train,
-        "eval": {
-            "harness": {"tasks": []},
-            "regression": {"per_task": {"validation_loss": "report_only"}},
-        },
+        "eval": NO_GATE,
         "telemetry": study.telemetry,
     }
     recipe = Recipe.model_validate(content)
