@@ -38,8 +38,11 @@ test-services: .venv/.exporters
 	$(BIN)/pytest -m services
 
 # Each runs the tests of its marker. test-publishing needs kubo on PATH.
-test-faults test-publishing test-ranks test-scaling test-slow: install
-	$(BIN)/pytest -m $(@:test-%=%)
+test-faults test-publishing test-ranks test-scaling: install
+	$(BIN)/pytest -n $(JOBS) -m $(@:test-%=%)
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 # Skips, with the reason, where there is no ROCm or CUDA card.
 test-gpu: install
@@ -62,7 +65,7 @@ test-backends: install
 # The two versions of Llama Stack's client cannot share an environment.
 CLIENTS ?= .tools/clients
 test-api: .venv/.exporters $(CLIENTS)/classic/.installed $(CLIENTS)/v1/.installed
-	LLAMA_STACK_CLIENTS=$(abspath $(CLIENTS)) $(BIN)/pytest -m api
+	LLAMA_STACK_CLIENTS=$(abspath $(CLIENTS)) $(BIN)/pytest -n $(JOBS) -m api
 
 $(CLIENTS)/classic/.installed: CLIENT := llama-stack-client==0.0.35 'httpx<0.28'
 $(CLIENTS)/v1/.installed: CLIENT := llama-stack-client==0.2.12 fire requests
@@ -71,7 +74,7 @@ $(CLIENTS)/%/.installed:
 	$(@D)/bin/pip install --quiet $(CLIENT)
 	touch $@
 
-# What CI runs beside `make test`.
+# test-browser, test-services and test-faults, side by side.
 test-outside: .venv/.exporters
 	$(BIN)/pytest -n $(JOBS) -m 'browser or services or faults'
 
@@ -108,6 +111,6 @@ docs: install
 	$(BIN)/python scripts/recipe_reference.py
 	$(BIN)/python -m xtrain_dagster.stages.train.backends.table docs/backends.md
 
-# Adds new public names to the snapshot that tests/compatibility holds them to.
+# Records the names that the docs show, which tests/compatibility then holds the code to.
 snapshot: install
 	XTRAIN_SNAPSHOT=1 $(BIN)/pytest tests/compatibility/test_surface.py
