@@ -1,5 +1,6 @@
 """How a number reads, in the terminal, in Markdown and in HTML alike."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 
@@ -40,3 +41,8 @@ def memory_text(size: float) -> str:
 def seconds_text(seconds: float) -> str:
     """Without the unit, which a table has in its header."""
     return f"{seconds:,.1f}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    """As in "a, b, c and 4 more"."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -44,11 +44,11 @@ def init(
 
     Example: xtrain init tickets.csv
     """
-    from xtrain_dagster.apps.init.draft import Wishes, draft_for_data, draft_of_import
+    from xtrain_dagster.apps.init.draft import InitOptions, draft_for_data, draft_of_import
     from xtrain_dagster.apps.init.saving import name_from, place_for, save
 
-    wishes = Wishes(model, method, asked, answered, split, hf_config)
-    if bool(data) == bool(config) or (config and wishes != Wishes()):
+    options = InitOptions(model, method, asked, answered, split, hf_config)
+    if bool(data) == bool(config) or (config and options != InitOptions()):
         raise UsageError("Give DATA, or else --from CONFIG with no option but --name and --force.")
     path = place_for(name or name_from(str(data or config)), recipes_folder(), replace=force)
     if config:
@@ -59,7 +59,7 @@ def init(
     else:
         from xtrain_dagster.runtime.detection import best_device
 
-        draft = draft_for_data(str(data), path, wishes, best_device(), Home.from_environment())
+        draft = draft_for_data(str(data), path, options, best_device(), Home.from_environment())
     save(draft, path)
     say_each("note", draft.notices)
     if as_json:

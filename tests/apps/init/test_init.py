@@ -8,7 +8,8 @@ import pytest
 from tests.product import built, run_here, xtrain_json
 from tests.stages.data.rig import said
 from tests.tiny import shared_data, topic_rows, write_jsonl
-from xtrain_dagster.apps.init.draft import Wishes, draft_for_data
+from xtrain_dagster.apps.init.draft import InitOptions, draft_for_data
+from xtrain_dagster.apps.init.saving import name_from
 from xtrain_dagster.apps.init.settings import GPU_MODELS
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.home import Home
@@ -270,7 +271,7 @@ def test_the_model_for_a_card_fits_it_with_the_longest_rows(tmp_path, row, metho
     gibibytes, model = row[method == "full"], row[2]
     card = Device(kind="rocm", name="a card", memory_bytes=gibibytes * GIB)
     file, path = table(["q", "a"], [(q, a * 3000) for q, a in PAIRS]), tmp_path / "r" / "new.yaml"
-    draft = draft_for_data(file, path, Wishes(method=method), card, Home.from_environment())
+    draft = draft_for_data(file, path, InitOptions(method=method), card, Home.from_environment())
     Path("new.yaml").write_text(draft.recipe)
     recipe = load_recipe(Path("new.yaml")).recipe
     assert (recipe.model.name, recipe.data.seq_len) == (model, 8192)
@@ -279,3 +280,15 @@ def test_the_model_for_a_card_fits_it_with_the_longest_rows(tmp_path, row, metho
     shape = shape_of(config | {"head_dim": 128, "num_key_value_heads": 8, "vocab_size": 151936})
     peak = estimate_for(recipe, shape, card, "bfloat16").peak(8192, recompute=True)
     assert peak < card.memory_bytes * USABLE_SHARE
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://127.0.0.1/tickets?token=s3cret",
+        "http://127.0.0.1/tickets.csv?signature=s3/cret",
+        "s3://s3cret@tickets/train.csv",
+    ],
+)
+def test_no_credential_in_a_url_becomes_the_recipes_name(url):
+    assert name_from(url) == "tickets"

@@ -1,7 +1,6 @@
 """A new recipe, made in memory, so that a refusal leaves nothing behind."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from xtrain_dagster.apps.init.held_out import hold_out
+from xtrain_dagster.apps.init.held_out import choose_test
 from xtrain_dagster.apps.init.settings import METHODS, choose, model_for
 from xtrain_dagster.apps.init.survey import Columns, survey
 from xtrain_dagster.base.device import Device
@@ -23,15 +22,14 @@ from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.kinds import METHODS as KINDS
 from xtrain_dagster.stages.data.row import Kind
-from xtrain_dagster.stages.data.sources.bucket import is_url
-from xtrain_dagster.stages.data.sources.urls import bare
+from xtrain_dagster.stages.data.sources.urls import bare, is_url
 from xtrain_dagster.store.store import Store
 
 HUB = "hf:"
 
 
 @dataclass(frozen=True)
-class Draft:
+class RecipeDraft:
     recipe: str
     findings: dict[str, object]
     summary: str
@@ -39,7 +37,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class InitOptions:
     """What the user has decided already."""
 
     model: str | None = None
@@ -50,16 +48,21 @@ class Wishes:
     hf_config: str | None = None
 
 
-def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: Home) -> Draft:
-    kind = _kind_of(wishes.method) if wishes.method else None
-    named = wishes.model and _as_seen_from(wishes.model, path.parent)
-    model = named or model_for(device, wishes.method)
-    source = _source(data, path.parent, wishes)
-    found = survey(_reading(source, model, device, home), bare(data), kind, _named(wishes, kind))
+def draft_for_data(
+    data: str, path: Path, options: InitOptions, device: Device, home: Home
+) -> RecipeDraft:
+    kind = _kind_of(options.method) if options.method else None
+    model = options.model or model_for(device, options.method)
+    if options.model and Path(model).expanduser().is_dir():
+        model = _relative(Path(model), path.parent)
+    source = _source(data, path.parent, options)
+    found = survey(
+        _invocation_for(source, model, device, home), bare(data), kind, _named(options, kind)
+    )
     if source["source"] == "local" and not is_url(data):
         source["path"] = _relative(Path(data), path.parent)
-    test = hold_out(found.rows, found.total, bare(data))
-    method, left = wishes.method or METHODS[found.kind], found.total - test.rows
+    test = choose_test(found.rows, found.total, bare(data))
+    method, left = options.method or METHODS[found.kind], found.total - test.rows
     settings = choose(found.rows, left, method, model, device)
     reasons = any("reasoning_content" in turn for row in found.rows for turn in row.messages)
     text = _template().render(
@@ -67,8 +70,10 @@ def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: 
         name=path.stem,
         source=source,
         survey=found,
+        model=model,
+        method=method,
         settings=settings,
-        chosen_model=not wishes.model,
+        chosen_model=not options.model,
         thinks="qwen3" in model.lower() and not reasons,
         on_gpu=device.torch_name == "cuda",
         test=test,
@@ -90,18 +95,21 @@ def draft_for_data(data: str, path: Path, wishes: Wishes, device: Device, home: 
         f"  Training  {method} on {model}, about {settings.steps:,} steps on {device.name}\n"
         f"  Gate      {test.metric} on {100 * test.share:g}% of the rows, about {test.rows:,} today"
     )
-    return Draft(text, findings, summary, found.notices)
+    return RecipeDraft(text, findings, summary, found.notices)
 
 
-def draft_of_import(recipe: Mapping[str, object], program: str, left_out: Sequence[str]) -> Draft:
+def draft_of_import(
+    recipe: Mapping[str, object], program: str, left_out: Sequence[str]
+) -> RecipeDraft:
     comments = [f"yaml-language-server: $schema={SCHEMA_FILE}"]
-    comments += [f"Not carried over from {program}:"] if left_out else []
+    if left_out:
+        comments.append(f"Not carried over from {program}:")
     comments += ["- " + "".join(c if c.isprintable() else " " for c in line) for line in left_out]
     body = yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True)
     text = "".join(f"# {line}\n" for line in comments) + body
     findings: dict[str, object] = {"program": program, "left_out": list(left_out)}
     summary = f"  {len(left_out)} of {program}'s settings were not carried over."
-    return Draft(text, findings, summary, tuple(left_out))
+    return RecipeDraft(text, findings, summary, tuple(left_out))
 
 
 def _kind_of(method: str) -> Kind:
@@ -112,18 +120,18 @@ def _kind_of(method: str) -> Kind:
     raise UsageError(f"--method {method}: the methods are {known}.")
 
 
-def _named(wishes: Wishes, kind: Kind | None) -> Columns:
-    if wishes.input and wishes.output and kind != "text":
-        return {"input": wishes.input, "output": wishes.output}
-    if wishes.input and not wishes.output and kind == "text":
-        return {"text": wishes.input}
-    if wishes.input or wishes.output:
+def _named(options: InitOptions, kind: Kind | None) -> Columns:
+    if options.input and options.output and kind != "text":
+        return {"input": options.input, "output": options.output}
+    if options.input and not options.output and kind == "text":
+        return {"text": options.input}
+    if options.input or options.output:
         raise UsageError("Give --input and --output together, or --input alone with --method cpt.")
     return {}
 
 
-def _source(data: str, folder: Path, wishes: Wishes) -> dict[str, str]:
-    part = {name: given for name in ("hf_config", "split") if (given := getattr(wishes, name))}
+def _source(data: str, folder: Path, options: InitOptions) -> dict[str, str]:
+    part = {name: given for name in ("hf_config", "split") if (given := getattr(options, name))}
     if data.startswith(HUB) and not is_url(data) and data != HUB:
         return {"source": "hf", "hf_id": data.removeprefix(HUB), **part}
     if part:
@@ -136,17 +144,13 @@ def _source(data: str, folder: Path, wishes: Wishes) -> dict[str, str]:
     return {"source": "local", "path": data}
 
 
-def _reading(source: dict[str, str], model: str, device: Device, home: Home) -> Invocation:
+def _invocation_for(source: dict[str, str], model: str, device: Device, home: Home) -> Invocation:
     """Enough of a recipe to read the data with, as if it lay in the working directory."""
-    bare = {"meta": {"project": "new", "run_name": "new"}, "model": {"name": model}, "data": source}
-    recipe = Recipe.model_validate(bare)
+    meta = {"project": "new", "run_name": "new"}
+    recipe = Recipe.model_validate({"meta": meta, "model": {"name": model}, "data": source})
     file = RecipeFile(name="new", path=Path.cwd() / "new.yaml", sha256="", recipe=recipe)
     home.make_private()
     return Invocation(file, home, Store(home.store), device)
-
-
-def _as_seen_from(model: str, folder: Path) -> str:
-    return _relative(Path(model), folder) if Path(model).expanduser().is_dir() else model
 
 
 def _relative(path: Path, folder: Path) -> str:
@@ -165,19 +169,16 @@ def _why_not_quantized(device: Device) -> str | None:
 
 
 def _template() -> jinja2.Template:
-    def value(given: object) -> str:
-        """As YAML on one line, quoted where it has to be."""
-        dumped = yaml.safe_dump([given], default_flow_style=True, allow_unicode=True, width=2**30)
-        if dumped.count("\n") > 1:
-            dumped = yaml.safe_dump(
-                [given], default_flow_style=True, default_style='"', width=2**30
-            )
-        return re.sub(r"^\[|\]\n\Z", "", dumped)
-
     environment = jinja2.Environment(
         trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["value"] = value
-    return environment.from_string(
-        Path(__file__).with_name("recipe.yaml.jinja").read_text(encoding="utf-8")
-    )
+    environment.filters["value"] = _as_yaml
+    return environment.from_string(Path(__file__).with_name("recipe.yaml.jinja").read_text("utf-8"))
+
+
+def _as_yaml(value: object) -> str:
+    """On one line, quoted where it has to be."""
+    dumped = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=2**30)
+    if dumped.count("\n") > 1:
+        dumped = yaml.safe_dump([value], default_flow_style=True, default_style='"', width=2**30)
+    return dumped.removeprefix("[").removesuffix("]\n")

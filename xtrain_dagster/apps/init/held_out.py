@@ -25,7 +25,7 @@ class TestShare:
     labelled: bool
 
 
-def hold_out(rows: list[Row], total: int, place: str) -> TestShare:
+def choose_test(rows: list[Row], total: int, place: str) -> TestShare:
     """The least share that gives enough items, and at most a fifth. `rows` is a sample."""
     good = [row for row in rows if row.label is not False]
     if (count := len({prompt_text(row) for row in good})) < FEWEST_PROMPTS:

@@ -32,8 +32,6 @@ MOST_EPOCHS = 3
 
 @dataclass(frozen=True)
 class Suggestion:
-    model: str
-    method: str
     seq_len: int
     lr: float
     batch: int
@@ -44,12 +42,10 @@ class Suggestion:
 
 def model_for(device: Device, method: str | None) -> str:
     memory = (device.memory_bytes or 0) / GIB if device_class(device) == "gpu" else 0
-    fitting = (
-        name
-        for adapted, full, name in GPU_MODELS
-        if memory >= (full if method == "full" else adapted)
-    )
-    return next(fitting, SMALLEST)
+    for adapted, full, name in GPU_MODELS:
+        if memory >= (full if method == "full" else adapted):
+            return name
+    return SMALLEST
 
 
 def choose(rows: list[Row], total: int, method: str, model: str, device: Device) -> Suggestion:
@@ -66,7 +62,8 @@ def choose(rows: list[Row], total: int, method: str, model: str, device: Device)
     # Long answers are soon learned by heart, which the test's loss would show as a worse model.
     if sum(len(turn["content"]) for row in rows for turn in row.messages[-1:]) > 200 * len(rows):
         epochs = min(epochs, 2)
-    epochs = 1 if rows[0].kind != "conversation" else epochs
+    if rows[0].kind != "conversation":
+        epochs = 1
     lr = 1e-3 if model == SMALLEST else 2e-4
     lr /= {"full": 10, "cpt": 5, "dpo": 10, "kto": 10, "grpo": 10, "gspo": 10}.get(method, 1)
-    return Suggestion(model, method, seq_len, lr, batch, epochs, per_epoch * epochs)
+    return Suggestion(seq_len, lr, batch, epochs, per_epoch * epochs)

@@ -70,21 +70,13 @@ def _decompressed(stream: io.BufferedReader) -> Any:
     if stream.peek(2).startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=stream)
     # Arrow's reader notices a stream that was cut short.
-    return _Raw(pa.CompressedInputStream(stream, "zstd"))
-
-
-class _Raw(io.RawIOBase):
-    def __init__(self, source: Any) -> None:
-        self.source = source
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self.source.readinto(buffer)
+    unpacked = pa.CompressedInputStream(stream, "zstd")
+    return _Blocks(iter(lambda: unpacked.read(BUFFER), b""))
 
 
 class _Blocks(io.RawIOBase):
+    """Blocks of bytes as a file."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self.blocks, self.block = filter(None, blocks), io.BytesIO()
 

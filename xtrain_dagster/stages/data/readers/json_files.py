@@ -25,7 +25,7 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
 def read_json(stream: io.BufferedReader, hints: Hints) -> Records:
     head = stream.peek(CHUNK)[:CHUNK]
     if _is_one_row_a_line(FENCE.sub("", head.decode("utf-8-sig", "replace")), hints):
-        for number, line in enumerate(read_lines(open_text(stream)), 1):
+        for number, line in enumerate(read_lines(stream), 1):
             if (line := line.strip()) and not FENCE.fullmatch(line):
                 yield number, line.removesuffix(",")
         return
@@ -85,7 +85,8 @@ def _object(scanner: "_Scanner", hints: Hints) -> Records:
                 pass
         else:
             members.append(f"{key}:{scanner.value()[1]}")
-            lists += [name] * is_list
+            if is_list:
+                lists.append(name)
             if (size := size + len(members[-1])) > MAX_ROW_BYTES:
                 raise too_large(line)
         if not scanner.take(",") and scanner.peek() != "}":
@@ -113,14 +114,14 @@ class _Scanner:
         return found[0]
 
     def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.at += found
+        if found := self.peek() == character:
+            self.at += 1
         return found
 
     def skip(self, pattern: re.Pattern[str]) -> bool:
         self._fill()
-        found = pattern.match(self.buffer, self.at)
-        self.at = found.end() if found else self.at
+        if found := pattern.match(self.buffer, self.at):
+            self.at = found.end()
         return bool(found)
 
     def value(self) -> tuple[int, str, Any]:

@@ -16,11 +16,11 @@ def open_text(stream: io.BufferedReader) -> IO[str]:
     return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
 
 
-def read_lines(text: IO[str]) -> Iterator[str]:
-    number = 0
+def read_lines(stream: io.BufferedReader) -> Iterator[str]:
+    text, number = open_text(stream), 0
     while line := text.readline(MAX_ROW_BYTES + 2):
         number += 1
         if len(line) > MAX_ROW_BYTES + 1:
             raise too_large(number)
-        # Files that were joined end to end keep each one's mark.
+        # Files that were joined end to end keep each one's byte order mark.
         yield line.lstrip("\ufeff").removesuffix("\x1a")

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from xtrain_dagster.stages.data.columns import KNOWN
-from xtrain_dagster.stages.data.readers.lines import FENCE, open_text, read_lines
+from xtrain_dagster.stages.data.readers.lines import FENCE, read_lines
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
@@ -31,7 +31,7 @@ MAX_SHARED_STRINGS = 512 << 20
 
 def read_csv(stream: io.BufferedReader, hints: Hints) -> Records:
     csv.field_size_limit(MAX_ROW_BYTES)
-    lines = read_lines(open_text(stream))
+    lines = read_lines(stream)
     head, size = [], 0
     while size < SAMPLE_CHARACTERS and (line := next(lines, None)) is not None:
         head.append(line)

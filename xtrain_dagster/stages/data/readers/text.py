@@ -2,7 +2,7 @@
 
 import io
 
-from xtrain_dagster.stages.data.readers.lines import open_text, read_lines
+from xtrain_dagster.stages.data.readers.lines import read_lines
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.values import MAX_ROW_BYTES, too_large
 
@@ -12,12 +12,13 @@ def read_text(stream: io.BufferedReader, hints: Hints, *, markdown: bool = False
     lines: list[str] = []
     start = size = 0
     fenced = only_headings = False
-    for number, line in enumerate(read_lines(open_text(stream)), 1):
+    for number, line in enumerate(read_lines(stream), 1):
         if line.strip():
             if not lines:
                 start, size, only_headings = number, 0, markdown
             only_headings = only_headings and line.startswith("#")
-            fenced ^= markdown and line.lstrip().startswith(("```", "~~~"))
+            if markdown and line.lstrip().startswith(("```", "~~~")):
+                fenced = not fenced
         elif not lines:
             continue
         elif not (fenced or only_headings or hints.whole_documents):

@@ -29,10 +29,6 @@ SILENCE_SECONDS = 60
 TAG_CHANGED = 412
 
 
-def is_url(path: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.-]+://", path) is not None
-
-
 def scan(url: str, field: str) -> list[Found]:
     if re.match(r"[^/]*//[^/?]*:[^/?]*@", url):
         raise UsageError(f"{field} holds a password. Give credentials through the environment.")
@@ -62,10 +58,10 @@ def open_file(item: SourceFile, changed: XtrainError, given: str) -> Iterator[An
             yield file
     else:
         with ask(lambda: files.open(path, "rb", block_size=8 << 20)) as remote:
-            yield _Retried(remote, ask)
+            yield _RetriedFile(remote, ask)
 
 
-class _Retried(io.RawIOBase):
+class _RetriedFile(io.RawIOBase):
     """The readers would take a storage library's OSError for damage to the file."""
 
     def __init__(self, remote: Any, ask: Callable[[Callable[[], int]], int]) -> None:
@@ -100,7 +96,8 @@ def _ask(
         advice = "Check the address and the credentials."
         if status and urls.is_web(url):
             cause = f"HTTP {status}"
-            advice += " A signed address may have expired." if urls.query_of(url) else ""
+            if urls.query_of(url):
+                advice += " A signed address may have expired."
         elif isinstance(error, FileNotFoundError) and not is_transient(error):
             cause, advice = "it does not exist", "Check the path."
         failure = service_failure(error, f"{attempt}: {cause}.", advice)

@@ -18,7 +18,7 @@ records = local.records
 
 
 def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
-    items = local.freeze(_dreams(spec, field, invocation.file), invocation.store)
+    items = local.with_digests(_dreams(spec, field, invocation.file), invocation.store)
     grouped = [each.model_copy(update={"group": each.name.rpartition("_")[2]}) for each in items]
     return Listing(items=tuple(grouped))
 
@@ -28,7 +28,7 @@ def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
 
 
 def _dreams(spec: Source, field: str, file: RecipeFile) -> list[Found]:
-    """Oldest first, whichever agent dreamt them."""
+    """Oldest first, whichever agent wrote them."""
     wanted = ("training", "evolutions") if spec.include_evolutions else ("training",)
 
     def is_missed(name: str, may_be_folder: bool) -> bool:
@@ -37,7 +37,7 @@ def _dreams(spec: Source, field: str, file: RecipeFile) -> list[Found]:
         return may_be_folder and "/" not in name
 
     # The folders beside ltm/ can hold millions of files.
-    memory = spec.model_copy(update={"path": f"{str(spec.path).rstrip('/')}/ltm"})
+    memory = f"{str(spec.path).rstrip('/')}/ltm"
     dated = [
         (match[1], replace(each, name=f"ltm/{each.name}"))
         for each in local.scan(memory, field, file, is_missed)

@@ -7,13 +7,14 @@ from typing import Any
 from xtrain_dagster.base.errors import cause_of, service_failure
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Stored
+from xtrain_dagster.base.redaction import text_without_secrets
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.hub_errors import NotGivenError, ask_hub, not_given, refusal
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.row import Kind
-from xtrain_dagster.stages.data.sources import local, urls
+from xtrain_dagster.stages.data.sources import local
 from xtrain_dagster.stages.data.sources.pinned import Found, Listing, SourceFile
 from xtrain_dagster.store.store import Store
 
@@ -29,7 +30,7 @@ class Resolved(Stored):
 
 def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
     if (folder := invocation.file.resolve(spec.hf_id)).is_dir():
-        files = local.freeze(_folder_files(spec, field, invocation.file), invocation.store)
+        files = local.with_digests(_folder_files(spec, field, invocation.file), invocation.store)
         digest = hash_value({each.name: each.digest for each in files})
         return Listing(items=(SourceFile(name=spec.split, location=str(folder), digest=digest),))
     question = hash_value([spec.hf_id, spec.revision, spec.hf_config, spec.split])
@@ -84,7 +85,7 @@ def records(item: SourceFile, spec: Source, hints: Hints, store: Store) -> Recor
     except Exception as error:  # `datasets` passes on the errors of a dozen libraries.
         root = error.__cause__ or error
         # The Hub redirects to signed addresses, which its errors quote.
-        cause = urls.without_credentials(" ".join(str(root).split()), "")[:400] or cause_of(error)
+        cause = text_without_secrets(" ".join(str(root).split()))[:400] or cause_of(error)
         raise service_failure(
             error,
             f"Cannot read the split {spec.split} of {spec.hf_id}: {cause.rstrip('.')}.",
@@ -104,15 +105,10 @@ def _folder_files(spec: Source, field: str, file: RecipeFile) -> list[Found]:
     folder = file.resolve(spec.hf_id)
     paths = [str(folder)]
     if (card := folder / "README.md").is_file():
-        outside = re.findall(
-            r"""\.\./[^\s"',\]]+""", card.read_text(errors="replace", encoding="utf-8")
-        )
+        text = card.read_text(errors="replace", encoding="utf-8")
+        outside = re.findall(r"""\.\./[^\s"',\]]+""", text)
         paths += [str(folder / path) for path in outside if any(folder.glob(path))]
-    return [
-        found
-        for path in paths
-        for found in local.scan(spec.model_copy(update={"path": path}), field, file)
-    ]
+    return [found for path in paths for found in local.scan(path, field, file)]
 
 
 def _resolve(spec: Source, field: str) -> Resolved:

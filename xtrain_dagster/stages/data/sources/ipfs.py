@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from contextlib import closing
 
 from xtrain_dagster.base.cid import DIRECTORY, IDENTITY, SHARDED_DIRECTORY, Cid, Node, decode_node
 from xtrain_dagster.base.errors import StageError, UsageError, cause_of, service_failure
@@ -29,15 +29,13 @@ def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing
     root, inner = _address(spec, field)
     memo = invocation.store.cache_folder("ipfs") / f"v1-{root}.json"
     if not memo.exists():
-        with _Gateway(spec.gateway) as gateway:
+        with closing(_Gateway(spec.gateway)) as gateway:
             write_atomically(memo, Listing(items=tuple(gateway.files(root, ""))).model_dump_json())
     items = Listing.model_validate_json(memo.read_bytes()).items
-    chosen = [each for each in items if each.name == inner] or [
-        each
-        for each in items
-        if each.name.startswith(f"{inner}/" if inner else "")
-        if is_visible(each.name) and is_data(each.name, kind)
-    ]
+    chosen = [each for each in items if each.name == inner]
+    if not chosen:
+        inside = [each for each in items if not inner or each.name.startswith(f"{inner}/")]
+        chosen = [each for each in inside if is_visible(each.name) and is_data(each.name, kind)]
     if not chosen:
         raise UsageError(f"{field}: {root}/{inner} holds no data file.")
     named = [each.model_copy(update={"name": each.name or str(root)}) for each in chosen]
@@ -52,7 +50,7 @@ def records(item: SourceFile, spec: Source, hints: Hints, store: Store) -> Recor
     from xtrain_dagster.stages.data.readers.file import read_records
 
     with tempfile.TemporaryFile(buffering=0, dir=store.cache_folder("ipfs")) as file:
-        with _Gateway(spec.gateway) as gateway:
+        with closing(_Gateway(spec.gateway)) as gateway:
             file.writelines(gateway.chunks(Cid.parse(item.digest)))
         file.seek(0)
         yield from read_records(file, item.name, hints)
@@ -84,10 +82,7 @@ class _Gateway:
         accept = {"Accept": "application/vnd.ipld.raw"}
         self.client = httpx2.Client(headers=accept, timeout=60, follow_redirects=True)
 
-    def __enter__(self) -> "_Gateway":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
+    def close(self) -> None:
         self.client.close()
 
     def files(self, cid: Cid, name: str) -> Iterator[SourceFile]:

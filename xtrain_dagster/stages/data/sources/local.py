@@ -13,6 +13,7 @@ from pathlib import Path
 from stat import S_ISDIR, S_ISREG
 
 from xtrain_dagster.base.errors import TransientError, UsageError
+from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
@@ -43,25 +44,22 @@ IsMissed = Callable[[str, bool], bool]
 
 
 def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
-    found = scan(spec, field, invocation.file, partial(_may_hold_rows, kind=kind))
-    files, notices = select(found, spec, field, kind)
+    files, notices = _data_files(spec, field, invocation.file, kind)
     tests = [each.name for each in files if TEST_SET.search(each.name.lower())]
     if tests and len(tests) < len(files) and field.endswith(".path"):
-        notices.append(f"{field} includes {_some(tests)}. If that is a test set, move it out.")
-    return Listing(items=freeze(files, invocation.store), notices=tuple(notices))
+        notices.append(f"{field} includes {first_few(tests)}. If that is a test set, move it out.")
+    return Listing(items=with_digests(files, invocation.store), notices=tuple(notices))
 
 
 def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
-    found = scan(spec, field, file, partial(_may_hold_rows, kind=kind))
-    files = select(found, spec, field, kind)[0]
-    return [(each.name, each.stamp) for each in files]
+    return [(each.name, each.stamp) for each in _data_files(spec, field, file, kind)[0]]
 
 
 def records(item: SourceFile, spec: Source, hints: Hints, store: Store) -> Records:
     from xtrain_dagster.stages.data.readers.file import read_records
 
     changed = TransientError(f"{item.location} changed during the run. Run it again.")
-    if bucket.is_url(item.location):
+    if urls.is_url(item.location):
         with bucket.open_file(item, changed, str(spec.path)) as file:
             yield from read_records(file, item.name, hints)
         return
@@ -76,23 +74,17 @@ def records(item: SourceFile, spec: Source, hints: Hints, store: Store) -> Recor
             raise changed
 
 
-def scan(
-    spec: Source, field: str, file: RecipeFile, is_missed: IsMissed | None = None
-) -> list[Found]:
+def scan(path: str, field: str, file: RecipeFile, is_missed: IsMissed | None = None) -> list[Found]:
     """Every file that the path names, in order of their names, without opening one."""
-    assert spec.path is not None, "the recipe has been validated"
-    if bucket.is_url(spec.path):
-        found = bucket.scan(spec.path, field)
+    if urls.is_url(path):
+        found = bucket.scan(path, field)
     else:
         try:
-            found = list(_scan_disk(spec.path, field, file, is_missed or _may_hold_rows))
+            found = list(_scan_disk(path, field, file, is_missed or _may_hold_rows))
         except OSError as error:
             raise UsageError(f"{field}: cannot read {error.filename}: {error.strerror}.") from None
-    return in_name_order([each for each in found if each.chosen or is_visible(each.name)])
-
-
-def in_name_order(files: list[Found]) -> list[Found]:
-    return sorted(files, key=lambda each: name_order(each.name))
+    visible = [each for each in found if each.chosen or is_visible(each.name)]
+    return sorted(visible, key=lambda each: name_order(each.name))
 
 
 def name_order(name: str) -> tuple[str, str]:
@@ -112,19 +104,21 @@ def is_data(name: str, kind: Kind) -> bool:
     return suffix in READERS and not is_note and base not in BOOKKEEPING
 
 
-def select(
-    files: list[Found], spec: Source, field: str, kind: Kind
+def _data_files(
+    spec: Source, field: str, file: RecipeFile, kind: Kind
 ) -> tuple[list[Found], list[str]]:
+    """The files to read, and a notice of those that are not."""
+    files = scan(str(spec.path), field, file, partial(_may_hold_rows, kind=kind))
     data = [each for each in files if each.chosen or is_data(each.name, kind)]
     # Where there is nothing else, read the prose, and let the refusal name its kind.
     data = data or [each for each in files if type_suffix(each.name) in PROSE]
     if not data:
-        held = f" It holds {_some([each.name for each in files])}." if files else ""
+        held = f" It holds {first_few([each.name for each in files])}." if files else ""
         types = ", ".join(suffix[1:] for suffix in READERS)
         raise UsageError(f"{field}: {urls.bare(str(spec.path))} has no data file ({types}).{held}")
     read = {each.name for each in data}
     others = [each.name for each in files if each.name not in read]
-    notices = [f"{field}: not read, because they are not {kind} data: {_some(others)}."]
+    notices = [f"{field}: not read, because they are not {kind} data: {first_few(others)}."]
     return recent(data, spec, field), notices if others else []
 
 
@@ -140,8 +134,8 @@ def recent(files: list[Found], spec: Source, field: str) -> list[Found]:
     )
 
 
-def freeze(files: list[Found], store: Store) -> tuple[SourceFile, ...]:
-    on_disk = [each.location for each in files if not bucket.is_url(each.location)]
+def with_digests(files: list[Found], store: Store) -> tuple[SourceFile, ...]:
+    on_disk = [each.location for each in files if not urls.is_url(each.location)]
     try:
         digests = dict(zip(on_disk, store.digests([*map(Path, on_disk)]), strict=True))
     except OSError as error:
@@ -267,7 +261,3 @@ def _found(path: Path, name: str, *, chosen: bool = False) -> Found:
     marks = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}"
     name = os.fsencode(name).decode(errors="backslashreplace")
     return Found(name, str(path), stat.st_size, stat.st_mtime, marks, chosen)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -17,7 +17,7 @@ Role = Literal["own", "validation", "mixed"]
 
 class SourceModule(Protocol):
     FIELDS: tuple[str, ...]
-    """The field that holds its address, then the others that not every source heeds."""
+    """The field that holds its address, then the others that not every source uses."""
 
     def pin(self, spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
         """What the source holds now, by content."""

@@ -1,10 +1,16 @@
-"""A URL's login and query are credentials. They go into requests and nowhere else."""
+"""Taking the login and the query off a URL for keys and messages, and putting them back on."""
 
 import re
+
+from xtrain_dagster.base.redaction import text_without_secrets
 
 _LOGIN = re.compile(r"(?<=://)[^/?#\s]*@")
 # Elsewhere than on the web, a question mark alone is a wildcard.
 _QUERY, _WEB_QUERY = re.compile(r"\?[\w.-]+=.*", re.DOTALL), re.compile(r"[?#].*", re.DOTALL)
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.-]+://", path) is not None
 
 
 def is_web(url: str) -> bool:
@@ -30,4 +36,4 @@ def with_credentials(url: str, given: str) -> str:
 
 def without_credentials(text: str, given: str) -> str:
     """A library's message may quote the URL, also respelt or after a redirect."""
-    return _LOGIN.sub("", re.sub(r"\?[^\s'\"]+", "", text.replace(query_of(given), "")))
+    return text_without_secrets(text, query_of(given)[1:].split("&"))
