@@ -20,7 +20,7 @@ from xtrain_dagster.stages.data.dedupe.minhash import (
     near_duplicates,
     signatures,
 )
-from xtrain_dagster.stages.data.dedupe.same_answer import same_lesson
+from xtrain_dagster.stages.data.dedupe.same_answer import same_answer
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.rows_file import read_rows
 from xtrain_dagster.stages.data.wording import whole_text
@@ -37,7 +37,7 @@ def shingled(text: str) -> list[str]:
 
 def with_xtrain(texts: list[str], rows: list[Row]) -> int:
     found = near_duplicates(
-        signatures(texts), THRESHOLD, texts.__getitem__, lambda a, b: same_lesson(rows[a], rows[b])
+        signatures(texts), THRESHOLD, texts.__getitem__, lambda a, b: same_answer(rows[a], rows[b])
     )
     return len(list(found))
 

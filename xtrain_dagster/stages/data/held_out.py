@@ -82,7 +82,7 @@ def keep_out(
     """The gate's own items and their near copies always go. `thorough` is `data.decontaminate`."""
     rows = np.concatenate([held.scored, held.validation]) if thorough else held.scored
     items = [
-        contamination.Guarded(item.task, item.id, normalise(item.prompt), normalise(item.text))
+        contamination.HeldOutText(item.task, item.id, normalise(item.prompt), normalise(item.text))
         for item in ([*held.own, *held.public] if thorough else held.own)
     ]
     living = ledger.living(train)

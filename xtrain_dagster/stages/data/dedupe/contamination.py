@@ -1,15 +1,16 @@
-"""Training rows that give away a validation row or an item of the evaluation."""
+"""Training rows that repeat or quote a validation row or an item of the evaluation."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.arrow_files import Positions
-from xtrain_dagster.stages.data.dedupe.runs import Hashes, Words, locate, words_of
+from xtrain_dagster.stages.data.dedupe.words import Hashes, Words, locate, words_of
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.row_table import Drop, RowTable
@@ -26,7 +27,7 @@ SMALL_TALK_WORDS = 5
 
 
 @dataclass(frozen=True)
-class Guarded:
+class HeldOutText:
     task: str
     id: str
     prompt: str
@@ -35,10 +36,10 @@ class Guarded:
 
 
 def drop_contaminated(
-    ledger: RowTable,
+    table: RowTable,
     train: Positions,
     validation: Positions,
-    items: list[Guarded],
+    items: list[HeldOutText],
     reporter: Reporter,
     *,
     by_runs: bool,
@@ -50,32 +51,32 @@ def drop_contaminated(
     def drop(position: int, number: int, shared: str) -> None:
         if number < len(items):
             detail = f"{shared} item {items[number].id} of {items[number].task}"
-            ledger.drop(position, Drop("contaminated", detail))
+            table.drop(position, Drop("contaminated", detail))
         else:
             twin = validation[number - len(items)]
-            detail = f"{shared} the held-out row {ledger.place(twin)}"
-            ledger.drop(position, Drop("contaminated", detail, twin))
+            detail = f"{shared} the held-out row {table.place(twin)}"
+            table.drop(position, Drop("contaminated", detail, twin))
 
-    prompts = ledger.numbers("prompt")
+    prompts = table.numbers("prompt")
     held_out = {prompt: len(items) + i for i, prompt in enumerate(prompts[validation].tolist())}
     for position in train[np.isin(prompts[train], prompts[validation])].tolist():
         drop(position, held_out[prompts[position]], "it has the prompt of")
-    known, owners = _held_out_runs(ledger, validation, items)
+    known, owners = _held_out_runs(table, validation, items)
     asked = {_bare(item.prompt): i for i, item in enumerate(items) if item.prompt}
-    train = np.sort(ledger.living(train))
-    suspects, repeats, rows_with_run = _survey(ledger, train, known, asked, reporter)
+    train = np.sort(table.living(train))
+    suspects, repeats, rows_with_run = _survey(table, train, known, asked, reporter)
     turns = Counter(number for _, number, is_whole in repeats if not is_whole)
     for position, number, is_whole in repeats:
-        if ledger.alive[position] and (is_whole or turns[number] < COMMON_AMONG_ROWS):
+        if table.alive[position] and (is_whole or turns[number] < COMMON_AMONG_ROWS):
             drop(position, number, "it has the prompt of")
-    suspects = ledger.living(suspects)
+    suspects = table.living(suspects)
     if not by_runs or not len(suspects):
         return
-    phrases = _template_phrases(ledger, train, validation, items)
+    phrases = _template_phrases(table, train, validation, items)
     frequent = known[rows_with_run >= COMMON_AMONG_ROWS]
 
-    def judge(batch: Positions) -> list[tuple[int, int]]:
-        words = Words.of([whole_text(row) for row in ledger.rows(batch)])
+    def quotes_in(batch: Positions) -> list[tuple[int, int]]:
+        words = Words.of([whole_text(row) for row in table.rows(batch)])
         boilerplate = words.covered(phrases, PHRASE) | words.covered(frequent, RUN)
         before = np.concatenate(([0], np.cumsum(boilerplate)))
         starts, hashes = words.runs(RUN)
@@ -84,13 +85,13 @@ def drop_contaminated(
         rows, first = np.unique(words.owners[starts[telling]], return_index=True)
         return list(zip(batch[rows].tolist(), owners[found[telling][first]].tolist(), strict=True))
 
-    for judged in ordered_map(judge, ledger.in_batches(suspects)):
-        for position, number in judged:
+    for quotes in ordered_map(quotes_in, table.in_batches(suspects)):
+        for position, number in quotes:
             drop(position, number, f"it shares {RUN} words in a row with")
 
 
 def _held_out_runs(
-    ledger: RowTable, validation: Positions, items: list[Guarded]
+    table: RowTable, validation: Positions, items: list[HeldOutText]
 ) -> tuple[Hashes, NDArray[np.int32]]:
     """Every distinct run, sorted, and the number of the first text that has it."""
 
@@ -99,31 +100,30 @@ def _held_out_runs(
         starts, hashes = words.runs(RUN)
         return hashes, (first + words.owners[starts]).astype(np.int32)
 
-    def numbered() -> Iterator[tuple[Positions, int]]:
-        first = len(items)
-        for batch in ledger.in_batches(validation):
-            yield batch, first
-            first += len(batch)
-
+    batches = list(table.in_batches(validation))
+    firsts = accumulate(map(len, batches), initial=len(items))
     found = [runs([item.text for item in items], 0)]
-    found += ordered_map(lambda b: runs([*map(whole_text, ledger.rows(b[0]))], b[1]), numbered())
+    found += ordered_map(
+        lambda pair: runs([whole_text(row) for row in table.rows(pair[0])], pair[1]),
+        zip(batches, firsts, strict=False),
+    )
     known, first = np.unique(np.concatenate([hashes for hashes, _ in found]), return_index=True)
     return known, np.concatenate([owners for _, owners in found])[first]
 
 
 def _survey(
-    ledger: RowTable, train: Positions, known: Hashes, asked: dict[str, int], reporter: Reporter
+    table: RowTable, train: Positions, known: Hashes, asked: dict[str, int], reporter: Reporter
 ) -> tuple[Positions, list[tuple[int, int, bool]], NDArray[np.int32]]:
     """The rows that have a held-out run, those that ask an item's prompt, and each run's rows."""
 
     def survey(batch: Positions) -> tuple[int, Positions, list[tuple[int, int, bool]], Positions]:
-        rows = ledger.rows(batch)
-        repeats = [
-            (position, asked[prompt], is_whole)
-            for position, row in zip(batch.tolist(), rows if asked else (), strict=False)
-            for prompt, is_whole in _prompts(row)
-            if prompt in asked
-        ]
+        rows = table.rows(batch)
+        repeats = []
+        if asked:
+            for at, row in zip(batch.tolist(), rows, strict=True):
+                repeats += [
+                    (at, asked[text], whole) for text, whole in _prompts(row) if text in asked
+                ]
         words = Words.of([whole_text(row) for row in rows])
         starts, hashes = words.runs(RUN)
         hit = locate(hashes, known) >= 0
@@ -131,7 +131,7 @@ def _survey(
         return len(batch), batch[np.unique(words.owners[starts[hit]])], repeats, runs
 
     suspects, repeats, counts, done = [train[:0]], [], np.zeros(len(known), np.int32), 0
-    for size, positions, repeated, runs in ordered_map(survey, ledger.in_batches(train)):
+    for size, positions, repeated, runs in ordered_map(survey, table.in_batches(train)):
         suspects.append(positions)
         repeats += repeated
         np.add.at(counts, runs, 1)
@@ -152,21 +152,21 @@ def _bare(prompt: str) -> str:
 
 
 def _template_phrases(
-    ledger: RowTable, train: Positions, validation: Positions, items: list[Guarded]
+    table: RowTable, train: Positions, validation: Positions, items: list[HeldOutText]
 ) -> Hashes:
     """Phrases that many different prompts of one task, or of one side of the split, have."""
     tasks: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for item in items:
         tasks[item.task][item.prompt] = item.text
     common = [_common([*texts.values()][:SAMPLE], COMMON_AMONG_ITEMS) for texts in tasks.values()]
-    prompts = ledger.numbers("prompt")
+    prompts = table.numbers("prompt")
     for side, least in ((validation, COMMON_AMONG_ITEMS), (train, COMMON_AMONG_ROWS)):
         by_id = sorted(
             side[np.isin(prompts[side], np.unique(prompts[side])[:SAMPLE])].tolist(),
-            key=ledger.ids.__getitem__,
+            key=table.ids.__getitem__,
         )
         sample = np.array([*{prompts[position]: position for position in by_id}.values()], np.int64)
-        texts = (whole_text(row) for part in ledger.in_batches(sample) for row in ledger.rows(part))
+        texts = (whole_text(row) for part in table.in_batches(sample) for row in table.rows(part))
         common.append(_common(texts, least))
     return np.unique(np.concatenate(common))
 
@@ -174,6 +174,4 @@ def _template_phrases(
 def _common(texts: Iterable[str], least: int) -> Hashes:
     # Templates stand at the two ends of a text, so the middle of a long one can go.
     ends = [text if len(text) < 4000 else f"{text[:2000]} {text[-2000:]}" for text in texts]
-    words = Words.of(ends)
-    phrases, counts = np.unique(words.once_a_text(*words.runs(PHRASE)), return_counts=True)
-    return phrases[counts >= max(least, COMMON_SHARE * len(ends))]
+    return Words.of(ends).common(PHRASE, max(least, COMMON_SHARE * len(ends)))

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import compress, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from datasketch import MinHashLSH
+from datasketch import LeanMinHash, MinHashLSH
 from numpy.typing import NDArray
 
 from xtrain_dagster.stages.data.arrow_files import Positions
@@ -20,7 +19,7 @@ from xtrain_dagster.stages.data.dedupe.minhash import (
     shingles,
     signatures,
 )
-from xtrain_dagster.stages.data.dedupe.runs import Hashes, Words, words_of
+from xtrain_dagster.stages.data.dedupe.words import Hashes, Words, words_of
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.row import Row, with_reply
 from xtrain_dagster.stages.data.row_table import RowTable
@@ -34,16 +33,6 @@ Exchange = tuple[str, str]
 """A question and its answer, both normalised."""
 
 
-@dataclass(frozen=True)
-class _Signature:
-    """All that datasketch's index asks of a MinHash."""
-
-    hashvalues: NDArray[np.uint16]
-
-    def __len__(self) -> int:
-        return PERMUTATIONS
-
-
 class Copy(NamedTuple):
     position: int
     number: int
@@ -53,21 +42,23 @@ class Copy(NamedTuple):
     """The row asks nothing else."""
 
 
-def near_copies(ledger: RowTable, train: Positions, held: Sequence[Exchange]) -> Iterator[Copy]:
+def near_copies(table: RowTable, train: Positions, held: Sequence[Exchange]) -> Iterator[Copy]:
     """A row may come twice. One turn of a chat counts too, unless many chats have it."""
     if not held:
         return
     numbers = {question: number for number, (question, _) in reversed([*enumerate(held)])}
     exchanges = {exchange: number for number, exchange in enumerate(held)}
-    template, number_of = _template([*numbers]), [*numbers.values()]
+    # Runs of words that many held-out prompts share would make every row look alike.
+    least = max(TEMPLATE_TEXTS, TEMPLATE_SHARE * len(numbers))
+    template, number_of = Words.of([*numbers]).common(TEMPLATE_WORDS, least), [*numbers.values()]
     questions = _without(template, [*numbers])
     signed = signatures(questions)
     index = MinHashLSH(num_perm=PERMUTATIONS, params=choose_bands(SIMILARITY))
     for at, signature in enumerate(signed):
-        index.insert(at, _Signature(signature))
+        index.insert(at, _as_minhash(signature))
 
     def nearest(text: str, signature: NDArray[np.uint16]) -> tuple[int, float] | None:
-        if not (candidates := sorted(index.query(_Signature(signature)))):
+        if not (candidates := sorted(index.query(_as_minhash(signature)))):
             return None
         agreeing = (signed[candidates] == signature).sum(axis=1)
         for best in np.argsort(-agreeing, kind="stable")[:CONFIRMATIONS].tolist():
@@ -78,37 +69,36 @@ def near_copies(ledger: RowTable, train: Positions, held: Sequence[Exchange]) ->
 
     def search(batch: Positions) -> list[Copy]:
         asked, found = [], []
-        for position, row in zip(batch.tolist(), ledger.rows(batch), strict=True):
+        for position, row in zip(batch.tolist(), table.rows(batch), strict=True):
             asked.append((position, prompt_text(row), True))
-            for turn in turns if len(turns := _exchanges(row)) > 1 else ():
+            for turn in _chat_turns(row):
                 if turn in exchanges:
                     found.append(Copy(position, exchanges[turn], 1.0, False))
                 elif len(words_of(turn[0])) >= SMALL_TALK_WORDS:
                     asked.append((position, turn[0], False))
         texts = _without(template, [text for _, text, _ in asked])
-        for (position, _, is_whole), text, each in zip(
-            asked, texts, signatures(texts), strict=True
-        ):
-            if match := nearest(text, each):
+        matches = map(nearest, texts, signatures(texts))
+        for (position, _, is_whole), match in zip(asked, matches, strict=True):
+            if match:
                 found.append(Copy(position, *match, is_whole))
         return found
 
-    copies = [each for found in ordered_map(search, ledger.in_batches(train)) for each in found]
+    copies = [each for found in ordered_map(search, table.in_batches(train)) for each in found]
     chats = Counter(each.number for each in copies if not each.is_whole)
     yield from (each for each in copies if each.is_whole or chats[each.number] < COMMON_AMONG_ROWS)
 
 
-def _exchanges(row: Row) -> list[Exchange]:
+def _chat_turns(row: Row) -> list[Exchange]:
+    """Empty for a row with a single exchange."""
     turns = [turn for turn in with_reply(row) if turn["role"] != "system"]
-    pairs = (pair for pair in pairwise(turns) if pair[0]["role"] == "user")
+    pairs = [pair for pair in pairwise(turns) if pair[0]["role"] == "user"]
+    if len(pairs) < 2:
+        return []
     return [(normalise(said(question)), normalise(said(reply))) for question, reply in pairs]
 
 
-def _template(texts: Sequence[str]) -> Hashes:
-    """Runs of words that many held-out prompts share. They would make every row look alike."""
-    words = Words.of(texts)
-    runs, counts = np.unique(words.once_a_text(*words.runs(TEMPLATE_WORDS)), return_counts=True)
-    return runs[counts >= max(TEMPLATE_TEXTS, TEMPLATE_SHARE * len(texts))]
+def _as_minhash(signature: NDArray[np.uint16]) -> LeanMinHash:
+    return LeanMinHash(seed=0, hashvalues=signature, scheme="legacy")
 
 
 def _without(template: Hashes, texts: list[str]) -> list[str]:

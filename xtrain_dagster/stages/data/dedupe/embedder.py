@@ -6,16 +6,12 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError, cause_of
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.stages.data.dedupe.vectors import Vectors, rounded
 
-SCHEMA = pa.schema({"id": pa.string(), "vector": pa.binary()})
 CHARACTERS_PER_TOKEN = 16
 """More than any tokenizer averages, so the model still sees all that fits its window."""
 
@@ -38,9 +34,8 @@ class Embedder:
                     trust_remote_code=self.weights.trust_remote_code,
                 )
         except (OSError, ValueError) as error:
-            cause = cause_of(error)
             raise UsageError(
-                f"data.dedupe.semdedup.model: cannot load {self.weights.name}: {cause}"
+                f"data.dedupe.semdedup.model: cannot load {self.weights.name}: {cause_of(error)}"
             ) from None
 
     def embed(self, texts: list[str]) -> Vectors:
@@ -68,12 +63,3 @@ def _keeping_cores() -> Iterator[None]:
     finally:
         if cores:
             os.sched_setaffinity(0, cores)
-
-
-def as_batch(ids: list[str], vectors: list[Vectors]) -> pa.RecordBatch:
-    return pa.record_batch([ids, [vector.tobytes() for vector in vectors]], schema=SCHEMA)
-
-
-def as_vectors(table: pa.Table) -> Vectors:
-    content = b"".join(table["vector"].to_pylist())
-    return np.frombuffer(content, np.int16).reshape(table.num_rows, -1)

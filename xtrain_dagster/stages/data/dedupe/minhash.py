@@ -75,7 +75,7 @@ def near_duplicates(
     signed: NDArray[np.uint16],
     threshold: float,
     text_of: Callable[[int], str],
-    same_lesson: Callable[[int, int], bool] = lambda *_: True,
+    confirm: Callable[[int, int], bool] = lambda *_: True,
 ) -> Iterator[tuple[int, int, float]]:
     """Each row that repeats an earlier row that is kept, that row, and their true similarity."""
     buckets = _buckets(signed, threshold)
@@ -90,7 +90,7 @@ def near_duplicates(
         best = np.argsort(-agreeing, kind="stable")[:CONFIRMATIONS]
         for other in others[best[agreeing[best] >= least]].tolist():
             similarity = jaccard(shingles_of(row), shingles_of(other))
-            if similarity >= threshold and same_lesson(row, other):
+            if similarity >= threshold and confirm(row, other):
                 yield row, other, similarity
                 break
         else:

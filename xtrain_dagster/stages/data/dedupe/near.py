@@ -1,4 +1,4 @@
-"""The MinHash pass over a ledger's rows."""
+"""The MinHash pass over a table's rows."""
 
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.cache import RowCache, as_lists, matrix
 from xtrain_dagster.stages.data.dedupe.minhash import PERMUTATIONS, near_duplicates, signatures
-from xtrain_dagster.stages.data.dedupe.same_answer import same_lesson
+from xtrain_dagster.stages.data.dedupe.same_answer import same_answer
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.row_table import Drop, RowTable
 from xtrain_dagster.stages.data.wording import whole_text
@@ -21,7 +21,7 @@ GATHERED_AT_ONCE = 1 << 16
 
 
 def drop_near(
-    ledger: RowTable,
+    table: RowTable,
     positions: Positions,
     threshold: float,
     store: Store,
@@ -29,30 +29,30 @@ def drop_near(
     *,
     corrects: bool,
 ) -> None:
-    signed = _signatures(ledger, positions, store, reporter)
-    row_at = lru_cache(maxsize=256)(lambda index: ledger.row(int(positions[index])))
+    signed = _signatures(table, positions, store, reporter)
+    row_at = lru_cache(maxsize=256)(lambda index: table.row(int(positions[index])))
     for index, twin, similarity in near_duplicates(
         signed,
         threshold,
         lambda index: whole_text(row_at(index)),
-        lambda ours, theirs: same_lesson(row_at(ours), row_at(theirs), corrects=corrects),
+        lambda ours, theirs: same_answer(row_at(ours), row_at(theirs), corrects=corrects),
     ):
-        ledger.drop(positions[index], Drop("near_duplicate", None, positions[twin], similarity))
+        table.drop(positions[index], Drop("near_duplicate", None, positions[twin], similarity))
 
 
 def _signatures(
-    ledger: RowTable, positions: Positions, store: Store, reporter: Reporter
+    table: RowTable, positions: Positions, store: Store, reporter: Reporter
 ) -> np.ndarray:
     cache = RowCache(store, "signatures", FORMAT, SCHEMA)
-    ids = [ledger.ids[position] for position in positions.tolist()]
+    ids = [table.ids[position] for position in positions.tolist()]
     new = positions[cache.find(ids) < 0]
 
     def sign(batch: Positions) -> pa.RecordBatch:
-        rows = ledger.rows(batch)
+        rows = table.rows(batch)
         signed = signatures([whole_text(row) for row in rows])
         return pa.record_batch([[row.id for row in rows], as_lists(signed)], schema=SCHEMA)
 
-    cache.add(ordered_map(sign, ledger.in_batches(new)), len(new), "signatures", reporter)
+    cache.add(ordered_map(sign, table.in_batches(new)), len(new), "signatures", reporter)
     found, gather = cache.find(ids), cache.gather()
     signed = np.empty((len(ids), PERMUTATIONS), np.uint16)
     for start in range(0, len(ids), GATHERED_AT_ONCE):

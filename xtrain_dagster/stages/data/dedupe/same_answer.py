@@ -1,4 +1,4 @@
-"""Whether two rows that look alike also teach the same thing."""
+"""Whether two rows that look alike also have the same answer."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ SAME_SYSTEM = 0.85
 _WORD = re.compile(r"-?\d+(?:[.,]\d+)*|\w+|[^\w\s.,;:!?'\"“”‘’。、]")
 
 
-def same_lesson(
+def same_answer(
     ours: Row,
     theirs: Row,
     paraphrase: Callable[[str, str], bool] = lambda *_: False,
@@ -24,7 +24,7 @@ def same_lesson(
 ) -> bool:
     """False for rows that share a long context and differ in the answer or the system prompt.
 
-    With `corrects`, another answer to the very same prompt is a correction, and so the same lesson.
+    With `corrects`, another answer to the very same prompt is a correction, and counts as the same.
     """
     if _overlap(system_text(ours), system_text(theirs)) < SAME_SYSTEM:
         return False

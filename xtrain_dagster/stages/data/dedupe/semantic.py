@@ -1,4 +1,4 @@
-"""The semantic pass over a ledger's rows."""
+"""The semantic pass over a table's rows."""
 
 from functools import lru_cache
 
@@ -8,8 +8,8 @@ import pyarrow as pa
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.cache import RowCache
-from xtrain_dagster.stages.data.dedupe.embedder import SCHEMA, Embedder, as_batch, as_vectors
-from xtrain_dagster.stages.data.dedupe.same_answer import same_lesson
+from xtrain_dagster.stages.data.dedupe.embedder import Embedder
+from xtrain_dagster.stages.data.dedupe.same_answer import same_answer
 from xtrain_dagster.stages.data.dedupe.vectors import Vectors, cosine, similar_rows
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.row import content_id
@@ -18,16 +18,17 @@ from xtrain_dagster.stages.data.wording import shared_length, whole_text
 from xtrain_dagster.store.store import Store
 
 FORMAT = 1
+SCHEMA = pa.schema({"id": pa.string(), "vector": pa.binary()})
 WINDOW_BYTES = 600
 """Any model sees about this much of a text, in any script."""
 PART_MARGIN = 0.1
 """Parts of two paraphrases are less alike than the wholes."""
-TRIFLE = 20
+SMALL_DIFFERENCE, LONGEST_WORD = 20, 20
 GATHERED_AT_ONCE = 1 << 16
 
 
 def drop_semantic(
-    ledger: RowTable,
+    table: RowTable,
     positions: Positions,
     threshold: float,
     embedder: Embedder,
@@ -40,9 +41,9 @@ def drop_semantic(
         return
     settings = [FORMAT, embedder.weights.identity, embedder.device.kind]
     cache = RowCache(store, "embeddings", settings, SCHEMA)
-    vectors = _row_vectors(ledger, positions, embedder, cache, reporter)
-    parts = _Parts(embedder, RowCache(store, "part-embeddings", settings, SCHEMA))
-    row_at = lru_cache(maxsize=256)(lambda index: ledger.row(int(positions[index])))
+    vectors = _row_vectors(table, positions, embedder, cache, reporter)
+    parts = _PartVectors(embedder, RowCache(store, "part-embeddings", settings, SCHEMA))
+    row_at = lru_cache(maxsize=256)(lambda index: table.row(int(positions[index])))
 
     def alike(a: str, b: str) -> bool:
         return a == b or cosine(parts.vector(a), parts.vector(b)) >= threshold - PART_MARGIN
@@ -50,10 +51,10 @@ def drop_semantic(
     def confirm(index: int, other: int) -> bool:
         ours, theirs = row_at(index), row_at(other)
         endings = _unseen_endings(whole_text(ours), whole_text(theirs))
-        return same_lesson(ours, theirs, alike, corrects=corrects) and alike(*endings)
+        return same_answer(ours, theirs, alike, corrects=corrects) and alike(*endings)
 
     for index, twin, similarity in similar_rows(vectors, threshold, confirm):
-        ledger.drop(positions[index], Drop("semantic_duplicate", None, positions[twin], similarity))
+        table.drop(positions[index], Drop("semantic_duplicate", None, positions[twin], similarity))
     parts.save(reporter)
 
 
@@ -62,27 +63,27 @@ def _unseen_endings(a: str, b: str) -> tuple[str, str]:
     if max(len(a.encode()), len(b.encode())) <= WINDOW_BYTES:
         return "", ""
     left, right = a.split(), b.split()
-    if min(len(left), len(right)) * TRIFLE < len(a):  # a script without spaces
+    if min(len(left), len(right)) * LONGEST_WORD < len(a):  # a script without spaces
         left, right = list(a), list(b)
     opening = shared_length(left, right)
     closing = shared_length(left[opening:][::-1], right[opening:][::-1])
     rests = [" ".join(words[opening : len(words) - closing]) for words in (left, right)]
-    if max(map(len, rests)) <= TRIFLE:
+    if max(map(len, rests)) <= SMALL_DIFFERENCE:
         return "", ""
     ours, theirs = (rest.encode()[-WINDOW_BYTES:].decode(errors="ignore") for rest in rests)
     return ours, theirs
 
 
 def _row_vectors(
-    ledger: RowTable, positions: Positions, embedder: Embedder, cache: RowCache, reporter: Reporter
+    table: RowTable, positions: Positions, embedder: Embedder, cache: RowCache, reporter: Reporter
 ) -> Vectors:
-    ids = [ledger.ids[position] for position in positions.tolist()]
+    ids = [table.ids[position] for position in positions.tolist()]
     new = positions[cache.find(ids) < 0]
 
     def embed(batch: Positions) -> pa.RecordBatch:
-        rows = ledger.rows(batch)
+        rows = table.rows(batch)
         vectors = embedder.embed([whole_text(row) for row in rows])
-        return as_batch([row.id for row in rows], list(vectors))
+        return _as_batch([row.id for row in rows], list(vectors))
 
     if len(new):
         reporter.log(
@@ -90,16 +91,18 @@ def _row_vectors(
         )
         embedder.model  # noqa: B018  Loaded once, before the fork.
         if embedder.device.kind == "cpu":
-            batches = ordered_map(embed, ledger.in_batches(new, scale=1 / 128))
+            batches = ordered_map(embed, table.in_batches(new, scale=1 / 128))
         else:
-            batches = (embed(batch) for batch in ledger.in_batches(new))
+            batches = (embed(batch) for batch in table.in_batches(new))
         cache.add(batches, len(new), "embeddings", reporter)
     found, gather = cache.find(ids), cache.gather()
     spans = range(0, len(ids), GATHERED_AT_ONCE)
-    return np.concatenate([as_vectors(gather.take(found[i : i + GATHERED_AT_ONCE])) for i in spans])
+    return np.concatenate(
+        [_as_vectors(gather.take(found[i : i + GATHERED_AT_ONCE])) for i in spans]
+    )
 
 
-class _Parts:
+class _PartVectors:
     """Embeddings of the answers and endings of the few rows that need a second look."""
 
     def __init__(self, embedder: Embedder, cache: RowCache) -> None:
@@ -110,12 +113,21 @@ class _Parts:
     def vector(self, text: str) -> Vectors:
         key = content_id(text)
         if key in self.positions:
-            return as_vectors(self.stored.take([self.positions[key]]))[0]
+            return _as_vectors(self.stored.take([self.positions[key]]))[0]
         if key not in self.new:
             self.new[key] = self.embedder.embed([text])[0]
         return self.new[key]
 
     def save(self, reporter: Reporter) -> None:
         if self.new:
-            batch = as_batch(list(self.new), list(self.new.values()))
+            batch = _as_batch(list(self.new), list(self.new.values()))
             self.cache.add([batch], len(self.new), "embeddings", reporter)
+
+
+def _as_batch(ids: list[str], vectors: list[Vectors]) -> pa.RecordBatch:
+    return pa.record_batch([ids, [vector.tobytes() for vector in vectors]], schema=SCHEMA)
+
+
+def _as_vectors(stored: pa.Table) -> Vectors:
+    content = b"".join(stored["vector"].to_pylist())
+    return np.frombuffer(content, np.int16).reshape(stored.num_rows, -1)

@@ -87,7 +87,9 @@ def _centres(vectors: Vectors, count: int) -> NDArray[np.float32]:
     """A few rounds of spherical k-means on an evenly spaced sample."""
     sample = vectors[:: max(1, len(vectors) // (40 * count))].astype(np.float32)
     centres = sample[:: max(1, len(sample) // count)][:count]
-    for _ in range(5 if count > 1 else 0):
+    if count == 1:
+        return centres
+    for _ in range(5):
         sums = np.zeros(centres.shape)
         np.add.at(sums, (sample @ centres.T).argmax(axis=1), sample)
         centres = rounded(sums).astype(np.float32)

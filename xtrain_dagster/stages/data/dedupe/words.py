@@ -48,6 +48,11 @@ class Words:
         first[1:] = (hashes[1:] != hashes[:-1]) | (owners[1:] != owners[:-1])
         return hashes[first]
 
+    def common(self, width: int, least: float) -> Hashes:
+        """The runs that at least so many of the texts have, sorted."""
+        runs, counts = np.unique(self.once_a_text(*self.runs(width)), return_counts=True)
+        return runs[counts >= least]
+
     def covered(self, known: Hashes, width: int) -> NDArray[np.bool_]:
         """For each word, whether it lies in one of the `known` runs."""
         starts, hashes = self.runs(width)
