@@ -1,6 +1,5 @@
 """Builds `data_check`."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -22,7 +21,7 @@ from xtrain_dagster.stages.data.sample import draws, draws_of
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import aged_out_files
-from xtrain_dagster.stages.data.wording import fingerprint
+from xtrain_dagster.stages.data.wording import answer_text, fingerprint
 from xtrain_dagster.stages.data_check import labels, losses
 from xtrain_dagster.stages.data_check.asking import disputed_rows
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
@@ -33,22 +32,20 @@ FILES_SHOWN = 5
 
 
 def build(job: CheckJob, reporter: Reporter) -> Output:
-    today, data, store = Today(job.inputs), job.recipe.data, job.invocation.store
+    today, data, invocation = Today(job.inputs), job.recipe.data, job.invocation
     findings, before, accepted, new = list[Finding](), None, Accepted(), list[str]()
-    exclusions = Exclusions.of(
-        job.invocation.home, job.invocation.file.name, job.pins.items.excluded
-    )
+    exclusions = Exclusions.of(invocation.home, invocation.file.name, job.pins.items.excluded)
     for live in job.references:
         if live.damage:
             text = (
                 f"Nothing can be compared with {live.weights.name}: {live.damage}. Restore it, or "
-                f"make a sound release live: xtrain rollback {job.invocation.file.name}"
+                f"make a sound release live: xtrain rollback {invocation.file.name}"
             )
             findings.append(finding(["damaged", live.release.receipt], text))
             continue
-        before = Before.of(live, store, job.inputs.source_rows)
+        before = Before.of(live, invocation.store, job.inputs.source_rows)
         with suppress(MissingEvidenceError):  # The gate refuses for that. The rest still serves.
-            accepted = read_accepted(live, store).without(exclusions)
+            accepted = read_accepted(live, invocation.store).without(exclusions)
     findings += losses.lost_rows(today, before, data.max_invalid_fraction)
     has_answers = SourceMetrics.of(job.inputs.source_rows).kind != "text"
     is_labelled = has_answers and (data.labels or (before and before.looks_labelled))
@@ -56,11 +53,9 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
     if names and isinstance(data.labels, tuple):
         findings += labels.unlisted(today, names, data.labels)
     if before:
-        aged = _made_room(job, today, before)
-        gone, rows = (
-            losses.gone_rows(today, before, aged),
-            _new_rows(today, before, accepted, names),
-        )
+        aged = _aged_out(job, today, before)
+        gone = losses.gone_rows(today, before, aged)
+        rows = _new_rows(today, before, accepted, names)
         findings += losses.gone(today, before, gone)
         if names:
             findings += labels.relabelled(today, before, names)
@@ -68,7 +63,11 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
             findings += labels.shares(today, before, ~aged, names)
         if has_answers:
             findings += disputed_rows(job, reporter, today, before, accepted, rows, names)
-        new = [*_changes(today, before, rows, names, int(gone.sum()))]
+        new += _new_files(rows, before)
+        if names:
+            new += _new_labels(today, before, names)
+        if count := int(gone.sum()):
+            new.append(f"{count:,} rows that {before.name} was trained on are gone.")
     Findings(findings=tuple(findings), new=tuple(new)).write(job.out / FINDINGS)
     (job.out / PAGE).write_text(_page(findings, new), encoding="utf-8")
     ids = sorted({each.id for each in findings})
@@ -76,33 +75,31 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
     return Output(identity=hash_value(ids), metrics=metrics, notices=tuple(new))
 
 
-def _made_room(job: CheckJob, today: Today, before: Before) -> Mask:
+def _aged_out(job: CheckJob, today: Today, before: Before) -> Mask:
     """The live release's rows that have aged out, or been pushed from the sample."""
     data, files = job.recipe.data, before.rows["file"].to_pylist()
-    windowed = any(source.window_days for source in (data, *data.mix))
-    aged = (
-        aged_out_files(job.invocation.file, SOURCE_ROWS.pin(job.invocation)) if windowed else set()
-    )
-    left = np.array([name in aged for name in files], bool)
+    left = np.zeros(len(files), bool)
+    if any(source.window_days for source in (data, *data.mix)):
+        aged = aged_out_files(job.invocation.file, SOURCE_ROWS.pin(job.invocation))
+        left = np.array([name in aged for name in files], bool)
     drawn = draws(before.numbers("key"), before.numbers("origin"))
     for field, _, source in sources_of(data):
-        read = today.ledger.read_from(source=field)
+        read = today.table.read_from(source=field)
         if source.max_samples and len(read) >= source.max_samples:
-            is_its = (
-                [name.startswith(f"{field}:") for name in files]
-                if field != "data"
-                else before.is_own
-            )
-            left |= np.array(is_its, bool) & (drawn > draws_of(today.ledger.table)[read].max())
+            is_its = before.is_own
+            if field != "data":
+                is_its = np.array([name.startswith(f"{field}:") for name in files], bool)
+            left |= is_its & (drawn > draws_of(today.table.table)[read].max())
     return left
 
 
 def _label_names(today: Today, accepted: Accepted) -> dict[int, str]:
     """By the hash of each. One that has left the data may still be in the live release's test."""
     tested = {item.label for test in accepted.tests if test.task.labelled for item in test.items}
-    rows = np.flatnonzero(today.is_own & today.is_kept)
+    rows = np.flatnonzero(today.is_own_kept)
     answers, first = np.unique(today.answers[rows], return_index=True)
-    names = dict(zip(answers.tolist(), map(today.label, rows[first].tolist()), strict=True))
+    texts = [answer_text(today.table.row(at)) for at in rows[first].tolist()]
+    names = dict(zip(answers.tolist(), texts, strict=True))
     return {fingerprint(label): label for label in tested} | names
 
 
@@ -110,46 +107,38 @@ def _new_rows(
     today: Today, before: Before, accepted: Accepted, labels: Mapping[int, str] | None
 ) -> dict[str, Positions]:
     """By file. Held-out ones count too, for they come from the same export."""
-    ledger = today.ledger
-    changed = [
-        today.digests.get(part.name) != before.digests.get(part.name) for part in ledger.parts
-    ]
+    table = today.table
+    changed = [today.digests.get(p.name) != before.digests.get(p.name) for p in table.parts]
     tested = [item.origin for test in accepted.tests for item in test.items]
-    is_known = today.among(before.rows["id"]) | np.isin(ledger.origins, np.array(tested, np.int64))
-    has_old_prompt = np.isin(ledger.origins, before.numbers("origin"))
-    # Another label for an old prompt is counted, and needs no model.
-    is_known |= (
-        has_old_prompt if labels else has_old_prompt & np.isin(today.answers, [*before.labels])
-    )
-    is_new = today.is_own & today.is_kept & np.array(changed)[ledger.part_of] & ~is_known
+    is_known = today.among(before.rows["id"]) | np.isin(table.origins, np.array(tested, np.int64))
+    has_old_prompt = np.isin(table.origins, before.numbers("origin"))
+    if labels:  # Another label for an old prompt is counted, and needs no model.
+        is_known |= has_old_prompt
+    else:
+        is_known |= has_old_prompt & np.isin(today.answers, [*before.labels])
+    is_new = today.is_own_kept & np.array(changed)[table.part_of] & ~is_known
     return today.by_file(today.distinct(is_new))
 
 
-def _changes(
-    today: Today,
-    before: Before,
-    new: Mapping[str, Positions],
-    labels: Mapping[int, str] | None,
-    gone: int,
-) -> Iterator[str]:
+def _new_files(new: Mapping[str, Positions], before: Before) -> Iterator[str]:
     files = [*new.items()]
     for file, rows in files[-FILES_SHOWN:]:
         yield f"{file} has {len(rows):,} rows that {before.name} did not have."
     if earlier := files[:-FILES_SHOWN]:
         count = sum(len(rows) for _, rows in earlier)
         yield f"{len(earlier):,} more files have {count:,} such rows."
-    counts = Counter(today.answers[today.distinct(today.is_own & today.is_kept)].tolist())
-    trained = Counter(today.answers[today.distinct(today.is_own & today.is_trained)].tolist())
-    unknown = [answer for answer in counts if labels and answer not in before.labels]
-    for answer in unknown[:FILES_SHOWN] if labels else ():
-        assert labels is not None
+
+
+def _new_labels(today: Today, before: Before, labels: Mapping[int, str]) -> Iterator[str]:
+    counts = today.count_answers(today.distinct(today.is_own_kept))
+    trained = today.count_answers(today.distinct(today.is_own & today.is_trained))
+    unknown = [answer for answer in counts if answer not in before.labels]
+    for answer in unknown[:FILES_SHOWN]:
         held = counts[answer] - trained[answer]
-        fate = f"{held:,} are held out to test it" if held else "none is held out to test it"
-        yield f"The label {labels[answer][:60]!r} is new, with {counts[answer]:,} rows: {fate}."
+        tested = f"{held:,} are held out to test it" if held else "none is held out to test it"
+        yield f"The label {labels[answer][:60]!r} is new, with {counts[answer]:,} rows: {tested}."
     if more := len(unknown[FILES_SHOWN:]):
         yield f"{more:,} more labels are new."
-    if gone:
-        yield f"{gone:,} rows that {before.name} was trained on are gone."
 
 
 def _page(findings: list[Finding], new: list[str]) -> str:
@@ -157,8 +146,7 @@ def _page(findings: list[Finding], new: list[str]) -> str:
     for each in findings:
         lines.append(f"- {markdown.escape(each.text, 600)}")
         lines += [f"  - {markdown.escape(row)}" for row in each.rows]
-    changes = [f"- {markdown.escape(sentence)}" for sentence in new]
-    sections = ["### What looks wrong", "\n".join(lines) or "Nothing."]
-    return (
-        "\n\n".join([*sections, *(["### What is new", "\n".join(changes)] if new else [])]) + "\n"
-    )
+    page = "### What looks wrong\n\n" + ("\n".join(lines) or "Nothing.") + "\n"
+    if new:
+        page += "\n### What is new\n\n" + "".join(f"- {markdown.escape(each)}\n" for each in new)
+    return page

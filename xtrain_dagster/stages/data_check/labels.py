@@ -1,12 +1,13 @@
-"""Labels that have shrunk, swollen, changed or make no sense. No model is asked."""
+"""Labels that have become rare or common, have changed or make no sense. No model is asked."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from xtrain_dagster.releases.findings import ROWS_SHOWN, Finding, finding
+from xtrain_dagster.base.numbers import first_few
+from xtrain_dagster.releases.findings import Finding, finding
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
 
@@ -18,20 +19,20 @@ MOST_ONE_OFFS = 10
 
 def unlisted(today: Today, names: Mapping[int, str], listed: Collection[str]) -> Iterator[Finding]:
     strange = [answer for answer, name in names.items() if name not in listed]
-    rows = today.distinct(today.is_own & today.is_kept & np.isin(today.answers, strange))
+    rows = today.distinct(today.is_own_kept & np.isin(today.answers, strange))
     for file, positions in today.by_file(rows).items():
-        labels = _some(Counter(names[answer] for answer in today.answers[positions].tolist()))
+        labels = _commonest(names[answer] for answer in today.answers[positions].tolist())
         text = f"{file} has {len(positions):,} rows whose label is not in data.labels: {labels}."
-        ids = sorted(today.ledger.ids[at] for at in positions.tolist())
-        yield finding(["unlisted", ids], text, today.quoted(positions[:ROWS_SHOWN].tolist()))
+        ids = sorted(today.table.ids[at] for at in positions.tolist())
+        yield finding(["unlisted", ids], text, today.quoted(positions))
 
 
 def shares(
     today: Today, before: Before, stays: Mask, names: Mapping[int, str]
 ) -> Iterator[Finding]:
     """`stays` leaves out the live release's rows that have aged out."""
-    rows = today.distinct(today.is_own & today.is_kept)
-    now = Counter(today.answers[rows].tolist())
+    rows = today.distinct(today.is_own_kept)
+    now = today.count_answers(rows)
     had = Counter(before.numbers("answer")[before.is_own & stays].tolist())
     total = sum(before.labels.values())
     for answer, count in before.labels.items():
@@ -40,10 +41,7 @@ def shares(
             text = f"The label {name} has {now[answer]:,} rows, and {before.name} had {count:,}."
             yield finding(["shrunk", answer, now[answer], count], text)
         elif now[answer] / len(rows) > count / total + MOST_SHARE_GAINED:
-            most = Counter(
-                {f: len(p) for f, p in today.by_file(rows[today.answers[rows] == answer]).items()}
-            )
-            file = most.most_common(1)[0][0]
+            file = today.files_of(rows[today.answers[rows] == answer])[0]
             text = (
                 f"The label {name} has {now[answer] / len(rows):.0%} of the rows, most of them in "
                 f"{file}. It had {count / total:.0%} for {before.name}."
@@ -53,22 +51,16 @@ def shares(
 
 def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterator[Finding]:
     """Prompts that the live release was trained on, and that have another label now."""
-    origins, answers = (
-        before.numbers("origin")[before.is_own],
-        before.numbers("answer")[before.is_own],
-    )
+    origins = before.numbers("origin")[before.is_own]
+    answers = before.numbers("answer")[before.is_own]
     known = {*zip(origins.tolist(), answers.tolist(), strict=True)}
     was = {origin: answer for origin, answer in known if answer >= 0}
-    rows = today.distinct(today.is_own & today.is_trained & np.isin(today.ledger.origins, origins))
-    pairs = zip(
-        rows.tolist(),
-        today.ledger.origins[rows].tolist(),
-        today.answers[rows].tolist(),
-        strict=True,
-    )
-    changed = {
-        at: was[origin] for at, origin, new in pairs if origin in was and (origin, new) not in known
-    }
+    rows = today.distinct(today.is_own & today.is_trained & np.isin(today.table.origins, origins))
+    changed = {}
+    for at in rows.tolist():
+        origin, answer = int(today.table.origins[at]), int(today.answers[at])
+        if origin in was and (origin, answer) not in known:
+            changed[at] = was[origin]
     counts = Counter(changed.values())
     hit = {
         old
@@ -79,11 +71,9 @@ def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterat
         hit = {*counts}
     suspects = np.array([at for at, old in changed.items() if old in hit], np.int64)
     for file, positions in today.by_file(suspects).items():
-        labels = _some(Counter(names.get(changed[at], "another") for at in positions.tolist()))
+        labels = _commonest(names.get(changed[at], "another") for at in positions.tolist())
         text = f"{file} relabels {len(positions):,} rows that {before.name} had as {labels}."
-        yield finding(
-            ["file", today.digests[file]], text, today.quoted(positions[:ROWS_SHOWN].tolist())
-        )
+        yield finding(["file", today.digests[file]], text, today.quoted(positions))
 
 
 def odd_labels(
@@ -93,25 +83,23 @@ def odd_labels(
     spellings = {_bare(names[answer]): names[answer] for answer in before.labels if answer in names}
     for file, rows in new.items():
         unknown = rows[~np.isin(today.answers[rows], [*before.labels])]
-        counts, about = Counter(today.answers[unknown].tolist()), ["file", today.digests[file]]
+        counts, about = today.count_answers(unknown), ["file", today.digests[file]]
         one_offs = sum(count == 1 for count in counts.values())
         if one_offs > max(MOST_ONE_OFFS, len(rows) / 2):
             text = (
                 f"{file} has {one_offs:,} new labels with one row each. Are its columns in order?"
             )
-            yield finding(about, text, today.quoted(unknown[:ROWS_SHOWN].tolist()))
+            yield finding(about, text, today.quoted(unknown))
             continue
         for answer, count in counts.items():
             if count >= FEWEST_CHANGED and (old := spellings.get(_bare(names[answer]))):
                 text = f"{file} spells the label {old!r} as {names[answer]!r}, in {count:,} rows."
-                theirs = unknown[today.answers[unknown] == answer][:ROWS_SHOWN]
-                yield finding(about, text, today.quoted(theirs.tolist()))
+                yield finding(about, text, today.quoted(unknown[today.answers[unknown] == answer]))
 
 
 def _bare(label: str) -> str:
     return re.sub(r"[\s_.-]+", "", label.casefold())
 
 
-def _some(labels: Counter[str]) -> str:
-    shown = ", ".join(repr(name[:60]) for name, _ in labels.most_common(3))
-    return shown + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")
+def _commonest(labels: Iterable[str]) -> str:
+    return first_few([repr(name[:60]) for name, _ in Counter(labels).most_common()])

@@ -18,22 +18,21 @@ FAULTS = ("invalid", "empty")
 
 def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterator[Finding]:
     """What a transform drops counts only against what it dropped before."""
-    ledger, faults = today.ledger, (*FAULTS, "filtered") if before else FAULTS
-    causes = {at: f"{d.reason}: {d.detail}" for at, d in ledger.drops.items() if d.reason in faults}
-    unfit = {
-        row["id"]: f"{row['reason']}: {row['detail']}" for row in today.untokenised.to_pylist()
-    }
-    for at in np.flatnonzero(today.among(today.untokenised["id"])).tolist():
-        causes[at] = unfit[ledger.ids[at]]
-    limit = max(
-        MOST_LOST, max_invalid, _share_lost(before, faults) + MORE_THAN_BEFORE if before else 0
-    )
+    table, faults = today.table, (*FAULTS, "filtered") if before else FAULTS
+    causes = {at: f"{d.reason}: {d.detail}" for at, d in table.drops.items() if d.reason in faults}
+    unfit = {row["id"]: row for row in today.untokenised.to_pylist()}
+    is_unfit = today.among(today.untokenised["id"])
+    for at in np.flatnonzero(is_unfit).tolist():
+        causes[at] = "{reason}: {detail}".format(**unfit[table.ids[at]])
+    limit = max(MOST_LOST, max_invalid)
+    if before:
+        limit = max(limit, _share_lost(before, faults) + MORE_THAN_BEFORE)
     lost = np.array(sorted(causes), np.int64)
     # Rows that never reach the tokenizer, such as copies, would hide how many it drops.
-    counted = today.distinct(today.is_kept & ~today.among(today.untokenised["id"]))
+    counted = today.distinct(today.is_kept & ~is_unfit)
     groups = {"The data": (lost, len(lost) + len(counted))}
     if before and len(lost) <= limit * (len(lost) + len(counted)):
-        sizes = {part.name: part.rows for part in ledger.parts}
+        sizes = {part.name: part.rows for part in table.parts}
         groups = {
             name: (rows, sizes[name])
             for name, rows in today.by_file(lost).items()
@@ -48,45 +47,46 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
                 ["lost", today.digests.get(name) or today.digests, len(rows)],
                 f"{name} loses {len(rows):,} of {total:,} rows before training "
                 f"({', '.join(f'{n:,} {kind}' for kind, n in kinds.most_common())}).",
-                [f"{ledger.place(at)}: {causes[at]}" for at in shown],
+                [f"{table.place(at)}: {causes[at]}" for at in shown],
             )
 
 
 def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:
     """Among the live release's. Not those that were excluded, corrected or have aged out."""
-    ledger, dropped = today.ledger, today.dropped
+    table, dropped = today.table, today.dropped
     is_spare = (pc.field("reason") == "excluded") | pc.starts_with(pc.field("detail"), SURPLUS)
-    stands = today.is_kept | today.among(dropped.filter(is_spare)["id"])
-    present = np.asarray(pc.is_in(before.rows["id"], today.ids.filter(stands)), bool)
+    remains = today.is_kept | today.among(dropped.filter(is_spare)["id"])
+    present = np.asarray(pc.is_in(before.rows["id"], today.ids.filter(remains)), bool)
     # A record that has been blanked was withdrawn on purpose. Many of them count as lost.
-    is_named = stands | ~np.asarray(ledger.table["row"].is_valid(), bool)
-    is_named &= np.asarray(pc.not_equal(ledger.table["reason"].fill_null(""), "filtered"), bool)
-    present |= np.isin(before.numbers("key"), ledger.numbers("key")[is_named])
-    present |= np.isin(before.numbers("prompt"), ledger.numbers("prompt")[stands])
-    present |= np.isin(before.numbers("origin"), ledger.origins[stands])
+    is_named = remains | ~np.asarray(table.table["row"].is_valid(), bool)
+    is_named &= np.asarray(pc.not_equal(table.table["reason"].fill_null(""), "filtered"), bool)
+    present |= np.isin(before.numbers("key"), table.numbers("key")[is_named])
+    present |= np.isin(before.numbers("prompt"), table.numbers("prompt")[remains])
+    present |= np.isin(before.numbers("origin"), table.origins[remains])
     return ~present & ~aged
 
 
 def gone(today: Today, before: Before, rows: Mask) -> Iterator[Finding]:
-    files, table = Counter(before.rows["file"].to_pylist()), before.rows.filter(rows)
-    now, findings = {part.name for part in today.ledger.parts}, []
-    for name, count in Counter(table["file"].to_pylist()).most_common():
+    files, missing = Counter(before.rows["file"].to_pylist()), before.rows.filter(rows)
+    counts = Counter(missing["file"].to_pylist()).most_common()
+    now, findings = {part.name for part in today.table.parts}, []
+    for name, count in counts:
         if count >= FEWEST_ROWS and count > MOST_GONE_OF_A_FILE * files[name]:
-            ids = table.filter(pc.field("file") == name)["id"].to_pylist()
+            ids = missing.filter(pc.field("file") == name)["id"].to_pylist()
             what = "is gone, with" if name not in now else "no longer gives"
             text = f"{name} {what} {count:,} of the {files[name]:,} rows it had for {before.name}."
-            findings.append(finding(["gone", sorted(ids)], text, _fates(today, ids)))
+            findings.append(finding(["gone", sorted(ids)], text, _why_dropped(today, ids)))
     yield from findings
-    if not findings and FEWEST_ROWS <= table.num_rows > MOST_GONE * len(rows):
-        ids, name = table["id"].to_pylist(), Counter(table["file"].to_pylist()).most_common(1)[0][0]
+    if not findings and len(missing) >= FEWEST_ROWS and len(missing) > MOST_GONE * len(rows):
+        ids, name = missing["id"].to_pylist(), counts[0][0]
         text = (
             f"{len(ids):,} of the {len(rows):,} rows that {before.name} was trained on are gone, "
             f"most of them from {name}."
         )
-        yield finding(["gone", sorted(ids)], text, _fates(today, ids))
+        yield finding(["gone", sorted(ids)], text, _why_dropped(today, ids))
 
 
-def _fates(today: Today, ids: list[str]) -> list[str]:
+def _why_dropped(today: Today, ids: list[str]) -> list[str]:
     """Of those that are still read, and then dropped."""
     rows = today.dropped.filter(pc.field("id").isin(ids)).slice(0, ROWS_SHOWN).to_pylist()
     return [f"{row['file']}:{row['line']}: dropped as {row['reason']}" for row in rows]

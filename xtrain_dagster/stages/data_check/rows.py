@@ -1,6 +1,6 @@
-"""Today's rows with their fates, beside those that the live release was trained on."""
+"""Today's rows and what became of each, beside those that the live release was trained on."""
 
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from xtrain_dagster.releases.findings import ROWS_SHOWN
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
 from xtrain_dagster.stages.data.arrow_files import Positions
@@ -29,18 +30,19 @@ ROWS_A_LABEL = 10
 
 class Today:
     def __init__(self, inputs: DataInputs) -> None:
-        ledger = self.ledger = RowTable(inputs.source_rows.path)
+        table = self.table = RowTable(inputs.source_rows.path)
         shards, tokens = inputs.dataset_shards.path, inputs.token_shards.path
-        self.ids = ledger.table["id"].combine_chunks()
-        self.answers = ledger.numbers("answer")
+        self.ids = table.table["id"].combine_chunks()
+        self.answers = table.numbers("answer")
         self.digests = digests_of(inputs.source_rows.manifest.ingredients)
-        self.is_own = np.isin(np.arange(len(self.ids)), ledger.read_from(role="own"))
+        self.is_own = np.isin(np.arange(len(self.ids)), table.read_from(role="own"))
         self.is_trained = self.among(pq.read_table(tokens / TRAINED_ROWS)["id"])
         held = [*shard_files(shards, "eval"), *shard_files(shards, "test")]
         self.is_kept = self.is_trained.copy()
         """Trained on, or held out. Every exact copy counts."""
         for path in held:
             self.is_kept |= self.among(pq.read_table(path, columns=["id"])["id"])
+        self.is_own_kept = self.is_own & self.is_kept
         self.dropped = pq.read_table(shards / DROPPED_FILE)
         self.untokenised = pq.read_table(tokens / DROPPED_FILE)
 
@@ -54,16 +56,22 @@ class Today:
         return positions[np.asarray(pc.index_in(pc.unique(ids), ids), np.int64)]
 
     def by_file(self, positions: Positions) -> dict[str, Positions]:
-        parts = self.ledger.part_of[positions]
-        return {self.ledger.parts[n].name: positions[parts == n] for n in np.unique(parts).tolist()}
+        parts = self.table.part_of[positions]
+        return {self.table.parts[n].name: positions[parts == n] for n in np.unique(parts).tolist()}
 
-    def label(self, position: int) -> str:
-        return answer_text(self.ledger.row(position))
+    def files_of(self, positions: Positions) -> list[str]:
+        """The one with most of these rows first."""
+        files = self.by_file(positions)
+        return sorted(files, key=lambda name: -len(files[name]))
 
-    def quoted(self, positions: Iterable[int]) -> list[str]:
-        rows = ((at, self.ledger.row(at)) for at in positions)
+    def count_answers(self, positions: Positions) -> Counter[int]:
+        return Counter(self.answers[positions].tolist())
+
+    def quoted(self, positions: Positions) -> list[str]:
+        """The first few, each with its file and line."""
+        rows = ((at, self.table.row(at)) for at in positions[:ROWS_SHOWN].tolist())
         return [
-            f"{self.ledger.place(at)}: {prompt_text(row)[:100]!r} → {answer_text(row)[:60]!r}"
+            f"{self.table.place(at)}: {prompt_text(row)[:100]!r} → {answer_text(row)[:60]!r}"
             for at, row in rows
         ]
 
