@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
-from xtrain_dagster.recipe.section import Section
+from xtrain_dagster.recipe.section import Section, Variable
 
 
 class Retention(Section):
@@ -32,21 +32,14 @@ class Automation(Section):
     """The sensor waits for this many. A removed or excluded row does not wait."""
     retry_seconds: tuple[NonNegativeFloat, ...] = (60, 600, 3600)
     """The pause before each retry of an unattended run that met a transient fault."""
-    webhook_env: str | None = None
+    webhook_env: Variable | None = None
     """The variable that holds a Slack-format webhook's address, for alerts."""
-    heartbeat_env: str | None = None
+    heartbeat_env: Variable | None = None
     """The variable that holds an address to ping on each tick."""
     stale_after_hours: float | None = Field(default=None, gt=0, le=1e6)
     """Alert when no release has come for this long."""
     retention: Retention | None = None
     """Free space after each run. Without it, nothing is removed until `xtrain gc`."""
-
-    @field_validator("webhook_env", "heartbeat_env")
-    @classmethod
-    def _is_a_name(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isascii() and name.isidentifier()):
-            raise ValueError("give the name of a variable, and keep the address in that variable")
-        return name
 
     @model_validator(mode="after")
     def _has_someone_to_tell(self) -> Self:

@@ -40,11 +40,12 @@ def read_catalog(folder: Path) -> list[RecipeFile | BrokenRecipe]:
 def find_recipe(argument: str, folder: Path) -> Path:
     """The file that a command's RECIPE argument means: a path, or a name in the folder."""
     path, named = Path(argument).expanduser(), _by_name(folder)
+    name = name_of(path)
     if path.is_file():
-        if not is_listed(path, folder):
-            return path
-        return _only(recipe_name(path.stem), named[recipe_name(path.stem)], path)
-    if path.name == argument and (name := name_of(path)) in named:
+        if is_listed(path, folder):
+            _only(name, named[name])
+        return path
+    if path.name == argument and name in named:
         return _only(name, named[name])
     known = f" Recipes in {folder}: {', '.join(named)}." if named else ""
     raise UsageError(f"{argument}: no such recipe file.{known}")
@@ -74,9 +75,10 @@ def _by_name(folder: Path) -> dict[str, list[Path]]:
     return dict(named)
 
 
-def _only(name: str, paths: list[Path], as_typed: Path | None = None) -> Path:
+def _only(name: str, paths: list[Path]) -> Path:
+    """Refuses a name that is reserved, or that several files have."""
     require_unreserved(name, paths[0])
     if len(paths) > 1:
         files = " and ".join(str(path) for path in paths)
         raise UsageError(f"{files} would both be called {name}. Rename one.")
-    return as_typed or paths[0]
+    return paths[0]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -55,7 +56,7 @@ def load_function(
     return call
 
 
-class _Text(SourceFileLoader):
+class _TextLoader(SourceFileLoader):
     """Cached bytecode can outlive an edit within the same second, so there is none."""
 
     def __init__(self, name: str, path: str, text: str) -> None:
@@ -89,21 +90,13 @@ class _Modules(MetaPathFinder):
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         if name not in self.code.sources:
             return None
-        is_package, found = (
-            name in self.code.packages,
-            find_under(name, [str(self.root), *sys.path]),
-        )
+        is_package = name in self.code.packages
+        found = find_under(name, [str(self.root), *sys.path])
         usual = self.root.joinpath(*name.split("."), *(["__init__"] if is_package else []))
         file = Path(found.origin) if found and found.origin else usual.with_suffix(".py")
-        spec = ModuleSpec(
-            name,
-            _Text(name, str(file), self.code.sources[name]),
-            origin=str(file),
-            is_package=is_package,
-        )
-        spec.has_location = True
-        spec.submodule_search_locations = [str(file.parent)] if is_package else None
-        return spec
+        loader = _TextLoader(name, str(file), self.code.sources[name])
+        inside = [str(file.parent)] if is_package else None
+        return spec_from_file_location(name, file, loader=loader, submodule_search_locations=inside)
 
     def _taken_out(self) -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in self.code.sources if name in sys.modules}

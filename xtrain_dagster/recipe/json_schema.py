@@ -45,7 +45,5 @@ def schema_text() -> str:
 
 
 def _or(node: dict[str, Any], other: object) -> dict[str, Any]:
-    notes: dict[str, Any] = {
-        name: node.pop(name) for name in ("description", "default") if name in node
-    }
-    return {"anyOf": [node, other], **notes}
+    notes = {name: node.pop(name) for name in ("description", "default") if name in node}
+    return {"anyOf": [node, other]} | notes

@@ -89,11 +89,10 @@ def _validate(document: Document, overrides: Mapping[str, object]) -> Recipe:
         for place, value in text_expected(error):
             path = [str(part) for part in place]
             name = ".".join(path)
-            typed = (
-                overrides.get(name, value)
-                if is_under(name, overrides)
-                else document.typed.get(place, value)
-            )
+            if is_under(name, overrides):
+                typed = overrides.get(name, value)
+            else:
+                typed = document.typed.get(place, value)
             content = with_value(content, path, str(typed), name)
     return Recipe.model_validate(content)
 

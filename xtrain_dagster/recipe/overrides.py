@@ -1,4 +1,4 @@
-"""Changes to a recipe for one run: `--set a.b=value`, or the launchpad's `overrides`."""
+"""Changes to a recipe for one run: `--set a.b=value`, or `overrides` in Dagster's launchpad."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -46,10 +46,8 @@ def _sentence(detail: ErrorDetails, place: Place, section: type[BaseModel], noun
         case "value_error":
             return f"{name}: {detail['ctx']['error']}."
         case "union_tag_invalid":
-            context = detail["ctx"]
-            return (
-                f"{name}.kind should be one of {context['expected_tags']}, not {context['tag']!r}."
-            )
+            tags, tag = detail["ctx"]["expected_tags"], detail["ctx"]["tag"]
+            return f"{name}.kind should be one of {tags}, not {tag!r}."
         case "model_type" | "model_attributes_type" | "dict_type":
             expected = "should be a section of `key: value` lines"
         case "tuple_type":

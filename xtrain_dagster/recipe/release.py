@@ -3,19 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from xtrain_dagster.base.addresses import check_algorand_address, check_ethereum_address
-from xtrain_dagster.recipe.section import Section
-
-
-def _is_a_name(name: str) -> str:
-    if not (name.isascii() and name.isidentifier()):
-        raise ValueError("give the name of a variable, and keep the secret in that variable")
-    return name
-
-
-Variable = Annotated[str, AfterValidator(_is_a_name)]
+from xtrain_dagster.recipe.section import Section, Variable
 
 
 class Serve(Section):

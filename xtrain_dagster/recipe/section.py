@@ -1,6 +1,8 @@
 """What all sections of a recipe have in common."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 
 class Section(BaseModel):
@@ -11,3 +13,15 @@ class Section(BaseModel):
         protected_namespaces=(),
         use_attribute_docstrings=True,
     )
+
+
+def _is_a_name(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError(
+            "give the name of a variable, and keep the key or address in that variable"
+        )
+    return name
+
+
+Variable = Annotated[str, AfterValidator(_is_a_name)]
+"""The name of an environment variable that holds a secret."""

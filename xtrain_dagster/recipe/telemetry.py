@@ -139,7 +139,9 @@ class Telemetry(Section):
     @field_validator("custom_metadata", mode="before")
     @classmethod
     def _metadata_is_flat(cls, metadata: object) -> object:
-        for key, value in metadata.items() if isinstance(metadata, dict) else ():
+        if not isinstance(metadata, dict):
+            return metadata
+        for key, value in metadata.items():
             values = value if isinstance(value, list) else [value]
             if not all(isinstance(each, Scalar) for each in values):
                 raise ValueError(

@@ -59,7 +59,8 @@ def read_code(module: str, path: Path, place: str) -> UserCode:
                 installed.add(top)
                 continue
             files[name] = Path(spec.origin) if spec.origin else None
-            packages |= {name} if spec.submodule_search_locations is not None else set()
+            if spec.submodule_search_locations is not None:
+                packages.add(name)
         if (file := files[name]) and file.suffix != ".py":
             hashed[name] = hash_file(file)
             continue
@@ -119,32 +120,22 @@ def _nearby(name: str, root: Path) -> dict[str, str]:
     """Code may add a folder to `sys.path`. All that lies with a module of this name counts."""
     if "." in name or name in sys.stdlib_module_names:
         return {}
-    places = [
-        root.glob(f"{up}[!.]*/{form}")
-        for up in ("", "../", "[!.]*/")
-        for form in (f"{name}.py", name)
-    ]
-    folders = {
-        path.parent for found in places for path in found if path.suffix or any(path.glob("*.py"))
-    }
-    files = sorted(
-        file
-        for folder in folders
-        for file in (*folder.glob("*.py"), *folder.glob(f"{name}/**/*.py"))
-    )
-    return {os.path.relpath(file, root): hash_file(file) for file in files}
+    files: list[Path] = []
+    for near in ("", "../", "[!.]*/"):
+        for path in (*root.glob(f"{near}[!.]*/{name}.py"), *root.glob(f"{near}[!.]*/{name}")):
+            if path.suffix or any(path.glob("*.py")):
+                files += [*path.parent.glob("*.py"), *path.parent.glob(f"{name}/**/*.py")]
+    return {os.path.relpath(file, root): hash_file(file) for file in sorted({*files})}
 
 
 def _inside(star: str, root: Path) -> list[str]:
     """`from package import *` takes the modules that its `__all__` names."""
     package = star.removesuffix(".*")
     spec = find_under(package, [str(root)])
-    folders = (
-        [str(Path(spec.origin).parent)]
-        if spec and spec.origin and spec.submodule_search_locations
-        else []
-    )
-    return [f"{package}.{each.name}" for each in pkgutil.iter_modules(folders)]
+    if not spec or not spec.origin:
+        return []
+    modules = pkgutil.iter_modules(spec.submodule_search_locations or [])
+    return [f"{package}.{each.name}" for each in modules]
 
 
 def _is_installed(spec: ModuleSpec) -> bool:
