@@ -2,9 +2,10 @@
 
 import logging
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from xtrain_dagster.base.processes import on_stop_signals
 
 
 @contextmanager
@@ -14,19 +15,11 @@ def held_back() -> Iterator[None]:
     Dagster turns a signal into an exception wherever the step is. Inside a write to its database,
     SQLAlchemy prints that with a traceback, and inside a finalizer it is lost altogether.
     """
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     received: list[int] = []
-    before = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
     try:
-        yield
+        with on_stop_signals(lambda number, _: received.append(number)):
+            yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])
 

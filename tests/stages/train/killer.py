@@ -54,7 +54,7 @@ def attempt(job, moment, delay):
                 time.sleep(delay)
                 os.kill(worker, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-    torn = (job.invocation.store.state_folder(job.key) / "saving.tmp").exists()
+    torn = any(job.invocation.store.state_folder(job.key).glob(".step-*.tmp"))
     return {"said": said, "status": status, "torn": torn}
 
 

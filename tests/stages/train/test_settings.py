@@ -15,7 +15,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.train import Train
 from xtrain_dagster.stages.train import state
 from xtrain_dagster.stages.train.environment import worker_environment
-from xtrain_dagster.stages.train.trained import TRAINED
+from xtrain_dagster.stages.train.state import TRAINED
 
 BASE = {"train.schedule.epochs": 2, "train.schedule.warmup_ratio": 0}
 KIND = "train.method.kind"
@@ -174,7 +174,7 @@ def test_gradient_checkpointing_recomputes_and_changes_no_bit(bench, unchanged):
 def test_save_steps_sets_when_states_are_saved(bench, monkeypatch):
     saved = []
     monkeypatch.setattr(
-        state.Saver, "_write", lambda saver, step, _: saved.append((step, saver.folder.name))
+        state.StateFolder, "_write", lambda self, step, _: saved.append((step, self.folder.name))
     )
     train(bench, {"train.save_steps": 2})
     assert [step for step, folder in saved if folder != TRAINED] == [2, 4]

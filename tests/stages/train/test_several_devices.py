@@ -12,7 +12,7 @@ from xtrain_dagster.stages.train.devices import batch_pins, check_devices
 from xtrain_dagster.stages.train.group import Group
 from xtrain_dagster.stages.train.memory import GIB, estimate_for, shape_of
 from xtrain_dagster.stages.train.objectives.sampling import SeededDraws
-from xtrain_dagster.stages.train.state import Saver, load_state
+from xtrain_dagster.stages.train.state import StateFolder
 
 FSDP = {"train.fsdp.enabled": True}
 LLAMA_70B = {
@@ -46,14 +46,12 @@ def test_a_state_is_cut_again_as_torch_cuts_it(tmp_path, monkeypatch, writers, r
     for rank in range(writers):
         rows = chunk(rank, writers)
         moments = {0: {"step": torch.tensor(3.0), "mean": rows * 2}} if len(rows) else {}
-        saver = Saver(tmp_path, lambda *_: None, Group(rank, writers))
-        saver.save(3, {"weights": {"w": rows}, "optimizer": moments}, in_background=False)
+        states = StateFolder(tmp_path, Group(rank, writers), sharded=writers > 1)
+        states.save(3, {"weights": {"w": rows}, "optimizer": moments})
     monkeypatch.setattr(Group, "gather", lambda _, value: [value])
     for rank in range(readers):
-        state, rows = (
-            load_state(tmp_path, print, Group(rank, readers), sharded=True),
-            chunk(rank, readers),
-        )
+        state = StateFolder(tmp_path, Group(rank, readers), sharded=True).load(print)
+        rows = chunk(rank, readers)
         torch.testing.assert_close(state["weights"], {"w": rows})
         torch.testing.assert_close(
             state["optimizer"][0], {"step": torch.tensor(3.0), "mean": rows * 2}

@@ -36,8 +36,7 @@ from xtrain_dagster.stages.train.objectives.objective import (
     Setup,
     make_objective,
 )
-from xtrain_dagster.stages.train.state import load_state
-from xtrain_dagster.stages.train.trained import load_trained, prepare_state, save_trained
+from xtrain_dagster.stages.train.state import prepare_state
 from xtrain_dagster.stages.train.tuning import choose_tuning
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.telemetry.flops import flops_per_token
@@ -67,11 +66,7 @@ def build(job: Job[ExperimentPins, ExperimentInputs], reporter: Reporter) -> Out
         try:
             with telemetry:
                 setup = _set_up(job, state, telemetry, reporter)
-                if not (history := load_trained(setup, telemetry)):
-                    loop = _loop(job, setup, telemetry, clock)
-                    with clock.running():
-                        history = loop.run()
-                    save_trained(setup, history)
+                history = _loop(job, setup, telemetry, clock).run()
         except torch.OutOfMemoryError:
             raise StageError(f"{invocation.device.name} ran out of memory.") from None
         return _finish(job, setup, history, telemetry, clock.reading.seconds)
@@ -123,7 +118,7 @@ def _loop(
     config, settings = job.pins.config, job.pins.config.optimizer_config
     with telemetry.span("optimizer_initialization"):
         optimizer = make_optimizer(setup.path.learner.trained.values(), settings)
-    loop = Loop(
+    return Loop(
         setup,
         Overlapping(make_objective(setup)),
         optimizer,
@@ -132,12 +127,9 @@ def _loop(
         validation_rows=config.val_batch_size,
         keep_best=False,
         after_validation=lambda history: clock.check(_losses(history)),
+        timer=clock.running(),
         remedy="Lower lr_scheduler.peak_value.",
     )
-    if saved := load_state(setup.state, setup.reporter.log):
-        loop.restore(saved)
-        setup.reporter.log(f"Resuming after step {loop.history.step} of {setup.steps.total}.")
-    return loop
 
 
 def _finish(

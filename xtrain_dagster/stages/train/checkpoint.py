@@ -1,6 +1,7 @@
 """Building `checkpoint`: set the run up, resume it if it was begun, train, and save the result."""
 
 import math
+import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,14 +22,16 @@ from xtrain_dagster.stages.train import notices
 from xtrain_dagster.stages.train.batches import Steps, read_shards
 from xtrain_dagster.stages.train.devices import world_size
 from xtrain_dagster.stages.train.environment import prepare_process
+from xtrain_dagster.stages.train.export import export
 from xtrain_dagster.stages.train.fast.choice import choose_path
-from xtrain_dagster.stages.train.finish import finish
+from xtrain_dagster.stages.train.fast.forward import FastPath
 from xtrain_dagster.stages.train.gemms import GEMMS, use_gemms
 from xtrain_dagster.stages.train.group import ALONE, Group
-from xtrain_dagster.stages.train.history import History
-from xtrain_dagster.stages.train.learner import Learner, load_learner
+from xtrain_dagster.stages.train.history import HISTORY, History
+from xtrain_dagster.stages.train.learner import Learner, attention_implementation, load_learner
 from xtrain_dagster.stages.train.loop import Loop
 from xtrain_dagster.stages.train.memory import estimate_on
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.objectives.objective import Setup, make_objective
 from xtrain_dagster.stages.train.optimizer import make_optimizer
 from xtrain_dagster.stages.train.pins import CheckpointJob
@@ -36,11 +39,11 @@ from xtrain_dagster.stages.train.plan import PLAN, TUNING, Plan, Tuning
 from xtrain_dagster.stages.train.precision import Dtype
 from xtrain_dagster.stages.train.ranks.loading import spread_over
 from xtrain_dagster.stages.train.ranks.torchrun import run_ranks
-from xtrain_dagster.stages.train.state import load_state, saved_states
-from xtrain_dagster.stages.train.trained import load_trained, prepare_state, save_trained, was_begun
+from xtrain_dagster.stages.train.state import prepare_state, was_begun
+from xtrain_dagster.stages.train.summary import page, shared_figures
 from xtrain_dagster.stages.train.tuning import choose_tuning
 from xtrain_dagster.stages.train.warm_start import at_lower_rate, load_adapter, new_and_replayed
-from xtrain_dagster.store.entry import Output
+from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.telemetry.flops import flops_per_token
 from xtrain_dagster.telemetry.recorder import Recorder
 from xtrain_dagster.telemetry.run import JOURNAL, open_telemetry, training_config
@@ -78,7 +81,7 @@ def build_rank(job: CheckpointJob, reporter: Reporter, group: Group) -> Output |
                 setup = _set_up(job, state, telemetry, reporter, group)
                 history = _train(setup, telemetry, job.invocation)
         except torch.OutOfMemoryError:
-            more = " On several cards, see train.fsdp's settings too." * (group.size > 1)
+            more = " On several cards, see train.fsdp's settings too." if group.size > 1 else ""
             raise StageError(
                 f"{device.name} ran out of memory. Set train.gradient_checkpointing: true, or "
                 f"lower data.seq_len.{more}"
@@ -174,24 +177,54 @@ def _speed_settings(
 
 
 def _train(setup: Setup, telemetry: Recorder, invocation: Invocation) -> History:
-    learner, reporter, total = setup.path.learner, setup.reporter, setup.steps.total
+    learner, total = setup.path.learner, setup.steps.total
     objective = make_objective(setup)
     with telemetry.span("optimizer_initialization"):
         optimizer = make_optimizer(learner.held.values(), setup.file.recipe.train.optimizer)
-    if history := load_trained(setup, telemetry):
-        return history
     loop = Loop(setup, objective, optimizer, telemetry)
     if (tell := invocation.on_validation) and learner.group.leads:
         loop.after_validation = lambda past: tell(past.step, total, past.validations[-1]["loss"])
         loop.on_divergence = lambda past: tell(past.step, total, math.nan)
-    if learner.group.any(bool(saved_states(setup.state))):
-        with telemetry.span("checkpoint_load"):
-            sharded = learner.spread.shards is not None
-            if saved := load_state(setup.state, reporter.log, learner.group, sharded=sharded):
-                loop.restore(saved)
-                reporter.log(f"Resuming after step {loop.history.step} of {total}.")
-            del saved
-    reporter.progress(loop.history.step, total, "starting")
-    history = loop.run()
-    save_trained(setup, history)
-    return history
+    return loop.run()
+
+
+def finish(job: CheckpointJob, setup: Setup, history: History, telemetry: Recorder) -> Output:
+    recipe, device, learner = job.recipe, job.invocation.device, setup.path.learner
+    with setup.path.suspended():
+        identity = export(learner, setup.tokenizer, job.pins.model, recipe, job.out)
+    timing, fast = telemetry.summary(), isinstance(setup.path, FastPath)
+    if fast:
+        attention: str = learner.tuning.attention_backend or "sdpa"
+    else:
+        attention = attention_implementation(recipe, device, learner.dtype)
+    metrics = CheckpointMetrics(
+        **shared_figures(job, setup.steps, history, timing),
+        steps_per_epoch=setup.steps.per_epoch,
+        computed_tokens=history.computed_tokens,
+        eval_rows=len(setup.validation or ()),
+        device=device.kind,
+        devices=learner.group.size,
+        parallelism=learner.spread.name,
+        trained_parameters=sum(weight.numel() for weight in learner.trained.values()),
+        dtype=learner.dtype,
+        path="fast" if fast else "plain",
+        micro_batch_tokens=learner.tuning.micro_batch_tokens,
+        gradient_checkpointing=learner.has_recomputed,
+        kernels=learner.tuning.kernels,
+        attention=attention,
+        threads=learner.tuning.threads,
+    )
+    history.write(job.out / HISTORY)
+    for name in (JOURNAL, TUNING):
+        if (setup.state / name).exists():
+            shutil.copy(setup.state / name, job.out / name)
+    (job.out / PAGE).write_text(page(history, metrics, timing), encoding="utf-8")
+    said = (
+        *notices.short_run(recipe, setup.steps),
+        *notices.outcome(recipe, history, setup.steps.total),
+        *learner.notices,
+        *notices.substituted(recipe, device, learner.dtype, attention),
+        *notices.unapplied(recipe, device, setup.steps.total),
+        *timing.notices,
+    )
+    return Output(identity=identity, metrics=metrics.as_json(), notices=said)

@@ -7,6 +7,7 @@ from xtrain_dagster.base.record import Stored
 HISTORY = "history.json"
 
 Figures = dict[str, float]
+SHOWN_FIGURES = ("loss", "margin", "reward")
 
 
 class History(Stored, frozen=False):

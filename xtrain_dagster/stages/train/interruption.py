@@ -1,10 +1,7 @@
 """Stopping on SIGTERM or Ctrl-C at a moment when the state is whole."""
 
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 
 class Interrupted(BaseException):
@@ -24,17 +21,6 @@ class Interruption:
         self.asked = self._droppable = False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        in_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if in_main else ()
-        before = [signal.signal(number, self._handle) for number in numbers]
-        try:
-            yield
-        finally:
-            for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, handler)
-
-    @contextmanager
     def droppable(self) -> Iterator[None]:
         self._droppable = self._agree is None
         try:
@@ -48,7 +34,7 @@ class Interruption:
             self._droppable = False
             raise Interrupted
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def on_signal(self, *_: object) -> None:
         self.asked = True
         if self._droppable:
             self.check()

@@ -3,19 +3,27 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import torch
 
 from xtrain_dagster.base.errors import StageError, TransientError
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.numbers import loss_text
+from xtrain_dagster.base.processes import on_stop_signals
 from xtrain_dagster.stages.train.batches import TokenRow, in_batches
-from xtrain_dagster.stages.train.group import ALONE
-from xtrain_dagster.stages.train.history import Figures, History
+from xtrain_dagster.stages.train.history import SHOWN_FIGURES, Figures, History
 from xtrain_dagster.stages.train.interruption import Interrupted, Interruption
 from xtrain_dagster.stages.train.objectives.objective import Measured, Objective, Setup
 from xtrain_dagster.stages.train.optimizer import learning_rate
-from xtrain_dagster.stages.train.state import Saver, State, copied_to_host
+from xtrain_dagster.stages.train.state import (
+    TRAINED,
+    State,
+    StateFolder,
+    copied_to_host,
+    saved_states,
+)
 from xtrain_dagster.telemetry.recorder import Recorder
 
 SUPERVISED_VALIDATION_ROWS = 256
@@ -41,50 +49,81 @@ class Loop:
     after_validation: Callable[[History], None] = lambda _: None
     """It may raise, to end the run there."""
     on_divergence: Callable[[History], None] = lambda _: None
+    timer: AbstractContextManager[None] = field(default_factory=nullcontext)
+    """Entered around training, without the loading before it and the saving after it."""
     remedy: str = "Lower train.optimizer.lr, or look at a row with: xtrain data why"
 
     def __post_init__(self) -> None:
         self._recipe, self._learner = self.setup.file.recipe, self.setup.path.learner
         self._trained, self._group = self._learner.held, self._learner.group
         self._scaler = torch.amp.GradScaler("cuda", enabled=self._learner.dtype == "float16")
-        self._is_sharded = self._learner.spread.shards is not None
-        writers = self._group if self._is_sharded else ALONE
-        self._saver = Saver(self.setup.state, self.telemetry.save_success, writers)
+        folder, sharded = self.setup.state, self._learner.spread.shards is not None
+        self._states = StateFolder(folder, self._group, sharded, self.telemetry.save_success)
+        self._final = StateFolder(folder / TRAINED, self._group, sharded)
         self._interruption = Interruption(self._group.any if self._group.size > 1 else None)
         self._saved_step, self._origin, self._save_due = 0, 0.0, 0.0
 
-    def restore(self, state: State) -> None:
-        self.history = History.model_validate_json(state["history"])
-        self.best_weights, self._saved_step = state["best_weights"], self.history.step
-        self._set_weights(state["weights"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        self._scaler.load_state_dict(state["scaler"])
-
     def run(self) -> History:
-        """Train to the end, and leave the model with the weights that validated best."""
+        """Train from the last save to the end, and leave the model with its best weights."""
+        if final := self._final.load(self.setup.reporter.log):
+            self._restore(final)
+            self.telemetry.train_start(self.history.step)
+            self.telemetry.train_end()
+            return self.history
+        self._resume()
+        self.setup.reporter.progress(self.history.step, self.setup.steps.total, "starting")
+        with self.timer:
+            self._train_or_stop()
+        if self.best_weights:
+            self._set_weights(self.best_weights)
+        with suppress(StageError):  # The export is smaller, and may still fit on the disk.
+            self._final.save(self.history.step, self._snapshot())
+        self._group.wait()
+        if self._group.leads and saved_states(self._final.folder):
+            self._states.keep_newest(0)
+        return self.history
+
+    def _resume(self) -> None:
+        if not self._group.any(bool(saved_states(self._states.folder))):
+            return
+        with self.telemetry.span("checkpoint_load"):
+            if state := self._states.load(self.setup.reporter.log):
+                self._restore(state)
+                self.best_weights, self._saved_step = state["best_weights"], self.history.step
+                self.optimizer.load_state_dict(state["optimizer"])
+                self._scaler.load_state_dict(state["scaler"])
+
+    def _snapshot(self) -> State:
+        weights = {name: weight.detach() for name, weight in self._trained.items()}
+        return {"history": self.history.model_dump_json(), "weights": weights}
+
+    def _restore(self, snapshot: State) -> None:
+        self.history = History.model_validate_json(snapshot["history"])
+        self._set_weights(snapshot["weights"])
+        total = self.setup.steps.total
+        self.setup.reporter.log(f"Resuming after step {self.history.step} of {total}.")
+
+    def _train_or_stop(self) -> None:
         self._origin = time.monotonic() - self.history.seconds
         self._save_due = time.monotonic() + SAVE_AFTER_SECONDS
         self.telemetry.train_start(self.history.step)
-        with self._interruption.watching():
+        with on_stop_signals(self._interruption.on_signal):
             try:
                 self._train()
-                self._saver.wait()
+                self._states.wait()
                 self._interruption.check()
             except Interrupted:
                 self._save(in_background=False)
-                self._saver.wait()
+                self._states.wait()
                 self._group.wait()  # The first rank to end would end the others.
                 raise TransientError(
                     f"Training was stopped after step {self.history.step} of "
                     f"{self.setup.steps.total}, and saved. Run again to continue from there."
                 ) from None
             finally:
-                self._saver.wait()
+                self._states.wait()
         self.history.seconds = time.monotonic() - self._origin
         self.telemetry.train_end()
-        if self.best_weights:
-            self._set_weights(self.best_weights)
-        return self.history
 
     def _train(self) -> None:
         train, history, total = self._recipe.train, self.history, self.setup.steps.total
@@ -102,7 +141,8 @@ class Loop:
             if done:
                 return
             every = train.save_steps
-            if history.step % every == 0 if every else self._is_past(self._save_due):
+            is_due = history.step % every == 0 if every else self._is_past(self._save_due)
+            if is_due:
                 self._save(in_background=in_background)
             self._step()
 
@@ -122,14 +162,14 @@ class Loop:
         with self._interruption.droppable():
             measured = self.objective.measure(rows, history.step, self._backward)
         if not math.isfinite(measured.loss):
-            raise self._diverged("loss", measured.loss, rows)
+            raise self._diverged("loss", measured.loss, history.step + 1, rows)
         self._learner.spread.take_gradients(scaled=self._scaler.is_enabled())
         self._scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._trained.values() if p.grad is not None]
         norm = self._learner.spread.norm(gradients)
         # In float16 an overflow is routine: the scaler skips the step and lowers its scale.
         if not norm.isfinite() and not self._scaler.is_enabled():
-            raise self._diverged("gradient", norm.item(), rows)
+            raise self._diverged("gradient", norm.item(), history.step + 1, rows)
         if 0 < train.optimizer.grad_clip < norm:
             torch.nn.utils.clip_grads_with_norm_(
                 self._trained.values(), train.optimizer.grad_clip, norm
@@ -158,8 +198,8 @@ class Loop:
         history.flat_groups_sum += figures.get("flat_groups", 0.0)
         history.unlogged.append(figures)
         self.telemetry.step_end(tokens=measured.tokens)
-        shown = [name for name in ("loss", "margin", "reward") if name in figures]
-        note = [*(f"{n} {figures[n]:.3f}" for n in shown), self.telemetry.progress_note(total)]
+        note = [f"{name} {loss_text(figures[name])}" for name in SHOWN_FIGURES if name in figures]
+        note.append(self.telemetry.progress_note(total))
         self.setup.reporter.progress(history.step, total, ", ".join(note))
 
     def _validate(self) -> None:
@@ -177,12 +217,12 @@ class Loop:
                 parts.append(self.objective.measure(rows, history.step, None))
                 self.telemetry.validation_batch_end()
                 if not math.isfinite(parts[-1].loss):
-                    raise self._diverged("validation loss", parts[-1].loss, rows, ahead=0)
+                    raise self._diverged("validation loss", parts[-1].loss, history.step, rows)
         self._learner.model.train()
         loss = sum(part.loss * part.weight for part in parts) / sum(part.weight for part in parts)
         self.telemetry.validation_end(loss=loss)
         history.validations.append({"step": history.step, "loss": loss})
-        self.setup.reporter.log(f"Step {history.step}: validation loss {loss:.4f}.")
+        self.setup.reporter.log(f"Step {history.step}: validation loss {loss_text(loss)}.")
         if self.keep_best and history.best is history.validations[-1]:
             self.best_weights = None  # Frees the old copy first, and the last step needs none.
             if history.step < self.setup.steps.total:
@@ -194,16 +234,13 @@ class Loop:
         if history.step == self._saved_step:
             return
         history.seconds = started - self._origin
-        state = {
-            "history": history.model_dump_json(),
-            "weights": {name: weight.detach() for name, weight in self._trained.items()},
+        state = self._snapshot() | {
             "best_weights": self.best_weights,
             "optimizer": self.optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
         }
         self.telemetry.save_start(history.step)
-        if self._is_sharded or self._group.leads:
-            self._saver.save(history.step, state, in_background=in_background)
+        self._states.save(history.step, state, in_background=in_background)
         self.telemetry.save_end()
         self._saved_step, now = history.step, time.monotonic()
         self._save_due = now + max(SAVE_AFTER_SECONDS, (now - started) / SAVE_TIME_SHARE)
@@ -218,13 +255,9 @@ class Loop:
             for name, parameter in self._trained.items():
                 parameter.copy_(weights[name])
 
-    def _diverged(
-        self, what: str, value: float, rows: list[TokenRow], ahead: int = 1
-    ) -> StageError:
+    def _diverged(self, what: str, value: float, step: int, rows: list[TokenRow]) -> StageError:
         self.on_divergence(self.history)
         ids = ", ".join(row["id"] for row in rows[:ROWS_NAMED])
         more = f" and {len(rows) - ROWS_NAMED} more" if len(rows) > ROWS_NAMED else ""
-        return StageError(
-            f"The {what} became {value} at step {self.history.step + ahead}, on rows {ids}{more}. "
-            + self.remedy
-        )
+        message = f"The {what} became {value} at step {step}, on rows {ids}{more}. {self.remedy}"
+        return StageError(message)

@@ -1,24 +1,27 @@
 """A run's resumable state: one file or, under FSDP, one for each rank. Each is whole or absent."""
 
 import copy
-import os
 import pickle
 import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from xtrain_dagster.base.errors import StageError, cause_of
+from xtrain_dagster.base.files import replacing
 from xtrain_dagster.stages.train.group import ALONE, Group
 
 FORMAT = 1
 KEPT = 2
 """The newest state, and one more in case the disk has damaged it."""
+TRAINED = "trained"
+"""A subfolder for the weights of a run that has ended, so a failed export repeats no training."""
 FILE_NAME = re.compile(r"step-(?P<step>\d+)(\.\d+-of-(?P<parts>\d+))?\.pt")
 
 State = dict[str, Any]
@@ -33,26 +36,77 @@ def saved_states(folder: Path) -> list[list[Path]]:
     return [paths[::-1] for (_, parts), paths in found.items() if len(paths) == parts]
 
 
-def drop_unfinished(folder: Path) -> None:
-    """Or this attempt's shards would complete a state that an earlier one began."""
-    finished = {path for paths in saved_states(folder) for path in paths}
-    for path in {*folder.glob("step-*.pt"), *folder.glob("saving*.tmp")} - finished:
-        path.unlink()
-
-
-def load_state(
-    folder: Path, log: Callable[[str], None], group: Group = ALONE, *, sharded: bool = False
-) -> State | None:
-    """Whole or, with `sharded`, this rank's rows of it, however many ranks wrote it."""
-    for paths in group.gather(saved_states(folder))[0]:
-        faults = group.gather([_fault(path) for path in paths[group.rank :: group.size]])
-        if not (fault := next((each for own in faults for each in own if each), None)):
-            state: State = _rows([*map(_read, paths)], group if sharded else ALONE)
-            return state
-        log(f"The saved state {fault}, so training goes back before it.")
-        for path in paths * group.leads:
+def prepare_state(state: Path) -> None:
+    """Drops unfinished states, or this attempt's shards would complete an earlier attempt's."""
+    for folder in (state, state / TRAINED):
+        folder.mkdir(parents=True, exist_ok=True)
+        finished = {path for paths in saved_states(folder) for path in paths}
+        for path in {*folder.glob("step-*.pt"), *folder.glob("*.tmp")} - finished:
             path.unlink()
-    return None
+
+
+def was_begun(state: Path) -> bool:
+    return bool(saved_states(state) or saved_states(state / TRAINED))
+
+
+@dataclass
+class StateFolder:
+    """Every rank makes the same calls. States are written one at a time."""
+
+    folder: Path
+    group: Group
+    sharded: bool
+    """Each rank writes and reads its own rows. Otherwise the first writes all, and all read it."""
+    on_saved: Callable[[int, int], None] = lambda step, size: None
+    _pending: Future[None] | None = None
+
+    def load(self, log: Callable[[str], None]) -> State | None:
+        """The newest state that is not damaged, however many ranks wrote it."""
+        group = self.group
+        for paths in group.gather(saved_states(self.folder))[0]:
+            faults = group.gather([_fault(path) for path in paths[group.rank :: group.size]])
+            if not (fault := next((each for own in faults for each in own if each), None)):
+                return _rows([*map(_read, paths)], group if self.sharded else ALONE)
+            log(f"The saved state {fault}, so training goes back before it.")
+            if group.leads:
+                for path in paths:
+                    path.unlink()
+        return None
+
+    def save(self, step: int, state: State, *, in_background: bool = False) -> None:
+        if not (self.sharded or self.group.leads):
+            return
+        self.wait()
+        if not in_background:
+            self._write(step, state)
+            return
+        pool = ThreadPoolExecutor(1, thread_name_prefix="save-state")
+        self._pending = pool.submit(self._write, step, copied_to_host(state))
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def keep_newest(self, count: int) -> None:
+        for paths in saved_states(self.folder)[count:]:
+            for path in paths:
+                path.unlink(missing_ok=True)  # Another rank may be deleting it too.
+
+    def _write(self, step: int, state: State) -> None:
+        part = f".{self.group.rank:05}-of-{self.group.size}" if self.sharded else ""
+        path = self.folder / f"step-{step:09}{part}.pt"
+        try:
+            with replacing(path) as file:
+                torch.save({"format": FORMAT, **state}, file)
+        except (OSError, RuntimeError) as error:
+            raise StageError(
+                f"Could not save the training state in {self.folder}: {error}. "
+                "Check the disk's free space, then run again to continue from the last save."
+            ) from None
+        self.on_saved(step, path.stat().st_size)
+        self.keep_newest(KEPT)
 
 
 def _fault(path: Path) -> str | None:
@@ -70,8 +124,7 @@ def _fault(path: Path) -> str | None:
 
 def _read(path: Path) -> State:
     """Mapped, so that a rank reads only the rows it takes."""
-    state: State = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    return state
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 def _rows(parts: list[Any], group: Group) -> Any:
@@ -95,48 +148,3 @@ def copied_to_host(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: copied_to_host(item) for key, item in value.items()}
     return copy.copy(value)
-
-
-class Saver:
-    """Writes states one at a time, in this thread or beside it."""
-
-    def __init__(
-        self, folder: Path, on_success: Callable[[int, int], None], writers: Group = ALONE
-    ) -> None:
-        self.folder, self.on_success = folder, on_success
-        self._part = f".{writers.rank:05}-of-{writers.size}" if writers.size > 1 else ""
-        self._pending: Future[None] | None = None
-
-    def save(self, step: int, state: State, *, in_background: bool) -> None:
-        self.wait()
-        if not in_background:
-            self._write(step, state)
-            return
-        pool = ThreadPoolExecutor(1, thread_name_prefix="save-state")
-        self._pending = pool.submit(self._write, step, copied_to_host(state))
-        pool.shutdown(wait=False)
-
-    def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
-
-    def _write(self, step: int, state: State) -> None:
-        scratch = self.folder / f"saving{self._part}.tmp"
-        path = self.folder / f"step-{step:09}{self._part}.pt"
-        try:
-            with scratch.open("wb") as file:
-                torch.save({"format": FORMAT, **state}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            scratch.replace(path)
-        except (OSError, RuntimeError) as error:
-            scratch.unlink(missing_ok=True)
-            raise StageError(
-                f"Could not save the training state in {self.folder}: {error}. "
-                "Check the disk's free space, then run again to continue from the last save."
-            ) from None
-        self.on_success(step, path.stat().st_size)
-        for paths in saved_states(self.folder)[KEPT:]:
-            for old in paths:
-                old.unlink(missing_ok=True)  # Another rank may be at it too.

@@ -10,7 +10,7 @@ from xtrain_dagster.base import markdown
 from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.core.stage import AnyJob
 from xtrain_dagster.stages.train.batches import Steps
-from xtrain_dagster.stages.train.history import History
+from xtrain_dagster.stages.train.history import SHOWN_FIGURES, History
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.warm_start import account
 from xtrain_dagster.telemetry.summary import Summary
@@ -59,7 +59,7 @@ def page(history: History, metrics: CheckpointMetrics, timing: Summary) -> str:
 
 
 def _curves(history: History) -> Figure:
-    names = [name for name in ("loss", "margin", "reward") if name in history.curve[0]]
+    names = [name for name in SHOWN_FIGURES if name in history.curve[0]]
     figure = Figure(figsize=(7, 2.8 * len(names)))
     for name, (axes,) in zip(names, figure.subplots(len(names), squeeze=False), strict=True):
         series = {"training": history.curve, "validation": history.validations}

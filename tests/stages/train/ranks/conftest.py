@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.paths import ROOT
-from tests.stages.train.conftest import _one_thread, bench_of, family_model  # noqa: F401
 from tests.stages.train.ranks.runs import BUILD
 from tests.stages.train.rig import stored
 from xtrain_dagster.stages.train.ranks.agent import loopback_store

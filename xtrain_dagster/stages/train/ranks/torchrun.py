@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from xtrain_dagster.base.errors import TransientError, UsageError, XtrainError, error_for
-from xtrain_dagster.base.processes import WatchedProcess, python_module
+from xtrain_dagster.base.processes import WatchedProcess, on_stop_signals, python_module
 from xtrain_dagster.core.stage import AnyJob, Reporter
 from xtrain_dagster.stages.train.environment import THREAD_VARIABLES, cpu_threads
 from xtrain_dagster.stages.train.interruption import Interruption
@@ -50,7 +50,10 @@ def run_ranks(build: str, job: AnyJob, reporter: Reporter) -> Output:
         "--no-python",
     ]
     command += python_module(f"{__package__}.main", str(job_file))
-    with interruption.watching(), WatchedProcess(command, _environment(job)) as agent:
+    with (
+        on_stop_signals(interruption.on_signal),
+        WatchedProcess(command, _environment(job)) as agent,
+    ):
         told = False
         while agent.poll() is None and time.monotonic() < news.failed_at + AFTER_FAILURE_SECONDS:
             time.sleep(POLL_SECONDS)
