@@ -88,12 +88,10 @@ def _running(context: dg.AssetExecutionContext) -> Iterator[StudyStep]:
 def _asset(
     name: str, description: str, after: str | None = None
 ) -> Callable[[Callable[..., object]], dg.AssetsDefinition]:
-    deps = (
-        [dg.AssetDep([STUDIES, after], partition_mapping=dg.AllPartitionMapping())] if after else []
-    )
+    mapping = dg.AllPartitionMapping()
     return dg.asset(
         key=[STUDIES, name],
-        deps=deps,
+        deps=[dg.AssetDep([STUDIES, after], partition_mapping=mapping)] if after else [],
         group_name=STUDIES,
         description=description,
         partitions_def=PARTITIONS[name],
@@ -117,7 +115,7 @@ def corpus(context: dg.AssetExecutionContext, config: CorpusConfig) -> dg.Materi
         source.remember(step.home)
         Ledger(step.home, file.name).set_budget(file.study.budget_seconds)
     return step.result(
-        Output(identity=tokens.sequences_key, metrics=tokens.model_dump(), notices=tuple(notices))
+        Output(identity=tokens.sequences_key, metrics=tokens.as_json(), notices=tuple(notices))
     )
 
 
@@ -142,10 +140,11 @@ def experiment(
 @_asset("fit", "The scaling laws of a study's completed experiments.", after="experiment")
 def fit(context: dg.AssetExecutionContext, config: FitConfig) -> dg.MaterializeResult[None]:
     with _running(context) as step:
-        from xtrain_dagster.stages.scaling.stored_fit import fit_study
+        from xtrain_dagster.stages.scaling.stored_fit import fit_recipe, fit_study
 
-        book = Ledger(step.home, context.partition_key).read()
-        entry, step.built = fit_study(context.resources.store.store, book, max(0, config.resamples))
+        ledger = Ledger(step.home, context.partition_key)
+        invocation = step.invocation(fit_recipe(ledger.study))
+        entry = fit_study(invocation, ledger.read(), max(0, config.resamples), step.execute)
     return step.result(entry.manifest.output, entry.path)
 
 

@@ -16,12 +16,12 @@ from typing import Any
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.stages.scaling.config import RESAMPLES
-from xtrain_dagster.stages.scaling.fit import FIT, Fit, fit_study
+from xtrain_dagster.stages.scaling.fit import ALL_PARAMETERS, fit_points
 from xtrain_dagster.stages.scaling.ledger import Ledger
 from xtrain_dagster.stages.scaling.plot import draw
+from xtrain_dagster.stages.scaling.runs import study_points
 from xtrain_dagster.stages.scaling.status import Completed
 from xtrain_dagster.stages.scaling.target import Target
-from xtrain_dagster.store.store import Store
 
 STUDY = Path(__file__).with_name("novels.yaml")
 CHECK = "novels_check"
@@ -45,10 +45,9 @@ def large_run(text: Path, config: str, unique_id: str) -> float:
 
 
 def plot(study: dict[str, Any], loss: float, path: Path) -> None:
-    home = Home.from_environment()
-    entry = fit_study(Store(home.store), Ledger(home, study["study"]).read(), RESAMPLES)[0]
+    points, _ = study_points(Ledger(Home.from_environment(), study["study"]).read())
     target = Target.model_validate({**study["target"], "warnings": ()})
-    figure = draw(Fit.read(entry.path / FIT), target)
+    figure = draw(fit_points(points, ALL_PARAMETERS, RESAMPLES), target)
     figure.axes[-1].plot(target.flops, loss, "kx", ms=8, label="measured afterwards")
     figure.axes[-1].legend(frameon=False, fontsize=8)
     figure.savefig(path, dpi=85)

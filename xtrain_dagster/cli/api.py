@@ -1,12 +1,15 @@
 """`xtrain api`."""
 
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import BehindProxy
 from xtrain_dagster.cli.output import say
+from xtrain_dagster.guard.variables import API_TOKEN
 
 if TYPE_CHECKING:
     from xtrain_dagster.apps.api.settings import ApiSettings
@@ -56,11 +59,8 @@ def api(
 
     Example: xtrain api --allow-root ./data --allow-host huggingface.co
     """
-    import time
-
     from xtrain_dagster.apps.api.server import serving
     from xtrain_dagster.guard.rules import Guard
-    from xtrain_dagster.guard.variables import API_TOKEN
     from xtrain_dagster.launching.servers import until_interrupted
     from xtrain_dagster.runtime.k8s.settings import on_cluster
 
@@ -88,7 +88,6 @@ def api_settings(
     from xtrain_dagster.apps.api.guards import allowed_host, allowed_root
     from xtrain_dagster.apps.api.recipes import check_defaults
     from xtrain_dagster.apps.api.settings import ApiSettings
-    from xtrain_dagster.base.home import Home
     from xtrain_dagster.recipe.overrides import parse_assignments
 
     check_defaults(defaults := parse_assignments(assignments or []))

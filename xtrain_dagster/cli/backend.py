@@ -1,6 +1,8 @@
 """`xtrain backend install` and `xtrain backend list`."""
 
-from typing import TYPE_CHECKING, Annotated
+import os
+from collections.abc import Iterable
+from typing import Annotated
 
 import typer
 
@@ -8,9 +10,6 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json
 from xtrain_dagster.cli.output import print_json, print_table, say
 from xtrain_dagster.programs.table import PROGRAMS
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
 
 app = typer.Typer(help="The environments of the other trainers and servers.", rich_markup_mode=None)
 
@@ -27,8 +26,6 @@ def install(names: Names, force: Again = False, as_json: Json = False) -> None:
 
     Example: xtrain backend install axolotl
     """
-    import os
-
     from xtrain_dagster.programs import install as installing
     from xtrain_dagster.programs.places import setting_of
 
@@ -56,7 +53,7 @@ def list_(as_json: Json = False) -> None:
     _show(PROGRAMS, as_json=as_json)
 
 
-def _show(names: "Iterable[str]", *, as_json: bool) -> None:
+def _show(names: Iterable[str], *, as_json: bool) -> None:
     rows = [dict.fromkeys(COLUMNS) | {"name": name} | _describe(name) for name in names]
     if as_json:
         print_json({"backends": rows})

@@ -1,4 +1,4 @@
-"""`xtrain check`."""
+"""`xtrain check` and `xtrain schema`."""
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import Json, RecipeArgument, Set, open_recipe
@@ -24,3 +24,13 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
         print_json(without_secrets(file.recipe.model_dump(mode="json")))
     else:
         print_lines(f"{recipe} is valid.")
+
+
+def schema() -> None:
+    """Print the recipe's JSON Schema, with which editors complete and check a recipe.
+
+    Example: xtrain schema > recipes/recipe.schema.json
+    """
+    from xtrain_dagster.recipe.json_schema import schema_text
+
+    print(schema_text(), end="")

@@ -42,7 +42,7 @@ def show(
 
     Example: xtrain data show demo -n 5
     """
-    from xtrain_dagster.cli.run import run_with_progress
+    from xtrain_dagster.cli.progress import run_with_progress
     from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
     from xtrain_dagster.stages.data.tokens.view import view_rows
 

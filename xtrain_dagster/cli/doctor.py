@@ -1,5 +1,7 @@
 """`xtrain doctor`."""
 
+from functools import partial
+
 import typer
 
 from xtrain_dagster.base.errors import UsageError
@@ -17,8 +19,6 @@ def doctor(
 
     Example: xtrain doctor demo
     """
-    from functools import partial
-
     from xtrain_dagster.apps.doctor import Diagnosis, check_machine, check_recipe
     from xtrain_dagster.recipe.catalog import BrokenRecipe
     from xtrain_dagster.resources.run_options import RunOptions
@@ -36,8 +36,8 @@ def doctor(
         invocation = launchpad.invocation(file, StoreResource(root=str(home.root)), gpu)
         relied_on = recipes or file.recipe.automation.nightly or file.recipe.automation.on_new_data
         for each in check_recipe(invocation, partial(gpu.check, file.recipe, invocation.device)):
-            is_idle = each.level == "problem" and not relied_on
-            findings.append(each.model_copy(update={"level": "warning"}) if is_idle else each)
+            is_minor = each.level == "problem" and not relied_on
+            findings.append(each.model_copy(update={"level": "warning"}) if is_minor else each)
     ok = all(each.level != "problem" for each in findings)
     if as_json:
         print_json({"ok": ok, "checks": [each.model_dump() for each in findings]})

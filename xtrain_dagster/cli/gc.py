@@ -97,7 +97,9 @@ def _purge(home: Home, files: list["RecipeFile"], dry_run: bool) -> tuple["Purge
     for study in (remembered(home, name) for name in study_names(home)):
         if study.file and study.file.is_file():
             files = [*files, recipe_for(study.load())]
-    for file in (each for each in files if each.recipe.data.exclude and not dry_run):
+    for file in files:
+        if dry_run or not file.recipe.data.exclude:
+            continue
         try:
             read_now(file, home)  # The store may no longer have a row that is still quoted.
         except XtrainError as error:

@@ -68,8 +68,9 @@ def k8s(
     render(install, files, uploads, out)
     folder = out.absolute() if str(out).startswith("-") else out  # kubectl would see an option.
     steps = [["kubectl", "apply", "-k", str(folder)]]
-    steps += [["bash", str(folder / "generated" / "upload.sh")]] if uploads else []
-    steps += [["kubectl", "-n", namespace, "port-forward", "service/xtrain-webserver", "3000"]]
+    if uploads:
+        steps.append(["bash", str(folder / "generated" / "upload.sh")])
+    steps.append(["kubectl", "-n", namespace, "port-forward", "service/xtrain-webserver", "3000"])
     commands, names = [*map(shlex.join, steps)], [file.name for file in files]
     if as_json:
         facts = {"folder": str(out.absolute()), "namespace": namespace, "overlay": overlay}

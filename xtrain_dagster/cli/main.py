@@ -3,34 +3,13 @@
 import io
 import os
 import sys
+from pkgutil import resolve_name
 
 import typer
 
 from xtrain_dagster.base.errors import UsageError, XtrainError, as_expected, is_disk_full
 from xtrain_dagster.base.version import VERSION
-from xtrain_dagster.cli import (
-    api,
-    backend,
-    chat,
-    check,
-    confirm,
-    data,
-    doctor,
-    gc,
-    init,
-    k8s,
-    new_key,
-    plan,
-    releases,
-    run,
-    scaling,
-    schema,
-    serve,
-    status,
-    sweep,
-    up,
-    verify,
-)
+from xtrain_dagster.cli import backend, data, scaling
 from xtrain_dagster.cli.output import print_failure, report_error
 from xtrain_dagster.guard.variables import SECRETS
 
@@ -43,29 +22,29 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 # In the order in which one needs them. A summary must fit on one line of `xtrain --help`.
-for command, summary in (
-    (init.init, "Write a recipe for some data and this machine."),
-    (check.check, "Validate a recipe."),
-    (plan.plan, "Say which stages would run, and why."),
-    (run.run, "Build what has changed, and make a release."),
-    (chat.chat, "Talk to a release."),
-    (serve.serve, "Serve a release with OpenAI's API."),
-    (verify.verify, "Check a release against its signed receipt."),
-    (up.up, "Start the Dagster UI, schedules and sensors."),
-    (status.status, "Show each recipe's live release and last run."),
-    (releases.releases, "List a recipe's releases with their scores."),
-    (releases.rollback, "Make an earlier release live."),
-    (run.promote, "Release a candidate that the gate refused."),
-    (confirm.confirm, "Settle a publishing request that got no answer."),
-    (doctor.doctor, "Check this machine, and whether recipes can run on it."),
-    (gc.gc, "Free disk space."),
-    (new_key.new_key, "Start a new signing key after one is lost."),
-    (sweep.sweep, "Search for the best settings."),
-    (api.api, "Take fine-tuning jobs over HTTP."),
-    (k8s.k8s, "Write the Kubernetes manifests."),
-    (schema.schema, "Print the recipe's JSON Schema, for editors."),
+for place, summary in (
+    ("init:init", "Write a recipe for some data and this machine."),
+    ("check:check", "Validate a recipe."),
+    ("plan:plan", "Say which stages would run, and why."),
+    ("run:run", "Build what has changed, and make a release."),
+    ("chat:chat", "Talk to a release."),
+    ("serve:serve", "Serve a release with OpenAI's API."),
+    ("verify:verify", "Check a release against its signed receipt."),
+    ("up:up", "Start the Dagster UI, schedules and sensors."),
+    ("status:status", "Show each recipe's live release and last run."),
+    ("releases:releases", "List a recipe's releases with their scores."),
+    ("releases:rollback", "Make an earlier release live."),
+    ("run:promote", "Release a candidate that the gate refused."),
+    ("releases:confirm", "Settle a publishing request that got no answer."),
+    ("doctor:doctor", "Check this machine, and whether recipes can run on it."),
+    ("gc:gc", "Free disk space."),
+    ("new_key:new_key", "Start a new signing key after one is lost."),
+    ("sweep:sweep", "Search for the best settings."),
+    ("api:api", "Take fine-tuning jobs over HTTP."),
+    ("k8s:k8s", "Write the Kubernetes manifests."),
+    ("check:schema", "Print the recipe's JSON Schema, for editors."),
 ):
-    app.command(short_help=summary)(command)
+    app.command(short_help=summary)(resolve_name(f"xtrain_dagster.cli.{place}"))
 app.add_typer(data.app, name="data", short_help="Show and trace rows.")
 app.add_typer(backend.app, name="backend", short_help="Install other trainers and servers.")
 app.add_typer(scaling.app, name="scaling", short_help="Predict a large run from small ones.")

@@ -2,6 +2,7 @@
 
 import shlex
 
+from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.output import print_lines
 
@@ -11,7 +12,6 @@ def new_key() -> None:
 
     Example: xtrain new-key
     """
-    from xtrain_dagster.base.hashing import hash_file
     from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
     from xtrain_dagster.stages.receipt.keys import new_signing_key, trusted_keys
 

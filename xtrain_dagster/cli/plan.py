@@ -10,6 +10,7 @@ import typer
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.cli.options import AllowCode, Force, Json, RecipeArgument, Set, To, open_recipe
 from xtrain_dagster.cli.output import print_json, print_lines, print_table, say
 
@@ -99,8 +100,8 @@ def _sentences(costs: "Forecast") -> Iterator[str]:
     if not costs.memory:
         yield "Memory cannot be estimated, because this model's config has unfamiliar names."
     for need in costs.memory:
-        of = f" of {need.capacity_bytes / 2**30:.0f}" if need.capacity_bytes else ""
-        yield f"Training needs about {need.peak_bytes / 2**30:.1f}{of} GiB on {need.device}."
+        of = f" of {memory_text(need.capacity_bytes)}" if need.capacity_bytes else ""
+        yield f"Training needs about {memory_text(need.peak_bytes)}{of} on {need.device}."
     if costs.seconds is None:
         yield f"Its time cannot be estimated, because {costs.no_time_because}."
     else:

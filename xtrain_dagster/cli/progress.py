@@ -1,7 +1,13 @@
 """A run's progress: bars on a terminal, and a line now and then anywhere else."""
 
+import os
+import signal
+import sys
 import time
-from typing import Self
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 from rich.progress import (
     BarColumn,
@@ -12,10 +18,13 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from xtrain_dagster.base.interrupts import quiet_about_interrupts
 from xtrain_dagster.base.numbers import seconds_text
 from xtrain_dagster.cli.output import console, plain
 from xtrain_dagster.core.stage import Result
-from xtrain_dagster.launching.outcome import OutcomeRecorder
+from xtrain_dagster.launching.outcome import Outcome, OutcomeRecorder
+from xtrain_dagster.launching.run import run
+from xtrain_dagster.recipe.overrides import parse_assignments
 
 LINE_EVERY_SECONDS = 15
 
@@ -39,15 +48,6 @@ class Display(OutcomeRecorder):
         self.task = self.bars.add_task("starting", total=None, note="")
         self.next_line = 0.0
 
-    def __enter__(self) -> Self:
-        if self.console.is_terminal:
-            self.bars.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.console.is_terminal:
-            self.bars.stop()
-
     def started(self, stage: str) -> None:
         super().started(stage)
         self.bars.remove_task(self.task)
@@ -66,3 +66,26 @@ class Display(OutcomeRecorder):
         super().finished(stage, result, seconds)
         if result.status == "built":
             self.console.print(f"{stage}: built in {seconds_text(seconds)} s", style="green")
+
+
+@contextmanager
+def watching() -> Iterator[Display]:
+    """Progress on standard error, for Dagster runs in this process."""
+    warnings.filterwarnings("ignore", module="dagster")  # Its notes on its own preview features.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would break our own.
+    quiet_about_interrupts()
+    # Dagster ends a run in good order on SIGINT only.
+    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    display = Display()
+    try:
+        # Standard output is for the result alone, whatever a library or a user's function prints.
+        with redirect_stdout(sys.stderr), display.bars:
+            yield display
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def run_with_progress(recipe: str, assignments: list[str] | None, **options: Any) -> Outcome:
+    overrides = parse_assignments(assignments or [])
+    with watching() as display:
+        return run(recipe, overrides=overrides, recorder=display, **options)

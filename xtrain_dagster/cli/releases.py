@@ -1,4 +1,4 @@
-"""`xtrain releases` and `xtrain rollback`."""
+"""`xtrain releases`, `xtrain rollback` and `xtrain confirm`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -69,18 +69,12 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
     elif snapshot.releases:
         scores = {r.number: release_scores(r, registry.folder(r.number)) for r in snapshot.releases}
         tasks = list(dict.fromkeys(task for each in scores.values() for task in each))
-        rows = [
-            [
-                release.number,
-                ", ".join(
-                    name.replace("_", " ") for name, on in states[release.number].items() if on
-                ),
-                f"{release.created_at:%Y-%m-%d %H:%M}",
-                "overridden" if release.override_reason else release.verdict,
-                *(scores[release.number].get(task, "") for task in tasks),
-            ]
-            for release in snapshot.releases
-        ]
+        rows = []
+        for release in snapshot.releases:
+            number, made = release.number, f"{release.created_at:%Y-%m-%d %H:%M}"
+            state = ", ".join(name.replace("_", " ") for name, on in states[number].items() if on)
+            verdict = "overridden" if release.override_reason else release.verdict
+            rows.append([number, state, made, verdict, *(scores[number].get(t, "") for t in tasks)])
         print_table(["release", "state", "made (UTC)", "verdict", *tasks], rows)
     for number, problem in problems.items():
         say(f"Release {number}{' (live)' if number == snapshot.state.live else ''}: {problem}")
@@ -108,3 +102,28 @@ def rollback(
         print_json({"recipe": registry.root.name, "ok": True, "release": release.number})
     else:
         print(f"Release {release.number} of {registry.root.name} is live.")
+
+
+def confirm(
+    recipe: RecipeArgument,
+    destination: Annotated[str, typer.Argument(help="mindx or agenticplace.")],
+    arrived: Annotated[
+        bool, typer.Option("--arrived/--lost", help="What you found at the destination.")
+    ],
+    release: ReleaseNumber = None,
+    as_json: Json = False,
+) -> None:
+    """Say what became of a request that got no answer. A lost one goes with the next --send.
+
+    Example: xtrain confirm demo agenticplace --lost
+    """
+    from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
+
+    number = int(release_folder(recipe, release).name)
+    log = DeliveryLog(Home.from_environment(), registry_of(recipe), number)
+    log.confirm(destination, arrived=arrived)
+    if as_json:
+        print_json({"ok": True, "release": number, "destination": destination, "arrived": arrived})
+    else:
+        then = "counts as published at" if arrived else "goes with the next --send to"
+        print(f"Release {number} {then} {destination}.")

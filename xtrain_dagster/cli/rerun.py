@@ -13,7 +13,7 @@ from xtrain_dagster.base.errors import error_for
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.cli.output import print_lines, print_table
-from xtrain_dagster.cli.run import run_with_progress
+from xtrain_dagster.cli.progress import run_with_progress
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.resources.replaying import replaying_launchpad
 from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE

@@ -1,23 +1,13 @@
 """`xtrain run` and `xtrain promote`."""
 
-import contextlib
-import os
-import signal
 import sys
-import warnings
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.cli.options import AllowCode, Force, Json, RecipeArgument, Set, To, stage_names
 from xtrain_dagster.cli.output import print_json, say
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from xtrain_dagster.cli.progress import Display
-    from xtrain_dagster.launching.outcome import Outcome
 
 Only = Annotated[
     list[str] | None,
@@ -97,34 +87,8 @@ def promote(
     )
 
 
-def run_with_progress(recipe: str, assignments: list[str] | None, **options: Any) -> "Outcome":
-    from xtrain_dagster.launching.run import run as run_recipe
-    from xtrain_dagster.recipe.overrides import parse_assignments
-
-    overrides = parse_assignments(assignments or [])
-    with watching() as display:
-        return run_recipe(recipe, overrides=overrides, recorder=display, **options)
-
-
-@contextlib.contextmanager
-def watching() -> "Iterator[Display]":
-    """Progress on standard error, for Dagster runs in this process."""
-    from xtrain_dagster.base.interrupts import quiet_about_interrupts
-    from xtrain_dagster.cli.progress import Display
-
-    warnings.filterwarnings("ignore", module="dagster")  # Its notes on its own preview features.
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would break our own.
-    quiet_about_interrupts()
-    previous = signal.signal(signal.SIGTERM, _as_interrupt)
-    try:
-        # Standard output is for the result alone, whatever a library or a user's function prints.
-        with contextlib.redirect_stdout(sys.stderr), Display() as display:
-            yield display
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
 def _launch(recipe: str, assignments: list[str] | None, as_json: bool, **options: Any) -> None:
+    from xtrain_dagster.cli.progress import run_with_progress
     from xtrain_dagster.cli.summary import print_summary
 
     outcome = run_with_progress(recipe, assignments, **options)
@@ -136,8 +100,3 @@ def _launch(recipe: str, assignments: list[str] | None, as_json: bool, **options
         sys.stdout.flush()
         say(f"\nerror: {outcome.error}")
     raise typer.Exit(outcome.exit_code)
-
-
-def _as_interrupt(*_: object) -> None:
-    """Dagster ends a run in good order on SIGINT only."""
-    signal.raise_signal(signal.SIGINT)

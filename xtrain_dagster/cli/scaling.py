@@ -67,7 +67,8 @@ def run(
 
     Example: xtrain scaling run experiment.json --data corpus/
     """
-    from xtrain_dagster.cli.run import watching
+    from xtrain_dagster.cli.progress import watching
+    from xtrain_dagster.cli.scaling_report import print_study
     from xtrain_dagster.launching.scaling import open_study
     from xtrain_dagster.stages.scaling.catalog import find_study, load_experiment
 
@@ -81,21 +82,19 @@ def run(
             path = runs.train(experiment.unique_id).path
         except XtrainError as error:
             errors.append(error)
-    book = runs.ledger.read()
-    submission = book.find(experiment.unique_id)
+    record = runs.ledger.read()
+    submission = record.find(experiment.unique_id)
     assert submission is not None, "it has just been submitted"
     say_each("warning", runs.notices)
     if not as_json:
-        from xtrain_dagster.cli.scaling_report import print_book
-
-        print_book(source.name, book, [submission])
+        print_study(source.name, record, [submission])
         if path:
             print_lines(f"The model is in {path / 'model'}")
     facts = {
         "study": source.name,
         **submission.model_dump(mode="json", exclude={"corpus", "key"}),
         "path": path and str(path),
-        "budget_summary": book.budget.model_dump(),
+        "budget_summary": record.budget.model_dump(),
         "warnings": [*warnings, *runs.notices],
     }
     finish(facts, errors, as_json)
@@ -115,35 +114,35 @@ def study(
 
     Example: xtrain scaling study novels.yaml --data corpus/
     """
-    from xtrain_dagster.cli import scaling_report
-    from xtrain_dagster.cli.run import watching
+    from xtrain_dagster.cli.progress import watching
+    from xtrain_dagster.cli.scaling_report import report_layout, report_study
     from xtrain_dagster.launching.scaling import open_study
     from xtrain_dagster.stages.scaling.catalog import find_study
     from xtrain_dagster.stages.scaling.config import RESAMPLES
-    from xtrain_dagster.stages.scaling.target import aim, pattern_of
+    from xtrain_dagster.stages.scaling.target import plan_target, template_of
 
     source = find_study(Home.from_environment(), study, data, tokenizer, budget)
     file = source.load()
     say_each("warning", file.warnings)
     if dry_run:
-        layout = scaling_report.report_layout(file.study.lay_out(), as_json)
+        layout = report_layout(file.study.lay_out(), as_json)
         return finish({"study": file.name, **layout, "warnings": file.warnings}, [], as_json)
     fitted = target = None
     with watching() as display, open_study(source, display) as runs:
-        errors, book = runs.run_study(), runs.ledger.read()
-        if not book.experiments and not errors:
+        errors, record = runs.run_study(), runs.ledger.read()
+        if not record.experiments and not errors:
             raise UsageError(f"{study}: there is nothing to run. Set compute_budgets.")
         try:
             fitted = runs.fit(RESAMPLES)
             if flops := file.study.target_flops:
-                target = aim(fitted, flops, "parametric", pattern_of(book, file.study))
+                target = plan_target(fitted, flops, "parametric", template_of(record, file.study))
         except UsageError as error:
             if file.study.compute_budgets:
                 errors.append(error)
             else:
                 runs.notices[str(error)] = None
     say_each("warning", runs.notices)
-    facts = scaling_report.report_book(file.name, book, as_json)
+    facts = report_study(file.name, record, as_json)
     found = report_fit(fitted, target, out, file.name, as_json) if fitted else {}
     warnings = [*file.warnings, *runs.notices, *found.get("warnings", ())]
     return finish({**facts, **found, "warnings": warnings}, errors, as_json)
@@ -158,11 +157,11 @@ def status(study: StudyArgument, as_json: Json = False) -> None:
 
     Example: xtrain scaling status novels
     """
-    from xtrain_dagster.cli.scaling_report import report_book
+    from xtrain_dagster.cli.scaling_report import report_study
     from xtrain_dagster.stages.scaling.catalog import remembered, study_name
-    from xtrain_dagster.stages.scaling.dispatch import as_it_stands
+    from xtrain_dagster.stages.scaling.dispatch import current_record
     from xtrain_dagster.stages.scaling.ledger import Ledger
 
     home = Home.from_environment()
     name = remembered(home, study_name(study)).name
-    finish(report_book(name, as_it_stands(Ledger(home, name)), as_json), [], as_json)
+    finish(report_study(name, current_record(Ledger(home, name)), as_json), [], as_json)

@@ -1,6 +1,6 @@
 """`xtrain scaling fit`, and how a fit is shown."""
 
-import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -63,13 +63,17 @@ def fit(
     from xtrain_dagster.stages.scaling.config import RESAMPLES
     from xtrain_dagster.stages.scaling.fit import AS_GIVEN, fit_points
     from xtrain_dagster.stages.scaling.runs import read_points
-    from xtrain_dagster.stages.scaling.target import Pattern, aim, pattern_of
+    from xtrain_dagster.stages.scaling.target import ConfigTemplate, plan_target, template_of
 
     flops, pace = _target(target_flops, hours, utilization)
     path, count = Path(runs).expanduser(), RESAMPLES if resamples is None else resamples
     if not is_study(home := Home.from_environment(), path):
         points, warnings = read_points(path)
-        fitted, pattern, name = fit_points(points, AS_GIVEN, count, warnings), Pattern(), path.stem
+        fitted, template, name = (
+            fit_points(points, AS_GIVEN, count, warnings),
+            ConfigTemplate(),
+            path.stem,
+        )
     else:
         from xtrain_dagster.launching.scaling import open_study
 
@@ -77,9 +81,11 @@ def fit(
         with open_study(source) as opened:
             fitted = opened.fit(count)
         settings = source.load().study if source.file and source.file.exists() else None
-        pattern = pattern_of(opened.ledger.read(), settings)
+        template = template_of(opened.ledger.read(), settings)
         flops = flops or (settings.target_flops if settings else None)
-    target = aim(fitted, flops, method, pattern.at(pace)) if flops else None
+    if pace:
+        template = replace(template, flops_per_second=pace)
+    target = plan_target(fitted, flops, method, template) if flops else None
     finish(report_fit(fitted, target, out, name, as_json), [], as_json)
 
 
@@ -91,7 +97,7 @@ def _target(
 
     limits = {"--target-flops": 1e40, "--mi300x-hours": 1e20, "--utilization": 1}
     for (option, most), value in zip(limits.items(), (flops, hours, utilization), strict=True):
-        if value is not None and (math.isnan(value) or not 0 < value <= most):
+        if value is not None and not 0 < value <= most:
             raise UsageError(f"{option} should be above 0 and at most {most:g}, not {value:g}.")
     if flops and hours:
         raise UsageError("Give --target-flops or --mi300x-hours, not both.")
@@ -120,18 +126,16 @@ def report_fit(
 
 
 def _print_laws(fit: "Fit") -> None:
+    laws = [(method, law) for method, law in fit.isoflop or () if law]
     rows = [
-        _constant(method, law, name) for method, law in fit.isoflop or () if law for name in "ak"
+        (method, name, f"{getattr(law, name):.6g}", _span(interval))
+        for method, law in [*laws, ("parametric", fit.parametric)]
+        for name, interval in law.intervals.items()
     ]
-    rows += [_constant("parametric", fit.parametric, n) for n in ("E", "A", "B", "alpha", "beta")]
     print(f"\n{len(fit.runs)} runs. N counts {fit.parameter_count}.")
     print("IsoFLOP: N = k·C^a. Parametric: loss = E + A/N^alpha + B/D^beta.")
     print_table(["fit", "", "value", "95% interval"], rows)
     print(f"The parametric law is within {fit.parametric.largest_error:.1%} of every run's loss.")
-
-
-def _constant(method: str, law: Any, name: str) -> list[str]:
-    return [method, name, f"{getattr(law, name):.6g}", _span(law.intervals[name])]
 
 
 def _print_target(target: "Target") -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from xtrain_dagster.base.numbers import loss_text, seconds_text
 from xtrain_dagster.cli.output import print_table
-from xtrain_dagster.stages.scaling.ledger import Book
+from xtrain_dagster.stages.scaling.ledger import StudyRecord
 from xtrain_dagster.stages.scaling.status import Failed, Submission, Timeout
 from xtrain_dagster.stages.scaling.study import Planned
 
@@ -17,17 +17,18 @@ def report_layout(plan: Sequence[Planned], as_json: bool) -> dict[str, Any]:
     return {"layout": [{**each.config.derived(), **each.model_dump()} for each in plan]}
 
 
-def report_book(name: str, book: Book, as_json: bool) -> dict[str, Any]:
+def report_study(name: str, record: StudyRecord, as_json: bool) -> dict[str, Any]:
     if not as_json:
-        print_book(name, book, book.experiments)
-    experiments = [e.model_dump(mode="json", exclude={"corpus", "key"}) for e in book.experiments]
-    return {"study": name, "budget_summary": book.budget.model_dump(), "experiments": experiments}
+        print_study(name, record, record.experiments)
+    experiments = [e.model_dump(mode="json", exclude={"corpus", "key"}) for e in record.experiments]
+    return {"study": name, "budget_summary": record.budget.model_dump(), "experiments": experiments}
 
 
-def print_book(name: str, book: Book, shown: Sequence[Submission]) -> None:
+def print_study(name: str, record: StudyRecord, shown: Sequence[Submission]) -> None:
     header = ["experiment", "FLOPs", "parameters", "tokens", "status", "last loss", "seconds"]
     print_table(header, map(_row, shown))
-    used, left, total = (seconds for _, seconds in book.budget)
+    budget = record.budget
+    used, left, total = budget.used_seconds, budget.remaining_seconds, budget.total_budget_seconds
     print(f"Study {name} has used or reserved {used:,.1f} s of {total:,g}; {left:,.1f} s are left.")
 
 

@@ -9,6 +9,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import BehindProxy, RecipeArgument
 from xtrain_dagster.cli.output import say
 from xtrain_dagster.cli.releases import ReleaseNumber, registry_of, release_folder
+from xtrain_dagster.guard.variables import API_KEY
 
 
 def serve(
@@ -36,7 +37,6 @@ def serve(
     from xtrain_dagster.apps.serving.model_server import why_not_own_server
     from xtrain_dagster.apps.serving.service import Service
     from xtrain_dagster.guard.rules import Guard
-    from xtrain_dagster.guard.variables import API_KEY
     from xtrain_dagster.releases.released import open_release
     from xtrain_dagster.runtime.detection import best_device
     from xtrain_dagster.runtime.pool import serving_on

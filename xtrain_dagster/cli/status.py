@@ -1,5 +1,6 @@
 """`xtrain status`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from xtrain_dagster.base.home import Home
@@ -15,16 +16,15 @@ def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
 
     Example: xtrain status
     """
-    from concurrent.futures import ThreadPoolExecutor
-
     from xtrain_dagster.apps.status import status_of, unsent_alerts
     from xtrain_dagster.base.device import usable_cores
+    from xtrain_dagster.launching.daemon import daemon_is_up
     from xtrain_dagster.launching.instance import open_instance
-    from xtrain_dagster.launching.switches import daemon_is_up, switches
+    from xtrain_dagster.launching.switches import switches
 
     home, catalog = Home.from_environment(), open_catalog(recipes)
     with open_instance(home) as instance:
-        on, is_up = switches(instance, catalog), daemon_is_up(instance)
+        on, is_up = switches(instance, catalog), daemon_is_up(instance, home)
     with ThreadPoolExecutor(usable_cores()) as pool:
         found = list(pool.map(lambda each: status_of(each, home, **on[each.name]), catalog))
     alerts = unsent_alerts(home)
@@ -69,5 +69,7 @@ def _alert_notes(alerts: "list[UnsentAlert]") -> list[str]:
 
 
 def _notes(each: "Status") -> list[str]:
-    again = each.follow_up_at and f"It runs again at {each.follow_up_at:%H:%M} UTC."
-    return [note for note in (each.error, each.last_run and each.last_run.error, again) if note]
+    notes = [each.error, each.last_run.error if each.last_run else None]
+    if each.follow_up_at:
+        notes.append(f"It runs again at {each.follow_up_at:%H:%M} UTC.")
+    return [note for note in notes if note]

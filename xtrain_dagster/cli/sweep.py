@@ -59,7 +59,7 @@ def sweep(
     """
     from xtrain_dagster.apps.sweeps.results import shown, table
     from xtrain_dagster.apps.sweeps.run import run_sweep
-    from xtrain_dagster.cli.run import watching
+    from xtrain_dagster.cli.progress import watching
     from xtrain_dagster.recipe.overrides import parse_assignments, refuse_secrets
 
     refuse_secrets(parse_assignments(assignments or []))

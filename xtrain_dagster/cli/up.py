@@ -5,9 +5,12 @@ from typing import Annotated
 import typer
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.ports import require_free_port
 from xtrain_dagster.cli import api as options
 from xtrain_dagster.cli.options import BehindProxy
 from xtrain_dagster.cli.output import say
+from xtrain_dagster.guard.variables import API_TOKEN
 
 UI_OPTIONS = ("port", "host", "behind_proxy", "ui_only")
 
@@ -39,9 +42,7 @@ def up(
 
     Example: xtrain up --port 3001
     """
-    from xtrain_dagster.base.home import Home, recipes_folder
     from xtrain_dagster.guard.rules import Guard
-    from xtrain_dagster.guard.variables import API_TOKEN
     from xtrain_dagster.launching.ui import Ui, only_one_up
 
     if api and ui_only:
@@ -56,10 +57,9 @@ def up(
         return
     if not api:
         with only_one_up(home):
-            ui.run(recipes_folder())
+            ui.run()
         return
     from xtrain_dagster.apps.api.server import serving
-    from xtrain_dagster.base.ports import require_free_port
 
     api_guard = Guard.for_port(
         API_TOKEN, api_host, behind_proxy=api_behind_proxy, flag="--api-behind-proxy"
@@ -69,7 +69,7 @@ def up(
     with only_one_up(home):
         require_free_port(api_host, api_port, "--api-port")
         with serving(settings, api_host, api_port, api_guard, say, with_daemon=False) as check:
-            ui.run(recipes_folder(), check)
+            ui.run(check)
 
 
 def _refuse_api_options(context: typer.Context) -> None:

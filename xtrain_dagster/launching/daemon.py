@@ -1,12 +1,10 @@
 """Dagster's daemon and code server, as `xtrain up` and `xtrain api` start them."""
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import dagster as dg
@@ -14,9 +12,10 @@ import yaml
 from filelock import FileLock
 
 from xtrain_dagster.base.errors import StageError
-from xtrain_dagster.base.home import Home, recipes_folder
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
-from xtrain_dagster.launching.servers import ask_to_stop, kept
+from xtrain_dagster.base.processes import WatchedProcess, python_module
+from xtrain_dagster.launching.servers import server_process
 from xtrain_dagster.resources.dagster_private import LOCATION
 from xtrain_dagster.resources.run_history import reap_killed_runs
 
@@ -27,27 +26,28 @@ QUEUE_LOCK = "queue-daemon.lock"
 CHECK_SECONDS = 2
 HANDOVER_SECONDS = 40
 SILENT_SECONDS = 75
-"""A daemon beats twice a minute."""
+"""A daemon sends a heartbeat twice a minute."""
 
 
 class CodeServer(ExitStack):
     """On a Unix socket, which no web page can reach. Runs are its children, and end with it."""
 
-    def __init__(self, instance: dg.DagsterInstance, home: Home, recipes: Path, name: str) -> None:
+    def __init__(self, instance: dg.DagsterInstance, home: Home, name: str) -> None:
         """`name` is the attribute of definitions.py to serve."""
         super().__init__()
-        self._home, self._recipes = home, recipes
+        self._home = home
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="xtrain-")))
         self.workspace, self._socket = folder / "workspace.yaml", folder / "code"
         location = {"grpc_server": {"socket": str(self._socket), "location_name": LOCATION}}
         self.workspace.write_text(yaml.safe_dump({"load_from": [location]}), encoding="utf-8")
-        self._command = [sys.executable, "-P", "-m", "dagster", "code-server", "start"]
+        self._command = python_module(
+            "dagster", "code-server", "start", "--location-name", LOCATION
+        )
         self._command += ["--socket", str(self._socket), "--log-level", "warning"]
         self._command += ["--module-name", "xtrain_dagster.definitions", "--attribute", name]
-        self._command += ["--location-name", LOCATION]
         self._command += ["--startup-timeout", str(instance.code_server_process_startup_timeout)]
         self._running = self.enter_context(ExitStack())
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: WatchedProcess | None = None
 
     def is_up(self) -> bool:
         return self.process is not None and self.process.poll() is None
@@ -56,7 +56,7 @@ class CodeServer(ExitStack):
         """End what is left of the last one, and wait until the new one listens."""
         self._running.close()
         self._socket.unlink(missing_ok=True)
-        self.process = self._running.enter_context(kept(self._command, self._home, self._recipes))
+        self.process = self._running.enter_context(server_process(self._command, self._home))
         while not self._socket.exists():
             if not self.is_up():
                 raise stopped(self.process)
@@ -64,14 +64,12 @@ class CodeServer(ExitStack):
 
     def ask_to_stop(self) -> None:
         if self.process:
-            ask_to_stop(self.process)
+            self.process.begin_stop()
 
-    @contextmanager
-    def daemon(self) -> Iterator[subprocess.Popen[bytes]]:
+    def daemon(self) -> AbstractContextManager[WatchedProcess]:
         """Run Dagster's daemon on this server's definitions."""
         command = ["dagster-daemon", "run", "--log-level", "warning", "-w", str(self.workspace)]
-        with kept(command, self._home, self._recipes) as process:
-            yield process
+        return server_process(command, self._home)
 
 
 class QueueDaemon(ExitStack):
@@ -82,11 +80,10 @@ class QueueDaemon(ExitStack):
         # Or after half a day the daemon would forget the last ticks of the schedules it cannot see.
         os.environ["DAGSTER_SCHEDULE_ORPHANED_STATE_RETENTION_SECONDS"] = str(10**9)
         self._instance, self._home = instance, home
-        code = CodeServer(instance, home, recipes_folder(), "without_automation")
-        self._code = self.enter_context(code)
+        self._code = self.enter_context(CodeServer(instance, home, "without_automation"))
         self._running = self.enter_context(ExitStack())
-        self.callback(code.ask_to_stop)  # Runs save while the daemon winds down.
-        self._process: subprocess.Popen[bytes] | None = None
+        self.callback(self._code.ask_to_stop)  # Runs save while the daemon winds down.
+        self._process: WatchedProcess | None = None
         self._daemons_seen: set[str | None] = set()
         self._check_at = 0.0
 
@@ -95,16 +92,16 @@ class QueueDaemon(ExitStack):
         if time.monotonic() < self._check_at:
             return
         self._check_at = time.monotonic() + CHECK_SECONDS
-        beating = beating_daemons(self._instance)
+        live = live_daemons(self._instance)
         is_replaced = is_held(FileLock(self._home.locks / FULL_LOCK))
         if self._process:
-            self._daemons_seen |= beating
+            self._daemons_seen |= live
             has_died = self._process.poll() is not None or not self._code.is_up()
             if is_replaced or has_died or len(self._daemons_seen) > 1:
                 self._running.close()
             else:
                 reap_killed_runs(self._instance, self._home)
-        elif not is_replaced and not beating:
+        elif not is_replaced and not live:
             self._start()
 
     def _start(self) -> None:
@@ -136,14 +133,15 @@ def replacing_queue_daemon(instance: dg.DagsterInstance, home: Home) -> Iterator
             instance.wipe_daemon_heartbeats()
 
 
-def is_queue_daemon_up(home: Home) -> bool:
-    return is_held(FileLock(home.locks / QUEUE_LOCK))
+def daemon_is_up(instance: dg.DagsterInstance, home: Home) -> bool:
+    """Whether schedules and sensors tick. The daemon of `xtrain api` does not count."""
+    return bool(live_daemons(instance)) and not is_held(FileLock(home.locks / QUEUE_LOCK))
 
 
-def stopped(server: subprocess.Popen[bytes]) -> StageError:
+def stopped(server: WatchedProcess) -> StageError:
     return StageError(f"Dagster stopped with status {server.returncode}. Its output is above.")
 
 
-def beating_daemons(instance: dg.DagsterInstance) -> set[str | None]:
+def live_daemons(instance: dg.DagsterInstance) -> set[str | None]:
     beats = instance.get_daemon_heartbeats().values()
     return {beat.daemon_id for beat in beats if time.time() - beat.timestamp < SILENT_SECONDS}

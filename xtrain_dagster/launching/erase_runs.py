@@ -25,7 +25,8 @@ def erase_runs(
                 assets.add(found.asset_key)
             elif page := entry.asset_materialization:
                 shown = latest.get(page.asset_key)
-                assets |= {page.asset_key} if shown and shown.run_id == run_id else set()
+                if shown and shown.run_id == run_id:
+                    assets.add(page.asset_key)
     if dry_run:
         return len(quoting)
     instance.wipe_assets([*assets])

@@ -76,10 +76,10 @@ def run_lora_training(
             outcome = run(path, to=CHECKPOINT.name, accept_data=True)
         except UsageError as error:
             raise ValueError(str(error)) from None
+    if outcome.exit_code == UsageError.exit_code:
+        raise ValueError(outcome.error)
     if not outcome.ok:
-        raise (ValueError if outcome.exit_code == UsageError.exit_code else StageError)(
-            outcome.error
-        )
+        raise StageError(outcome.error)
 
     checkpoint = outcome.stages[CHECKPOINT.name]
     tokens = TokenMetrics.of(outcome.stages[TOKEN_SHARDS.name])

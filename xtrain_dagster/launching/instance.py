@@ -11,17 +11,12 @@ from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.runtime.k8s.settings import on_cluster
 
-PACKAGE = Path(__file__).parent
+SETTINGS = Path(__file__).with_name("dagster.yaml")
 
 
 def dagster_home(home: Home) -> Path:
     """On a cluster the manifests give the settings. Elsewhere DAGSTER_HOME is another project's."""
     return Path(os.environ["DAGSTER_HOME"]) if on_cluster() else home.dagster
-
-
-def workspace_file() -> Path:
-    folder = Path(os.environ["DAGSTER_HOME"]) if on_cluster() else PACKAGE
-    return folder / "workspace.yaml"
 
 
 def open_instance(home: Home) -> dg.DagsterInstance:
@@ -32,7 +27,7 @@ def open_instance(home: Home) -> dg.DagsterInstance:
         # Two first runs would otherwise both create the databases' tables.
         with FileLock(home.locks / "instance.lock"):
             if not (config := home.dagster / "dagster.yaml").exists():
-                write_atomically(config, (PACKAGE / "dagster.yaml").read_bytes())
+                write_atomically(config, SETTINGS.read_bytes())
             return dg.DagsterInstance.from_config(str(home.dagster))
     except OSError as error:
         if is_disk_full(error):

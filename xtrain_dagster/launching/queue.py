@@ -12,7 +12,7 @@ from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.launching.run import add_partition, run_config, select_stages
+from xtrain_dagster.launching.run import add_adhoc_recipe, run_config, select_stages
 from xtrain_dagster.recipe.catalog import ADHOC, name_of
 from xtrain_dagster.resources.dagster_private import cancel_run, enqueue_run
 from xtrain_dagster.resources.run_history import job_name
@@ -56,7 +56,7 @@ class Queue:
     ) -> None:
         """Queue the recipe's stages up to `to`. A second call completes one that was cut off."""
         if not self._instance.has_run(run_id):
-            add_partition(self._instance, self._home, recipe)
+            add_adhoc_recipe(self._instance, self._home, recipe)
         assets = [dg.AssetKey([ADHOC, name]) for name in select_stages(to, (), ())]
         tags = {"dagster/partition": name_of(recipe), JOB_TAG: label}
         enqueue_run(self._instance, self._job, run_id, assets, run_config(launchpad), tags)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import dagster as dg
+from filelock import FileLock
 
 from xtrain_dagster.assets.assembly import build_definitions
 from xtrain_dagster.base.errors import UsageError, as_expected, is_disk_full
@@ -57,9 +58,10 @@ def run(
     refuse_secrets(overrides or {})
     selected = select_stages(to, only, force)
     if accept_test is not None and (not accept_test.strip() or EVAL_REPORT.name not in selected):
-        raise UsageError("--accept-test needs a reason, and a run that includes eval_report.")
-    listed = is_listed(path, folder)
-    if not listed:
+        raise UsageError(
+            f"--accept-test needs a reason, and a run that includes {EVAL_REPORT.name}."
+        )
+    if not (listed := is_listed(path, folder)):
         _require_own_name(path, home, folder)
     group = file.name if listed else ADHOC
     definitions = build_definitions(
@@ -80,10 +82,10 @@ def run(
         "copy_of": copy_of and str(copy_of),
         "trial": trial and str(trial),
     }
-    partial = len(selected) < len(STAGES.assets)
+    assets = [dg.AssetKey([group, name]) for name in selected]
 
     def execute(instance: dg.DagsterInstance) -> Outcome:
-        run_id, assets = str(uuid.uuid4()), [dg.AssetKey([group, name]) for name in selected]
+        run_id = str(uuid.uuid4())
         try:
             with holding(home, run_id, whole=True):
                 result = definitions.resolve_job_def(job_name(group)).execute_in_process(
@@ -91,7 +93,7 @@ def run(
                     instance=instance,
                     tags={COMMAND_TAG: "true"},
                     partition_key=None if listed else file.name,
-                    asset_selection=assets if partial else None,
+                    asset_selection=assets if len(selected) < len(STAGES.assets) else None,
                     raise_on_error=False,
                     run_id=run_id,
                 )
@@ -106,14 +108,10 @@ def run(
     with open_instance(home) as instance:
         reap_killed_runs(instance, home)
         if not listed:
-            add_partition(instance, home, file.path)
+            add_adhoc_recipe(instance, home, file.path)
         outcome, last = execute(instance), Attempts(home, file.name).read(whole=False)
-        if (
-            any(STAGES[name].trains for name in selected)
-            and last
-            and last.run_id == outcome.run_id
-            and wants_full_retrain(last)
-        ):
+        trains = any(STAGES[name].trains for name in selected)
+        if trains and last and last.run_id == outcome.run_id and wants_full_retrain(last):
             recorder.log("warm start", f"{outcome.error}\nRetraining in full.")
             recorder.clear()
             launchpad["force"] = []
@@ -122,17 +120,20 @@ def run(
 
 
 def run_config(launchpad: Mapping[str, object]) -> dict[str, object]:
-    return {
-        "resources": {"launchpad": {"config": dict(launchpad)}},
-        "loggers": QUIET_LOGGERS,
-    }
+    return {"resources": {"launchpad": {"config": dict(launchpad)}}, "loggers": QUIET_LOGGERS}
 
 
-def add_partition(instance: dg.DagsterInstance, home: Home, recipe: Path) -> None:
+def add_adhoc_recipe(instance: dg.DagsterInstance, home: Home, recipe: Path) -> None:
     """Make a recipe from outside the recipes folder known to `adhoc/`."""
     name = name_of(recipe)
     write_atomically(home.path_note(name), str(recipe))
-    instance.add_dynamic_partitions(ADHOC, [name])
+    add_partition(instance, home, ADHOC, name)
+
+
+def add_partition(instance: dg.DagsterInstance, home: Home, partitions: str, key: str) -> None:
+    # Dagster looks and then inserts, so of two commands that add one key, one would fail.
+    with FileLock(home.locks / "partitions.lock"):
+        instance.add_dynamic_partitions(partitions, [key])
 
 
 def _require_own_name(recipe: Path, home: Home, folder: Path) -> None:
@@ -155,13 +156,10 @@ def select_stages(to: str | None, only: Sequence[str], force: Sequence[str]) -> 
         raise UsageError("Give --to or --only, not both.")
     wanted = only or [stage.name for stage in STAGES.lineage([to or STAGES.last.name])]
     selected = [stage.name for stage in STAGES.assets if stage.name in wanted]
-    inputs = [
-        STAGES[each] for name in selected for each in STAGES.needs(STAGES[name], awaited=False)
-    ]
-    on_the_way = [
-        *(stage.name for stage in inputs if stage.internal),
-        *STAGES.with_checks(selected),
-    ]
-    if unselected := [name for name in force if name not in (*selected, *on_the_way)]:
+    included = set(STAGES.with_checks(selected))
+    for name in selected:
+        needed = STAGES.needs(STAGES[name], awaited=False)
+        included.update(each for each in needed if STAGES[each].internal)
+    if unselected := [name for name in force if name not in included]:
         raise UsageError(f"--force {unselected[0]}: this run does not include that stage.")
     return selected

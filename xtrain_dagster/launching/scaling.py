@@ -1,11 +1,10 @@
 """Submitting experiments and materialising a study's assets, in the instance that the UI shows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import dagster as dg
-from filelock import FileLock
 
 from xtrain_dagster.assets.assembly import build_definitions, default_resources
 from xtrain_dagster.assets.scaling import PARTITIONS, job_for
@@ -14,7 +13,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.launching.outcome import OutcomeRecorder, StageOutcome
-from xtrain_dagster.launching.run import QUIET_LOGGERS
+from xtrain_dagster.launching.run import QUIET_LOGGERS, add_partition
 from xtrain_dagster.recipe.catalog import STUDIES
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.run_history import reap_killed_runs
@@ -70,7 +69,7 @@ class StudyRuns:
             if (size := config.architecture_config.vocab_size) not in corpora:
                 settings = {"vocab_size": size, "source": self.source.model_dump_json()}
                 built = self._materialize("corpus", self.source.name, settings)
-                corpora[size] = Corpus.model_validate(built.metrics)
+                corpora[size] = Corpus.of(built)
                 require_tokens(corpora[size], config)
         return corpora
 
@@ -90,50 +89,49 @@ class StudyRuns:
         corpora = self.prepare([*queued, *(each.config for each in plan)])
         ledger.set_budget(study.budget_seconds)
 
-        def train(unique_id: str) -> None:
-            try:
-                self.train(unique_id)
-            except XtrainError as error:
-                # What leaves an experiment queued is the machine's fault, and would stop the next.
-                submission = ledger.read().find(unique_id)
-                has_ended = submission and submission.has_ended
-                if isinstance(error, StudyInterruptedError) or not has_ended:
-                    raise
-
         # Another process may be running this study on another card. The first round leaves it its
         # experiments; the second waits for them, and spends what they refund.
         for waits in (False, True):
             for each in ledger.read().experiments:
                 if not each.has_ended and (waits or not is_held(ledger.claim(each.unique_id))):
-                    train(each.unique_id)
+                    self._train_one_of_many(each.unique_id)
             overdrawn = []
             for number, planned in enumerate(plan, 1):
+                config = planned.config
+                if ledger.read().find(config.unique_id):
+                    continue
+                corpus = corpora[config.architecture_config.vocab_size]
                 try:
-                    if self._submit_planned(planned, corpora, study.budget_seconds):
-                        self.recorder.log("study", f"{number}/{len(plan)}: {_describe(planned)}")
-                        train(planned.config.unique_id)
+                    # One at a time, so that each can reserve what the one before has refunded.
+                    ledger.submit(config, corpus, study.budget_seconds, planned.compute_budget)
                 except OverdrawnError as error:
                     overdrawn.append(error)
-        failures = [StageError(e.failure) for e in ledger.read().experiments if e.failure]
-        unpaid = f"{len(overdrawn)} of the {len(plan)} experiments were not submitted."
-        return [*(UsageError(f"{unpaid} {error}") for error in overdrawn[:1]), *failures]
+                except RepeatError:
+                    pass  # The other process has just submitted it.
+                else:
+                    self.recorder.log("study", f"{number}/{len(plan)}: {_describe(planned)}")
+                    self._train_one_of_many(config.unique_id)
+        errors: list[XtrainError] = []
+        if overdrawn:
+            unpaid = f"{len(overdrawn)} of the {len(plan)} experiments were not submitted."
+            errors.append(UsageError(f"{unpaid} {overdrawn[0]}"))
+        return [*errors, *(StageError(e.failure) for e in ledger.read().experiments if e.failure)]
 
-    def _submit_planned(self, planned: Planned, corpora: dict[int, Corpus], total: float) -> bool:
-        """One at a time, so that each can reserve what the one before has refunded."""
-        config = planned.config
-        with suppress(RepeatError):
-            if not self.ledger.read().find(config.unique_id):
-                corpus = corpora[config.architecture_config.vocab_size]
-                self.ledger.submit(config, corpus, total, planned.compute_budget)
-                return True
-        return False
+    def _train_one_of_many(self, unique_id: str) -> None:
+        """An experiment's own failure is in the ledger, and does not stop the study."""
+        try:
+            self.train(unique_id)
+        except XtrainError as error:
+            # What leaves an experiment queued is the machine's fault, and would stop the next.
+            submission = self.ledger.read().find(unique_id)
+            has_ended = submission and submission.has_ended
+            if isinstance(error, StudyInterruptedError) or not has_ended:
+                raise
 
     def _materialize(
         self, asset: str, partition: str, config: Mapping[str, object]
     ) -> StageOutcome:
-        # Dagster looks and then inserts, so of two commands that add one key, one would fail.
-        with FileLock(self.ledger.home.locks / "partitions.lock"):
-            self.instance.add_dynamic_partitions(PARTITIONS[asset].name or "", [partition])
+        add_partition(self.instance, self.ledger.home, PARTITIONS[asset].name or "", partition)
         self.recorder.clear()
         result = self.definitions.resolve_job_def(job_for(asset)).execute_in_process(
             run_config={
@@ -156,14 +154,9 @@ class StudyRuns:
 
 
 @contextmanager
-def open_study(
-    source: StudySource,
-    recorder: OutcomeRecorder | None = None,
-    resources: Mapping[str, object] | None = None,
-) -> Iterator[StudyRuns]:
+def open_study(source: StudySource, recorder: OutcomeRecorder | None = None) -> Iterator[StudyRuns]:
     home, recorder = Home.from_environment(), recorder or OutcomeRecorder()
-    resources = {"monitor": recorder, **(resources or {})}
-    usual = {**default_resources(home), **resources}
+    usual = default_resources(home)
     with (
         open_instance(home) as instance,
         dg.build_resources({"launcher": usual["launcher"]}, instance) as lasting,
@@ -171,7 +164,9 @@ def open_study(
         reap_killed_runs(instance, home)
         # One launcher for all the runs, or each experiment would import torch again.
         launcher = dg.ResourceDefinition.hardcoded_resource(lasting.launcher)
-        definitions = build_definitions([], home, resources={**resources, "launcher": launcher})
+        definitions = build_definitions(
+            [], home, resources={"monitor": recorder, "launcher": launcher}
+        )
         ledger = Ledger(home, source.name)
         yield StudyRuns(source, ledger, instance, definitions, recorder, usual["gpu"])
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -14,16 +13,16 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from xtrain_dagster.base.errors import StageError
-from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.base.processes import WatchedProcess
 from xtrain_dagster.guard.variables import without_port_secrets
-from xtrain_dagster.runtime.k8s.settings import on_cluster
+from xtrain_dagster.launching.instance import dagster_home
 
 STOP_SECONDS = 30
 
 
 @contextmanager
-def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.Popen[bytes]]:
+def server_process(command: list[str], home: Home) -> Iterator[WatchedProcess]:
     """Run a command on the Dagster instance. Nothing that it starts outlives this process.
 
     Its whole group is interrupted, because Dagster's servers wait for their runs when told to stop,
@@ -31,10 +30,10 @@ def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.P
     """
     environment = {
         **without_port_secrets(os.environ),
-        **({} if on_cluster() else {"DAGSTER_HOME": str(home.dagster)}),
+        "DAGSTER_HOME": str(dagster_home(home)),
         "DAGSTER_DISABLE_TELEMETRY": "1",
         "XTRAIN_HOME": str(home.root),
-        "XTRAIN_RECIPES": str(recipes),
+        "XTRAIN_RECIPES": str(recipes_folder()),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
     }
     interrupt_on_signals()
@@ -44,11 +43,6 @@ def kept(command: list[str], home: Home, recipes: Path) -> Iterator[subprocess.P
     finally:
         with suppress(KeyboardInterrupt):  # A second Ctrl-C does not wait. The watcher goes on.
             server.stop()
-
-
-def ask_to_stop(server: subprocess.Popen[bytes]) -> None:
-    assert isinstance(server, WatchedProcess)
-    server.begin_stop()
 
 
 @contextmanager
@@ -74,7 +68,7 @@ def listening(app: ASGIApp, host: str, port: int, name: str) -> Iterator[Callabl
 
 
 def interrupt_on_signals() -> None:
-    # A shell starts background jobs with SIGINT ignored.
+    """For the rest of the process. A shell starts background jobs with SIGINT ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 

@@ -1,12 +1,10 @@
-"""Which schedules and sensors are on, and whether a daemon is there to tick them."""
+"""Which schedules and sensors are on."""
 
 from collections.abc import Sequence
 
 import dagster as dg
 
 from xtrain_dagster.assets.automation import schedule_name, sensor_name
-from xtrain_dagster.base.home import Home
-from xtrain_dagster.launching.daemon import beating_daemons, is_queue_daemon_up
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 
@@ -29,8 +27,3 @@ def switches(
             "sensor_on": flipped.get(sensor_name(each.name), watching),
         }
     return found
-
-
-def daemon_is_up(instance: dg.DagsterInstance) -> bool:
-    """The daemon of `xtrain api` does not count, for it ticks nothing."""
-    return bool(beating_daemons(instance)) and not is_queue_daemon_up(Home.from_environment())

@@ -12,17 +12,13 @@ from starlette.types import ASGIApp
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.files import write_atomically
-from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.base.ports import http_address, require_free_port
 from xtrain_dagster.guard.pages import GuardedPages
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.launching.daemon import CodeServer, replacing_queue_daemon, stopped
-from xtrain_dagster.launching.instance import open_instance, workspace_file
-from xtrain_dagster.launching.servers import (
-    interrupt_on_signals,
-    listening,
-    until_interrupted,
-)
+from xtrain_dagster.launching.instance import dagster_home, open_instance
+from xtrain_dagster.launching.servers import interrupt_on_signals, listening, until_interrupted
 from xtrain_dagster.recipe.catalog import recipe_paths
 from xtrain_dagster.resources.dagster_private import webserver_app
 from xtrain_dagster.runtime.k8s.settings import on_cluster
@@ -61,17 +57,17 @@ class Ui:
     guard: Guard
     say: Callable[[str], None]
 
-    def run(self, recipes: Path, check: Callable[[], None] = lambda: None) -> None:
+    def run(self, check: Callable[[], None] = lambda: None) -> None:
         """Until interrupted, or until `check` raises. Call it within `only_one_up`."""
-        home = self.home
+        home, recipes = self.home, recipes_folder()
         require_free_port(self.host, self.port)
         name = socket.gethostname() if self.host in ("", "0.0.0.0", "::") else self.host
         write_atomically(home.ui_address, http_address(name, self.port))
-        loaded = _stamps(recipes)
+        loaded = _file_versions(recipes)
         with ExitStack() as stack, until_interrupted(self.say):
             instance = stack.enter_context(open_instance(home))
             stack.enter_context(replacing_queue_daemon(instance, home))
-            code = stack.enter_context(CodeServer(instance, home, recipes, "defs"))
+            code = stack.enter_context(CodeServer(instance, home, "defs"))
             code.start()
             daemon = stack.enter_context(code.daemon())
             stack.callback(code.ask_to_stop)  # Runs save while the daemon winds down.
@@ -84,9 +80,9 @@ class Ui:
                 if not code.is_up():
                     self.say("Dagster's code server has stopped. Starting it again.")
                     code.start()
-                if (stamps := _stamps(recipes)) != loaded:
+                if (versions := _file_versions(recipes)) != loaded:
                     reload()
-                    loaded = stamps
+                    loaded = versions
                     self.say(f"Reloaded the recipes in {recipes}.")
             raise stopped(daemon)
 
@@ -99,7 +95,7 @@ class Ui:
         with (
             until_interrupted(self.say),
             open_instance(self.home) as instance,
-            webserver_app(instance, workspace_file()) as (app, _),
+            webserver_app(instance, dagster_home(self.home) / "workspace.yaml") as (app, _),
             self._serving(app) as check_ui,
         ):
             while True:
@@ -117,9 +113,9 @@ class Ui:
             yield check
 
 
-def _stamps(recipes: Path) -> dict[Path, tuple[int, int]]:
-    stamps = {}
+def _file_versions(recipes: Path) -> dict[Path, tuple[int, int]]:
+    versions = {}
     for path in recipe_paths(recipes):
         with suppress(OSError):  # An editor may be replacing it.
-            stamps[path] = (path.stat().st_ctime_ns, path.stat().st_size)
-    return stamps
+            versions[path] = (path.stat().st_ctime_ns, path.stat().st_size)
+    return versions

@@ -206,24 +206,27 @@ def test_schemathesis_finds_no_server_error(api, tmp_path):
 
 
 def test_the_apis_daemon_ticks_nothing_and_gives_way_to_xtrain_up(bench, root):
+    from filelock import FileLock
+
     from xtrain_dagster.base.home import Home
+    from xtrain_dagster.base.locks import is_held
     from xtrain_dagster.launching.daemon import (
-        beating_daemons,
-        is_queue_daemon_up,
+        QUEUE_LOCK,
+        daemon_is_up,
+        live_daemons,
         replacing_queue_daemon,
     )
     from xtrain_dagster.launching.instance import open_instance
-    from xtrain_dagster.launching.switches import daemon_is_up
 
     bench.recipe({"automation.nightly": True, "automation.on_new_data": True})
     home = Home.from_environment()
     with Served(bench.folder, root) as served, open_instance(home) as instance:
         served.post(CLASSIC_SFT, classic_sft(root, QUICK))
         served.finish("j1")
-        assert beating_daemons(instance)
-        assert not daemon_is_up(instance)
+        assert live_daemons(instance)
+        assert not daemon_is_up(instance, home)
         assert (list(instance.all_instigator_state()), len(runs())) == ([], 1)
         with replacing_queue_daemon(instance, home):
-            assert not is_queue_daemon_up(home)
-            assert not beating_daemons(instance)
-        wait_for(lambda: beating_daemons(instance), 120)
+            assert not is_held(FileLock(home.locks / QUEUE_LOCK))
+            assert not live_daemons(instance)
+        wait_for(lambda: live_daemons(instance), 120)

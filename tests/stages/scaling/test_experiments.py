@@ -26,7 +26,7 @@ from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.stages.data.shards import read_groups, read_split
 from xtrain_dagster.stages.scaling.catalog import StudySource
 from xtrain_dagster.stages.scaling.clock import ClockState
-from xtrain_dagster.stages.scaling.dispatch import as_it_stands
+from xtrain_dagster.stages.scaling.dispatch import current_record
 from xtrain_dagster.stages.scaling.ledger import Ledger, RepeatError
 from xtrain_dagster.stages.scaling.model import build_model
 from xtrain_dagster.store.store import Store
@@ -240,12 +240,12 @@ def test_a_study_runs_what_it_can_pay_for_and_two_commands_share_the_rest(study,
     command = [*XTRAIN, "scaling", "study", str(file), "--data", runs.source.data]
     both = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [each.wait() for each in both] == [0, 0]
-    book = runs.ledger.read()
+    record = runs.ledger.read()
     workers = [*logs.glob(f"*/study-{runs.source.name}.experiment.log")]
-    assert len(workers) == len(book.experiments) == 6
+    assert len(workers) == len(record.experiments) == 6
     code, facts = xtrain_json(capsys, "scaling", "study", runs.source.name)
-    assert (code, runs.ledger.read()) == (0, book)
-    losses = sorted(each.status.val_losses[-1] for each in book.experiments)
+    assert (code, runs.ledger.read()) == (0, record)
+    losses = sorted(each.status.val_losses[-1] for each in record.experiments)
     assert sorted(run["final_loss"] for run in facts["runs"]) == losses
     assert len(facts["isoflop"]["min_point"]["optima"]) == 2
     assert xtrain_json(capsys, "scaling", "fit", file)[1]["parametric"] == facts["parametric"]
@@ -271,7 +271,7 @@ def test_a_killed_command_leaves_its_experiment_queued_with_its_clock(study, tmp
     command = subprocess.Popen([*XTRAIN, "scaling", "run", str(saved(tmp_path, config)), *options])
 
     def statuses():
-        return [each.status for each in as_it_stands(runs.ledger).experiments]
+        return [each.status for each in current_record(runs.ledger).experiments]
 
     try:
         wait_for(lambda: any(getattr(status, "val_losses", ()) for status in statuses()), 300)

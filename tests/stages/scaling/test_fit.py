@@ -11,7 +11,7 @@ from xtrain_dagster.stages.scaling.fit import AS_GIVEN, fit_points
 from xtrain_dagster.stages.scaling.isoflop import fit_isoflop
 from xtrain_dagster.stages.scaling.parametric import GRID
 from xtrain_dagster.stages.scaling.runs import Point, read_points
-from xtrain_dagster.stages.scaling.target import Pattern, aim
+from xtrain_dagster.stages.scaling.target import ConfigTemplate, plan_target
 
 
 def on_curves(factors, budgets=(1e18, 1e19, 1e20)):
@@ -100,11 +100,11 @@ def test_too_few_runs_are_refused():
 
 
 def test_a_target_beyond_the_most_tokens_has_a_size_and_no_config(noisy_fit):
-    target = aim(noisy_fit, 1e25, "parametric", Pattern())
+    target = plan_target(noisy_fit, 1e25, "parametric", ConfigTemplate())
     assert target.ready is None
     assert any("no ready config" in text for text in target.warnings)
     with pytest.raises(UsageError, match="Try --method parametric"):
-        aim(noisy_fit, 1e22, "parabola", Pattern())
+        plan_target(noisy_fit, 1e22, "parabola", ConfigTemplate())
 
 
 def test_the_command_plans_a_run_for_mi300x_hours(tmp_path, capsys):

@@ -2,6 +2,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from itertools import product
 
 import pytest
 
@@ -9,13 +10,15 @@ from tests.bench import CPU
 from tests.product import xtrain_json
 from tests.stages.scaling.configs import saved, tiny
 from xtrain_dagster.base.errors import StageError, TransientError, UsageError, XtrainError
+from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.cli.main import main
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.pipeline.upkeep.holds import holding_store
 from xtrain_dagster.stages.scaling.catalog import StudySource
 from xtrain_dagster.stages.scaling.clock import CLOCK, ClockState
-from xtrain_dagster.stages.scaling.dispatch import as_it_stands, run_experiment
+from xtrain_dagster.stages.scaling.dispatch import current_record, run_experiment
 from xtrain_dagster.stages.scaling.ledger import Ledger, OverdrawnError, RepeatError
 from xtrain_dagster.stages.scaling.runs import study_points
 from xtrain_dagster.stages.scaling.stages import recipe_for
@@ -128,7 +131,7 @@ def test_status_shows_the_losses_so_far_and_a_killed_run_as_queued(ledger, capsy
     ledger.update(submission, status=Running(**BEGAN), key="k")
     ClockState(val_losses=(5.0, 4.0)).write(ledger.home.store / "state" / "k" / CLOCK)
     with ledger.claim(submission.unique_id):
-        assert as_it_stands(ledger).experiments[0].status.val_losses == (5.0, 4.0)
+        assert current_record(ledger).experiments[0].status.val_losses == (5.0, 4.0)
     _, facts = xtrain_json(capsys, "scaling", "status", "study")
     assert facts["experiments"][0]["status"]["status_type"] == "queued"
     assert facts["budget_summary"]["used_seconds"] == 30
@@ -184,3 +187,24 @@ def test_a_fault_before_the_clock_starts_fails_an_experiment_only_if_it_would_re
     assert raised.value.exit_code == error.exit_code
     assert ledger.read().experiments[0].status.status_type == status
     assert ledger.read().budget.used_seconds == cost
+
+
+def test_a_studys_fit_is_stored_under_its_runs_and_needs_neither_its_file_nor_its_text(
+    ledger, tmp_path, capsys
+):
+    StudySource(name="study", file=tmp_path / "gone.yaml").remember(ledger.home)
+    for layers, tokens in product((1, 2, 3), (2**13, 2**14, 2**15)):
+        config = tiny({"model.num_hidden_layers": layers, "total_train_tokens": tokens})
+        loss = 2 + 40 / config.parameters**0.4 + 20 / tokens**0.3
+        status = completed(2).model_copy(update={"val_losses": (loss,)})
+        ledger.update(ledger.submit(config, CORPUS, 10**4), status=status)
+    command = ["scaling", "fit", "study", "--resamples", 0, "--out", tmp_path / "out"]
+    code, facts = xtrain_json(capsys, *command)
+    assert (code, len(facts["runs"])) == (0, 9)
+    runs = hash_value([[point.model_dump() for point in study_points(ledger.read())[0]], []])
+    key = Ingredients(version=1, pinned={"the runs": runs, "the resamples": 0}).key
+    stored = Store(ledger.home.store).get("scaling_fit", key)
+    assert stored.metrics["alpha"] == facts["parametric"]["alpha"]
+    assert main([*map(str, command)]) == 0
+    assert "parametric  alpha" in capsys.readouterr().out
+    assert Store(ledger.home.store).get("scaling_fit", key) == stored

@@ -8,10 +8,9 @@ from xtrain_dagster.apps.api.app import build_app
 from xtrain_dagster.apps.api.jobs import Jobs
 from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.base.errors import StageError, UsageError
-from xtrain_dagster.base.home import recipes_folder
 from xtrain_dagster.base.ports import http_address, require_free_port
 from xtrain_dagster.guard.rules import Guard
-from xtrain_dagster.launching.servers import kept, listening
+from xtrain_dagster.launching.servers import listening, server_process
 
 
 @contextmanager
@@ -39,7 +38,7 @@ def serving(
     if with_daemon:
         command.append("--daemon")
     with (
-        kept(command, settings.home, recipes_folder()) as dispatcher,
+        server_process(command, settings.home) as dispatcher,
         listening(build_app(settings, guard), host, port, "The job API") as check_server,
     ):
 

@@ -87,7 +87,8 @@ class Architecture(Named):
     @property
     def non_embedding_parameters(self) -> int:
         hidden = self.hidden_size
-        attention = 4 * hidden**2 + 2 * self.head_dim + 4 * hidden * self.attention_bias
+        biases = 4 * hidden if self.attention_bias else 0
+        attention = 4 * hidden**2 + 2 * self.head_dim + biases
         block = attention + 3 * hidden * self.intermediate_size + 2 * hidden
         return self.num_hidden_layers * block + hidden
 
@@ -192,14 +193,6 @@ class Experiment(Named):
         return self.total_train_tokens // self.tokens_per_optimizer_step
 
     @property
-    def eval_every_tokens(self) -> int:
-        return self.total_train_tokens // self.n_evals
-
-    @property
-    def optimizer_steps_per_eval(self) -> int:
-        return self.total_optimizer_steps // self.n_evals
-
-    @property
     def parameters(self) -> int:
         return self.architecture_config.parameters
 
@@ -223,6 +216,6 @@ class Experiment(Named):
             "n_val_tokens": N_VAL_TOKENS,
             "tokens_per_optimizer_step": self.tokens_per_optimizer_step,
             "total_optimizer_steps": self.total_optimizer_steps,
-            "eval_every_tokens": self.eval_every_tokens,
-            "optimizer_steps_per_eval": self.optimizer_steps_per_eval,
+            "eval_every_tokens": self.total_train_tokens // self.n_evals,
+            "optimizer_steps_per_eval": self.total_optimizer_steps // self.n_evals,
         }

@@ -24,6 +24,7 @@ from xtrain_dagster.stages.scaling.stages import (
     TOKENIZER_FOLDER,
     SequenceMetrics,
     TokenizerPins,
+    builder_for,
     recipe_for,
 )
 from xtrain_dagster.stages.scaling.status import Corpus
@@ -48,21 +49,20 @@ def prepare_corpus(
         notices.extend(entry.manifest.output.notices)
         return entry
 
-    def through(stage: Stage[Pins], split: float | None, tokenizer: Path | None = None) -> Entry:
+    def ordinary(stage: Stage[Pins], split: float | None, tokenizer: Path | None = None) -> Entry:
         recipe = recipe_for(file, tokenizer=tokenizer, eval_split=split)
         return obtain(Builder(STUDY, replace(invocation, file=recipe), [stage.name]), stage)
 
     def own(stage: Stage[Pins], pins: Pins, *inputs: Entry) -> Entry:
-        entries = {entry.manifest.kind: entry for entry in inputs}
-        return obtain(Builder(STUDY, invocation, pins={stage.name: pins}, entries=entries), stage)
+        return obtain(builder_for(invocation, stage, pins, *inputs), stage)
 
-    source = through(SOURCE_ROWS, None)
+    source = ordinary(SOURCE_ROWS, None)
     split = None if file.study.data.eval_path else _share_to_hold_out(source.path)
-    dataset = through(DATASET_SHARDS, split)
+    dataset = ordinary(DATASET_SHARDS, split)
     text = hash_value([dataset.identity, pins.given and pins.given.identity])
     Ledger(invocation.home, file.name).check_text(text)
     tokenizer = own(TOKENIZER, pins) if pins.given else own(TOKENIZER, pins, dataset)
-    tokens = through(TOKEN_SHARDS, split, tokenizer.path / TOKENIZER_FOLDER)
+    tokens = ordinary(TOKEN_SHARDS, split, tokenizer.path / TOKENIZER_FOLDER)
     sequences = own(SEQUENCES, Pins(), tokens)
     corpus = Corpus(
         text=text,

@@ -1,4 +1,4 @@
-"""Running a submitted experiment to its end, and settling its account."""
+"""Running a submitted experiment to its end, and recording the outcome in the ledger."""
 
 import shutil
 import signal
@@ -9,13 +9,18 @@ from pathlib import Path
 from xtrain_dagster.base.errors import StageError, UsageError, as_expected, error_for
 from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.base.numbers import memory_text
-from xtrain_dagster.core.builder import Builder
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import AnyJob, Execute, Pins, Stage
 from xtrain_dagster.stages.scaling.clock import CLOCK, ClockState, watchdog_seconds
 from xtrain_dagster.stages.scaling.config import SEQ_LEN, Experiment
-from xtrain_dagster.stages.scaling.ledger import Book, Ledger
-from xtrain_dagster.stages.scaling.stages import EXPERIMENT, SEQUENCES, STUDY, ExperimentPins
+from xtrain_dagster.stages.scaling.ledger import Ledger, StudyRecord
+from xtrain_dagster.stages.scaling.stages import (
+    EXPERIMENT,
+    SEQUENCES,
+    ExperimentMetrics,
+    ExperimentPins,
+    builder_for,
+)
 from xtrain_dagster.stages.scaling.status import (
     Completed,
     Corpus,
@@ -81,7 +86,7 @@ def run_experiment(
     )
 
 
-def as_it_stands(ledger: Ledger) -> Book:
+def current_record(ledger: Ledger) -> StudyRecord:
     """With each running experiment's losses so far. One whose run was killed is queued again."""
 
     def now(submission: Submission) -> Submission:
@@ -89,14 +94,12 @@ def as_it_stands(ledger: Ledger) -> Book:
             return submission
         if not is_held(ledger.claim(submission.unique_id)):
             return submission.model_copy(update={"status": Queued(queued_at=status.queued_at)})
-        losses = ClockState.of(
-            Store(ledger.home.store).state_folder(submission.key or "")
-        ).val_losses
-        status = status.model_copy(update={"val_losses": losses})
+        state = Store(ledger.home.store).state_folder(submission.key or "")
+        status = status.model_copy(update={"val_losses": ClockState.of(state).val_losses})
         return submission.model_copy(update={"status": status})
 
-    book = ledger.read()
-    return book.model_copy(update={"experiments": tuple(map(now, book.experiments))})
+    record = ledger.read()
+    return record.model_copy(update={"experiments": tuple(map(now, record.experiments))})
 
 
 def _attempt(
@@ -110,21 +113,19 @@ def _attempt(
         )
     dtype = compute_dtype(recipe, invocation.device)
     pins = ExperimentPins(config=config, dtype=dtype, threads=cpu_threads(recipe))
-    builder = Builder(
-        STUDY, invocation, pins={EXPERIMENT.name: pins}, entries={SEQUENCES.name: sequences}
-    )
+    builder = builder_for(invocation, EXPERIMENT, pins, sequences)
     ingredients = builder.ingredients(EXPERIMENT)
     assert ingredients is not None, "its one input is given"
     key = ingredients.key
     state, queued_at = invocation.store.state_folder(key), submission.status.queued_at
     began = Dispatched(queued_at=queued_at, dispatched_at=datetime.now(UTC), run_id=run_id)
-    reused, failed = submission.key is None, None
+    is_first_attempt = submission.key is None
     submission = ledger.update(submission, status=Running(**dict(began)), key=key)
 
     def train(stage: Stage[Pins], job: AnyJob) -> Output:
         """The store's lock is held here, so the state is this attempt's alone."""
-        nonlocal reused, failed
-        reused, before = False, ClockState.of(state)
+        nonlocal submission
+        before = ClockState.of(state)
         ClockState(seconds=before.seconds, val_losses=before.val_losses).write(state / CLOCK)
         try:
             return execute(stage, job)
@@ -134,19 +135,25 @@ def _attempt(
                 cause = as_expected(error)
                 text = f"Experiment {config.unique_id} is queued again. {cause}"
                 raise error_for(cause.exit_code, text, transient=cause.transient) from None
-            ledger.update(submission, status=failed)
+            submission = ledger.update(submission, status=failed)
             shutil.rmtree(state, ignore_errors=True)
             raise
 
     try:
-        metrics = builder.obtain(EXPERIMENT, train)[0].metrics
+        entry, built = builder.obtain(EXPERIMENT, train)
     except BaseException:
-        if failed:
-            return submission.model_copy(update={"status": failed})
+        if submission.has_ended:
+            return submission
         ledger.update(submission, status=Queued(queued_at=queued_at))
         raise
-    ended = {**dict(began), **metrics, "completed_at": datetime.now(UTC)}
-    return ledger.update(submission, status=Completed.model_validate(ended), reused=reused)
+    metrics = ExperimentMetrics.of(entry)
+    completed = Completed(
+        **dict(began),
+        val_losses=tuple(metrics.val_losses),
+        used_runtime_seconds=metrics.used_runtime_seconds,
+        completed_at=datetime.now(UTC),
+    )
+    return ledger.update(submission, status=completed, reused=is_first_attempt and not built)
 
 
 def _failure(error: Exception, state: Path, limit: float, began: Dispatched) -> Failed | None:

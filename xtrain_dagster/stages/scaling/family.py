@@ -101,8 +101,9 @@ class SharedTraining(Section):
                 f"train_batch_size × n_evals, {chunk:,}. Lower either, or raise the compute."
             )
         optimizer = self.optimizer_config.model_dump()
-        for rate in ("peak_value", "init_value") if self.reference_width else ():
-            optimizer["lr_scheduler"][rate] *= (self.reference_width or 0) / model.hidden_size
+        if self.reference_width:
+            for rate in ("peak_value", "init_value"):
+                optimizer["lr_scheduler"][rate] *= self.reference_width / model.hidden_size
         shared = self.model_dump(exclude={"optimizer_config", "reference_width"})
         own = {"architecture_config": model, "optimizer_config": optimizer}
         return Experiment.model_validate({**shared, **own, "total_train_tokens": tokens})

@@ -46,21 +46,25 @@ def fit_points(
         runs=tuple(points),
         isoflop=isoflop,
         parametric=law,
-        warnings=(*warnings, *edges, *_doubts(law, points)),
+        warnings=(*warnings, *edges, *_warnings(law, points)),
     )
 
 
-def _doubts(law: Parametric, points: Sequence[Point]) -> list[str]:
-    doubts, sizes = [], [point.parameters for point in points]
+def _warnings(law: Parametric, points: Sequence[Point]) -> list[str]:
+    warnings, sizes = [], [point.parameters for point in points]
     if len({round(point.compute_budget / points[0].compute_budget, 2) for point in points}) == 1:
-        doubts.append("All runs have one budget, so they cannot show how loss falls with compute.")
+        warnings.append(
+            "All runs have one budget, so they cannot show how loss falls with compute."
+        )
     for name, exponent in (("alpha", law.alpha), ("beta", law.beta)):
         if not 0 < exponent < MAX_EXPONENT:
-            doubts.append(f"The runs do not settle {name}, which ended at its bound, {exponent:g}.")
+            warnings.append(
+                f"The runs do not settle {name}, which ended at its bound, {exponent:g}."
+            )
     flops = points[-1].compute_budget
     if (best := law.best_size(flops)) and not min(sizes) < best < max(sizes):
-        doubts.append(
+        warnings.append(
             f"At {flops:.3g} FLOPs the parametric minimum, {best:.3g} parameters, lies beyond the "
             "edge of the sampled range."
         )
-    return doubts
+    return warnings

@@ -15,7 +15,7 @@ SAME_BUDGET = 1.001
 """Budgets within this ratio are one, as when a spreadsheet has rounded them."""
 LARGEST_LOG = 200
 
-Best = Callable[[Sequence[Point]], float | None]
+BestSize = Callable[[Sequence[Point]], float | None]
 
 
 class Optimum(Record):
@@ -71,19 +71,19 @@ def fit_isoflop(points: Sequence[Point], resamples: int) -> tuple[IsoFlop | None
     return IsoFlop(min_point=lowest, parabola=vertex), warnings
 
 
-def _fit(curves: dict[float, list[Point]], best: Best, resamples: int) -> PowerLaw | None:
+def _fit(curves: dict[float, list[Point]], best: BestSize, resamples: int) -> PowerLaw | None:
     optima = {flops: size for flops, curve in curves.items() if (size := best(curve))}
     if not (law := _line(optima)):
         return None
     generator = np.random.default_rng(0)
     draws: list[tuple[float, float]] = []
     for _ in range(resamples):
-        sizes = {
-            flops: size
-            for flops, curve in curves.items()
-            if (size := best([curve[i] for i in generator.integers(len(curve), size=len(curve))]))
-        }
-        draws += filter(None, [_line(sizes)])
+        sizes = {}
+        for flops, curve in curves.items():
+            if size := best([curve[i] for i in generator.integers(len(curve), size=len(curve))]):
+                sizes[flops] = size
+        if draw := _line(sizes):
+            draws.append(draw)
     return PowerLaw(
         a=law[0],
         k=law[1],

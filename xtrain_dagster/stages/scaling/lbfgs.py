@@ -1,4 +1,7 @@
-"""L-BFGS from thousands of starts at once. SciPy's takes one start, and pays Python for each."""
+"""L-BFGS from thousands of starts at once.
+
+SciPy's takes one start at a time, which makes a fit nine times slower: see docs/benchmarks.md.
+"""
 
 from collections.abc import Callable
 

@@ -31,7 +31,7 @@ class Budget(Record):
     total_budget_seconds: float
 
 
-class Book(Stored):
+class StudyRecord(Stored):
     total_budget_seconds: float = 0.0
     experiments: tuple[Submission, ...] = ()
     """Oldest first."""
@@ -55,11 +55,11 @@ class Ledger:
     def path(self) -> Path:
         return self.home.studies / self.study / LEDGER
 
-    def read(self) -> Book:
+    def read(self) -> StudyRecord:
         try:
-            return Book.read(self.path)
+            return StudyRecord.read(self.path)
         except FileNotFoundError:
-            return Book()
+            return StudyRecord()
         except ValueError:
             raise UsageError(
                 f"{self.path} is damaged. Restore it, or move it away and run the study again: "
@@ -68,16 +68,17 @@ class Ledger:
 
     def check(self, config: Experiment, total: float) -> None:
         """Raise what `submit` would. It lets a refusal come before any data is read."""
-        book = self.read().model_copy(update={"total_budget_seconds": total})
-        if config.max_runtime_seconds > (left := book.budget.remaining_seconds):
+        record = self.read()
+        if config.max_runtime_seconds > (left := total - record.budget.used_seconds):
             raise OverdrawnError(
                 f"max_runtime_seconds is {config.max_runtime_seconds:,g}, and study {self.study} "
                 f"has {max(left, 0):,.1f} of its {total:,g} seconds left. Lower the limit, or "
                 "raise the budget (budget_seconds, or --budget)."
             )
-        if earlier := book.find(config.unique_id):
+        if earlier := record.find(config.unique_id):
             remedy = "Change model_seed or max_runtime_seconds to make a new one"
-            remedy += "" if earlier.has_ended else ", or continue it with --resume"
+            if not earlier.has_ended:
+                remedy += ", or continue it with --resume"
             raise RepeatError(
                 f"Experiment {config.unique_id} has already been submitted to study {self.study} "
                 f"(status: {earlier.status.status_type}). {remedy}."
@@ -107,7 +108,9 @@ class Ledger:
                 corpus=corpus,
                 status=Queued(queued_at=datetime.now(UTC)),
             )
-            Book(total_budget_seconds=total, experiments=(*earlier, submission)).write(self.path)
+            StudyRecord(total_budget_seconds=total, experiments=(*earlier, submission)).write(
+                self.path
+            )
         return submission
 
     def set_budget(self, total: float) -> None:
@@ -118,13 +121,13 @@ class Ledger:
         """Only the holder of the experiment's claim may call it."""
         changed = submission.model_copy(update=changes)
         with self._lock():
-            book = self.read()
-            now = [changed if e.unique_id == changed.unique_id else e for e in book.experiments]
-            book.model_copy(update={"experiments": tuple(now)}).write(self.path)
+            record = self.read()
+            now = [changed if e.unique_id == changed.unique_id else e for e in record.experiments]
+            record.model_copy(update={"experiments": tuple(now)}).write(self.path)
         return changed
 
     def claim(self, unique_id: str) -> FileLock:
-        """Held while the experiment runs. Unlike its status, it tells the truth after a kill."""
+        """Held while the experiment runs. Unlike its status, it is right after a kill too."""
         return FileLock(self.home.locks / f"experiment-{self.study}-{unique_id}.lock")
 
     def _lock(self) -> FileLock:

@@ -7,6 +7,8 @@ import torch
 
 from xtrain_dagster.stages.scaling.config import AdamW, Sgd
 
+MOMENTS = ("mean", "square")
+
 
 def make_optimizer(
     parameters: Iterable[torch.nn.Parameter], settings: AdamW | Sgd
@@ -31,9 +33,10 @@ class RootedAdamW(torch.optim.Optimizer):
         settings, (group,) = self.settings, self.param_groups
         group["step"] += 1
         weights, rate, step = group["params"], group["lr"], group["step"]
-        for weight in weights if step == 1 else ():
-            self.state[weight] = {name: torch.zeros_like(weight) for name in ("mean", "square")}
-        means, squares = ([self.state[w][name] for w in weights] for name in ("mean", "square"))
+        if step == 1:
+            for weight in weights:
+                self.state[weight] = {name: torch.zeros_like(weight) for name in MOMENTS}
+        means, squares = ([self.state[w][name] for w in weights] for name in MOMENTS)
         gradients = [weight.grad for weight in weights]
         torch._foreach_lerp_(means, gradients, 1 - settings.beta1)
         torch._foreach_mul_(squares, settings.beta2)

@@ -55,7 +55,8 @@ def _curves(axes: Axes, fit: Fit) -> None:
         color=colours(shade([point.compute_budget for point in fit.runs])),
         s=16,
     )
-    for flops, curve in curves_of(fit.runs).items() if fit.isoflop else ():
+    curves = curves_of(fit.runs) if fit.isoflop else {}
+    for flops, curve in curves.items():
         ends = [point.parameters for point in curve]
         sizes = np.geomspace(min(ends), max(ends), 40)
         fitted = np.polyval(parabola_of(curve), np.log(sizes))

@@ -17,7 +17,7 @@ from xtrain_dagster.stages.data.values import (
     column_name,
     parse_json,
 )
-from xtrain_dagster.stages.scaling.ledger import Book
+from xtrain_dagster.stages.scaling.ledger import StudyRecord
 from xtrain_dagster.stages.scaling.status import Completed, Submission
 
 COLUMNS = ("parameters", "compute_budget", "final_loss")
@@ -32,17 +32,17 @@ class Point(Record):
     tokens: float
 
 
-def comparable(book: Book) -> list[tuple[Submission, Completed]]:
+def comparable(record: StudyRecord) -> list[tuple[Submission, Completed]]:
     """Losses are per token, so these are the completed experiments of the commonest vocabulary."""
     by_vocabulary: dict[int, list[tuple[Submission, Completed]]] = {}
-    for each in book.experiments:
+    for each in record.experiments:
         if isinstance(each.status, Completed):
             size = each.training_config.architecture_config.vocab_size
             by_vocabulary.setdefault(size, []).append((each, each.status))
     return max(by_vocabulary.values(), key=len, default=[])
 
 
-def study_points(book: Book) -> tuple[list[Point], list[str]]:
+def study_points(record: StudyRecord) -> tuple[list[Point], list[str]]:
     points = [
         Point(
             parameters=each.training_config.parameters,
@@ -50,12 +50,12 @@ def study_points(book: Book) -> tuple[list[Point], list[str]]:
             final_loss=status.val_losses[-1],
             tokens=each.training_config.total_train_tokens,
         )
-        for each, status in comparable(book)
+        for each, status in comparable(record)
     ]
-    completed, warnings = sum(isinstance(e.status, Completed) for e in book.experiments), []
+    completed, warnings = sum(isinstance(e.status, Completed) for e in record.experiments), []
     if others := completed - len(points):
         warnings.append(f"Experiments left out, because they have another vocab_size: {others}.")
-    if unfinished := len(book.experiments) - completed:
+    if unfinished := len(record.experiments) - completed:
         warnings.append(f"Experiments left out, because they did not complete: {unfinished}.")
     return points, warnings
 

@@ -5,9 +5,11 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.core.builder import Builder
 from xtrain_dagster.core.graph import Graph
 from xtrain_dagster.core.inputs import Inputs
-from xtrain_dagster.core.stage import Pins, Stage
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.evaluation import NO_GATE
 from xtrain_dagster.recipe.load import RecipeFile
@@ -56,6 +58,9 @@ class ExperimentInputs(Inputs):
     sequences: Entry
 
 
+ExperimentJob = Job[ExperimentPins, ExperimentInputs]
+
+
 class TokenizerMetrics(Metrics):
     tokens: int
 
@@ -76,7 +81,6 @@ class ExperimentMetrics(TimeMetrics):
     dtype: str
 
 
-# The study gives their pins, since a recipe does not hold them.
 TOKENIZER: Stage[Pins] = Stage(
     name="tokenizer",
     description="A byte-level BPE of the training rows, or the given tokenizer.",
@@ -105,6 +109,12 @@ EXPERIMENT: Stage[Pins] = Stage(
 )
 _ORDER = (SOURCE_ROWS, EVAL_ITEMS, DATASET_SHARDS, TOKENIZER, TOKEN_SHARDS, SEQUENCES, EXPERIMENT)
 STUDY = Graph({stage.name: stage for stage in _ORDER})
+
+
+def builder_for(invocation: Invocation, stage: Stage[Pins], pins: Pins, *inputs: Entry) -> Builder:
+    """For one of a study's own stages, whose pins and inputs do not follow from the recipe."""
+    entries = {entry.manifest.kind: entry for entry in inputs}
+    return Builder(STUDY, invocation, pins={stage.name: pins}, entries=entries)
 
 
 def recipe_for(

@@ -7,9 +7,10 @@ from pydantic import Field
 
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.stages.scaling.config import Experiment
+from xtrain_dagster.store.entry import Metrics
 
 
-class Corpus(Record):
+class Corpus(Metrics):
     """The tokens that a study's experiments of one vocabulary read."""
 
     text: str

@@ -1,7 +1,7 @@
 """What to train for a given amount of compute, and the loss to expect."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -14,7 +14,7 @@ from xtrain_dagster.stages.scaling.config import SEQ_LEN, Experiment
 from xtrain_dagster.stages.scaling.family import ROUNDING, Family, SharedTraining
 from xtrain_dagster.stages.scaling.fit import Fit
 from xtrain_dagster.stages.scaling.isoflop import LARGEST_LOG
-from xtrain_dagster.stages.scaling.ledger import Book
+from xtrain_dagster.stages.scaling.ledger import StudyRecord
 from xtrain_dagster.stages.scaling.runs import comparable
 from xtrain_dagster.stages.scaling.study import Study
 from xtrain_dagster.telemetry.hardware import peak_tflops
@@ -35,7 +35,7 @@ class Prediction(Record):
     intervals: dict[str, Interval | None]
 
 
-class Ready(Record):
+class ReadyConfig(Record):
     """The family's nearest model, with the tokens that spend the same compute."""
 
     config: Experiment
@@ -50,21 +50,18 @@ class Target(Prediction):
     flops: float
     method: Method
     estimates: dict[Method, Prediction]
-    ready: Ready | None
+    ready: ReadyConfig | None
     warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Pattern:
+class ConfigTemplate:
     """What a ready config is modelled on."""
 
     models: Family = field(default_factory=Family)
     training: SharedTraining = field(default_factory=SharedTraining)
     flops_per_second: float | None = None
     corpus_tokens: int | None = None
-
-    def at(self, flops_per_second: float | None) -> "Pattern":
-        return replace(self, flops_per_second=flops_per_second or self.flops_per_second)
 
 
 def mi300x_flops_per_second(utilization: float) -> float:
@@ -73,18 +70,18 @@ def mi300x_flops_per_second(utilization: float) -> float:
     return peak * 1e12 * utilization
 
 
-def pattern_of(book: Book, study: Study | None) -> Pattern:
+def template_of(record: StudyRecord, study: Study | None) -> ConfigTemplate:
     """The study's own family or, where it lays nothing out, that of its largest run."""
-    largest, status = max(comparable(book), key=lambda pair: pair[0].training_config.flops)
+    largest, status = max(comparable(record), key=lambda pair: pair[0].training_config.flops)
     config = largest.training_config
     models, training = Family.like(config.architecture_config), SharedTraining.like(config)
     if study and study.compute_budgets and study.models.vocab_size == models.vocab_size:
         models, training = study.models, study.training
     pace = config.flops / max(status.used_runtime_seconds, 1)
-    return Pattern(models, training, pace, largest.corpus.train_tokens)
+    return ConfigTemplate(models, training, pace, largest.corpus.train_tokens)
 
 
-def aim(fit: Fit, flops: float, method: Method, pattern: Pattern) -> Target:
+def plan_target(fit: Fit, flops: float, method: Method, template: ConfigTemplate) -> Target:
     estimates = _estimates(fit, flops)
     if method not in estimates:
         others = f" Try --method {next(iter(estimates))}." if estimates else " Add runs."
@@ -93,7 +90,7 @@ def aim(fit: Fit, flops: float, method: Method, pattern: Pattern) -> Target:
     if (reach := flops / fit.runs[-1].compute_budget) > FAR:
         warnings.append(f"The target is {reach:,.0f} times the largest budget that was run.")
     try:
-        ready = _ready(fit, flops, chosen.parameters, pattern)
+        ready = _ready(fit, flops, chosen.parameters, template)
     except UsageError as error:
         warnings.append(f"There is no ready config: {error}")
     if ready and not 1 / 2 < ready.parameters / chosen.parameters < 2:
@@ -101,10 +98,10 @@ def aim(fit: Fit, flops: float, method: Method, pattern: Pattern) -> Target:
             f"The ready config has {ready.parameters:,} parameters, because the family of models "
             "has none nearer to the best size."
         )
-    if ready and pattern.corpus_tokens and ready.tokens > pattern.corpus_tokens:
+    if ready and template.corpus_tokens and ready.tokens > template.corpus_tokens:
         warnings.append(
             f"The ready config needs {ready.tokens:,} tokens, and the study's corpus has "
-            f"{pattern.corpus_tokens:,}."
+            f"{template.corpus_tokens:,}."
         )
     return Target(
         **dict(chosen),
@@ -144,9 +141,9 @@ def _estimates(fit: Fit, flops: float) -> dict[Method, Prediction]:
     return estimates
 
 
-def _ready(fit: Fit, flops: float, size: float, pattern: Pattern) -> Ready:
-    model, training = pattern.models.member(pattern.models.heads_near(size)), pattern.training
-    pace = pattern.flops_per_second or mi300x_flops_per_second(UTILIZATION)
+def _ready(fit: Fit, flops: float, size: float, template: ConfigTemplate) -> ReadyConfig:
+    model, training = template.models.member(template.models.heads_near(size)), template.training
+    pace = template.flops_per_second or mi300x_flops_per_second(UTILIZATION)
     limit = float(math.ceil(max(60, TIME_MARGIN * flops / pace)))
     # A short run validates less often, so that whole steps can come close to its tokens.
     steps = flops / 6 / model.parameters / (SEQ_LEN * training.train_batch_size)
@@ -154,7 +151,7 @@ def _ready(fit: Fit, flops: float, size: float, pattern: Pattern) -> Ready:
     training = training.model_copy(update={"max_runtime_seconds": limit, "n_evals": n_evals})
     config, law = training.experiment(model, flops), fit.parametric
     tokens = config.total_train_tokens
-    return Ready(
+    return ReadyConfig(
         config=config,
         unique_id=config.unique_id,
         parameters=model.parameters,

@@ -8,19 +8,15 @@ import torch
 from transformers import AutoTokenizer
 
 from xtrain_dagster.base.errors import StageError
-from xtrain_dagster.core.stage import Job, Reporter
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.stages.scaling.clock import Clock
 from xtrain_dagster.stages.scaling.config import N_VAL_TOKENS, SEQ_LEN
 from xtrain_dagster.stages.scaling.model import build_model
 from xtrain_dagster.stages.scaling.optimizer import make_optimizer
 from xtrain_dagster.stages.scaling.sequences import first_sequences
-from xtrain_dagster.stages.scaling.stages import (
-    TOKENIZER_FOLDER,
-    ExperimentInputs,
-    ExperimentMetrics,
-    ExperimentPins,
-)
+from xtrain_dagster.stages.scaling.stages import TOKENIZER_FOLDER, ExperimentJob, ExperimentMetrics
 from xtrain_dagster.stages.train.batches import Steps, TokenRow
 from xtrain_dagster.stages.train.environment import prepare_process
 from xtrain_dagster.stages.train.export import export
@@ -55,7 +51,7 @@ class Overlapping:
         return replace(measured, tokens=measured.weight)
 
 
-def build(job: Job[ExperimentPins, ExperimentInputs], reporter: Reporter) -> Output:
+def build(job: ExperimentJob, reporter: Reporter) -> Output:
     invocation, state = job.invocation, job.invocation.store.state_folder(job.key)
     prepare_process(invocation)
     # A killed run's worker may outlive it, and still be writing here.
@@ -72,15 +68,9 @@ def build(job: Job[ExperimentPins, ExperimentInputs], reporter: Reporter) -> Out
         return _finish(job, setup, history, telemetry, clock.reading.seconds)
 
 
-def _set_up(
-    job: Job[ExperimentPins, ExperimentInputs], state: Path, telemetry: Recorder, reporter: Reporter
-) -> Setup:
-    recipe, device, config, dtype = (
-        job.recipe,
-        job.invocation.device,
-        job.pins.config,
-        job.pins.dtype,
-    )
+def _set_up(job: ExperimentJob, state: Path, telemetry: Recorder, reporter: Reporter) -> Setup:
+    recipe, device = job.recipe, job.invocation.device
+    config, dtype = job.pins.config, job.pins.dtype
     with telemetry.span("data_loader_initialization"):
         folder = job.inputs.sequences.path
         steps = Steps(first_sequences(folder, "train", config.total_train_tokens), recipe)
@@ -112,9 +102,7 @@ def _set_up(
     return Setup(path, job.invocation.file, tokenizer, steps, validation, state, reporter)
 
 
-def _loop(
-    job: Job[ExperimentPins, ExperimentInputs], setup: Setup, telemetry: Recorder, clock: Clock
-) -> Loop:
+def _loop(job: ExperimentJob, setup: Setup, telemetry: Recorder, clock: Clock) -> Loop:
     config, settings = job.pins.config, job.pins.config.optimizer_config
     with telemetry.span("optimizer_initialization"):
         optimizer = make_optimizer(setup.path.learner.trained.values(), settings)
@@ -133,11 +121,7 @@ def _loop(
 
 
 def _finish(
-    job: Job[ExperimentPins, ExperimentInputs],
-    setup: Setup,
-    history: History,
-    telemetry: Recorder,
-    seconds: float,
+    job: ExperimentJob, setup: Setup, history: History, telemetry: Recorder, seconds: float
 ) -> Output:
     config, learner, timing = job.pins.config, setup.path.learner, telemetry.summary()
     with setup.path.suspended():
@@ -147,7 +131,7 @@ def _finish(
     metrics = ExperimentMetrics(
         **timing.metrics(),
         final_loss=losses[-1],
-        val_losses=[*losses],
+        val_losses=losses,
         used_runtime_seconds=seconds,
         parameters=sum(weight.numel() for weight in learner.trained.values()),
         tokens=history.tokens,
@@ -157,9 +141,7 @@ def _finish(
         dtype=learner.dtype,
     ).as_json()
     history.write(job.out / HISTORY)
-    (job.out / "experiment.json").write_text(
-        config.model_dump_json(indent=2) + "\n", encoding="utf-8"
-    )
+    write_atomically(job.out / "experiment.json", config.model_dump_json(indent=2) + "\n")
     if (setup.state / JOURNAL).exists():
         shutil.copy(setup.state / JOURNAL, job.out / JOURNAL)
     (job.out / PAGE).write_text(timing.markdown(), encoding="utf-8")
