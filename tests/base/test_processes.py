@@ -16,6 +16,7 @@ from xtrain_dagster.base.processes import (
     on_stop_signals,
     output_of,
     python_module,
+    setting_variables,
 )
 
 # It notes each signal that asks it to stop, and carries on.
@@ -125,3 +126,11 @@ def test_stop_signals_are_handled_only_within_the_block():
     with on_stop_signals(lambda number, _: heard.append(number)):
         signal.raise_signal(signal.SIGTERM)
     assert (heard, signal.getsignal(signal.SIGTERM)) == ([signal.SIGTERM], before)
+
+
+def test_variables_set_for_a_block_are_as_before_after_it_fails(monkeypatch):
+    monkeypatch.setenv("WAS_SET", "old")
+    with pytest.raises(KeyError), setting_variables({"WAS_SET": "new", "WAS_ABSENT": "new"}):
+        assert os.environ["WAS_SET"] == os.environ["WAS_ABSENT"] == "new"
+        raise KeyError
+    assert (os.environ["WAS_SET"], os.environ.get("WAS_ABSENT")) == ("old", None)

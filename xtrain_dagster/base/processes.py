@@ -136,5 +136,18 @@ def on_stop_signals(handler: Callable[..., object]) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
+@contextmanager
+def setting_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables within a block, for this process and those that it starts."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]

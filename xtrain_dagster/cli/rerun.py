@@ -1,6 +1,5 @@
 """`xtrain verify --rerun`: the same assets again, in an empty home that reuses nothing."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import yaml
 from xtrain_dagster.base.errors import error_for
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home, recipes_folder
+from xtrain_dagster.base.processes import setting_variables
 from xtrain_dagster.cli.output import print_lines, print_table
 from xtrain_dagster.cli.progress import run_with_progress
 from xtrain_dagster.releases.receipt import Receipt
@@ -64,19 +64,11 @@ def _empty_home(home: Home) -> Iterator[Home]:
     name = f"rerun-{uuid.uuid4().hex[:12]}"
     scratch = Home(home.store / "scratch" / name)
     variables = {"XTRAIN_HOME": str(scratch.root), "XTRAIN_RECIPES": str(scratch.root / "recipe")}
-    before = {variable: os.environ.get(variable) for variable in variables}
     home.make_private()
     with Store(home.store).lock(name):
         scratch.root.mkdir(parents=True)
         home.locks.mkdir(exist_ok=True)
         scratch.locks.symlink_to(home.locks)  # It must wait for a card like any other run.
-        os.environ.update(variables)
-        try:
+        with setting_variables(variables):
             yield scratch
-        finally:
-            for variable, value in before.items():
-                if value is None:
-                    del os.environ[variable]
-                else:
-                    os.environ[variable] = value
         shutil.rmtree(scratch.root)

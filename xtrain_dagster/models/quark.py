@@ -12,6 +12,7 @@ from filelock import FileLock
 from transformers import PreTrainedModel
 
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.processes import setting_variables
 from xtrain_dagster.base.requirements import require_extra
 
 BUILDS = "TORCH_EXTENSIONS_DIR"
@@ -41,12 +42,8 @@ def _build_kernels() -> None:
     with FileLock(folder / "build.lock"):
         for stale in folder.glob("*/lock"):
             stale.unlink()
-        os.environ[BUILDS] = str(folder)
-        try:
+        with setting_variables({BUILDS: str(folder)}):
             import_module("quark.torch.kernel.hw_emulation.extensions")
-        finally:
-            del os.environ[BUILDS]
-            os.environ.update({BUILDS: given} if given else {})
 
 
 class UnpackedLinear(torch.nn.Module):

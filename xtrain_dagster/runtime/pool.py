@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.processes import setting_variables
 from xtrain_dagster.runtime import detection
 from xtrain_dagster.runtime.cards.card import Card
 from xtrain_dagster.runtime.leases import Wish, leased
@@ -52,12 +53,6 @@ def serving_on(
     spare = [card for card in cards if card not in pool]
     if len(spare) < count:
         spare += [card for card in cards if card in pool]
-    with leased(Wish(spare, count, purpose, lasting=True), minutes, log) as variables:
-        before = dict(os.environ)
-        os.environ.update(variables)
-        try:
-            yield
-        finally:
-            for name in variables:
-                del os.environ[name]
-            os.environ.update({name: before[name] for name in variables if name in before})
+    wish = Wish(spare, count, purpose, lasting=True)
+    with leased(wish, minutes, log) as variables, setting_variables(variables):
+        yield
