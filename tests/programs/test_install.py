@@ -9,8 +9,7 @@ from tests.product import xtrain_json
 from tests.stages.train.backends.rig import empty_environment
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.inference.programs import find_program
-from xtrain_dagster.programs import install
-from xtrain_dagster.programs import shared_torch as lending
+from xtrain_dagster.programs import install, shared_torch
 from xtrain_dagster.programs.places import folder_of, locate
 from xtrain_dagster.programs.table import PROGRAMS, Program
 
@@ -51,10 +50,10 @@ def rocm_machine(tmp_path, monkeypatch):
 
     def distribution(name):
         if name not in found:
-            raise lending.PackageNotFoundError(name)
+            raise shared_torch.PackageNotFoundError(name)
         return found[name]
 
-    monkeypatch.setattr(lending, "distribution", distribution)
+    monkeypatch.setattr(shared_torch, "distribution", distribution)
     monkeypatch.setattr(install, "version", lambda name: found[name].version)
     wheels.mkdir()
     for name, value in {"NO_INDEX": "1", "FIND_LINKS": wheels, "CONFIG_FILE": os.devnull}.items():

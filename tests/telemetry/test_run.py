@@ -18,7 +18,6 @@ FACTS = {
     "global_batch_size": 8,
     "micro_batch_size": 4,
     "steps": 30,
-    "samples": 240,
     "seq_length": 49.6,
     "flops_per_token": 10**9,
 }

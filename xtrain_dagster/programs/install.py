@@ -17,21 +17,21 @@ from packaging.utils import canonicalize_name
 
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.programs.places import INSTALLED, Installed, Place, folder_of, read_installed
-from xtrain_dagster.programs.shared_torch import lend, requirements_of
+from xtrain_dagster.programs.shared_torch import link_torch, requirements_of
 from xtrain_dagster.programs.table import Program
 
 
 def install(program: Program, log: Callable[[str], None], *, force: bool = False) -> Place:
     """An environment that is up to date is left alone, and a failure keeps the one there was."""
     folder = folder_of(program.name)
-    place = Place(name=program.name, image=program.image, folder=None if program.image else folder)
+    place = Place.installed(program.name, program.image)
     sources = (*program.packages, *program.beside, f"torch=={version('torch')}")
     installed = Installed(wanted=(program.image,) if program.image else sources, image=place.image)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{program.name}.lock")):
         if read_installed(folder) == installed and not force:
             return place
-        # An environment holds its own path, so it is made in place and the old one steps aside.
+        # An environment holds its own path, so it is made in place and the old one is renamed.
         old, begun = (folder.with_name(f".{program.name}.{state}") for state in ("old", "begun"))
         if read_installed(folder):
             shutil.rmtree(old, ignore_errors=True)
@@ -80,11 +80,9 @@ def _make_environment(program: Program, place: Place, folder: Path) -> None:
         _install_server(program, build, pip, place)
         return
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    pins = folder / "constraints.txt"
-    pins.write_text(
-        "".join(f"{pin}\n" for pin in lend(packages, Path(place.python))), encoding="utf-8"
-    )
-    pip += ["--constraint", str(pins)]
+    pins, constraints = link_torch(packages, Path(place.python)), folder / "constraints.txt"
+    constraints.write_text("".join(f"{pin}\n" for pin in pins), encoding="utf-8")
+    pip += ["--constraint", str(constraints)]
     _run([*pip, "--no-deps", *program.packages], place)
     if needed := [*map(str, _requirements(program, packages)), *program.beside]:
         _run([*pip, *needed], place)

@@ -36,6 +36,10 @@ class Place(Record):
     folder: Path | None = None
     image: str | None = None
 
+    @classmethod
+    def installed(cls, name: str, image: str | None) -> "Place":
+        return cls(name=name, image=image, folder=None if image else folder_of(name))
+
     def __str__(self) -> str:
         return str(self.folder or f"{IMAGE}{self.image}")
 
@@ -75,11 +79,9 @@ def setting_of(name: str) -> str:
 
 def folder_of(name: str) -> Path:
     """Where `xtrain backend install` puts it."""
-    shared = os.environ.get("XTRAIN_BACKENDS")
-    root = (
-        Path(shared).expanduser().resolve() if shared else Home.from_environment().root / "backends"
-    )
-    return root / name
+    if shared := os.environ.get("XTRAIN_BACKENDS"):
+        return Path(shared).expanduser().resolve() / name
+    return Home.from_environment().root / "backends" / name
 
 
 def read_installed(folder: Path) -> Installed | None:
@@ -92,11 +94,8 @@ def read_installed(folder: Path) -> Installed | None:
 def locate(name: str) -> Place | None:
     if chosen := os.environ.get(setting_of(name), "").strip():
         return _chosen(name, chosen)
-    if (installed := read_installed(folder_of(name))) is None:
-        return None
-    return Place(
-        name=name, image=installed.image, folder=None if installed.image else folder_of(name)
-    )
+    installed = read_installed(folder_of(name))
+    return Place.installed(name, installed.image) if installed else None
 
 
 def why_unusable(place: Place) -> str | None:

@@ -13,20 +13,19 @@ from xtrain_dagster.base.files import link_file
 BUILT_FOR_TORCH = ("torch", "torchvision", "torchaudio", "xformers", "flash-attn", "amd-aiter")
 """Compiled against one torch, so PyPI's build may not replace them."""
 LARGE = ("numpy", "scipy", "pandas", "pyarrow", "pillow", "bitsandbytes")
-"""Lent to save time and disk. pip replaces one that a program needs in another version."""
+"""Linked to save time and disk. pip replaces one that a program needs in another version."""
 
 
-def lend(packages: Path, python: Path) -> list[str]:
+def link_torch(packages: Path, python: Path) -> list[str]:
     """Hard-link the libraries into `packages`, and return the pins that keep pip off them."""
-    lent = _with_requirements((*BUILT_FOR_TORCH, *LARGE))
-    for library in lent.values():
+    linked = _with_requirements((*BUILT_FOR_TORCH, *LARGE))
+    for library in linked.values():
         _link(library, packages, python)
-    tritons = [name for name in lent if "triton" in name.split("-")]
+    tritons = [name for name in linked if "triton" in name.split("-")]
     if tritons and "triton" not in tritons:
-        _declare_triton(lent[tritons[0]].version, packages)
-    return [
-        f"{name}=={lent[name].version}" for name in lent if name in (*BUILT_FOR_TORCH, *tritons)
-    ]
+        _declare_triton(linked[tritons[0]].version, packages)
+    pinned = [name for name in linked if name in (*BUILT_FOR_TORCH, *tritons)]
+    return [f"{name}=={linked[name].version}" for name in pinned]
 
 
 def requirements_of(library: Distribution, extras: Iterable[str] = ()) -> list[Requirement]:
@@ -58,7 +57,7 @@ def _with_requirements(names: Iterable[str]) -> dict[str, Distribution]:
 def _link(library: Distribution, packages: Path, python: Path) -> None:
     if not library.files:
         raise UsageError(
-            f"{library.name} was installed with no list of its files, so xtrain cannot lend it. "
+            f"{library.name} was installed with no list of its files, so xtrain cannot share it. "
             "Make the environment yourself: see xtrain backend list --help."
         )
     for file in library.files:

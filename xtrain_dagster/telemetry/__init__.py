@@ -1,1 +1,1 @@
-"""Where a training run's time went: nv-one-logger's metrics, on the OpenTelemetry SDK."""
+"""Where a training run's time went: nv-one-logger's metrics, as OpenTelemetry spans."""

@@ -5,7 +5,7 @@ A callable is called again on every read.
 """
 
 from collections.abc import Callable
-from typing import Generic, Literal, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -71,10 +71,6 @@ class TrainingTelemetryConfig(_Config):
     is_validation_iterations_enabled = _Read[bool]()
     is_test_iterations_enabled = _Read[bool]()
     is_save_checkpoint_enabled = _Read[bool]()
-
-    @property
-    def app_type(self) -> Literal["training"]:
-        return "training"
 
     def counted_flops_per_sample(self) -> int | None:
         """None when throughput is off."""

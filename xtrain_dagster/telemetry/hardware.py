@@ -42,7 +42,7 @@ def peak_resident_bytes() -> int:
 
 
 def memory_gauge(device: Device) -> Callable[[], int]:
-    """The ledger keeps the highest reading, which matters on MPS, where PyTorch keeps no peak."""
+    """On MPS PyTorch keeps no peak, so the run's figure is the highest of these readings."""
     if device.kind == "cpu":
         return peak_resident_bytes
     import torch

@@ -1,4 +1,4 @@
-"""The life of one job's telemetry: opening, surviving its own faults, closing."""
+"""Opens and closes one job's telemetry, and switches it off after a fault of its own."""
 
 import functools
 import os
@@ -74,7 +74,7 @@ class JobTelemetry:
         self._fault: str | None = None
         self._summary: Summary | None = None
         self._training: TrainingTelemetryConfig | None = None
-        self._counters, self._ledger = Counters(), Totals()
+        self._counters, self._totals = Counters(), Totals()
         self._outlets = Outlets(config, path, exporters, flush_seconds, self.notify)
         self._trace = Trace(self._clock, self._emit)
         self._open(path)
@@ -121,7 +121,7 @@ class JobTelemetry:
     def _open(self, path: Path) -> None:
         with suppress(OSError):  # the outlets have said that the file is out of reach
             for line in read_journal(path):
-                self._ledger.add(line)
+                self._totals.add(line)
         base = self._base
         self._trace.start(APPLICATION)
         attributes = {
@@ -143,18 +143,18 @@ class JobTelemetry:
     @guarded
     def _end(self, error: BaseException | None) -> None:
         # Only the error's kind is kept: its message may quote a row or a credential.
-        outcome = {"error": None if error is None else type(error).__name__}
-        for name in reversed(self._trace.open_names[1:]):
-            self._trace.stop(name, outcome)
+        kind = None if error is None else type(error).__name__
+        for name in reversed(list(self._trace.open)[1:]):
+            self._trace.stop(name, kind)
         self._trace.event(APPLICATION, "memory", {"peak_memory_bytes": self._peak_memory()})
         figures = self._figures()
         seconds = {f"seconds/{name}": value for name, value in figures.seconds.items()}
         totals = figures.model_dump(exclude={"seconds", "notices"})
         self._trace.event(APPLICATION, "run_summary", totals | seconds)
-        self._trace.stop(APPLICATION, outcome)
+        self._trace.stop(APPLICATION, kind)
 
     def _figures(self) -> Summary:
-        figures = self._ledger.summary(self._training.no_peak_reason if self._training else "")
+        figures = self._totals.summary(self._training.no_peak_reason if self._training else "")
         if not self._fault:
             return figures
         reason = "telemetry was switched off part of the way"
@@ -163,7 +163,7 @@ class JobTelemetry:
         )
 
     def _emit(self, line: Line, reported: bool) -> None:
-        self._ledger.add(line)
+        self._totals.add(line)
         if reported:
             self._outlets.write(line)
 
@@ -172,5 +172,5 @@ class JobTelemetry:
         self.notify(f"Telemetry was switched off, and training went on. {self._fault}")
         with suppress(Exception):  # the trace itself may be what failed
             self._trace.event(APPLICATION, "telemetry_error", {"cause": self._fault})
-            for name in reversed(self._trace.open_names):
-                self._trace.stop(name, {"error": "TelemetryError"})
+            for name in reversed(list(self._trace.open)):
+                self._trace.stop(name, "TelemetryError")

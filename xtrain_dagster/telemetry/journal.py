@@ -2,8 +2,8 @@
 
 import math
 import numbers
-import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -12,12 +12,13 @@ from pydantic import ValidationError
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.telemetry import Scalar
 
+LineKind = Literal["span_start", "span_stop", "event"]
 Attributes = dict[str, Scalar | list[str]]
 
 
 class Line(Record):
     format: Literal[1] = 1
-    kind: Literal["span_start", "span_stop", "event"]
+    kind: LineKind
     name: str
     timestamp_msec: int
     step: int
@@ -76,9 +77,10 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.path = path
         self._file = path.open("a+b")
-        self.start = self._file.truncate(self._end_of_last_whole_line())
+        self._file.seek(0)
+        whole_lines = sum(len(text) for text in self._file if text.endswith(b"\n"))
+        self.start = self._file.truncate(whole_lines)
         """The offset of this job's first line."""
 
     def write(self, line: Line) -> None:
@@ -86,13 +88,5 @@ class Journal:
         self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
-
-    def _end_of_last_whole_line(self) -> int:
-        end = self._file.seek(0, os.SEEK_END)
-        while end:
-            start = self._file.seek(max(0, end - 65536))
-            if (newline := self._file.read(end - start).rfind(b"\n")) >= 0:
-                return start + newline + 1
-            end = start
-        return 0
+        with suppress(OSError):  # a full disk fails the closing flush as it did the write
+            self._file.close()

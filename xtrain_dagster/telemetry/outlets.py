@@ -1,8 +1,7 @@
-"""Where a job's lines go: the journal, and the exporters that follow it. No fault gets out."""
+"""Writes a job's lines to the journal, and runs the exporters. Faults become notices."""
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from xtrain_dagster.recipe.telemetry import Exporter
@@ -44,7 +43,7 @@ class Outlets:
             return
         while self._waiting:
             self._start(self._waiting.pop(0), journal, line.job)
-        self._pass_on_complaints()
+        self._report_failures()
 
     def close(self, wait: bool) -> None:
         """Without `wait`, the exporters finish on their own, within the same time."""
@@ -59,12 +58,12 @@ class Outlets:
                     "training, and may lack data. Check that its server answers, or raise "
                     "telemetry.flush_seconds. The JSONL file is complete."
                 )
-        self._pass_on_complaints()
+        self._report_failures()
         for process in self._running:
             process.release()
 
     def _start(self, exporter: Exporter, journal: Journal, job: str) -> None:
-        order = ExportSettings(
+        settings = ExportSettings(
             exporter=exporter,
             job=job,
             application_name=self._config.application_name,
@@ -73,16 +72,16 @@ class Outlets:
             flush_seconds=self._flush_seconds,
         )
         try:
-            self._running.append(ExporterProcess(order, journal.path, journal.start))
+            self._running.append(ExporterProcess(settings, self._path, journal.start))
         except OSError as error:
             self._notify(f"The {exporter.kind} exporter could not start: {error.strerror}.")
 
-    def _pass_on_complaints(self) -> None:
+    def _report_failures(self) -> None:
         for process in self._running:
-            if complaint := process.complaint():
+            if failure := process.new_failure():
                 self._notify(
                     f"The {process.kind} exporter failed and may lack data; "
-                    f"the JSONL file is complete. {complaint}"
+                    f"the JSONL file is complete. {failure}"
                 )
 
     def _lose_journal(self, error: OSError) -> None:
@@ -90,7 +89,6 @@ class Outlets:
         self._notify(f"Telemetry cannot be written to {self._path.name}: {error.strerror}.")
 
     def _close_journal(self) -> None:
-        journal, self._journal = self._journal, None
-        if journal:
-            with suppress(OSError):  # a full disk fails the closing flush as it did the write
-                journal.close()
+        if self._journal:
+            self._journal.close()
+        self._journal = None

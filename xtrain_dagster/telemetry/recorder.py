@@ -130,7 +130,7 @@ class Recorder(JobTelemetry):
 
     @guarded
     def validation_batch_end(self) -> None:
-        if VALIDATION not in self._trace.open_names:
+        if VALIDATION not in self._trace.open:
             raise TelemetryError("Telemetry's validation_batch_end was called outside validation.")
         now = self._clock()
         self._counters.validation_batches.add(now - self._batch_started)
@@ -175,7 +175,7 @@ class Recorder(JobTelemetry):
         strategy = self._config.save_checkpoint_strategy
         figures = self._counters.succeed_save(step, self._clock())
         figures |= {"checkpoint_strategy": strategy, "checkpoint_size": size_bytes}
-        inside = strategy == "sync" and self._save_span in self._trace.open_names
+        inside = strategy == "sync" and self._save_span in self._trace.open
         span = self._save_span if inside else APPLICATION
         reported = self._config.is_save_checkpoint_enabled
         self._trace.event(span, "save_checkpoint_success", figures, reported)

@@ -8,7 +8,7 @@ from pathlib import Path
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.version import VERSION
-from xtrain_dagster.recipe.fields import flatten, is_under
+from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.telemetry import Exporter, Mlflow, Wandb
 from xtrain_dagster.telemetry.config import OneLoggerConfig, TrainingTelemetryConfig
@@ -89,7 +89,6 @@ def training_config(
     global_batch_size: int,
     micro_batch_size: int,
     steps: int,
-    samples: int,
     seq_length: float,
     flops_per_token: int,
 ) -> TrainingTelemetryConfig:
@@ -105,7 +104,7 @@ def training_config(
         flops_per_sample_or_fn=section.flops_per_sample or flops_per_token * length,
         flops_per_token=None if section.flops_per_sample else flops_per_token,
         train_iterations_target_or_fn=section.train_iterations_target or steps,
-        train_samples_target_or_fn=section.train_samples_target or samples,
+        train_samples_target_or_fn=section.train_samples_target or steps * global_batch_size,
         log_every_n_train_iterations=section.log_every_n_train_iterations,
         is_log_throughput_enabled_or_fn=section.is_log_throughput_enabled,
         is_train_iterations_enabled_or_fn=section.is_train_iterations_enabled,
@@ -120,7 +119,7 @@ def training_config(
 
 
 def _perf_tag(recipe: Recipe, device: Device, dtype: str, batch: int, micro_batch: int) -> str:
-    settings = {k: v for k, v in flatten(recipe).items() if is_under(k, _AFFECT_SPEED)}
+    settings = flatten(recipe, _AFFECT_SPEED)
     digest = hash_value([settings, device.name, dtype, batch, micro_batch, VERSION])
     return f"{Path(recipe.model.name).name}-{recipe.train.method.kind}-{digest[:8]}"
 

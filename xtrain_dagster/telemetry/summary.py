@@ -3,7 +3,7 @@
 from typing import Any
 
 from xtrain_dagster.base.markdown import escape, table
-from xtrain_dagster.base.numbers import seconds_text
+from xtrain_dagster.base.numbers import memory_text, seconds_text
 from xtrain_dagster.store.entry import Metrics, Unlisted
 
 _PHASES = {
@@ -50,7 +50,7 @@ class Summary(TimeMetrics):
             ("Real tokens a second", _shown(self.tokens_per_second, ",.0f")),
             ("TFLOP/s on each device", _shown(self.tflops_per_device, ".4g")),
             ("Share of peak FLOP/s", _shown(self.peak_flops_share, ".1%")),
-            ("Peak memory, GiB", _shown(None if memory is None else memory / 2**30, ".2f")),
+            ("Peak memory", memory_text(memory) if memory else "not known"),
             ("Productive share of wall time", _shown(self.productive_share, ".1%")),
             ("Jobs", str(self.jobs)),
         ]

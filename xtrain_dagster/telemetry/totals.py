@@ -16,7 +16,7 @@ _PHASE_OF_SPAN = {
 
 
 @dataclass
-class _Job:
+class _JobTotals:
     """A killed job closed no span, so each of its times runs to its last line."""
 
     started: int
@@ -50,12 +50,12 @@ class _Job:
 
 class Totals:
     def __init__(self) -> None:
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, _JobTotals] = {}
         self._peak_memory = 0
 
     def add(self, line: Line) -> None:
         if line.job not in self._jobs:
-            self._jobs[line.job] = _Job(line.timestamp_msec, line.timestamp_msec)
+            self._jobs[line.job] = _JobTotals(line.timestamp_msec, line.timestamp_msec)
         job = self._jobs[line.job]
         job.last = line.timestamp_msec
         self._peak_memory = max(self._peak_memory, int(line.number("peak_memory_bytes") or 0))
@@ -96,7 +96,7 @@ class Totals:
         )
 
 
-def _throughput(jobs: list[_Job], no_peak_reason: str) -> dict[str, object]:
+def _throughput(jobs: list[_JobTotals], no_peak_reason: str) -> dict[str, object]:
     counted = [job for job in jobs if job.flops is not None]
     tflops = sum(job.flops or 0 for job in counted) / 1e12
     rate = _ratio(tflops, sum(job.device_seconds for job in counted))
@@ -112,7 +112,7 @@ def _throughput(jobs: list[_Job], no_peak_reason: str) -> dict[str, object]:
     return {"tflops_per_device": rate, "peak_flops_share": tflops / possible}
 
 
-def _wall_time(jobs: list[_Job]) -> dict[str, object]:
+def _wall_time(jobs: list[_JobTotals]) -> dict[str, object]:
     """A job's step was kept unless a later job began from before it."""
     productive, repeated = 0.0, 0
     resumed_at: int | None = None

@@ -94,7 +94,6 @@ def _set_up(job: ExperimentJob, state: Path, telemetry: Recorder, reporter: Repo
             global_batch_size=batch,
             micro_batch_size=min(batch, max(1, tuning.micro_batch_tokens // SEQ_LEN)),
             steps=steps.total,
-            samples=steps.total * batch,
             seq_length=SEQ_LEN,
             flops_per_token=flops_per_token(model, SEQ_LEN),
         )

@@ -125,7 +125,6 @@ def _set_up(
         global_batch_size=samples,
         micro_batch_size=min(samples, max(1, learner.tuning.micro_batch_tokens // length)),
         steps=steps.total,
-        samples=steps.total * samples,
         seq_length=length,
         # Rows attend only to themselves, however they are packed.
         flops_per_token=flops_per_token(learner.model, max(1, length * steps.units // len(table))),

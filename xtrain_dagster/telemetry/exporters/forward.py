@@ -6,12 +6,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
+from xtrain_dagster.base.processes import signal_group
 from xtrain_dagster.base.table import Table
 from xtrain_dagster.telemetry.exporters.settings import ExportSettings, Sink
 from xtrain_dagster.telemetry.journal import Line, parse
 from xtrain_dagster.telemetry.redaction import describe
+from xtrain_dagster.telemetry.trace import APPLICATION
 
 SINKS: Table[Callable[..., Sink]] = Table(
     __package__,
@@ -27,41 +30,32 @@ _POLL_SECONDS = 1
 _RETRY_SECONDS = 5
 
 
-def forward(
-    order: ExportSettings,
-    journal: BinaryIO,
-    ended: threading.Event,
-    complain: Callable[[Exception], None],
-) -> None:
+def forward(settings: ExportSettings, journal: BinaryIO, ended: threading.Event, out: int) -> None:
     """A batch that fails is dropped, so that one bad batch cannot hold up those after it."""
-    sink = _connect(order, ended, complain)
-    if sink is None:
-        return
-    succeeded = False
-    for lines in _batches(journal, order.job, ended):
+    sink, succeeded = None, False
+    while sink is None:
+        with _first_failure_to(out):
+            sink = SINKS[settings.exporter.kind](settings.exporter, settings)
+        if sink is None and ended.wait(_RETRY_SECONDS):
+            return
+    for lines in _batches(journal, settings.job, ended):
         last = lines[-1]
-        if (last.kind, last.name) == ("span_stop", "application"):
+        if (last.kind, last.name) == ("span_stop", APPLICATION):
             succeeded = "error" not in last.attributes
-        try:
+        with _first_failure_to(out):
             sink.send(lines)
-        except Exception as error:
-            complain(error)
-    try:
+    with _first_failure_to(out):
         sink.close(succeeded)
+
+
+@contextmanager
+def _first_failure_to(out: int) -> Iterator[None]:
+    """Suppresses an error, and writes it to the file `out` if that is still empty."""
+    try:
+        yield
     except Exception as error:
-        complain(error)
-
-
-def _connect(
-    order: ExportSettings, ended: threading.Event, complain: Callable[[Exception], None]
-) -> Sink | None:
-    while True:
-        try:
-            return SINKS[order.exporter.kind](order.exporter, order)
-        except Exception as error:
-            complain(error)
-            if ended.wait(_RETRY_SECONDS):
-                return None
+        if not os.fstat(out).st_size:
+            os.write(out, f"{describe(error)}\n".encode(errors="replace"))
 
 
 def _batches(journal: BinaryIO, job: str, ended: threading.Event) -> Iterator[list[Line]]:
@@ -87,25 +81,19 @@ def _watch_the_trainer(ended: threading.Event, flush_seconds: float) -> None:
     ended.set()
     # A trainer that waits stops this process first. After one that died, nobody else will.
     time.sleep(flush_seconds + 2)
-    if os.getpgrp() == os.getpid():
-        os.killpg(os.getpid(), signal.SIGKILL)
+    signal_group(os.getpid(), signal.SIGKILL)
 
 
 def main() -> None:
-    order, journal = ExportSettings.model_validate_json(sys.argv[1]), int(sys.argv[2])
-    # Standard output is for complaints alone: what the libraries print goes where errors go.
-    complaints = os.dup(1)
+    settings, journal = ExportSettings.model_validate_json(sys.argv[1]), int(sys.argv[2])
+    # Standard output is for failures alone: what the libraries print goes where errors go.
+    out = os.dup(1)
     os.dup2(2, 1)
-
-    def complain(error: Exception) -> None:
-        if not os.fstat(complaints).st_size:
-            os.write(complaints, f"{describe(error)}\n".encode(errors="replace"))
-
     ended = threading.Event()
-    watch = (ended, order.flush_seconds)
+    watch = (ended, settings.flush_seconds)
     threading.Thread(target=_watch_the_trainer, args=watch, daemon=True).start()
     with open(journal, "rb") as file:
-        forward(order, file, ended, complain)
+        forward(settings, file, ended, out)
 
 
 if __name__ == "__main__":

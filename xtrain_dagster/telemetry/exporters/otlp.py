@@ -32,15 +32,15 @@ class _OpenSpan:
 
 
 class OtlpSink:
-    def __init__(self, settings: Otlp, order: ExportSettings) -> None:
-        self._spans = OTLPSpanExporter(otlp_address(settings, "traces"))
-        self._metrics = OTLPMetricExporter(otlp_address(settings, "metrics"))
+    def __init__(self, exporter: Otlp, settings: ExportSettings) -> None:
+        self._spans = OTLPSpanExporter(otlp_address(exporter, "traces"))
+        self._metrics = OTLPMetricExporter(otlp_address(exporter, "metrics"))
         self._resource = Resource.create(
             {
-                "service.name": order.application_name,
-                "service.instance.id": order.job,
-                "xtrain.run_name": order.run_name,
-                "xtrain.session_tag": order.session_tag,
+                "service.name": settings.application_name,
+                "service.instance.id": settings.job,
+                "xtrain.run_name": settings.run_name,
+                "xtrain.session_tag": settings.session_tag,
             }
         )
         self._open: dict[str, _OpenSpan] = {}

@@ -32,6 +32,6 @@ def scalars(line: Line) -> dict[str, float]:
     return found
 
 
-def settings(line: Line) -> Attributes:
+def settings_in(line: Line) -> Attributes:
     is_settings = line.name in ("one_logger_initialization", "update_training_telemetry_config")
     return line.attributes if is_settings else {}

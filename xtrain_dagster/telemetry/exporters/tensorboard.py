@@ -13,8 +13,8 @@ from xtrain_dagster.telemetry.journal import Line
 
 
 class TensorBoardSink:
-    def __init__(self, settings: TensorBoard, order: ExportSettings) -> None:
-        folder = settings.log_dir.expanduser().resolve() / order.session_name
+    def __init__(self, exporter: TensorBoard, settings: ExportSettings) -> None:
+        folder = exporter.log_dir.expanduser().resolve() / settings.session_name
         self._writer = EventFileWriter(str(folder))
 
     def send(self, lines: Sequence[Line]) -> None:

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 import wandb
 
 from xtrain_dagster.recipe.telemetry import Wandb
-from xtrain_dagster.telemetry.exporters.scalars import scalars, settings
+from xtrain_dagster.telemetry.exporters.scalars import scalars, settings_in
 from xtrain_dagster.telemetry.exporters.settings import ExportSettings
 from xtrain_dagster.telemetry.journal import Line
 
 
 class WandbSink:
-    def __init__(self, exporter: Wandb, order: ExportSettings) -> None:
+    def __init__(self, exporter: Wandb, settings: ExportSettings) -> None:
         folder = exporter.dir.expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         self._run = wandb.init(
             # W&B refuses these characters in a project's name.
-            project=re.sub(r"[/\\#?%:]", "_", exporter.project or order.application_name),
+            project=re.sub(r"[/\\#?%:]", "_", exporter.project or settings.application_name),
             entity=exporter.entity,
-            name=order.run_name,
-            group=order.session_name,
-            id=order.job,
+            name=settings.run_name,
+            group=settings.session_name,
+            id=settings.job,
             dir=folder,
             mode=exporter.mode,
             # What W&B would gather by itself describes this process, and not the trainer.
@@ -38,7 +38,7 @@ class WandbSink:
 
     def send(self, lines: Sequence[Line]) -> None:
         for line in lines:
-            if values := settings(line):
+            if values := settings_in(line):
                 self._run.config.update(values, allow_val_change=True)
             if figures := scalars(line):
                 self._run.log({**figures, "step": line.step})

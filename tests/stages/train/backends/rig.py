@@ -13,7 +13,6 @@ from xtrain_dagster.base.device import Device
 from xtrain_dagster.programs.places import locate, setting_of
 from xtrain_dagster.stages.train.backends.build import plan
 from xtrain_dagster.stages.train.backends.capabilities import with_whole_groups
-from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 
 MI300X = Device(kind="rocm", name="AMD Instinct MI300X", arch="gfx942", memory_bytes=192 * 2**30)
 METHODS = {
@@ -56,7 +55,7 @@ def job_on(bench, changes, device=None, rows=None, validation=None):
     invocation = bench.invocation
     with pytest.MonkeyPatch.context() as patch:
         if device:
-            patch.setattr(bench, "launch", lambda changes: invocation(changes, device=device))
+            patch.setattr(bench, "invocation", lambda changes: invocation(changes, device=device))
         return checkpoint_job(bench, changes, rows, validation)
 
 
@@ -68,7 +67,7 @@ def task_for(bench, backend, changes=None, device=None, **data):
 
 
 def translated(bench, backend, changes=None, device=None):
-    return BACKENDS[backend].translate(task_for(bench, backend, changes, device)[0])
+    return task_for(bench, backend, changes, device)[0].translate()
 
 
 @contextmanager

@@ -10,9 +10,7 @@ import pytest
 from tests.stages.train.backends.rig import METHODS, MI300X, installed, task_for
 from tests.tiny import build_model
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.stages.train.backends import workplace
 from xtrain_dagster.stages.train.backends.build import SILENT
-from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 
 pytestmark = pytest.mark.backends
 
@@ -41,8 +39,8 @@ def test_the_program_loads_each_configuration_and_knows_each_key(bench, backend,
             task, job = task_for(bench, backend, changes, device)
         except UsageError:
             continue
-        workplace.place_orders(task, BACKENDS[backend], job, 0)
-        workplace.write_config(task, BACKENDS[backend], task.work)
+        task.prepare(job.parent, 0)
+        task.write_config(task.work)
         folders.append(task.work)
     assert len(folders) == count
     typo = task_for(bench, backend)[0].work

@@ -146,7 +146,7 @@ def test_its_rows_are_each_steps_padded_to_one_shape(bench):
     rows = token_rows(bench.model, "lora")
     changes = PRIMUS | {"train.batch.per_device": 6, "train.schedule.epochs": 1}
     task, _ = task_for(bench, "primus", changes, MI300X, rows=rows)
-    primus.prepare(task)
+    task.prepare(None, 0)
     samples = np.load(task.work / "data" / "train.npy", allow_pickle=True)
     assert len(samples) == 18
     for sample, place in zip(samples, sum(task.feed.steps, []), strict=False):  # noqa: RUF017
@@ -157,8 +157,9 @@ def test_its_rows_are_each_steps_padded_to_one_shape(bench):
 
 
 def test_a_step_that_logs_no_loss_has_diverged():
-    assert math.isnan(primus.read(STEP.format(step=3, total=9, size=8, loss="")).figures["loss"])
-    assert primus.read("validation loss at iteration 3 | lm loss value: 1.0E+00 |") is None
+    read = primus.PrimusTask.read_event
+    assert math.isnan(read(STEP.format(step=3, total=9, size=8, loss="")).figures["loss"])
+    assert read("validation loss at iteration 3 | lm loss value: 1.0E+00 |") is None
 
 
 @pytest.mark.backends
@@ -172,15 +173,13 @@ def test_megatrons_own_checkpoint_converts_to_a_model_with_megatrons_logits(tmp_
     for kind, settings in kinds.items():
         bench = Bench(tmp_path, build_model(tmp_path / kind, kind, **settings))
         tasks.append(task := task_for(bench, "primus", PRIMUS | FULL, MI300X)[0])
-        overrides = primus.translate(task)["modules"]["post_trainer"]["overrides"]
+        overrides = task.translate()["modules"]["post_trainer"]["overrides"]
         (task.work / "overrides.json").write_text(json.dumps(overrides))
     command = [place.python, "-I", Path(__file__).with_name("real_megatron.py")]
     subprocess.run([*command, *(task.work for task in tasks)], check=True, timeout=300)
     for task in tasks:
         model = AutoModelForCausalLM.from_pretrained(task.work / "base")
-        found = model.load_state_dict(
-            primus.BACKEND.weights(task, task.work / "checkpoint"), strict=False
-        )
+        found = model.load_state_dict(task.read_weights(task.work / "checkpoint"), strict=False)
         assert (set(found.missing_keys) - {"lm_head.weight"}, found.unexpected_keys) == (set(), [])
         ids, logits = torch.load(task.work / "logits.pt")
         torch.testing.assert_close(model(ids).logits, logits[..., :512], rtol=1e-3, atol=1e-3)

@@ -13,7 +13,6 @@ from xtrain_dagster.recipe.train import Train
 from xtrain_dagster.stages.train.backends.container import in_container
 from xtrain_dagster.stages.train.backends.trainers import arguments
 from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
-from xtrain_dagster.stages.train.backends.workplace import outside_folders
 from xtrain_dagster.stages.train.optimizer import learning_rate
 
 SETTINGS = {
@@ -143,18 +142,16 @@ def test_several_cards_go_through_torchrun_and_fsdp(bench):
     task, _ = task_for(
         bench, "axolotl", {"train.fsdp": {"enabled": True, "cpu_offload": True}}, cards
     )
-    backend = BACKENDS["axolotl"]
     expected = {"offload_params": True, "transformer_layer_cls_to_wrap": "LlamaDecoderLayer"}
-    holds(backend.translate(task)["fsdp_config"], expected)
-    assert "--nproc-per-node=8" in backend.command(task, "axolotl.yaml")
+    holds(task.translate()["fsdp_config"], expected)
+    assert "--nproc-per-node=8" in task.command("axolotl.yaml")
 
 
 def test_a_container_gets_its_folders_and_cards_and_no_network(bench):
     task, _ = task_for(bench, "primus", SETTINGS, MI300X)
     task = replace(task, place=Place(name="primus", image="rocm/primus:v26.7"))
-    backend = BACKENDS["primus"]
-    inner = backend.command(task, "primus.yaml")
-    command = " ".join(in_container(inner, task, ["NNODES"], outside_folders(task)))
+    inner = task.command("primus.yaml")
+    command = " ".join(in_container(inner, task, ["NNODES"]))
     assert f'"source={task.work}","target=/xtrain"' in command
     assert f'"source={bench.model}","target={bench.model}",readonly' in command
     for part in (
@@ -165,6 +162,4 @@ def test_a_container_gets_its_folders_and_cards_and_no_network(bench):
     ):
         assert part in command
     assert command.endswith("-- train posttrain --config /xtrain/primus.yaml")
-    assert (
-        backend.translate(task)["modules"]["post_trainer"]["overrides"]["hf_path"] == "/xtrain/base"
-    )
+    assert task.translate()["modules"]["post_trainer"]["overrides"]["hf_path"] == "/xtrain/base"

@@ -1,1 +1,1 @@
-"""Programs that live in environments of their own: the other trainers, and the servers."""
+"""Training with another program: Axolotl, Unsloth, torchtune or Primus."""

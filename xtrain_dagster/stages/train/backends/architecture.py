@@ -13,6 +13,7 @@ LLAMA3_BANDS = {
 }
 """Both programs fix these, and take only the factor."""
 NF4_BLOCK = 64 * 256
+PEFT_LAYERS = "base_model.model.model.layers"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class ModelSizes:
 
 
 def architecture_of(config: dict[str, Any], recipe: Recipe) -> ModelSizes:
-    """Refuses what the program's model would get wrong, as it would without a word."""
+    """Refuses a model that the program's own code would silently get wrong."""
     rope = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
     kind, heads = rope.get("rope_type", rope.get("type", "default")), config["num_attention_heads"]
     sizes = ModelSizes(

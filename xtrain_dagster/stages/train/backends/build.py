@@ -1,15 +1,17 @@
 """Building `checkpoint` with another trainer: set its folder up, run it, and take its weights."""
 
+import json
 import os
-import shutil
 import signal
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from xtrain_dagster.base.errors import NO_ROOM_WORDS, StageError, TransientError, UsageError
+from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import Weights
@@ -19,17 +21,11 @@ from xtrain_dagster.stages.train.backends.checks import require_place
 from xtrain_dagster.stages.train.backends.collect import collect
 from xtrain_dagster.stages.train.backends.container import in_container, removal
 from xtrain_dagster.stages.train.backends.feed import plan_feed
-from xtrain_dagster.stages.train.backends.inside.orders import QUESTION, SNAPSHOTS, STATES
+from xtrain_dagster.stages.train.backends.inside.orders import BASE, QUESTION
 from xtrain_dagster.stages.train.backends.process import Ending, run_program
-from xtrain_dagster.stages.train.backends.progress import (
-    PROGRESS,
-    Follower,
-    SavedProgress,
-    saved_progress,
-)
+from xtrain_dagster.stages.train.backends.progress import ProgressReader, resume
 from xtrain_dagster.stages.train.backends.report import report
-from xtrain_dagster.stages.train.backends.scoring import answer
-from xtrain_dagster.stages.train.backends.task import BASE, Backend, TrainingTask
+from xtrain_dagster.stages.train.backends.task import TrainingTask
 from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.batches import Steps, read_shards
 from xtrain_dagster.stages.train.environment import (
@@ -38,10 +34,9 @@ from xtrain_dagster.stages.train.environment import (
     prepare_process,
     worker_environment,
 )
-from xtrain_dagster.stages.train.history import History
 from xtrain_dagster.stages.train.notices import short_run
 from xtrain_dagster.stages.train.pins import CheckpointJob
-from xtrain_dagster.stages.train.rewards import load_rewards
+from xtrain_dagster.stages.train.rewards import RewardFunction, load_rewards
 from xtrain_dagster.stages.train.warm_start import at_lower_rate, new_and_replayed
 from xtrain_dagster.store.entry import Output
 from xtrain_dagster.telemetry.flops import flops_per_token
@@ -60,17 +55,14 @@ SILENT = {
 def build(job: CheckpointJob, reporter: Reporter) -> Output:
     invocation = at_lower_rate(job.invocation, job.parent) if job.parent else job.invocation
     recipe, widened = with_whole_groups(invocation.recipe)
-    job = replace(
-        job,
-        invocation=replace(invocation, file=invocation.file.model_copy(update={"recipe": recipe})),
-    )
-    backend = BACKENDS[recipe.train.backend]
+    file = invocation.file.model_copy(update={"recipe": recipe})
+    job = replace(job, invocation=replace(invocation, file=file))
     prepare_process(job.invocation)
     work = job.invocation.store.state_folder(job.key)
     with job.invocation.store.lock(f"state-{job.key}"):
         work.mkdir(parents=True, exist_ok=True)
         task, steps, skeleton = plan(job, work)
-        progress = _progress(task, backend, reporter)
+        progress = resume(task, reporter)
         task = replace(task, start=progress.history.step)
         for warning in short_run(recipe, steps):
             reporter.log(warning)
@@ -84,9 +76,9 @@ def build(job: CheckpointJob, reporter: Reporter) -> Output:
         ) as telemetry:
             _configure(telemetry, task, steps, skeleton)
             if not progress.finished:
-                _train(job, Follower(task, backend, progress, telemetry, reporter))
-            collected = collect(job, task, backend, progress.history, telemetry, reporter)
-        workplace.write_config(replace(task, start=0), backend, job.out)
+                _train(job, ProgressReader(task, progress, telemetry, reporter))
+            collected = collect(job, task, progress.history, telemetry, reporter)
+        replace(task, start=0).write_config(job.out)
         output = report(job, task, steps, progress, collected, telemetry.summary())
     return output.model_copy(update={"notices": (*widened, *output.notices)})
 
@@ -98,10 +90,11 @@ def plan(job: CheckpointJob, work: Path) -> tuple[TrainingTask, Steps, torch.nn.
         raise UsageError("No rows are left to train on. See why with: xtrain data show")
     if job.parent:
         table = new_and_replayed(table, job.parent, recipe.meta.seed)
-    steps, start = Steps(table, recipe, device.count), starting_weights(job)
+    steps = Steps(table, recipe, device.count)
+    start = job.parent.weights if job.parent and not recipe.train.adapter else job.pins.model
     place, skeleton = require_place(recipe.train.backend), workplace.skeleton_of(start)
     workplace.place_model(start, skeleton, job.pins.dtype, work)
-    task = TrainingTask(
+    task = BACKENDS[recipe.train.backend](
         recipe=recipe,
         device=device,
         dtype=job.pins.dtype,
@@ -117,30 +110,6 @@ def plan(job: CheckpointJob, work: Path) -> tuple[TrainingTask, Steps, torch.nn.
     return workplace.adapt(task, skeleton), steps, skeleton
 
 
-def starting_weights(job: CheckpointJob) -> Weights:
-    return job.parent.weights if job.parent and not job.recipe.train.adapter else job.pins.model
-
-
-def _progress(task: TrainingTask, backend: Backend, reporter: Reporter) -> SavedProgress:
-    progress = saved_progress(task.work)
-    step, name = progress.history.step, task.recipe.train.backend
-    needed = [backend.snapshot(task, kept) for kept in backend.snapshots(task) if kept <= step]
-    needed.append((backend.snapshot if progress.finished else backend.state)(task, step))
-    if step and all(map(Path.exists, needed)) and (progress.finished or backend.resumes(task)):
-        reporter.log(f"Resuming after step {step} of {task.total}.")
-        progress.finished |= step == task.total
-        for later in range(step + 1, task.total + 1):  # Begun, and perhaps not whole.
-            for folder in (backend.state(task, later), backend.snapshot(task, later)):
-                shutil.rmtree(folder, ignore_errors=True)
-        return progress
-    if step:
-        reporter.log(f"{name} cannot continue from step {step}, so it starts again.")
-    for folder in (task.work / STATES, task.work / SNAPSHOTS):
-        shutil.rmtree(folder, ignore_errors=True)
-    (fresh := SavedProgress(history=History())).write(task.work / PROGRESS)
-    return fresh
-
-
 def _configure(
     telemetry: Recorder, task: TrainingTask, steps: Steps, skeleton: torch.nn.Module
 ) -> None:
@@ -152,39 +121,45 @@ def _configure(
         global_batch_size=samples,
         micro_batch_size=min(samples, task.recipe.train.batch.per_device),
         steps=steps.total,
-        samples=steps.total * samples,
         seq_length=tokens / steps.units,
         flops_per_token=flops_per_token(skeleton, tokens / len(steps.table)),
     )
     telemetry.configure(config)
 
 
-def _train(job: CheckpointJob, follower: Follower) -> None:
-    task, backend, name = follower.task, follower.backend, job.recipe.train.backend
-    workplace.place_orders(task, backend, job, follower.progress.history.seconds)
-    command = backend.command(task, workplace.write_config(task, backend, task.work))
-    variables = _variables(task, job.pins.threads) | backend.variables(task) | SILENT
+def _train(job: CheckpointJob, reader: ProgressReader) -> None:
+    task, history = reader.task, reader.progress.history
+    task.prepare(job.parent, history.seconds)
+    command = task.command(task.write_config(task.work))
+    variables = _variables(task, job.pins.threads) | task.variables() | SILENT
     clean_up: list[str] = []
     if task.place.image:
-        outside = workplace.outside_folders(task)
-        command = in_container(command, task, variables, outside)
-        clean_up = removal(task)
+        command, clean_up = in_container(command, task, variables), removal(task)
         subprocess.run(clean_up, capture_output=True)  # One may be left from a power cut.
     rewards = load_rewards(job.invocation.file)
 
-    def hear(line: str) -> None:
+    def read(line: str) -> None:
         if line.startswith(QUESTION):
             question = task.work / line.removeprefix(QUESTION).strip()
-            answer(question, rewards, follower.progress.history.step, task.total)
-        follower.hear(line)
+            _score_replies(question, rewards, history.step, task.total)
+        reader.read(line)
 
-    follower.reporter.log(f"Starting {name} from {task.place}.")
-    ending = run_program(command, task.work, task.place.environment() | variables, hear, clean_up)
-    step = follower.progress.history.step
-    may_end = step == task.total or (step and job.recipe.train.max_runtime_seconds)
-    if ending.status or not may_end or not backend.snapshot(task, step).exists():
-        raise _failure(ending, follower)
-    follower.finish()
+    reader.reporter.log(f"Starting {task.name} from {task.place}.")
+    ending = run_program(command, task.work, task.place.environment() | variables, read, clean_up)
+    may_end = history.step == task.total or (history.step and job.recipe.train.max_runtime_seconds)
+    if ending.status or not may_end or not task.snapshot_folder(history.step).exists():
+        raise _failure(ending, reader)
+    reader.finish()
+
+
+def _score_replies(question: Path, rewards: list[RewardFunction], step: int, total: int) -> None:
+    """Answers `inside/rewards.py`, which waits for the file."""
+    asked = json.loads(question.read_bytes())
+    state = SimpleNamespace(global_step=step, max_steps=total)
+    # TRL gives these to a reward, for tables that xtrain does not keep.
+    loggers = dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
+    scores = rewards[asked["reward"]](**asked["columns"], trainer_state=state, **loggers)
+    write_atomically(question.with_suffix(".answer"), json.dumps(scores))
 
 
 def _variables(task: TrainingTask, threads: int) -> dict[str, str]:
@@ -200,9 +175,9 @@ def _variables(task: TrainingTask, threads: int) -> dict[str, str]:
     return variables | {"PYTHONUNBUFFERED": "1"}
 
 
-def _failure(ending: Ending, follower: Follower) -> StageError:
-    task, name, said = follower.task, follower.task.recipe.train.backend, ending.last_lines
-    saved = follower.saved_step if follower.backend.resumes(task) else 0
+def _failure(ending: Ending, reader: ProgressReader) -> StageError:
+    task, name, said = reader.task, reader.task.name, ending.last_lines
+    saved = reader.saved_step if task.resumes else 0
     onward = f"Run again to continue from step {saved} of {task.total}."
     if ending.was_stopped or abs(ending.status) % 128 == signal.SIGTERM:
         return TransientError(f"Training was stopped. {onward}")
@@ -218,6 +193,6 @@ def _failure(ending: Ending, follower: Follower) -> StageError:
             "raise grad_accum to match, or lower data.seq_len."
         )
     return StageError(
-        f"{name} ended with status {ending.status} after step {follower.progress.history.step} of "
+        f"{name} ended with status {ending.status} after step {reader.progress.history.step} of "
         f"{task.total}. Its folder is {task.work}, and its output ends:\n{said}"
     )

@@ -17,9 +17,9 @@ DEVICE, DEVICES, MODEL_TYPE = "the device", "the number of devices", "the model'
 TARGETS, WEIGHTS = "target_modules", "the weights trained"
 
 
-@dataclass(frozen=True)
 class Only:
-    values: tuple[JsonValue, ...]
+    def __init__(self, *values: JsonValue) -> None:
+        self.values = values
 
     def takes(self, value: JsonValue) -> bool:
         return value in self.values
@@ -54,10 +54,6 @@ class Unapplied:
     case: tuple[str, JsonValue] | None = None
 
 
-def _only(*values: JsonValue) -> Only:
-    return Only(values)
-
-
 _ON_CPU, _FOR_DPO = (DEVICE, "cpu"), ("train.method.kind", "dpo")
 _TRL_BASED, OWN_MODELS = ("axolotl", "unsloth"), ("torchtune", "primus")
 
@@ -65,55 +61,51 @@ LIMITS = (
     Limit(
         "train.method.kind",
         {
-            "torchtune": _only("full", "lora", "dora", "qlora", "cpt", "dpo"),
-            "primus": _only("full", "lora", "cpt"),
+            "torchtune": Only("full", "lora", "dora", "qlora", "cpt", "dpo"),
+            "primus": Only("full", "lora", "cpt"),
         },
     ),
-    Limit(WEIGHTS, {"torchtune": _only("adapter")}, _FOR_DPO),
-    Limit("train.method.loss_type", {"torchtune": _only("sigmoid")}),
-    Limit("train.method.quant_bits", {"torchtune": _only(4)}),
-    Limit("train.method.quant_bits", {"unsloth": _only(4)}, _ON_CPU),
+    Limit(WEIGHTS, {"torchtune": Only("adapter")}, _FOR_DPO),
+    Limit("train.method.loss_type", {"torchtune": Only("sigmoid")}),
+    Limit("train.method.quant_bits", {"torchtune": Only(4)}),
+    Limit("train.method.quant_bits", {"unsloth": Only(4)}, _ON_CPU),
     Limit(
         TARGETS,
         {
-            "unsloth": AllBut(("embed_tokens", "lm_head")),
-            **dict.fromkeys(OWN_MODELS, _only(*PROJECTIONS, "all-linear")),
+            "unsloth": AllBut("embed_tokens", "lm_head"),
+            **dict.fromkeys(OWN_MODELS, Only(*PROJECTIONS, "all-linear")),
         },
     ),
     Limit(
         "train.optimizer.name",
         {
-            **dict.fromkeys(_TRL_BASED, AllBut(("adam",))),
-            "torchtune": AllBut(("adafactor",)),
-            "primus": _only("adamw_torch_fused", "adamw_torch"),
+            **dict.fromkeys(_TRL_BASED, AllBut("adam")),
+            "torchtune": AllBut("adafactor"),
+            "primus": Only("adamw_torch_fused", "adamw_torch"),
         },
     ),
-    Limit("train.optimizer.name", {"unsloth": AllBut(("adam", "adamw_8bit"))}, _ON_CPU),
-    Limit("train.optimizer.lr_min", {"torchtune": _only(0)}),
-    Limit("train.schedule.type", {"torchtune": _only("cosine", "constant")}),
+    Limit("train.optimizer.name", {"unsloth": AllBut("adam", "adamw_8bit")}, _ON_CPU),
+    Limit("train.optimizer.lr_min", {"torchtune": Only(0)}),
+    Limit("train.schedule.type", {"torchtune": Only("cosine", "constant")}),
     Limit(
         "train.precision",
         {
-            **dict.fromkeys(_TRL_BASED, _only("bfloat16", "float16", "float32")),
-            "torchtune": _only("bfloat16", "float32"),
-            "primus": _only("bfloat16", "fp8_e4m3"),
+            **dict.fromkeys(_TRL_BASED, Only("bfloat16", "float16", "float32")),
+            "torchtune": Only("bfloat16", "float32"),
+            "primus": Only("bfloat16", "fp8_e4m3"),
         },
     ),
     # It would hold the weights in float16, whose gradients cannot be unscaled.
-    Limit("train.precision", {"axolotl": _only("bfloat16", "float32")}, (WEIGHTS, "all")),
-    Limit("train.max_runtime_seconds", {"primus": _only(None)}),
-    Limit(
-        "train.warm_start.enabled", dict.fromkeys(OWN_MODELS, _only(False)), (WEIGHTS, "adapter")
-    ),
+    Limit("train.precision", {"axolotl": Only("bfloat16", "float32")}, (WEIGHTS, "all")),
+    Limit("train.max_runtime_seconds", {"primus": Only(None)}),
+    Limit("train.warm_start.enabled", dict.fromkeys(OWN_MODELS, Only(False)), (WEIGHTS, "adapter")),
     Limit(
         MODEL_TYPE,
-        {"torchtune": _only("llama", "mistral", "qwen2"), "primus": _only("llama", "qwen3")},
+        {"torchtune": Only("llama", "mistral", "qwen2"), "primus": Only("llama", "qwen3")},
     ),
-    Limit(
-        DEVICE, dict.fromkeys(BACKENDS, _only("rocm", "cuda", "cpu")) | {"primus": _only("rocm")}
-    ),
-    Limit(DEVICES, {"unsloth": _only(1), "torchtune": _only(1)}),
-    Limit("hardware.nodes", dict.fromkeys(BACKENDS, _only(1))),
+    Limit(DEVICE, dict.fromkeys(BACKENDS, Only("rocm", "cuda", "cpu")) | {"primus": Only("rocm")}),
+    Limit(DEVICES, {"unsloth": Only(1), "torchtune": Only(1)}),
+    Limit("hardware.nodes", dict.fromkeys(BACKENDS, Only(1))),
 )
 
 UNAPPLIED = (
@@ -143,8 +135,9 @@ def check_capabilities(
     others = [other for other in BACKENDS if not _lacks(other, facts)]
     if recipe.train.precision not in ("fp8_e4m3", "mxfp4"):
         others.append("trl_local")
-    switch = f"\nThis recipe runs as it is with train.backend: {' or '.join(others)}."
-    raise UsageError("\n".join(lacks) + switch * bool(others))
+    if others:
+        lacks.append(f"This recipe runs as it is with train.backend: {' or '.join(others)}.")
+    raise UsageError("\n".join(lacks))
 
 
 def unapplied(recipe: Recipe) -> list[str]:
@@ -178,7 +171,9 @@ def with_whole_groups(recipe: Recipe) -> tuple[Recipe, list[str]]:
 
 
 def shown(value: JsonValue) -> str:
-    return "unset" if value is None else str(value).lower() if value is bool(value) else str(value)
+    if value is None:
+        return "unset"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _facts(

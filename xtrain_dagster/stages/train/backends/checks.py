@@ -5,6 +5,7 @@ from typing import Any
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.programs.places import Place, locate, why_unusable
@@ -13,7 +14,7 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.train.backends.architecture import architecture_of
 from xtrain_dagster.stages.train.backends.capabilities import OWN_MODELS, check_capabilities
 from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
-from xtrain_dagster.stages.train.memory import GIB, OPTIMIZER_BYTES, estimate_for, shape_of
+from xtrain_dagster.stages.train.memory import OPTIMIZER_BYTES, estimate_for, shape_of
 from xtrain_dagster.stages.train.precision import Dtype, compute_dtype
 
 
@@ -61,7 +62,7 @@ def check_backend(invocation: Invocation) -> None:
 
 
 def _check_memory(invocation: Invocation, config: dict[str, Any]) -> None:
-    """A lower bound, with no activations: how a program holds those is its own affair."""
+    """A lower bound, with no activations: each program holds those in its own way."""
     train, device, shape = invocation.recipe.train, invocation.device, shape_of(config)
     if shape is None:
         return
@@ -70,10 +71,10 @@ def _check_memory(invocation: Invocation, config: dict[str, Any]) -> None:
     if capacity is None or train.method.kind == "qlora":
         return
     weights = (shape.layer_weights + shape.embedding_weights) * (4 if dtype == "float32" else 2)
-    has = f"{device.name} has {capacity / GIB:.1f} GiB"
+    has = f"{device.name} has {memory_text(capacity)}"
     if weights > capacity:
         raise UsageError(
-            f"The weights take {weights / GIB:.1f} GiB, and {has}. After {train.backend} has "
+            f"The weights take {memory_text(weights)}, and {has}. After {train.backend} has "
             "trained them, xtrain loads them on one device. Choose a smaller model.name, or qlora."
         )
     # A gradient, and the optimizer's state, in the weights' own type.
@@ -82,7 +83,7 @@ def _check_memory(invocation: Invocation, config: dict[str, Any]) -> None:
     need = 2 * weights / shards + state / (device.count if train.backend == "primus" else shards)
     if train.adapter is None and need > capacity and not (shards > 1 and train.fsdp.cpu_offload):
         raise UsageError(
-            f"Training all weights needs over {need / GIB:.1f} GiB on each device, and {has}. "
+            f"Training all weights needs over {memory_text(need)} on each device, and {has}. "
             "Train an adapter, or shard the model with train.fsdp on axolotl or trl_local."
         )
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
-from torch import Tensor
 from transformers import AutoTokenizer
 
 from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.load import load_model
-from xtrain_dagster.stages.train.backends.task import Backend, TrainingTask
+from xtrain_dagster.stages.train.backends.task import TrainingTask
 from xtrain_dagster.stages.train.batches import Steps, in_batches, rows_at, units_per_step
 from xtrain_dagster.stages.train.export import export
 from xtrain_dagster.stages.train.forward import PlainPath
@@ -40,7 +40,6 @@ class Collected:
 def collect(
     job: CheckpointJob,
     task: TrainingTask,
-    backend: Backend,
     history: History,
     telemetry: Recorder,
     reporter: Reporter,
@@ -51,10 +50,6 @@ def collect(
         trust_remote_code=job.pins.model.trust_remote_code,
     )
     first_loss, history.validations = None, []
-
-    def load(step: int) -> None:
-        _load(learner, backend.weights(task, backend.snapshot(task, step)), recipe.train.backend)
-
     if task.validation or recipe.train.is_supervised:
         # An objective scores its steps' rows with the starting model, so it gets only these.
         steps = Steps(task.validation or task.feed.table, recipe)
@@ -70,18 +65,17 @@ def collect(
         objective = make_objective(setup)
         learner.model.eval()
     if recipe.train.is_supervised:
+        rows = rows_at(task.feed.table, task.feed.steps[0])
         with torch.no_grad():
-            first_loss = objective.measure(
-                rows_at(task.feed.table, task.feed.steps[0]), 0, None
-            ).loss
-    for step in [*(n for n in backend.snapshots(task) if n < history.step), history.step]:
-        load(step)
+            first_loss = objective.measure(rows, 0, None).loss
+    for step in [*(n for n in task.snapshot_steps() if n < history.step), history.step]:
+        _load(learner, task, step)
         if task.validation:
             loss = _validate(objective, task, step, telemetry)
             history.validations.append({"step": step, "loss": loss})
-            reporter.log(f"Step {step}: validation loss {loss:.4f}.")
+            reporter.log(f"Step {step}: validation loss {loss_text(loss)}.")
     if history.best and history.best["step"] < history.step:
-        load(int(history.best["step"]))
+        _load(learner, task, int(history.best["step"]))
     count = sum(weight.numel() for weight in learner.trained.values())
     identity = export(learner, tokenizer, job.pins.model, recipe, job.out)
     return Collected(identity, count, first_loss, tuple(learner.notices))
@@ -102,8 +96,9 @@ def _starting_model(job: CheckpointJob, task: TrainingTask) -> Learner:
     return Learner(model.requires_grad_(True).to(device), device, task.dtype, tuning)
 
 
-def _load(learner: Learner, tensors: dict[str, Tensor], name: str) -> None:
+def _load(learner: Learner, task: TrainingTask, step: int) -> None:
     """Both libraries would leave a missing tensor as it was, and only warn."""
+    name, tensors = task.name, task.read_weights(task.snapshot_folder(step))
     if isinstance(learner.model, PeftModel):
         wanted = get_peft_model_state_dict(learner.model, save_embedding_layers=False)
         given = {key: tensor for key, tensor in tensors.items() if "lora_" in key}

@@ -14,9 +14,8 @@ import pyarrow.compute as pc
 
 from xtrain_dagster.recipe.methods import Kto, Reinforcement
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.train.backends.inside.orders import IGNORED
 from xtrain_dagster.stages.train.batches import Steps, split_by_cost
-
-IGNORED = -100
 
 Batch = list[int]
 """Places in the table."""
@@ -58,7 +57,7 @@ def plan_feed(steps: Steps, recipe: Recipe, devices: int) -> Feed:
 def write_rows(table: pa.Table, recipe: Recipe, path: Path) -> None:
     """With the columns that transformers' and TRL's collators read."""
     if isinstance(recipe.train.method, Kto):
-        table = table.append_column("KL_completion_ids", _strangers(table, recipe.data.seq_len))
+        table = table.append_column("KL_completion_ids", _kl_replies(table, recipe.data.seq_len))
     parts = [part for part in table.drop_columns("id").to_batches(4096) if len(part)]
     convert = _labelled if recipe.train.is_supervised else lambda part: part
     with pa.ipc.new_stream(str(path), convert(parts[0]).schema) as file:
@@ -76,7 +75,7 @@ def _labelled(part: pa.RecordBatch) -> pa.RecordBatch:
     return pa.record_batch({k: pa.ListArray.from_arrays(starts, v) for k, v in columns.items()})
 
 
-def _strangers(table: pa.Table, seq_len: int) -> pa.Array:
+def _kl_replies(table: pa.Table, seq_len: int) -> pa.Array:
     """KTO's baseline scores each prompt with the reply of the row before it."""
     replies = table["completion_ids"].to_pylist()
     pairs = zip(replies[-1:] + replies[:-1], pc.list_value_length(table["prompt_ids"]), strict=True)
@@ -86,7 +85,8 @@ def _strangers(table: pa.Table, seq_len: int) -> pa.Array:
 
 def _lengths(table: pa.Table) -> list[int]:
     names = [name for name in table.column_names if name.endswith("_ids")]
-    names += ["prompt_ids"] * ("chosen_ids" in names)
+    if "chosen_ids" in names:
+        names.append("prompt_ids")
     return np.sum([pc.list_value_length(table[name]).to_numpy() for name in names], 0).tolist()
 
 

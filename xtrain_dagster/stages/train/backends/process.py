@@ -29,8 +29,8 @@ class Ending:
 def run_program(
     command: list[str],
     folder: Path,
-    environment: dict[str, str],
-    hear: Callable[[str], None],
+    env: dict[str, str],
+    on_line: Callable[[str], None],
     clean_up: Sequence[str] = (),
 ) -> Ending:
     """`clean_up` is a command to run afterwards, even if this process has been killed.
@@ -45,12 +45,8 @@ def run_program(
         stopped.set()
         process.terminate()
 
-    options: dict[str, Any] = {
-        "cwd": folder,
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-    }
-    process = WatchedProcess(command, environment, scope="tree", clean_up=clean_up, **options)
+    output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    process = WatchedProcess(command, env, scope="tree", clean_up=clean_up, cwd=folder, **output)
     assert process.stdout is not None
     lines = io.TextIOWrapper(process.stdout, encoding="utf-8", errors="replace")
     with process, on_stop_signals(pass_on_stop):
@@ -60,5 +56,5 @@ def run_program(
                 if before_report is None and TORCHRUN_REPORT.search(line):
                     before_report = "\n".join(last)
                 last.append(line.rstrip()[:300])
-            hear(line)
+            on_line(line)
         return Ending(process.wait(), stopped.is_set(), before_report or "\n".join(last))

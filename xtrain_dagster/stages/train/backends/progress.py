@@ -4,14 +4,13 @@ import math
 import shutil
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.methods import Reinforcement
-from xtrain_dagster.stages.train.backends.inside.orders import Event
-from xtrain_dagster.stages.train.backends.task import Backend, TrainingTask
+from xtrain_dagster.stages.train.backends.inside.orders import SNAPSHOTS, STATES, Event
+from xtrain_dagster.stages.train.backends.task import TrainingTask
 from xtrain_dagster.stages.train.history import History
 from xtrain_dagster.telemetry.recorder import Recorder
 
@@ -27,17 +26,34 @@ class SavedProgress(Stored, frozen=False):
     finished: bool = False
 
 
-def saved_progress(work: Path) -> SavedProgress:
+def resume(task: TrainingTask, reporter: Reporter) -> SavedProgress:
+    """The progress to continue from. Whatever the program saved after it is deleted."""
+    fresh = SavedProgress(history=History())
     try:
-        return SavedProgress.read(work / PROGRESS)
+        progress = SavedProgress.read(task.work / PROGRESS)
     except (OSError, ValueError):
-        return SavedProgress(history=History())
+        progress = fresh
+    step = progress.history.step
+    needed = [task.snapshot_folder(kept) for kept in task.snapshot_steps() if kept <= step]
+    needed.append(task.snapshot_folder(step) if progress.finished else task.state_folder(step))
+    if step and all(path.exists() for path in needed) and (progress.finished or task.resumes):
+        reporter.log(f"Resuming after step {step} of {task.total}.")
+        progress.finished |= step == task.total
+        for later in range(step + 1, task.total + 1):  # Begun, and perhaps not whole.
+            for folder in (task.state_folder(later), task.snapshot_folder(later)):
+                shutil.rmtree(folder, ignore_errors=True)
+        return progress
+    if step:
+        reporter.log(f"{task.name} cannot continue from step {step}, so it starts again.")
+    for folder in (task.work / STATES, task.work / SNAPSHOTS):
+        shutil.rmtree(folder, ignore_errors=True)
+    fresh.write(task.work / PROGRESS)
+    return fresh
 
 
 @dataclass
-class Follower:
+class ProgressReader:
     task: TrainingTask
-    backend: Backend
     progress: SavedProgress
     telemetry: Recorder
     reporter: Reporter
@@ -47,8 +63,8 @@ class Follower:
     def __post_init__(self) -> None:
         self.saved_step = self.task.start
 
-    def hear(self, line: str) -> None:
-        if (event := self.backend.read(line)) is None:
+    def read(self, line: str) -> None:
+        if (event := self.task.read_event(line)) is None:
             return
         history = self.progress.history
         if self.origin is None:
@@ -77,9 +93,9 @@ class Follower:
 
     def _step(self, event: Event) -> None:
         task, history, loss = self.task, self.progress.history, event.figures["loss"]
-        train, name = task.recipe.train, task.recipe.train.backend
+        train = task.recipe.train
         if event.step != history.step + 1 or event.step > task.total:
-            raise StageError(f"{name} reported step {event.step} after step {history.step}.")
+            raise StageError(f"{task.name} reported step {event.step} after step {history.step}.")
         rows = task.feed.steps[history.step]
         if not math.isfinite(loss):
             ids = ", ".join(task.feed.table["id"][row].as_py() for row in rows[:8])
@@ -95,10 +111,9 @@ class Follower:
         figures = {key: value for key, value in event.figures.items() if math.isfinite(value)}
         tokens = sum(task.feed.lengths[row] for row in rows)
         if isinstance(train.method, Reinforcement):
-            asked = [
-                r for batch in task.feed.batches[history.step][: task.device.count] for r in batch
-            ]
-            tokens = round(sum(task.feed.lengths[row] + figures["reply_tokens"] for row in asked))
+            batches = task.feed.batches[history.step][: task.device.count]
+            prompts = [task.feed.lengths[row] for batch in batches for row in batch]
+            tokens = round(sum(prompt + figures["reply_tokens"] for prompt in prompts))
         if event.step == 1:
             self.progress.first_loss = loss
         self.progress.peak_memory = event.peak_memory
@@ -117,13 +132,13 @@ class Follower:
         self.telemetry.step_start()
 
     def _saved(self, step: int) -> None:
-        task, backend = self.task, self.backend
+        task = self.task
         self.progress.write(task.work / PROGRESS)
         if self.is_saving:
             self.telemetry.save_success(step)
             self.telemetry.save_end()
         self.telemetry.step_start()
-        older = backend.state(task, self.saved_step)
-        if older not in [backend.snapshot(task, kept) for kept in backend.snapshots(task)]:
+        older = task.state_folder(self.saved_step)
+        if older not in map(task.snapshot_folder, task.snapshot_steps()):
             shutil.rmtree(older, ignore_errors=True)
         self.saved_step, self.is_saving = step, False

@@ -9,7 +9,7 @@ from xtrain_dagster.stages.train.backends.capabilities import unapplied
 from xtrain_dagster.stages.train.backends.collect import Collected
 from xtrain_dagster.stages.train.backends.progress import SavedProgress
 from xtrain_dagster.stages.train.backends.task import TrainingTask
-from xtrain_dagster.stages.train.backends.trainers.axolotl import attention
+from xtrain_dagster.stages.train.backends.trainers.axolotl import AxolotlTask
 from xtrain_dagster.stages.train.batches import Steps
 from xtrain_dagster.stages.train.history import HISTORY
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
@@ -72,7 +72,7 @@ def _disagreement(name: str, theirs: float | None, ours: float | None) -> list[s
 
 
 def _unapplied(task: TrainingTask) -> list[str]:
-    recipe, name = task.recipe, task.recipe.train.backend
+    recipe, name = task.recipe, task.name
     said = unapplied(recipe)
     if recipe.train.precision not in (task.dtype, "fp8_e4m3"):
         said.append(
@@ -84,7 +84,7 @@ def _unapplied(task: TrainingTask) -> list[str]:
             f"model.torch_dtype: {recipe.model.torch_dtype} did not apply to training, because "
             f"{name} holds the weights in the type that it computes in."
         )
-    if name == "axolotl" and attention(task) != recipe.model.attn_implementation:
+    if isinstance(task, AxolotlTask) and task.attention() != recipe.model.attn_implementation:
         said.append(
             f"model.attn_implementation: {recipe.model.attn_implementation} did not apply, because "
             "it needs a GPU, half precision and flash-attn. The run used sdpa."

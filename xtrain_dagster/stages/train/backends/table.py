@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from xtrain_dagster.base.markdown import table
 from xtrain_dagster.stages.train.backends.capabilities import LIMITS, UNAPPLIED
 from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 
@@ -13,7 +14,7 @@ BETWEEN_MARKERS = re.compile(r"(?<=<!-- capabilities -->\n).*?(?=<!-- end -->)",
 
 
 def markdown() -> str:
-    rows = [["", *BACKENDS], ["---"] * (len(BACKENDS) + 1)]
+    rows = []
     for limit in LIMITS:
         cells = [str(limit.taken.get(backend, "any")) for backend in BACKENDS]
         if limit.case:
@@ -22,11 +23,7 @@ def markdown() -> str:
     for each in UNAPPLIED:
         cells = ["not applied" if backend in each.backends else "" for backend in BACKENDS]
         rows.append([_subject(each.field, each.case), *cells])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def with_table(page: str) -> str:
-    return BETWEEN_MARKERS.sub(lambda _: markdown(), page)
+    return table(["", *BACKENDS], rows, as_text=str) + "\n"
 
 
 def _subject(name: str, case: tuple[str, JsonValue] | None = None) -> str:
@@ -36,4 +33,5 @@ def _subject(name: str, case: tuple[str, JsonValue] | None = None) -> str:
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
-    path.write_text(with_table(path.read_text(encoding="utf-8")), encoding="utf-8")
+    page = BETWEEN_MARKERS.sub(lambda _: markdown(), path.read_text(encoding="utf-8"))
+    path.write_text(page, encoding="utf-8")

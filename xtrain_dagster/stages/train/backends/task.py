@@ -1,34 +1,46 @@
-"""What a translation is given, and what it gives."""
+"""One run of another trainer. Each program has a subclass, in `trainers/`."""
 
+import json
 import math
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import yaml
 from safetensors.torch import load_file
 from torch import Tensor
 
 from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.files import link_file
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.programs.places import Place
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.stages.train.backends.feed import Feed
-from xtrain_dagster.stages.train.backends.inside.orders import SNAPSHOTS, STATES, Event, read_event
+from xtrain_dagster.releases.release import Parent
+from xtrain_dagster.stages.train.backends.feed import Feed, write_rows
+from xtrain_dagster.stages.train.backends.inside.orders import (
+    MARK,
+    ROWS,
+    SNAPSHOTS,
+    STATES,
+    Event,
+    Orders,
+)
 from xtrain_dagster.stages.train.batches import FEWEST_VALIDATIONS
 from xtrain_dagster.stages.train.precision import Dtype
 
-BASE, TOKENIZER = "base", "tokenizer"
-"""In the work folder, which is the program's working directory."""
-IN_CONTAINER = Path("/xtrain")
 INSIDE = "xtrain_dagster.stages.train.backends.inside"
+PARENT_ADAPTER = "parent_adapter.safetensors"
 
 Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class TrainingTask:
+class TrainingTask(ABC):
+    """The methods' defaults suit a program that runs xtrain's code from `inside/`."""
+
     recipe: Recipe
     device: Device
     dtype: Dtype
@@ -49,13 +61,12 @@ class TrainingTask:
     """Steps that earlier attempts took and saved."""
 
     @property
-    def total(self) -> int:
-        return len(self.feed.steps)
+    def name(self) -> str:
+        return self.recipe.train.backend
 
     @property
-    def root(self) -> Path:
-        """The work folder as the program sees it."""
-        return IN_CONTAINER if self.place.image else self.work
+    def total(self) -> int:
+        return len(self.feed.steps)
 
     @property
     def warmup(self) -> int:
@@ -70,38 +81,68 @@ class TrainingTask:
         is_asked = "gradient_checkpointing" in train.model_fields_set
         return train.gradient_checkpointing and (is_asked or self.device.kind != "cpu")
 
+    @property
+    def resumes(self) -> bool:
+        return True
 
-def quarters(task: TrainingTask) -> list[int]:
-    count = FEWEST_VALIDATIONS if task.validation else 1
-    return sorted({math.ceil(task.total * n / count) for n in range(1, count + 1)})
+    @abstractmethod
+    def translate(self) -> Config:
+        """The recipe as the program's own configuration."""
+
+    @abstractmethod
+    def command(self, config: str) -> list[str]:
+        """`config` is the name of the configuration's file."""
+
+    def variables(self) -> dict[str, str]:
+        return {}
+
+    def write_config(self, folder: Path) -> str:
+        path = folder / f"{self.name}.yaml"
+        path.write_text(yaml.safe_dump(self.translate(), sort_keys=False), encoding="utf-8")
+        return path.name
+
+    def prepare(self, parent: Parent | None, seconds_used: float) -> None:
+        """Write the rows, and whatever else the program reads besides its configuration."""
+        train, adapter = self.recipe.train, None
+        write_rows(self.feed.table, self.recipe, self.work / ROWS)
+        symlink(self.work / "xtrain_dagster", Path(__file__).parents[3])
+        if parent and train.adapter:
+            assert parent.weights.folder is not None, "a release's weights are on disk"
+            adapter = PARENT_ADAPTER
+            (self.work / adapter).unlink(missing_ok=True)
+            link_file(parent.weights.folder / "adapter_model.safetensors", self.work / adapter)
+        limit = train.max_runtime_seconds
+        Orders(
+            method=train.method.kind,
+            batches=self.feed.batches,
+            start=self.start,
+            snapshots=self.snapshot_steps(),
+            save_steps=train.save_steps,
+            seconds_left=None if limit is None else limit - seconds_used,
+            adapter=adapter,
+        ).write(self.work)
+
+    @staticmethod
+    def read_event(line: str) -> Event | None:
+        return Event(**json.loads(line.removeprefix(MARK))) if line.startswith(MARK) else None
+
+    def snapshot_steps(self) -> list[int]:
+        """The steps whose weights are kept, to be validated."""
+        count = FEWEST_VALIDATIONS if self.validation else 1
+        return sorted({math.ceil(self.total * n / count) for n in range(1, count + 1)})
+
+    def snapshot_folder(self, step: int) -> Path:
+        return self.work / SNAPSHOTS / str(step)
+
+    def state_folder(self, step: int) -> Path:
+        return self.work / STATES / f"checkpoint-{step}"
+
+    def read_weights(self, folder: Path) -> dict[str, Tensor]:
+        """A snapshot's tensors, named as transformers or PEFT would save them."""
+        files = sorted(folder.glob("*.safetensors"))
+        return {name: tensor for path in files for name, tensor in load_file(path).items()}
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    files = sorted(folder.glob("*.safetensors"))
-    return {name: tensor for path in files for name, tensor in load_file(path).items()}
-
-
-@dataclass(frozen=True)
-class Backend:
-    """The defaults suit a program that runs xtrain's code from `inside`."""
-
-    translate: Callable[[TrainingTask], Config]
-    command: Callable[[TrainingTask, str], list[str]]
-    """Given the name of the configuration's file."""
-    variables: Callable[[TrainingTask], dict[str, str]] = lambda _: {}
-    read: Callable[[str], Event | None] = read_event
-    snapshots: Callable[[TrainingTask], list[int]] = quarters
-    """The steps whose weights are kept, to be validated."""
-    snapshot: Callable[[TrainingTask, int], Path] = lambda task, step: (
-        task.work / SNAPSHOTS / str(step)
-    )
-    state: Callable[[TrainingTask, int], Path] = lambda task, n: (
-        task.work / STATES / f"checkpoint-{n}"
-    )
-    weights: Callable[[TrainingTask, Path], dict[str, Tensor]] = lambda _, folder: read_tensors(
-        folder
-    )
-    """A snapshot's tensors, named as transformers or PEFT would save them."""
-    prepare: Callable[[TrainingTask], None] | None = None
-    """Writes the rows, for a program that cannot read the usual files."""
-    resumes: Callable[[TrainingTask], bool] = lambda _: True
+def symlink(link: Path, target: Path) -> None:
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)

@@ -27,16 +27,16 @@ def import_config(path: Path) -> Imported:
     config = read_mapping(path)
     for key, (program, read) in READERS.items():
         if config.get(key):
-            reading = ConfigReader(path, config)
+            reader = ConfigReader(path, config)
             name = path.stem or "imported"
-            reading.put("meta", {"project": name, "run_name": name})
+            reader.put("meta", {"project": name, "run_name": name})
             # The configuration asked for no card, no benchmark and no quantization.
-            reading.put("hardware.name", "local")
-            read(reading)
-            reading.put("eval.harness.tasks", [])
-            reading.put("quantize.enabled", False)
-            recipe = reading.finish()
-            return Imported(recipe=recipe, program=program, left_out=tuple(reading.left_out))
+            reader.put("hardware.name", "local")
+            read(reader)
+            reader.put("eval.harness.tasks", [])
+            reader.put("quantize.enabled", False)
+            recipe = reader.finish()
+            return Imported(recipe=recipe, program=program, left_out=tuple(reader.left_out))
     raise UsageError(
         f"{path} has neither Axolotl's base_model nor LLaMA-Factory's model_name_or_path. Give "
         "the configuration of a training run."

@@ -1,7 +1,7 @@
 """A configuration being read: what has been taken from it, and where each value went."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,6 +85,13 @@ class ConfigReader:
         else:
             self.leave(key, f"xtrain has no {value}, so {name} is at its default")
 
+    def one_of(self, key: str, known: Collection[str], default: str | None = None) -> Any:
+        """For a choice that changes what is trained, so that no other may stand in for it."""
+        value = self.take(key, default)
+        if value is not None and str(value) not in known:
+            raise self.refuse(key, f"xtrain has no {value}. It has {', '.join(known)}")
+        return value
+
     def leave(self, key: str, reason: str) -> None:
         self._taken.add(key)
         self.left_out.append(f"{key}: {reason}.")
@@ -96,10 +103,8 @@ class ConfigReader:
         """The programs look in the working directory, which is often above the configuration."""
         folder = self.path.resolve().parent
         try:
-            candidates = [
-                base / Path(given).expanduser()
-                for base in (Path.cwd(), folder, *folder.parents[:3])
-            ]
+            bases = (Path.cwd(), folder, *folder.parents[:3])
+            candidates = [base / Path(given).expanduser() for base in bases]
             return next((each.resolve() for each in candidates if each.exists()), None)
         except (OSError, ValueError, RuntimeError):
             return None

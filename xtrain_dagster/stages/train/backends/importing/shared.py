@@ -23,86 +23,82 @@ VALIDATION_SHARE = (0.05, 0.5)
 Source = dict[str, Any]
 
 
-def put_model(reading: ConfigReader, key: str, revision: str) -> None:
-    name = reading.take(key)
-    folder = reading.existing(name) if isinstance(name, str) else None
-    reading.put("model.name", str(folder) if folder and folder.is_dir() else name, key)
-    reading.copy("model.revision", revision)
-    reading.copy("model.trust_remote_code", "trust_remote_code")
+def put_model(reader: ConfigReader, key: str, revision: str) -> None:
+    name = reader.take(key)
+    folder = reader.existing(name) if isinstance(name, str) else None
+    reader.put("model.name", str(folder) if folder and folder.is_dir() else name, key)
+    reader.copy("model.revision", revision)
+    reader.copy("model.trust_remote_code", "trust_remote_code")
 
 
-def put_optimization(reading: ConfigReader, epochs: str, default_epochs: int) -> None:
-    reading.copy("meta.seed", "seed", 42)
-    betas = [reading.number("adam_beta1", 0.9), reading.number("adam_beta2", 0.999)]
-    reading.put("train.optimizer.betas", betas, "adam_beta1")
-    reading.copy("train.optimizer.weight_decay", "weight_decay", 0.0)
-    reading.copy("train.optimizer.grad_clip", "max_grad_norm")
-    reading.copy("train.batch.grad_accum", "gradient_accumulation_steps", 1)
-    reading.copy("train.logging_steps", "logging_steps")
-    reading.copy("train.save_steps", "save_steps")
-    count = reading.number(epochs, default_epochs)
+def put_optimization(reader: ConfigReader, epochs: str, default_epochs: int) -> None:
+    reader.copy("meta.seed", "seed", 42)
+    betas = [reader.number("adam_beta1", 0.9), reader.number("adam_beta2", 0.999)]
+    reader.put("train.optimizer.betas", betas, "adam_beta1")
+    reader.copy("train.optimizer.weight_decay", "weight_decay", 0.0)
+    reader.copy("train.optimizer.grad_clip", "max_grad_norm")
+    reader.copy("train.batch.grad_accum", "gradient_accumulation_steps", 1)
+    reader.copy("train.logging_steps", "logging_steps")
+    reader.copy("train.save_steps", "save_steps")
+    count = reader.number(epochs, default_epochs)
     if math.isfinite(count) and count != int(count):
-        reading.leave(epochs, f"{count} was rounded up, as epochs are whole")
+        reader.leave(epochs, f"{count} was rounded up, as epochs are whole")
         count = math.ceil(count)
-    reading.put("train.schedule.epochs", int(count) if math.isfinite(count) else count, epochs)
-    if (steps := reading.number("max_steps", 0)) > 0:
+    reader.put("train.schedule.epochs", int(count) if math.isfinite(count) else count, epochs)
+    if (steps := reader.number("max_steps", 0)) > 0:
         # There it overrides the epochs. Here it is a limit, so the epochs must not end first.
-        reading.put("train.schedule.epochs", 100, epochs)
-        reading.put("train.schedule.max_steps", steps, "max_steps")
+        reader.put("train.schedule.epochs", 100, epochs)
+        reader.put("train.schedule.max_steps", steps, "max_steps")
 
 
-def put_warmup(reading: ConfigReader, schedule: str, default_ratio: float) -> None:
-    ratio, steps = reading.number("warmup_ratio", default_ratio), reading.number("warmup_steps", 0)
-    if reading.take(schedule) == "constant" or reading.config.get("warmup_steps") == 0 == ratio:
-        reading.put("train.schedule.warmup_steps", 0)
+def put_warmup(reader: ConfigReader, schedule: str, default_ratio: float) -> None:
+    ratio, steps = reader.number("warmup_ratio", default_ratio), reader.number("warmup_steps", 0)
+    if reader.take(schedule) == "constant" or reader.config.get("warmup_steps") == 0 == ratio:
+        reader.put("train.schedule.warmup_steps", 0)
     elif steps >= 1:
-        reading.put("train.schedule.warmup_steps", steps, "warmup_steps")
+        reader.put("train.schedule.warmup_steps", steps, "warmup_steps")
     else:
-        reading.put("train.schedule.warmup_ratio", steps or ratio, "warmup_ratio")
+        reader.put("train.schedule.warmup_ratio", steps or ratio, "warmup_ratio")
 
 
-def put_validation_share(reading: ConfigReader, key: str) -> None:
-    if not (share := reading.number(key, 0)):
+def put_validation_share(reader: ConfigReader, key: str) -> None:
+    if not (share := reader.number(key, 0)):
         return
     low, high = VALIDATION_SHARE
     nearest = low if share >= 1 else min(max(share, low), high)
     if nearest != share:
-        reading.leave(
-            key, f"{share} became {nearest}, as data.eval_split is a share of {low} to {high}"
-        )
-    reading.put("data.eval_split", nearest, key)
+        reason = f"data.eval_split is a share of {low} to {high}"
+        reader.leave(key, f"{share} became {nearest}, as {reason}")
+    reader.put("data.eval_split", nearest, key)
 
 
-def put_adapter(reading: ConfigReader, kind: str, fields: dict[str, tuple[object, str]]) -> None:
-    """`fields` has each value with the key that it came from."""
-    prefix = "train.method" if kind in ("lora", "qlora", "dora") else "train.method.adapter"
-    for name, (value, key) in fields.items():
-        reading.put(f"{prefix}.{name}", value, key)
+def adapter_section(kind: str) -> str:
+    return "train.method" if kind in ("lora", "qlora", "dora") else "train.method.adapter"
 
 
-def put_sources(reading: ConfigReader, sources: list[Source], key: str) -> None:
+def put_sources(reader: ConfigReader, sources: list[Source], key: str) -> None:
     first, *others = sources
     for name, value in first.items():
-        reading.put(f"data.{name}", value, key)
+        reader.put(f"data.{name}", value, key)
     if others:
-        reading.put("data.mix", [other | {"weight": 1.0} for other in others], key)
-        reading.leave(
+        reader.put("data.mix", [other | {"weight": 1.0} for other in others], key)
+        reader.leave(
             key,
             "the sets after the first are under data.mix, where a weight of 1 takes as many rows "
             "as the first has, and not all",
         )
 
 
-def source_at(reading: ConfigReader, given: str, key: str) -> Source:
+def source_at(reader: ConfigReader, given: str, key: str) -> Source:
     """Files, or else a set on the Hub."""
     if "://" in given:
         return {"source": "local", "path": given}
-    if found := reading.existing(given):
+    if found := reader.existing(given):
         return {"source": "local", "path": str(found)}
     is_file = type_suffix(given) in READERS
     if not is_file and given.count("/") < 2 and not given.startswith(("/", ".", "~")):
         return {"source": "hf", "hf_id": given}
-    reading.leave(key, f"nothing is at {given}, so check data.path")
+    reader.leave(key, f"nothing is at {given}, so check data.path")
     return {"source": "local", "path": str(Path(given).absolute())}
 
 
@@ -112,8 +108,19 @@ def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def supervised_kind(reading: ConfigReader, adapter: object, bits: object, dora: str) -> str:
+def supervised_kind(reader: ConfigReader, adapter: object, bits: object, dora: str) -> str:
     """`dora` is the key of that switch."""
     if not adapter:
         return "full"
-    return "qlora" if bits else "dora" if reading.take(dora) else "lora"
+    if bits:
+        return "qlora"
+    return "dora" if reader.take(dora) else "lora"
+
+
+def put_kind(reader: ConfigReader, kind: str, bits: object, bits_key: str) -> None:
+    reader.put("train.method.kind", kind)
+    if kind == "qlora":
+        reader.take(bits_key)
+        reader.put("train.method.quant_bits", bits, bits_key)
+    elif bits:
+        reader.leave(bits_key, f"only qlora quantizes the base model, and this is {kind}")

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 ORDERS, ROWS = "orders.json", "rows.arrow"
-SNAPSHOTS, STATES = "snapshots", "out"
+BASE, TOKENIZER, SNAPSHOTS, STATES = "base", "tokenizer", "snapshots", "out"
+"""In the work folder, which is the program's working directory."""
 MARK, QUESTION = "xtrain-event ", "xtrain-question "
+IGNORED = -100
+"""The label of a token that is not trained on."""
 
 
 @dataclass(frozen=True)
@@ -47,5 +50,13 @@ class Event:
             os.write(1, f"\n{MARK}{json.dumps(asdict(self))}\n".encode())
 
 
-def read_event(line: str) -> Event | None:
-    return Event(**json.loads(line.removeprefix(MARK))) if line.startswith(MARK) else None
+def pair_columns(row: dict[str, list[int]]) -> dict[str, list[int]]:
+    """A preference pair under the names that TRL's and torchtune's collators read."""
+    prompt = row["prompt_ids"]
+    columns = {"prompt_input_ids": prompt, "prompt_attention_mask": [1] * len(prompt)}
+    for side in ("chosen", "rejected"):
+        reply = row[f"{side}_ids"]
+        columns[f"{side}_input_ids"] = prompt + reply
+        columns[f"{side}_attention_mask"] = [1] * len(prompt + reply)
+        columns[f"{side}_labels"] = [IGNORED] * len(prompt) + reply
+    return columns

@@ -67,9 +67,6 @@ def _peak_memory() -> int | None:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     status = Path("/proc/self/status")
-    found = (
-        re.search(r"VmHWM:\s*(\d+) kB", status.read_text(encoding="utf-8"))
-        if status.exists()
-        else None
-    )
-    return int(found[1]) * 1024 if found else None
+    if status.exists() and (found := re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())):
+        return int(found[1]) * 1024
+    return None

@@ -1,4 +1,4 @@
-"""Steering a transformers Trainer, as Axolotl and Unsloth both make one."""
+"""Controls the transformers Trainer that Axolotl or Unsloth has made."""
 
 import json
 import os
@@ -9,10 +9,9 @@ from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 
-from xtrain_dagster.stages.train.backends.inside.orders import SNAPSHOTS, Orders
+from xtrain_dagster.stages.train.backends.inside.orders import SNAPSHOTS, Orders, pair_columns
 from xtrain_dagster.stages.train.backends.inside.pace import NextAction, Pace
 
-IGNORED = -100
 FIGURES = {
     "loss": "loss",
     "learning_rate": "learning_rate",
@@ -27,21 +26,14 @@ FIGURES = {
 
 
 class Tokenized:
-    """Before one of TRL's trainers, it keeps that from tokenizing what xtrain already has."""
+    """A mixin that keeps one of TRL's trainers from tokenizing the rows again."""
 
     def _prepare_dataset(self, dataset: Dataset, *_: object, **__: object) -> Dataset:
         return dataset
 
     def tokenize_row(self, row: dict[str, list[int]], *_: object) -> dict[str, list[int]]:
         """ORPO's."""
-        prompt = row["prompt_ids"]
-        columns = {"prompt_input_ids": prompt, "prompt_attention_mask": [1] * len(prompt)}
-        for side in ("chosen", "rejected"):
-            reply = row[f"{side}_ids"]
-            columns[f"{side}_input_ids"] = prompt + reply
-            columns[f"{side}_attention_mask"] = [1] * len(prompt + reply)
-            columns[f"{side}_labels"] = [IGNORED] * len(prompt) + reply
-        return columns
+        return pair_columns(row)
 
     def _generate_and_score_completions(self, rows: list[dict[str, Any]]) -> Any:
         self._prompt_ids = [row["prompt_ids"] for row in rows]
@@ -79,12 +71,12 @@ def steer(trainer: Trainer, orders: Orders) -> None:
     )
     trainer.get_train_dataloader = lambda: loader
     trainer.args.logging_nan_inf_filter = False  # It would report an earlier loss in a NaN's place.
-    trainer.add_callback(_Steering(trainer, orders))
+    trainer.add_callback(_Callback(trainer, orders))
 
 
-class _Steering(TrainerCallback):
+class _Callback(TrainerCallback):
     pace: Pace
-    verdict: NextAction
+    action: NextAction
 
     def __init__(self, trainer: Trainer, orders: Orders) -> None:
         self.trainer, self.orders = trainer, orders
@@ -93,10 +85,10 @@ class _Steering(TrainerCallback):
         self.pace = Pace(self.orders)
 
     def on_step_end(self, _: object, state: Any, control: Any, **__: object) -> None:
-        self.verdict = self.pace.after(state.global_step)
-        control.should_log, control.should_save = True, self.verdict.save
-        control.should_training_stop = self.verdict.finish
-        if self.verdict.snapshot:
+        self.action = self.pace.after(state.global_step)
+        control.should_log, control.should_save = True, self.action.save
+        control.should_training_stop = self.action.finish
+        if self.action.snapshot:
             self.trainer.save_model(f"{SNAPSHOTS}/{state.global_step}", _internal_call=True)
 
     def on_log(self, _: object, state: Any, control: Any, logs: Any, **__: object) -> None:
@@ -104,7 +96,7 @@ class _Steering(TrainerCallback):
             found = {ours: logs.get(theirs) for theirs, ours in FIGURES.items()}
             figures = {name: float(value) for name, value in found.items() if value is not None}
             self.pace.stepped(state.global_step, figures)
-            if self.verdict.save:
+            if self.action.save:
                 self.pace.saving(state.global_step)
 
     def on_save(self, _: object, state: Any, *__: object, **___: object) -> None:

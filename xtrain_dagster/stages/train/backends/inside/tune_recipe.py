@@ -15,10 +15,9 @@ import torchtune
 from torchtune import config
 from torchtune.data import padded_collate_dpo, padded_collate_sft
 
-from xtrain_dagster.stages.train.backends.inside.orders import STATES, Orders
+from xtrain_dagster.stages.train.backends.inside.orders import STATES, Orders, pair_columns
 from xtrain_dagster.stages.train.backends.inside.pace import Pace
 
-IGNORED = -100
 FIGURES = {
     "loss": "loss",
     "lr": "learning_rate",
@@ -48,15 +47,10 @@ class Rows:
                 yield self._collate([self.table.slice(row, 1).to_pylist()[0] for row in batch])
 
     def _collate(self, rows: list[dict[str, list[int]]]) -> Any:
-        if self.orders.method != "dpo":
-            samples = [{"tokens": row["input_ids"], "labels": row["labels"]} for row in rows]
-            return padded_collate_sft(samples, self.pad_id)
-        pairs: list[dict[str, list[int]]] = [{} for _ in rows]
-        for pair, row in zip(pairs, rows, strict=True):
-            for side in ("chosen", "rejected"):
-                pair[f"{side}_input_ids"] = row["prompt_ids"] + row[f"{side}_ids"]
-                pair[f"{side}_labels"] = [IGNORED] * len(row["prompt_ids"]) + row[f"{side}_ids"]
-        return padded_collate_dpo(pairs, self.pad_id)
+        if self.orders.method == "dpo":
+            return padded_collate_dpo([pair_columns(row) for row in rows], self.pad_id)
+        samples = [{"tokens": row["input_ids"], "labels": row["labels"]} for row in rows]
+        return padded_collate_sft(samples, self.pad_id)
 
 
 class Steering:
@@ -76,16 +70,16 @@ class Steering:
         self.pace = Pace(orders)
 
     def log_dict(self, logs: dict[str, Any], step: int) -> None:
-        verdict = self.pace.after(step)
-        if verdict.snapshot:
+        action = self.pace.after(step)
+        if action.snapshot:
             self.recipe.save_checkpoint(epoch=step)
         figures = {ours: float(logs[theirs]) for theirs, ours in FIGURES.items() if theirs in logs}
         self.pace.stepped(step, figures)
-        if verdict.save:
+        if action.save:
             self.pace.saving(step)
             self._save(step)
             self.pace.saved(step)
-        if verdict.finish:
+        if action.finish:
             sys.exit(0)
 
     def _save(self, step: int) -> None:

@@ -22,9 +22,8 @@ def make_trainer(config: dict[str, Any], orders: Orders) -> Any:
     loading = config["from_pretrained"]
     dtype = getattr(torch, loading["dtype"])
     model, tokenizer = FastLanguageModel.from_pretrained(**loading | {"dtype": dtype})
-    if (loading["load_in_4bit"] or loading["load_in_8bit"]) and not getattr(
-        model, "is_quantized", False
-    ):
+    quantizes = loading["load_in_4bit"] or loading["load_in_8bit"]
+    if quantizes and not getattr(model, "is_quantized", False):
         sys.exit("Unsloth could not quantize the model, and would have trained plain LoRA.")
     if "get_peft_model" in config:
         model = FastLanguageModel.get_peft_model(model, **config["get_peft_model"])

@@ -1,1 +1,1 @@
-"""One translation for each program. Adding one is a file here and a column of the table."""
+"""A `TrainingTask` for each program. Adding one is a file here and a line in `table.py`."""

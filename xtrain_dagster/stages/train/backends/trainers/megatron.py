@@ -11,9 +11,10 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 
-from xtrain_dagster.stages.train.backends.architecture import ModelSizes
+from xtrain_dagster.stages.train.backends.architecture import PEFT_LAYERS, ModelSizes
 
 LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)")
+ADAPTER_B = re.compile(r"decoder\.layers\.(\d+)\.(.+)\.adapter\.linear_out\.weight")
 OUTER = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
     "output_layer.weight": "lm_head.weight",
@@ -73,11 +74,9 @@ def to_peft(tensors: Tensors, sizes: ModelSizes) -> Tensors:
     """The projections of a fused layer each get its `A`, and their own rows of its `B`."""
     converted = {}
     for name, tensor in tensors.items():
-        if found := re.fullmatch(
-            r"decoder\.layers\.(\d+)\.(.+)\.adapter\.linear_out\.weight", name
-        ):
+        if found := ADAPTER_B.fullmatch(name):
             for layer, rows in _unfused(found[2], tensor, sizes).items():
-                prefix = f"base_model.model.model.layers.{found[1]}.{layer}"
+                prefix = f"{PEFT_LAYERS}.{found[1]}.{layer}"
                 converted[f"{prefix}.lora_A.weight"] = tensors[name.replace("_out.", "_in.")]
                 converted[f"{prefix}.lora_B.weight"] = rows
     return converted

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from xtrain_dagster.base.table import Table
 
 if TYPE_CHECKING:
-    from xtrain_dagster.stages.train.backends.task import Backend
+    from xtrain_dagster.stages.train.backends.task import TrainingTask
 
-BACKENDS: "Table[Backend]" = Table(
+BACKENDS: "Table[type[TrainingTask]]" = Table(
     __package__,
     {
-        "axolotl": "axolotl:BACKEND",
-        "unsloth": "unsloth:BACKEND",
-        "torchtune": "torchtune:BACKEND",
-        "primus": "primus:BACKEND",
+        "axolotl": "axolotl:AxolotlTask",
+        "unsloth": "unsloth:UnslothTask",
+        "torchtune": "torchtune:TorchtuneTask",
+        "primus": "primus:PrimusTask",
     },
 )
