@@ -13,6 +13,7 @@ from xtrain_dagster.assets.groups import adhoc_assets, broken_asset, recipe_asse
 from xtrain_dagster.assets.scaling import corpus, experiment, fit, scaling_jobs
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.model_names import parent_recipe
+from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.resources.monitor import Monitor
@@ -55,8 +56,8 @@ def build_definitions(
             assets.append(broken_asset(recipe))
             continue
         try:
-            before = project.upstream.get(recipe.name, ())
-            group = recipe_assets(recipe, _ancestors(recipe, files), before)
+            after = [*_parent_release(recipe, files), *project.upstream.get(recipe.name, ())]
+            group = recipe_assets(recipe, after)
             schedule, sensor = nightly_schedule(recipe), new_data_sensor(recipe)
         except dg.DagsterInvalidDefinitionError as error:
             broken = catalog[at] = BrokenRecipe(recipe.name, f"{recipe.path}: {error}")
@@ -92,11 +93,11 @@ def default_resources(home: Home) -> dict[str, Any]:
 _host_resources = cache(default_resources)
 
 
-def _ancestors(file: RecipeFile, files: Mapping[str, RecipeFile]) -> list[str]:
-    """The chain of recipes it starts from. A circle has no order, so it is drawn without edges."""
+def _parent_release(file: RecipeFile, files: Mapping[str, RecipeFile]) -> list[dg.AssetKey]:
+    """The last asset of the recipe it starts from. A circle has no order, so it gets no edges."""
     chain = [file.name]
     while (parent := parent_recipe(files[chain[-1]].recipe.model.name)) in files:
         if parent is None or parent in chain:
             return []
         chain.append(parent)
-    return chain[1:]
+    return [dg.AssetKey([chain[1], STAGES.last.name])] if len(chain) > 1 else []

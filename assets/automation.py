@@ -125,9 +125,9 @@ def _as_it_is_now(file: RecipeFile, store: StoreResource, gpu: RocmGpu) -> Invoc
 def _too_few(invocation: Invocation, last: Attempt | None, now: Watched) -> str | None:
     """Rows wait only after a success, and only if they are all that has changed."""
     least = invocation.recipe.automation.min_new_rows
-    if least == 1 or (
-        last and not (last.succeeded and last.watched and last.watched.model == now.model)
-    ):
+    if least == 1:
+        return None
+    if last and not (last.succeeded and last.watched and last.watched.model == now.model):
         return None
     waiting = rows_waiting(invocation.file, invocation.home, last.rows if last else None)
     if waiting is None or waiting.withdrawn or waiting.new >= least:

@@ -1,6 +1,6 @@
 """The sensor that is always on: it retries failed runs and sends pending alerts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import dagster as dg
@@ -38,7 +38,7 @@ def caretaker(
     )
     def sensor(
         context: dg.SensorEvaluationContext, store: StoreResource
-    ) -> Iterator[dg.RunRequest | dg.SkipReason]:
+    ) -> list[dg.RunRequest] | dg.SkipReason:
         home, log, requests = store.home, context.log.warning, []
         reap_killed_runs(context.instance, home, shared=shared)
         for recipe in catalog:
@@ -49,9 +49,7 @@ def caretaker(
             except XtrainError as error:  # One damaged registry must not silence the others.
                 log(str(error))
         deliver(home, log)
-        yield from requests
-        if not requests:
-            yield dg.SkipReason("No run needs following up.")
+        return requests or dg.SkipReason("No run needs following up.")
 
     return sensor
 

@@ -1,16 +1,15 @@
 """The assets of a recipe, and those that all runs without a recipe file of their own share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import dagster as dg
 
-from xtrain_dagster.assets.checks import CHECK
+from xtrain_dagster.assets.results import CHECK
 from xtrain_dagster.assets.step import Step, materialize
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.markdown import code_block
-from xtrain_dagster.core.model_names import parent_recipe
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
@@ -24,32 +23,14 @@ from xtrain_dagster.resources.store import StoreResource
 
 ADHOC_PARTITIONS = dg.DynamicPartitionsDefinition(name=ADHOC)
 
-Locate = Callable[[dg.AssetExecutionContext, Home], Path]
 
-
-def recipe_assets(
-    file: RecipeFile, parents: Sequence[str] = (), upstream: Sequence[dg.AssetKey] = ()
-) -> list[dg.AssetsDefinition]:
-    """`parents` are the recipes whose release it may wait for, and `upstream` writes its data."""
-    parent = parent_recipe(file.recipe.model.name)
-    after = [dg.AssetKey([parent, STAGES.last.name])] if parent and parent in parents else []
-    after += upstream
-    return [
-        _asset(
-            file.name, stage, lambda *_: file.path, STAGES.code_version(stage, file.recipe), after
-        )
-        for stage in STAGES.assets
-    ]
+def recipe_assets(file: RecipeFile, after: Sequence[dg.AssetKey]) -> list[dg.AssetsDefinition]:
+    """Its first steps wait for the assets in `after`."""
+    return [_asset(stage, file, after) for stage in STAGES.assets]
 
 
 def adhoc_assets() -> list[dg.AssetsDefinition]:
-    def locate(context: dg.AssetExecutionContext, home: Home) -> Path:
-        note = home.path_note(context.partition_key)
-        if not note.exists():
-            raise UsageError(f"No recipe is known as {context.partition_key}. Use xtrain run FILE.")
-        return Path(note.read_text(encoding="utf-8"))
-
-    return [_asset(ADHOC, stage, locate, str(stage.version), []) for stage in STAGES.assets]
+    return [_asset(stage, None, ()) for stage in STAGES.assets]
 
 
 def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:
@@ -64,9 +45,18 @@ def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:
     return broken_recipe
 
 
+def _adhoc_path(home: Home, recipe: str) -> Path:
+    note = home.path_note(recipe)
+    if not note.exists():
+        raise UsageError(f"No recipe is known as {recipe}. Use xtrain run FILE.")
+    return Path(note.read_text(encoding="utf-8"))
+
+
 def _asset(
-    group: str, stage: Stage[Pins], locate: Locate, version: str, after: list[dg.AssetKey]
+    stage: Stage[Pins], file: RecipeFile | None, after: Sequence[dg.AssetKey]
 ) -> dg.AssetsDefinition:
+    """Without a file, the run's partition names the recipe."""
+    group = file.name if file else ADHOC
     key = dg.AssetKey([group, stage.name])
     checks = {CHECK: "The weights are not measurably worse."} if stage.judges else {}
     if check := STAGES.check_of(stage.name):
@@ -78,12 +68,12 @@ def _asset(
         deps=[dg.AssetKey([group, name]) for name in STAGES.asset_inputs(stage)] or after,
         group_name=group,
         description=stage.description,
-        code_version=version,
+        code_version=STAGES.code_version(stage, file.recipe) if file else str(stage.version),
         check_specs=[
             dg.AssetCheckSpec(name, asset=key, blocking=True, description=description)
             for name, description in checks.items()
         ],
-        partitions_def=ADHOC_PARTITIONS if group == ADHOC else None,
+        partitions_def=None if file else ADHOC_PARTITIONS,
         output_required=bool(checks),
         op_tags={"dagster/priority": -STAGES.assets.index(stage)},
     )
@@ -97,6 +87,7 @@ def _asset(
         publishers: Publishers,
     ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
         step = Step(context, stage, launchpad, gpu, store, launcher, monitor, publishers)
-        yield from materialize(step, locate(context, store.home))
+        path = file.path if file else _adhoc_path(store.home, context.partition_key)
+        yield from materialize(step, path)
 
     return stage_asset

@@ -8,8 +8,7 @@ from typing import NoReturn
 
 import dagster as dg
 
-from xtrain_dagster.assets.checks import data_check_result, gate_result
-from xtrain_dagster.assets.metadata import metadata_of
+from xtrain_dagster.assets.results import data_check_result, gate_result, metadata_of
 from xtrain_dagster.base.errors import GateRefusedError, XtrainError, as_expected, is_disk_full
 from xtrain_dagster.base.interrupts import held_back
 from xtrain_dagster.core.stage import AnyJob, Pins, Result, Stage, run_build
@@ -128,9 +127,9 @@ def materialize(
         began = time.monotonic()
         result = run.materialize(stage.name, step.execute, step.publishers.sender(step))
         verdict = run.gates.verdict(stage) if stage.judges and result.status != "skipped" else None
-        decision = (
-            run.gates.decision([(check or stage).name]) if verdict or check else Decision(None)
-        )
+        decision = Decision(None)
+        if verdict or check:
+            decision = run.gates.decision([(check or stage).name])
     except Exception as error:
         launchpad.stop(recipe)
         fail(stage.name if run else None, as_expected(error))

@@ -12,6 +12,7 @@ import dagster as dg
 from pydantic import Field, PrivateAttr
 
 from xtrain_dagster.base.errors import as_expected
+from xtrain_dagster.base.numbers import file_size_text
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.attempt import Attempts, StartedBy
 from xtrain_dagster.pipeline.automation.recipe_run import RecipeRun
@@ -168,7 +169,7 @@ def _apply_retention(
         return
     for notice in swept.notices:
         log.warning(f"automation.retention: {notice}")
-    log.info(f"automation.retention freed {swept.bytes / 1e6:,.1f} MB.")
+    log.info(f"automation.retention freed {file_size_text(swept.bytes)}.")
 
 
 def _origin(run: dg.DagsterRun) -> StartedBy:

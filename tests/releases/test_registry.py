@@ -7,7 +7,7 @@ from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.releases.decision import Candidate, Override
-from xtrain_dagster.releases.references import Packaging, already_judged
+from xtrain_dagster.releases.history import Packaging, already_judged
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Judgement
 from xtrain_dagster.store.store import Store

@@ -12,7 +12,7 @@ from xtrain_dagster.core.stage import Execute, Pins, Stage
 from xtrain_dagster.pipeline.consent import Consent
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.releases.decision import Candidate, Decision, Evidence, decide
-from xtrain_dagster.releases.references import Packaging, already_judged
+from xtrain_dagster.releases.history import Packaging, already_judged
 from xtrain_dagster.releases.release import Judgement, Reference
 from xtrain_dagster.releases.verdict import Verdict, read_verdict
 from xtrain_dagster.stages.evaluate.pins import ScorePins

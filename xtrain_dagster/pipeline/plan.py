@@ -10,8 +10,8 @@ from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.releases.release import Release
-from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
-from xtrain_dagster.stages.publish.survey import Standing, hindrance_to, survey
+from xtrain_dagster.stages.publish.publisher import Outgoing
+from xtrain_dagster.stages.publish.survey import Standing, survey, why_not_sent
 from xtrain_dagster.store.entry import Ingredients
 
 Action = Literal["build", "reuse", "skip", "blocked", "depends"]
@@ -38,15 +38,11 @@ def plan_sending(run: Run, steps: dict[str, PlannedStage], *, send: bool) -> dic
     made = [stage for stage in run.lineage(steps) if stage.serves and not stage.internal]
     is_stored = all(steps[stage.name].action == "reuse" for stage in made)
     release = _release(run) if is_stored else None
-    parcel = (
-        DeliveryLog(invocation.home, run.gates.registry, release.number).parcel()
-        if release
-        else None
-    )
-    hindrance = hindrance_to(invocation, release, run.gates.releases)
+    outgoing = Outgoing(release, run.gates.registry, run.gates.releases) if release else None
+    why_not = why_not_sent(invocation, outgoing)
     if step.action == "blocked":
-        hindrance = step.reason
-    standings = survey(invocation, parcel, hindrance, again=last in run.force)
+        why_not = step.reason
+    standings = survey(invocation, outgoing, why_not, again=last in run.force)
     due = [name for name, standing in standings.items() if standing.status == "due"]
     if release and due:
         reason = f"release {release.number} would be sent to {', '.join(due)}"

@@ -14,7 +14,7 @@ from xtrain_dagster.pipeline.gates import Gates
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.warm_start import Start, choose_start, note_refusal
 from xtrain_dagster.releases.release import Parent
-from xtrain_dagster.stages.publish.draft import Draft
+from xtrain_dagster.stages.publish.assembly import ReleaseDraft
 from xtrain_dagster.stages.publish.sender import Sender
 from xtrain_dagster.store.entry import Entry, Ingredients, Output
 
@@ -100,7 +100,7 @@ class Run(Builder):
             self.gates.consent.answer_findings(entry)
         return entry, built
 
-    def _draft(self, stage: Stage[Pins], execute: Execute) -> Draft:
+    def _draft(self, stage: Stage[Pins], execute: Execute) -> ReleaseDraft:
         def build_again(name: str) -> None:
             self.force.add(name)
             self.materialize(name, lambda each, job: run_build(each.build, job, Silence()))
@@ -108,7 +108,7 @@ class Run(Builder):
         self.inputs(stage, execute)
         assert self.start is not None, "the inputs of training have been found"
         gates = self.gates
-        return Draft(
+        return ReleaseDraft(
             invocation=self.invocation,
             state=gates.releases.state,
             entries=self.entries,

@@ -144,7 +144,9 @@ def _against_replacing(
             "which stays live. Give the recipe its test back.",
             f"ungated-{last.comparison}",
         )
-    for number in history.state.rolled_back if weights != live.weights else ():
+    if weights == live.weights:
+        return
+    for number in history.state.rolled_back:
         undone = history.numbered(number) or history.damaged.get(number)
         if undone and (
             undone.weights == weights

@@ -33,10 +33,8 @@ def objection_to(findings: Sequence[Finding], recipe: str) -> str:
         lines += [f"  {each.text}", *(f"    {row}" for row in each.rows)]
     if more := len(findings[FINDINGS_SHOWN:]):
         lines.append(f"  There are {more} more findings, on the page of the check data_check.")
-    return "\n".join(
-        [
-            *lines,
-            "Mend the data and run again. If it is right as it is, accept it for good: "
-            f"xtrain run {recipe} --accept-data",
-        ]
+    lines.append(
+        "Mend the data and run again. If it is right as it is, accept it for good: "
+        f"xtrain run {recipe} --accept-data"
     )
+    return "\n".join(lines)

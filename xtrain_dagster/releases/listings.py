@@ -1,17 +1,19 @@
 """Reading a recipe's listings, of which any may be damaged."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from xtrain_dagster.base.errors import UsageError, XtrainError, cause_of
 from xtrain_dagster.releases.history import Damaged, Snapshot, State
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import LISTING, Release
+from xtrain_dagster.releases.state_file import folder_name, folder_numbers
 
 
-def read_listings(folders: Mapping[int, Path], state: State) -> Snapshot:
+def read_listings(root: Path, state: State) -> Snapshot:
+    """Those of the releases that `state` counts."""
     releases, damaged = [], {}
-    for number, folder in folders.items():
+    for number in sorted(n for n in folder_numbers(root) if 0 < n <= state.latest):
+        folder = root / folder_name(number)
         try:
             release = Release.read(folder / LISTING)
             if release.number != number:

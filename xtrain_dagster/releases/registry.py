@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from xtrain_dagster.base.errors import (
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.models.weights import weights_in
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.releases.damage import SERVED, damage_of
@@ -27,7 +29,6 @@ from xtrain_dagster.releases.decision import Candidate, Existing, decide
 from xtrain_dagster.releases.history import NewTest, Snapshot, State
 from xtrain_dagster.releases.listings import read_listings
 from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
-from xtrain_dagster.releases.served import drop_ended_holds, held_releases, hold_release
 from xtrain_dagster.releases.state_file import (
     LostStateError,
     finish_link,
@@ -41,6 +42,8 @@ from xtrain_dagster.releases.state_file import (
 from xtrain_dagster.store.store import Store
 
 SCRATCH = ".scratch"
+HOLDS = ".served"
+"""Each server locks a file here, named for its release. A kill frees the lock too."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Registry:
 
     def inspect(self) -> Snapshot:
         """Whichever releases are damaged, the live one included."""
-        return self._listings(read_state(self.root))
+        return read_listings(self.root, read_state(self.root))
 
     def problems(self, snapshot: Snapshot) -> dict[int, str]:
         """What is wrong with each release that cannot be read. Only the live one must exist."""
@@ -79,7 +82,7 @@ class Registry:
     def rebuilt(self) -> Snapshot:
         """From the releases alone. Those between one and the release it replaced were undone."""
         latest = max([*folder_numbers(self.root), linked_number(self.root, "live") or 0])
-        found = self._listings(State(latest=latest))
+        found = read_listings(self.root, State(latest=latest))
         releases = found.releases
         line = [*releases[-1:]]
         while line and (before := [r for r in releases if r.number == line[-1].replaced]):
@@ -97,7 +100,8 @@ class Registry:
 
     def usable(self, number: int | None = None) -> Release:
         """The release of that number, by default the live one, if it still has its weights."""
-        snapshot, recipe = self.snapshot() if number is None else self.inspect(), self.root.name
+        recipe = self.root.name
+        snapshot = self.snapshot() if number is None else self.inspect()
         release = snapshot.live if number is None else snapshot.numbered(number)
         if number in snapshot.damaged:
             raise StageError(snapshot.damaged[number].problem)
@@ -112,7 +116,7 @@ class Registry:
         return live_number(self.root)
 
     def reference(self, role: Role, release: Release, state: State, store: Store) -> Reference:
-        """A release as a rival. Damaged weights score badly, and would let any candidate pass."""
+        """A release to compare with. Damaged weights score badly, and would let any model pass."""
         folder, name = self.folder(release.number), f"release {release.number}"
         new_test = state.new_tests.get(release.number)
         test = self._test_file(new_test.digest) if new_test else release.test_in(folder)
@@ -163,7 +167,7 @@ class Registry:
                 # Left by a run that was killed before the state counted it.
                 self.folder(number).rename(self.root / f".uncounted-{release.created_at:%s%f}")
             scratch.rename(self.folder(number))
-            write_state(self.root, state.model_copy(update={"latest": number, "live": number}))
+            self._update(state, latest=number, live=number)
         return release
 
     def amend(self, number: int, change: Callable[[Release], Release]) -> None:
@@ -196,8 +200,7 @@ class Registry:
             target = self._first_sound(choices, snapshot, store)
             undone = {*state.rolled_back, *range(target.number + 1, state.live + 1)}
             rolled_back = tuple(sorted(undone - {target.number}))
-            changes = {"live": target.number, "rolled_back": rolled_back}
-            write_state(self.root, state.model_copy(update=changes))
+            self._update(state, live=target.number, rolled_back=rolled_back)
         return target
 
     def accept_test(self, number: int, test: bytes, reason: str) -> None:
@@ -206,9 +209,7 @@ class Registry:
         with self._lock():
             state = self.snapshot().state
             write_atomically(self._test_file(new.digest), test)
-            write_state(
-                self.root, state.model_copy(update={"new_tests": {**state.new_tests, number: new}})
-            )
+            self._update(state, new_tests={**state.new_tests, number: new})
 
     def require_weights(self, snapshot: Snapshot, release: Release) -> None:
         if not snapshot.has_weights(release):
@@ -223,10 +224,14 @@ class Registry:
             with suppress(LostStateError):  # Then nothing is pruned.
                 if number in read_state(self.root).pruned:
                     raise UsageError(f"The weights of release {number} were removed to free space.")
-            return hold_release(self.root, number)
+            path = self.root / HOLDS / f"{number}-{uuid.uuid4().hex}.lock"
+            lock = FileLock(path, thread_local=False)
+            lock.acquire()
+            return lock
 
     def held(self) -> set[int]:
-        return held_releases(self.root)
+        paths = (self.root / HOLDS).glob("*.lock")
+        return {int(path.name.partition("-")[0]) for path in paths if is_held(FileLock(path))}
 
     def prune(
         self,
@@ -240,7 +245,9 @@ class Registry:
         with self._lock():
             snapshot = self.snapshot()
             chosen = choose(snapshot) - self.held()
-            drop_ended_holds(self.root)
+            for path in (self.root / HOLDS).glob("*.lock"):
+                if not is_held(FileLock(path)):  # Nor is it about to be: that takes our lock.
+                    path.unlink(missing_ok=True)
             try:
                 self._set_pruned(snapshot.state, {*snapshot.state.pruned, *chosen})
             except OSError as error:
@@ -276,18 +283,15 @@ class Registry:
             )
         raise GateRefusedError(f"Nothing was rolled back, because {reasons[0]}")
 
-    def _listings(self, state: State) -> Snapshot:
-        counted = sorted(
-            number for number in folder_numbers(self.root) if 0 < number <= state.latest
-        )
-        return read_listings({number: self.folder(number) for number in counted}, state)
-
     def _test_file(self, digest: str) -> Path:
         return self.root / "accepted_tests" / f"{digest}.json"
 
     def _set_pruned(self, state: State, numbers: set[int]) -> None:
         if numbers != set(state.pruned):
-            write_state(self.root, state.model_copy(update={"pruned": tuple(sorted(numbers))}))
+            self._update(state, pruned=tuple(sorted(numbers)))
+
+    def _update(self, state: State, **changes: object) -> None:
+        write_state(self.root, state.model_copy(update=changes))
 
     def _lock(self) -> FileLock:
         return FileLock(self.root / ".lock")

@@ -1,17 +1,21 @@
 """What the registry records about a release."""
 
+import json
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
+
+from pydantic import JsonValue
 
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.train import WarmStart
-from xtrain_dagster.releases.delivery import Delivery
-from xtrain_dagster.releases.envelope import Signature
+from xtrain_dagster.releases.envelope import Signature, to_be_signed
 
 LISTING = "listing.json"
+LISTING_TYPE = "application/vnd.xtrain.listing+json"
 TENSORS = ".safetensors"
 RECEIPT = "receipt.json"
 ACCEPTED = "accepted.json"
@@ -55,6 +59,26 @@ class Judgement(Record):
     references: dict[Role, int]
 
 
+class Delivery(Record):
+    """What became of a release at one destination."""
+
+    status: Literal["published", "failed", "unconfirmed"]
+    """`unconfirmed` is written before each request, and stays if no clear answer comes."""
+    request: str
+    """A hash of what was asked, and of whom. When either changes, it is sent anew."""
+    address: str
+    at: datetime
+    where: str | None = None
+    """Where the release can now be found: a URL, a CID or a name."""
+    private: bool = False
+    answer: JsonValue = None
+    """The destination's own. Until it comes, what was there before."""
+    error: str | None = None
+    http_status: int | None = None
+    not_before: datetime | None = None
+    """From the destination's `Retry-After`."""
+
+
 class Release(Stored):
     FORMAT: ClassVar[int] = 2
 
@@ -83,9 +107,12 @@ class Release(Stored):
     receipt: str | None = None
     """The SHA-256 of its `receipt.json`."""
     destinations: dict[str, Delivery] = {}
-    """The ledger: what became of the last request to each."""
+    """What became of the last request to each."""
     signature: Signature | None = None
-    """Over all other fields."""
+    """Over all other fields. They change as a release is sent, so no receipt can cover them."""
+
+    def signed(self, sign: Callable[[bytes], Signature]) -> "Release":
+        return self.model_copy(update={"signature": sign(listing_message(self.as_stored()))})
 
     @property
     def replaced(self) -> int | None:
@@ -125,3 +152,9 @@ class Reference(Record):
     new_test_reason: str | None = None
     """Why an operator put that test in the place of the release's own."""
     damage: str | None = None
+
+
+def listing_message(fields: dict[str, Any]) -> bytes:
+    """What a listing's signature covers."""
+    signed = {name: value for name, value in fields.items() if name != "signature"}
+    return to_be_signed(LISTING_TYPE, json.dumps(signed).encode())

@@ -36,8 +36,7 @@ def read_bundle(folder: Path) -> Bundle:
 def open_release(folder: Path) -> Released:
     with _reading(folder):
         listing, bundle = Release.read(folder / LISTING), read_bundle(folder)
-        gate = "quantized_weights" if bundle.quantized else "eval_report"
-        probes = Probes.read(folder / "reports" / gate / "probes.json")
+        probes = Probes.read(folder / "reports" / listing.last_gate / "probes.json")
     weights = weights_in(folder, f"release {listing.number}", listing.weights, listing.base_model)
     return Released(listing, weights, bundle, probes)
 

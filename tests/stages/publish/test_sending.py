@@ -12,13 +12,13 @@ from tests.stages.publish.services import ANOTHER, US
 from tests.tiny import write_jsonl
 from xtrain_dagster.base.cid import folder_cid
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.core.stage import Silence
+from xtrain_dagster.base.retrying import retry_after
 from xtrain_dagster.recipe.load import load_recipe
-from xtrain_dagster.stages.publish.destinations.lighthouse import Form
+from xtrain_dagster.stages.publish.destinations.lighthouse import upload_form
 from xtrain_dagster.stages.publish.destinations.table import publishers_of
 from xtrain_dagster.stages.publish.ens import namehash
 from xtrain_dagster.stages.publish.stages import check_sending
-from xtrain_dagster.stages.publish.wire import retry_after, status_error
+from xtrain_dagster.stages.publish.wire import status_error
 
 FIVE = ["hf", "lighthouse", "mindx", "agenticplace", "bankon"]
 
@@ -79,8 +79,8 @@ def test_an_upload_to_lighthouse_holds_one_piece_at_a_time(tmp_path):
     tracemalloc.start()
     try:
         folder_cid({"weights": path})
-        form = Form("release", {"weights": path}, Silence())
-        assert sum(map(len, form.pieces())) == form.length
+        with upload_form("http://127.0.0.1:9", "release", {"weights": path}) as form:
+            assert sum(map(len, form.stream)) == int(form.headers["Content-Length"]) > 200 << 20
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()

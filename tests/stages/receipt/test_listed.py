@@ -16,8 +16,7 @@ from xtrain_dagster.recipe.train import MI_SERIES_ENV
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.resources.launcher import InProcessLauncher
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
-from xtrain_dagster.stages.receipt.configs import write_public_configs
-from xtrain_dagster.stages.receipt.contents import StoredFile
+from xtrain_dagster.stages.receipt.contents import StoredFile, write_public_configs
 from xtrain_dagster.stages.receipt.listed import declared
 from xtrain_dagster.stages.receipt.listed_recipe import listed_recipe, listed_settings
 from xtrain_dagster.stages.receipt.listed_stages import stage_record

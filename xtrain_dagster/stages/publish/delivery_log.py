@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.releases.delivery import Delivery
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.releases.release import LISTING, Release
-from xtrain_dagster.stages.publish.publisher import Parcel
+from xtrain_dagster.releases.release import LISTING, Delivery, Release
+from xtrain_dagster.stages.publish.publisher import Outgoing
+from xtrain_dagster.stages.receipt.keys import signing_key, trusted_keys
+from xtrain_dagster.stages.receipt.verify import listing_problem, verify_folder
 
 CONFIRMABLE = ("mindx", "agenticplace")
 """The others can be asked, or sent to again without harm."""
@@ -20,16 +21,17 @@ class DeliveryLog:
     registry: Registry
     number: int
 
-    def parcel(self) -> Parcel:
-        releases = {each.number: each for each in self.registry.snapshot().releases}
-        release = releases.pop(self.number)
-        return Parcel(release, self.registry.folder(self.number), tuple(releases.values()))
+    def outgoing(self) -> Outgoing:
+        return Outgoing.of(self.registry, self.number)
+
+    def require_intact(self) -> None:
+        signing_key(self.home)  # An operator's own key is trusted once it has been seen.
+        folder = self.registry.folder(self.number)
+        if differences := verify_folder(folder, trusted_keys(self.home)).differences:
+            found = "".join(f"\n  {each}" for each in differences[:5])
+            raise StageError(f"Nothing was sent, because {folder} is not as it was signed:{found}")
 
     def record(self, destination: str, delivery: Delivery) -> None:
-        from xtrain_dagster.stages.receipt.keys import signing_key, trusted_keys
-        from xtrain_dagster.stages.receipt.seal import sealed
-        from xtrain_dagster.stages.receipt.verify import listing_problem
-
         key, folder = signing_key(self.home), self.registry.folder(self.number)
 
         def with_delivery(release: Release) -> Release:
@@ -37,13 +39,13 @@ class DeliveryLog:
             if problem := listing_problem(folder, trusted_keys(self.home)):
                 raise StageError(f"{folder / LISTING}: {problem}. Restore it from a backup.")
             destinations = {**release.destinations, destination: delivery}
-            return sealed(release.model_copy(update={"destinations": destinations}), key)
+            return release.model_copy(update={"destinations": destinations}).signed(key.sign)
 
         self.registry.amend(self.number, with_delivery)
 
     def confirm(self, destination: str, *, arrived: bool) -> None:
         """Take an operator's word on a request that got no clear answer."""
-        sent = self.parcel().release.destinations.get(destination)
+        sent = self.outgoing().release.destinations.get(destination)
         if destination not in CONFIRMABLE:
             raise UsageError(f"Only {' and '.join(CONFIRMABLE)} need confirming. Run with --send.")
         if sent is None or sent.status == "published":

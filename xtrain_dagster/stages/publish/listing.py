@@ -8,36 +8,22 @@ from xtrain_dagster.recipe.release import Publish
 from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import UNGATED
 from xtrain_dagster.releases.release import Release
-from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
-from xtrain_dagster.stages.publish.draft import Draft
-from xtrain_dagster.stages.publish.repair import repair_files
-from xtrain_dagster.stages.publish.sender import Round, Sender
+from xtrain_dagster.stages.publish.assembly import ReleaseDraft, add_release, repair_files
+from xtrain_dagster.stages.publish.publisher import Outgoing
+from xtrain_dagster.stages.publish.sender import Sender, SendResult
 from xtrain_dagster.stages.publish.stages import ListingMetrics, LocalStanding
-from xtrain_dagster.stages.publish.survey import hindrance_to, survey
+from xtrain_dagster.stages.publish.survey import survey, why_not_sent
 from xtrain_dagster.store.entry import Output
 
 
-def publish(draft: Draft, sender: Sender) -> Result:
-    inputs = draft.inputs
-    weights, bundle = inputs.served.identity, inputs.serving_bundle.identity
-    existing = draft.invocation.registry.snapshot().holding(weights, bundle)
+def publish(draft: ReleaseDraft, sender: Sender) -> Result:
+    registry, inputs = draft.invocation.registry, draft.inputs
+    existing = registry.snapshot().holding(inputs.served.identity, inputs.serving_bundle.identity)
+    release = existing or add_release(draft)
     notices = []
-    if existing:
-        release = existing
-        draft.invocation.registry.mend_link()
-        folder = draft.invocation.registry.folder(existing.number)
-        if repaired := repair_files(folder, inputs, draft.invocation.store):
-            notices.append(f"Release {existing.number} got back {', '.join(repaired)}.")
-        # Not only after a repair: an earlier run may have been killed between the two.
-        is_pruned = not draft.invocation.registry.snapshot().has_weights(existing)
-        if is_pruned and not damage_of(folder, existing, SERVED, draft.invocation.store):
-            draft.invocation.registry.mark_restored(existing.number)
-    else:
-        from xtrain_dagster.stages.publish.assembly import add_release  # It loads cryptography.
-
-        release = add_release(draft)
-
-    live = draft.invocation.registry.snapshot().state.live
+    if existing and (repaired := _restore(existing, draft)):
+        notices.append(f"Release {release.number} got back {', '.join(repaired)}.")
+    live = registry.snapshot().state.live
     if live != release.number:
         notices.append(
             f"This recipe and data made release {release.number}, and release {live} is live. "
@@ -62,23 +48,34 @@ def publish(draft: Draft, sender: Sender) -> Result:
     notices += [*done.notices, *_unused(draft.invocation.recipe.publish)]
     output = Output(identity=f"release-{release.number}", metrics=metrics, notices=tuple(notices))
     is_new = done.sent or not existing
-    return Result(
-        "built" if is_new else "reused", output, draft.invocation.registry.folder(release.number)
-    )
+    return Result("built" if is_new else "reused", output, registry.folder(release.number))
 
 
-def _send(draft: Draft, release: Release, sender: Sender) -> Round:
-    ledger = DeliveryLog(draft.invocation.home, draft.invocation.registry, release.number)
-    hindrance = hindrance_to(draft.invocation, release, draft.invocation.registry.snapshot())
-    if not hindrance:
-        return sender.deliver(draft.invocation.recipe, ledger, again=draft.send_again)
-    standings = survey(draft.invocation, ledger.parcel(), hindrance)
-    if hindrance == UNGATED and any(each.status == "not_sent" for each in standings.values()):
+def _restore(release: Release, draft: ReleaseDraft) -> list[str]:
+    """Undo what a kill, damage or `xtrain gc` did to a release. Gives the files it got back."""
+    registry, store = draft.invocation.registry, draft.invocation.store
+    registry.mend_link()
+    folder = registry.folder(release.number)
+    repaired = repair_files(folder, draft.inputs, store)
+    # Not only after a repair: an earlier run may have been killed between the two.
+    is_pruned = not registry.snapshot().has_weights(release)
+    if is_pruned and not damage_of(folder, release, SERVED, store):
+        registry.mark_restored(release.number)
+    return repaired
+
+
+def _send(draft: ReleaseDraft, release: Release, sender: Sender) -> SendResult:
+    invocation = draft.invocation
+    outgoing = Outgoing.of(invocation.registry, release.number)
+    if not (why_not := why_not_sent(invocation, outgoing)):
+        return sender.deliver(invocation, release.number, again=draft.send_again)
+    standings = survey(invocation, outgoing, why_not)
+    if why_not == UNGATED and any(each.status == "not_sent" for each in standings.values()):
         raise GateRefusedError(
             f"Release {release.number} is made, and was not sent: {UNGATED}. Give the gate a "
             "task that counts, with eval.suites, eval.harness.tasks or data.eval_split."
         )
-    return Round(standings)
+    return SendResult(standings)
 
 
 def _unused(publish: Publish) -> Iterator[str]:

@@ -13,32 +13,42 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.releases.delivery import Delivery
+from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.receipt import read_receipt
-from xtrain_dagster.releases.release import Release
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.release import Delivery, Release
 from xtrain_dagster.stages.receipt.contents import published_names
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Outgoing:
+    """A release that is to be sent, and its registry at one moment."""
+
     release: Release
-    folder: Path
-    others: tuple[Release, ...]
-    """The recipe's other releases."""
+    registry: Registry
+    history: Snapshot
+
+    @classmethod
+    def of(cls, registry: Registry, number: int) -> "Outgoing":
+        history = registry.snapshot()
+        release = history.numbered(number)
+        assert release is not None, "its listing has just been read"
+        return cls(release, registry, history)
 
     @property
     def files(self) -> dict[str, Path]:
         """Those of the published copy, by their names there."""
-        names = published_names(read_receipt(self.folder).files)
-        return {name: self.folder / source for name, source in names.items()}
+        folder = self.registry.folder(self.release.number)
+        names = published_names(read_receipt(folder).files)
+        return {name: folder / source for name, source in names.items()}
 
     def where(self, destination: str) -> str | None:
         delivery = self.release.destinations.get(destination)
         return delivery.where if delivery and delivery.status == "published" else None
 
     def earlier(self, destination: str) -> Iterator[tuple[Release, Delivery]]:
-        for other in self.others:
-            if destination in other.destinations:
+        for other in self.history.releases:
+            if other.number != self.release.number and destination in other.destinations:
                 yield other, other.destinations[destination]
 
 
@@ -81,15 +91,15 @@ class Publisher(ABC):
     def check(self) -> None:
         """Refuse what cannot work. It runs before training, and asks nobody."""
 
-    def why_withheld(self, parcel: Parcel | None) -> str | None:
+    def why_withheld(self, outgoing: Outgoing | None) -> str | None:
         """Why nothing goes there although the recipe names it. There may be no release yet."""
         return None
 
     @abstractmethod
-    def request(self, parcel: Parcel) -> JsonValue:
+    def request(self, outgoing: Outgoing) -> JsonValue:
         """All that decides what is sent."""
 
-    def look(self, parcel: Parcel, doubtful: Delivery | None) -> Arrived | Absent | None:
+    def look(self, outgoing: Outgoing, doubtful: Delivery | None) -> Arrived | Absent | None:
         """Before each try, changing nothing: is it there? None if the destination cannot tell.
 
         `doubtful` is an earlier try that may have arrived.
@@ -97,14 +107,14 @@ class Publisher(ABC):
         return None
 
     @abstractmethod
-    def send(self, parcel: Parcel, reporter: Reporter) -> Arrived: ...
+    def send(self, outgoing: Outgoing, reporter: Reporter) -> Arrived: ...
 
     @property
     def timeout(self) -> float:
         return self.recipe.publish.timeout_seconds
 
-    def fingerprint(self, parcel: Parcel) -> str:
-        return hash_value([self.address, self.request(parcel)])
+    def fingerprint(self, outgoing: Outgoing) -> str:
+        return hash_value([self.address, self.request(outgoing)])
 
     def credential(self, variable: str, what: str) -> str:
         value = os.environ.get(variable, "").strip()
@@ -116,6 +126,3 @@ class Publisher(ABC):
             )
         self.secrets.add(value)
         return value
-
-    def bearer(self, variable: str | None) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.credential(variable, 'a key')}"} if variable else {}

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from xtrain_dagster.base.errors import StageError, error_for
+from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.releases.decision import Existing, decide
-from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
 from xtrain_dagster.stages.publish.destinations.table import publishers_of
-from xtrain_dagster.stages.publish.survey import Standing, standing_of, waited_for
+from xtrain_dagster.stages.publish.publisher import Outgoing
+from xtrain_dagster.stages.publish.survey import Standing, standing_of, waited_for, why_not_sent
 
 
 @dataclass
-class Round:
+class SendResult:
     standings: dict[str, Standing] = field(default_factory=dict)
     sent: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -22,58 +21,38 @@ class Round:
 class Sender:
     reporter: Reporter
 
-    def deliver(self, recipe: Recipe, ledger: DeliveryLog, *, again: bool) -> Round:
+    def deliver(self, invocation: Invocation, number: int, *, again: bool) -> SendResult:
         """One destination's failure holds up only those that need its answer."""
-        from xtrain_dagster.stages.publish.transfer import Transfer
-        from xtrain_dagster.stages.publish.wire import SendError
-
-        done, failures = Round(), dict[str, SendError]()
-        for publisher in publishers_of(recipe):
-            name, hindrance = publisher.name, None
+        done, failures = SendResult(), {}
+        for publisher in publishers_of(invocation.recipe):
+            name, outgoing = publisher.name, Outgoing.of(invocation.registry, number)
+            why_not = why_not_sent(invocation, outgoing)  # A rollback may have come meanwhile.
             if waiting := waited_for(publisher, done.standings):
-                hindrance = f"it waits for {' and '.join(waiting)}"
-            else:  # A rollback may have come since the last destination.
-                request = Existing(ledger.parcel().release, "send")
-                objection = decide(request, ledger.registry.snapshot()).objection
-                hindrance = objection.text if objection else None
-            standing = standing_of(publisher, ledger.parcel(), hindrance, again=again)
+                why_not = f"it waits for {' and '.join(waiting)}"
+            standing = standing_of(publisher, outgoing, why_not, again=again)
             if standing.status == "due":
+                # These load httpx and cryptography, which an idle run does without.
+                from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
+                from xtrain_dagster.stages.publish.transfer import Transfer
+                from xtrain_dagster.stages.publish.wire import SendError
+
+                log = DeliveryLog(invocation.home, invocation.registry, number)
                 if not done.sent and not failures:
-                    _require_intact(ledger)
+                    log.require_intact()
                 self.reporter.log(f"Sending to {name}: {publisher.describe()}")
                 try:
-                    done.notices += Transfer(publisher, ledger, self.reporter).run().notices
+                    done.notices += Transfer(publisher, log, self.reporter).run().notices
                     done.sent.append(name)
                 except SendError as error:
                     failures[name] = error
-                standing = standing_of(publisher, ledger.parcel(), "it failed")
+                standing = standing_of(publisher, log.outgoing(), "it failed")
             done.standings[name] = standing
-        if failures:
-            lines = [
-                f"  {name}: {failures.get(name) or each.reason or each.status}"
-                for name, each in done.standings.items()
-            ]
-            raise error_for(
-                StageError.exit_code,
-                "\n".join(
-                    [
-                        f"Release {ledger.number} is made, and has not reached every destination.",
-                        *lines,
-                        "Running again sends only what is missing.",
-                    ]
-                ),
-                transient=any(error.transient for error in failures.values()),
-                retry_after=max(error.retry_after for error in failures.values()),
-            )
-        return done
-
-
-def _require_intact(ledger: DeliveryLog) -> None:
-    from xtrain_dagster.stages.receipt.keys import signing_key, trusted_keys
-    from xtrain_dagster.stages.receipt.verify import verify_folder
-
-    signing_key(ledger.home)  # An operator's own key is trusted once it has been seen.
-    folder = ledger.registry.folder(ledger.number)
-    if differences := verify_folder(folder, trusted_keys(ledger.home)).differences:
-        listed = "".join(f"\n  {each}" for each in differences[:5])
-        raise StageError(f"Nothing was sent, because {folder} is not as it was signed:{listed}")
+        if not failures:
+            return done
+        lines = [f"Release {number} is made, and has not reached every destination."]
+        for name, each in done.standings.items():
+            lines.append(f"  {name}: {failures.get(name) or each.reason or each.status}")
+        failure = StageError("\n".join([*lines, "Running again sends only what is missing."]))
+        failure.transient = any(error.transient for error in failures.values())
+        failure.retry_after = max(error.retry_after for error in failures.values())
+        raise failure

@@ -1,15 +1,21 @@
 """The `published_listing` stage."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
-from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
+from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Pins, Stage
+from xtrain_dagster.recipe.catalog import name_of, recipe_paths
+from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.decision import UNGATED
-from xtrain_dagster.releases.renaming import require_own_line
+from xtrain_dagster.releases.receipt import read_receipt
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.publish.destinations.table import publishers_of
-from xtrain_dagster.stages.publish.survey import Standing, hindrance_to
+from xtrain_dagster.stages.publish.survey import Standing, why_not_sent
 from xtrain_dagster.stages.receipt.stages import ReleasedInputs
 from xtrain_dagster.store.entry import Entry, Metrics
 
@@ -35,11 +41,12 @@ class ListingMetrics(Metrics):
         return f"release {self.release}, {'live' if self.live else 'not live'}"
 
 
-def check_sending(invocation: Invocation) -> Pins:
+def check_sending(invocation: Invocation) -> None:
     """Every problem at once, since each run that finds only the next one costs a wait."""
+    if why_not_sent(invocation, None):
+        return
     recipe, problems = invocation.recipe, []
-    publishers = [] if hindrance_to(invocation, None, None) else publishers_of(recipe)
-    publishers = [each for each in publishers if not each.why_withheld(None)]
+    publishers = [each for each in publishers_of(recipe) if not each.why_withheld(None)]
     validates = recipe.train.is_supervised and (recipe.data.eval_split or recipe.data.eval_path)
     if publishers and not (recipe.eval.task_names or validates):
         problems.append(
@@ -53,12 +60,37 @@ def check_sending(invocation: Invocation) -> Pins:
             problems.append(str(error))
     if problems:
         raise UsageError("\n".join(dict.fromkeys(problems)))
-    return Pins()
+
+
+def _refuse_renamed_recipe(file: RecipeFile, home: Home) -> None:
+    """Under a new name, a recipe would replace a model with nothing to compare with.
+
+    Releases go by the file's name. A copy, whose original is still there, starts its own.
+    """
+    own, meta = Registry.of(home, file.name), file.recipe.meta
+    if own.snapshot().live:
+        return
+    paths = [*recipe_paths(file.path.parent), *recipe_paths(recipes_folder())]
+    present = {name_of(path) for path in paths}
+    for other in sorted(home.releases.glob("*")):
+        note = home.path_note(other.name)
+        if other.name in present or (note.exists() and Path(note.read_text("utf-8")).exists()):
+            continue
+        with suppress(StageError):
+            theirs = read_receipt(other / "live").recipe["meta"]
+            if (theirs["project"], theirs["run_name"]) == (meta.project, meta.run_name):
+                raise GateRefusedError(
+                    f"{file.path} would release {meta.run_name} without comparing it with the "
+                    f"model of that name that {other.name} has live, whose recipe is gone. If it "
+                    f"was renamed, move {other} to {own.root}.\n"
+                    "For a new model, give it another meta.run_name."
+                )
 
 
 def _pin(invocation: Invocation) -> Pins:
-    require_own_line(invocation.file, invocation.home)
-    return check_sending(invocation)
+    _refuse_renamed_recipe(invocation.file, invocation.home)
+    check_sending(invocation)
+    return Pins()
 
 
 PUBLISHED_LISTING = Stage(

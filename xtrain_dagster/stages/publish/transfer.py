@@ -9,9 +9,9 @@ from typing import Any
 from xtrain_dagster.base.redaction import text_without_secrets
 from xtrain_dagster.base.retrying import Backoff
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.releases.delivery import Delivery
+from xtrain_dagster.releases.release import Delivery
 from xtrain_dagster.stages.publish.delivery_log import CONFIRMABLE, DeliveryLog
-from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Parcel, Publisher
+from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Outgoing, Publisher
 from xtrain_dagster.stages.publish.wire import SendError
 
 MAX_ANSWER_CHARACTERS = 20_000
@@ -20,7 +20,7 @@ MAX_ANSWER_CHARACTERS = 20_000
 @dataclass(frozen=True)
 class Transfer:
     publisher: Publisher
-    ledger: DeliveryLog
+    log: DeliveryLog
     reporter: Reporter
 
     def run(self) -> Arrived:
@@ -36,79 +36,82 @@ class Transfer:
         return Backoff(self.publisher.recipe.publish.retry_seconds, when=_is_worth_retrying)
 
     def _try(self) -> Arrived:
-        parcel = self.ledger.parcel()
-        last = parcel.release.destinations.get(self.publisher.name)
+        outgoing = self.log.outgoing()
+        last = outgoing.release.destinations.get(self.publisher.name)
         if last and last.not_before and last.address == self._scrubbed(self.publisher.address):
             _wait_until(last.not_before, self._backoff.longest_wait)
-        last = last if last and last.request == self.publisher.fingerprint(parcel) else None
+        if last and last.request != self.publisher.fingerprint(outgoing):
+            last = None
         doubtful = last if last and last.status == "unconfirmed" else None
         try:
-            seen = self._look(parcel, doubtful)
+            seen = self._look(outgoing, doubtful)
         except SendError as error:
             # Looking sends nothing, so what was in doubt stays so, and nothing else becomes so.
             status = "unconfirmed" if doubtful else "failed"
-            raise self._failed(parcel, error, status=status, answer=last and last.answer) from None
+            raise self._failed(
+                outgoing, error, status=status, answer=last and last.answer
+            ) from None
         if not isinstance(seen, Arrived):
-            seen = self._send(parcel, seen.before if seen else None)
+            seen = self._send(outgoing, seen.before if seen else None)
         where = seen.where and self._scrubbed(seen.where)
         self._record(
-            parcel, status="published", answer=seen.answer, where=where, private=seen.private
+            outgoing, status="published", answer=seen.answer, where=where, private=seen.private
         )
         return seen
 
-    def _look(self, parcel: Parcel, doubtful: Delivery | None) -> Arrived | Absent | None:
+    def _look(self, outgoing: Outgoing, doubtful: Delivery | None) -> Arrived | Absent | None:
         publisher = self.publisher
-        seen = publisher.look(parcel, doubtful)
+        seen = publisher.look(outgoing, doubtful)
         if publisher.repeatable or not doubtful:
             return seen
         if isinstance(seen, Absent):  # The server may still be at work on it.
             time.sleep(publisher.timeout)
-            seen = publisher.look(parcel, doubtful)
+            seen = publisher.look(outgoing, doubtful)
         if seen is None:
             raise SendError(
                 "a request may have arrived, and the service does not say, so it was not "
-                f"repeated. Look there, then run: xtrain confirm {parcel.release.recipe} "
+                f"repeated. Look there, then run: xtrain confirm {outgoing.release.recipe} "
                 f"{publisher.name} --arrived, or --lost"
             )
         return seen
 
-    def _send(self, parcel: Parcel, before: object) -> Arrived:
-        self._record(parcel, status="unconfirmed", answer=before)
+    def _send(self, outgoing: Outgoing, before: object) -> Arrived:
+        self._record(outgoing, status="unconfirmed", answer=before)
         try:
-            return self.publisher.send(parcel, self.reporter)
+            return self.publisher.send(outgoing, self.reporter)
         except SendError as error:
             if error.status == 409 and self.publisher.name in CONFIRMABLE:
                 error.cause += (
-                    f" If it is there already: xtrain confirm {parcel.release.recipe} "
+                    f" If it is there already: xtrain confirm {outgoing.release.recipe} "
                     f"{self.publisher.name} --arrived"
                 )
             status = "unconfirmed" if error.unanswered else "failed"
             fields = {"status": status, "answer": before, "http_status": error.status}
-            raise self._failed(parcel, error, **fields) from None
+            raise self._failed(outgoing, error, **fields) from None
 
-    def _failed(self, parcel: Parcel, error: SendError, **fields: Any) -> SendError:
+    def _failed(self, outgoing: Outgoing, error: SendError, **fields: Any) -> SendError:
         error.cause = self._scrubbed(error.cause)[:600].rstrip(".")
         wait = timedelta(seconds=error.retry_after)
         not_before = datetime.now(UTC) + wait if wait else None
-        self._record(parcel, error=error.cause, not_before=not_before, **fields)
+        self._record(outgoing, error=error.cause, not_before=not_before, **fields)
         return error
 
-    def _record(self, parcel: Parcel, answer: object = None, **fields: Any) -> None:
+    def _record(self, outgoing: Outgoing, answer: object = None, **fields: Any) -> None:
         text = self._scrubbed(json.dumps(answer))
         try:
             kept = json.loads(text[:MAX_ANSWER_CHARACTERS], parse_constant=str)
         except ValueError:
             kept = text[:MAX_ANSWER_CHARACTERS]
-        last = parcel.release.destinations.get(self.publisher.name)
+        last = outgoing.release.destinations.get(self.publisher.name)
         fields.setdefault("private", bool(last and last.private))
         delivery = Delivery(
-            request=self.publisher.fingerprint(parcel),
+            request=self.publisher.fingerprint(outgoing),
             address=self._scrubbed(self.publisher.address),
             at=datetime.now(UTC),
             answer=kept,
             **fields,
         )
-        self.ledger.record(self.publisher.name, delivery)
+        self.log.record(self.publisher.name, delivery)
 
     def _scrubbed(self, text: str) -> str:
         """A server may repeat the key that it was given."""

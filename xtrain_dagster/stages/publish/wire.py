@@ -1,9 +1,7 @@
 """One HTTP request to a destination, and what its failure says about trying again."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 
@@ -15,8 +13,6 @@ from xtrain_dagster.base.retrying import (
     is_unanswered_status,
     wait_in,
 )
-from xtrain_dagster.base.retrying import retry_after as retry_after
-from xtrain_dagster.recipe.section import Section
 
 
 @dataclass(eq=False)
@@ -70,13 +66,6 @@ def status_error(response: httpx2.Response) -> SendError:
         status=status,
         retry_after=wait_in(response.headers),
     )
-
-
-def route_of(section: Section, variable: str) -> str:
-    """Its `api_url`. While that is the default, `variable` may put the route on another server."""
-    url, default = vars(section)["api_url"], type(section).model_fields["api_url"].default
-    base = os.environ.get(variable, "").strip()
-    return base.rstrip("/") + urlsplit(default).path if base and url == default else url
 
 
 def require_url(url: str, place: str) -> None:

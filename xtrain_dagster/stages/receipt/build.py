@@ -14,9 +14,14 @@ from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.release import RECEIPT
 from xtrain_dagster.stages.data.trained_rows import write_trained_rows
 from xtrain_dagster.stages.receipt.card import model_card
-from xtrain_dagster.stages.receipt.configs import write_public_configs
-from xtrain_dagster.stages.receipt.contents import CARD, MODEL_SIGNATURE, release_files
-from xtrain_dagster.stages.receipt.items import ITEMS, Unmeasured
+from xtrain_dagster.stages.receipt.contents import (
+    CARD,
+    MODEL_SIGNATURE,
+    files_in,
+    release_files,
+    write_public_configs,
+)
+from xtrain_dagster.stages.receipt.items import Unmeasured, measure
 from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
 from xtrain_dagster.stages.receipt.keys import signing_key
 from xtrain_dagster.stages.receipt.lineage import base_record, parent_record
@@ -35,8 +40,7 @@ def build(job: ReceiptJob, reporter: Reporter) -> Output:
     receipt, stored = _describe(job, key.public.id), release_files(job.inputs)
     write_public_configs(stored, job.out)
     files = {name: file.sha256 for name, file in stored.items()} | _hashes(job.out)
-    weights = {n.removeprefix("model/"): sha for n, sha in files.items() if n.startswith("model/")}
-    sign_model(weights, key.path, job.out / MODEL_SIGNATURE)
+    sign_model(files_in("model/", files), key.path, job.out / MODEL_SIGNATURE)
     (job.out / PUBLIC_KEY).write_bytes(key.public.pem)
     (job.out / CARD).write_text(model_card(receipt), "utf-8", errors="replace")
     write_trained_rows(job.out, job.inputs, job.parent.trained_rows.parent if job.parent else None)
@@ -62,12 +66,8 @@ def _describe(job: ReceiptJob, key_id: str) -> Receipt:
     }
     if (trained := stages[CHECKPOINT.name].origin) is None:
         raise StageError("The checkpoint does not say what built it. Run with --force checkpoint.")
-    items = {name: ITEMS[name](job, trained) for name in job.recipe.receipt.include}
+    items = {name: measure(name, job, trained) for name in job.recipe.receipt.include}
     tuning = job.inputs.checkpoint.path / TUNING
-    whole, written = (
-        listed_recipe(job.recipe.model_dump(mode="json", exclude_unset=only_written))
-        for only_written in (False, True)
-    )
     return Receipt(
         recipe_name=job.invocation.file.name,
         recipe_sha256=job.invocation.file.sha256,
@@ -80,21 +80,20 @@ def _describe(job: ReceiptJob, key_id: str) -> Receipt:
         measured={k: None if isinstance(v, Unmeasured) else v for k, v in items.items()},
         not_measured={k: v.reason for k, v in items.items() if isinstance(v, Unmeasured)},
         tuning=listed_tuning(json.loads(tuning.read_bytes())) if tuning.exists() else None,
-        recipe=whole,
-        recipe_as_written=written,
+        recipe=listed_recipe(job.recipe.model_dump(mode="json")),
+        recipe_as_written=listed_recipe(job.recipe.model_dump(mode="json", exclude_unset=True)),
         stages=stages,
     )
 
 
 def _page(receipt: Receipt) -> str:
     base, parent = receipt.base_model, receipt.parent
-    trained = receipt.stages[CHECKPOINT.name].origin
-    facts = [
-        ("base model", f"{base.name} at {base.commit}" if base.commit else base.name),
-        *([("parent", f"release {parent.release} of {parent.recipe}")] if parent else []),
-        *([("trained on", trained.device.name)] if trained else []),
-        ("signed by", receipt.key_id),
-        *((name, f"not measured: {why}") for name, why in receipt.not_measured.items()),
-        *((name, record.identity[:16]) for name, record in receipt.stages.items()),
-    ]
+    facts = [("base model", f"{base.name} at {base.commit}" if base.commit else base.name)]
+    if parent:
+        facts.append(("parent", f"release {parent.release} of {parent.recipe}"))
+    if trained := receipt.stages[CHECKPOINT.name].origin:
+        facts.append(("trained on", trained.device.name))
+    facts.append(("signed by", receipt.key_id))
+    facts += [(name, f"not measured: {why}") for name, why in receipt.not_measured.items()]
+    facts += [(name, record.identity[:16]) for name, record in receipt.stages.items()]
     return table(["Made from", ""], facts)

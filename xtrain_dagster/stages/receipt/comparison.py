@@ -8,6 +8,7 @@ from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.release import TENSORS
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
+from xtrain_dagster.stages.receipt.contents import files_in
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import Manifest
 
@@ -25,30 +26,23 @@ class RerunComparison(Record):
 
 def compare(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> RerunComparison:
     """`rebuilt` lacks `source_rows` if the stored ones were used."""
-    stages = {
-        name: "same"
-        if rebuilt[name].output.identity == receipt.stages[name].identity
-        else "differs"
-        for name in DATA
-        if name in rebuilt
-    }
-    # The subjects are what the folder was held against, whatever else the receipt says.
-    trained = {n.removeprefix("checkpoint/"): sha for n, sha in _under("checkpoint/", receipt)}
+    stages = {}
+    for name in DATA:
+        if name in rebuilt:
+            is_same = rebuilt[name].output.identity == receipt.stages[name].identity
+            stages[name] = "same" if is_same else "differs"
+    # The subjects are what the folder was checked against, whatever else the receipt says.
+    trained = files_in("checkpoint/", receipt.files)
+    served = {name: sha for name, sha in receipt.files.items() if name.startswith("model/")}
     weights = {
         CHECKPOINT.name: _tensors(trained, rebuilt[CHECKPOINT.name]),
-        receipt.served_stage: _tensors(
-            dict(_under("model/", receipt)), rebuilt[receipt.served_stage]
-        ),
+        receipt.served_stage: _tensors(served, rebuilt[receipt.served_stage]),
     }
     return RerunComparison(
         reproduced=set(weights.values()) == {"same"},
         stages=stages | weights,
         conditions=tuple(_conditions(receipt, rebuilt)),
     )
-
-
-def _under(folder: str, receipt: Receipt) -> Iterator[tuple[str, str]]:
-    return ((name, sha256) for name, sha256 in receipt.files.items() if name.startswith(folder))
 
 
 def _tensors(then: Mapping[str, str], now: Manifest) -> str:

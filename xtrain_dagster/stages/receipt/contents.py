@@ -1,13 +1,14 @@
 """Which files a release holds, and which of them leave the machine."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.releases.release import RECEIPT
-from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
-from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS
 from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
+from xtrain_dagster.stages.receipt.locations import is_absolute, last_name
 from xtrain_dagster.stages.receipt.stages import ReleasedInputs
 from xtrain_dagster.store.entry import PAGE, Entry
 
@@ -16,11 +17,11 @@ MODEL_SIGNATURE = "model.sig"
 ADAPTER = "checkpoint/adapter/"
 AS_PUBLISHED = "published/"
 """A file in this folder of a release takes its namesake's place in a published copy."""
-GATES = (EVAL_REPORT.name, QUANTIZED_WEIGHTS.name)
 PAPERS = (CARD, MODEL_SIGNATURE, PUBLIC_KEY, RECEIPT)
 """They lie beside the weights in a published copy."""
 DOWNLOAD_LITTER = (".cache/huggingface", ".git", ".gitattributes")
 """What the Hub and its clients add to a copy."""
+PLACES = ("_path", "_file", "_dir", "_folder")
 
 
 class StoredFile(NamedTuple):
@@ -47,6 +48,11 @@ def release_files(inputs: ReleasedInputs, receipt: Entry | None = None) -> dict[
     return files
 
 
+def files_in(folder: str, files: Mapping[str, str]) -> dict[str, str]:
+    """The hashes of those in one folder of a release, by their names within it."""
+    return {n.removeprefix(folder): sha for n, sha in files.items() if n.startswith(folder)}
+
+
 def published_names(names: Iterable[str]) -> dict[str, str]:
     """For each file of a published copy, its name in the release.
 
@@ -61,3 +67,26 @@ def published_names(names: Iterable[str]) -> dict[str, str]:
         elif name.startswith(AS_PUBLISHED):
             replaced[name.removeprefix(AS_PUBLISHED)] = name
     return published | replaced | {name: name for name in PAPERS}
+
+
+def write_public_configs(files: Mapping[str, StoredFile], out: Path) -> None:
+    """The weights' JSON settings, if libraries wrote this machine's paths there, without them.
+
+    The release's own adapter keeps its base's path, to load by.
+    """
+    for name, file in files.items():
+        if name.startswith(("model/", ADAPTER)) and name.endswith("config.json"):
+            config = json.loads(file.path.read_bytes())
+            if (public := _without_paths(config)) != config:
+                place = name.replace(ADAPTER, f"{AS_PUBLISHED}adapter/", 1)
+                write_atomically(out / place, json.dumps(public, indent=2) + "\n")
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_paths(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, key) for item in value]
+    if isinstance(value, str) and key.endswith(PLACES) and (is_absolute(value) or "://" in value):
+        return last_name(value)
+    return value

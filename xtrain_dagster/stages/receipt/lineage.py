@@ -47,12 +47,11 @@ def data_origins(recipe: Recipe, source_rows: Ingredients) -> list[DataOrigin]:
 def base_record(base: Weights) -> BaseModel:
     if release := _release_holding(base):
         root = read_receipt(release).base_model
-        hub_id, licence = (
-            root.hub_id,
-            root.license or (licence_of(base.base) if base.base else None),
-        )
+        hub_id, licence = root.hub_id, root.license
+        if not licence and base.base:
+            licence = licence_of(base.base)
     else:
-        hub_id, licence = base.name if base.commit else None, licence_of(base)
+        hub_id, licence = (base.name if base.commit else None), licence_of(base)
     return BaseModel(
         name=public_location(base.name),
         commit=base.commit,

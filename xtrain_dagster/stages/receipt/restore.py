@@ -23,6 +23,7 @@ from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
 from xtrain_dagster.stages.receipt.lineage import data_origins
 from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, find_local_paths, hidden_locations
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
@@ -40,22 +41,20 @@ def restored_recipe(receipt: Receipt, home: Home, inputs: Path, scratch: Path) -
         recipe["train"]["env"] = {k: v for k, v in variables.items() if HIDDEN not in v}
     if receipt.base_model.commit:
         recipe["model"]["revision"] = receipt.base_model.commit
-    if parent_recipe(
-        (regression := recipe.get("eval", {}).get("regression", {})).get("baseline", "")
-    ):
+    regression = recipe.get("eval", {}).get("regression", {})
+    if parent_recipe(regression.get("baseline", "")):
         del regression["baseline"]
     recipe.setdefault("autotune", {})["plan_path"] = str(scratch / "plan.json")
     if receipt.tuning:
         recipe["autotune"]["enabled"] = False
-    origins = data_origins(
-        Recipe.model_validate(recipe), receipt.stages[SOURCE_ROWS.name].ingredients
-    )
+    read = receipt.stages[SOURCE_ROWS.name].ingredients
+    origins = data_origins(Recipe.model_validate(recipe), read)
+    commits = [origin.commit for origin in origins if origin.field != "data.eval_path"]
     sources = [recipe["data"], *recipe["data"].get("mix", ())]
-    for source, origin in zip(
-        sources, (each for each in origins if each.field != "data.eval_path"), strict=True
-    ):
+    for source, commit in zip(sources, commits, strict=True):
         source.pop("window_days", None)  # The receipt names the files, whatever their age is now.
-        source.update({"revision": origin.commit} if origin.commit else {})
+        if commit:
+            source["revision"] = commit
     return dict(recipe)
 
 
@@ -65,11 +64,11 @@ def _found_again(receipt: Receipt, home: Home, inputs: Path) -> dict[str, str]:
     known = find_local_paths(releases, receipt.files.get(LOCAL_PATHS)).paths
     places = {}
     for field, name in hidden_locations(receipt.recipe_as_written):
-        here = inputs / (name or field)
-        has_moved = (
-            field in known and here.exists() and not Path(known[field]).expanduser().exists()
-        )
-        places[field] = known[field] if field in known and not has_moved else str(here)
+        here, before = inputs / (name or field), known.get(field)
+        if before and (Path(before).expanduser().exists() or not here.exists()):
+            places[field] = before
+        else:
+            places[field] = str(here)
         if field == "model.name" and not Path(places[field]).expanduser().exists():
             raise UsageError(
                 f"The base model was a local folder, {name}. Give the folder that holds it with "
@@ -88,7 +87,7 @@ def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
                 f"{error}\nThe store no longer holds the rows as they were read. Give the folder "
                 "that the recipe's paths begin at with --inputs."
             ) from None
-    dtype = receipt.stages[CHECKPOINT.name].metrics.get("dtype")
+    trained = receipt.stages[CHECKPOINT.name]
     return Replay(
         **{each.name: getattr(invocation, each.name) for each in fields(invocation)},
         pins={SOURCE_ROWS.name: sources},
@@ -96,7 +95,7 @@ def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
         references={DATASET_SHARDS.name: _kept_out(receipt, home)},
         base=_base(invocation, receipt, home),
         parent=_parent(receipt, home),
-        speed=(dtype, receipt.tuning) if receipt.tuning else None,
+        speed=(CheckpointMetrics.of(trained).dtype, receipt.tuning) if receipt.tuning else None,
     )
 
 
@@ -105,21 +104,18 @@ def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
     today, then = SOURCE_ROWS.pin(invocation), receipt.stages[SOURCE_ROWS.name].ingredients
 
     def as_it_was(source: PinnedSource, digests: dict[str, str]) -> PinnedSource:
-        items = tuple(
-            each for each in source.listing.items if digests.get(each.name) == each.digest
-        )
+        items = [each for each in source.listing.items if digests.get(each.name) == each.digest]
         if lost := sorted(digests.keys() - {each.name for each in items}):
             raise UsageError(f"{source.field}: {', '.join(lost[:5])} has changed or is gone.")
-        listing = source.listing.model_copy(update={"items": items})
+        listing = source.listing.model_copy(update={"items": tuple(items)})
         return source.model_copy(update={"listing": listing})
 
     origins = data_origins(invocation.recipe, then)
     narrowed = map(as_it_was, today.sources, (origin.digests for origin in origins))
     sources = today.model_copy(update={"sources": tuple(narrowed)})
     for name, value in sources.content().items():
-        if (
-            name == "the excluded rows" or name.endswith(".transform")
-        ) and value != then.pinned.get(name):
+        changes_rows = name == "the excluded rows" or name.endswith(".transform")
+        if changes_rows and value != then.pinned.get(name):
             raise UsageError(f"Since the release, {name} changed.")
     return sources
 

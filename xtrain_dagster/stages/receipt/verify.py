@@ -1,19 +1,20 @@
-"""Holding a release, or a published copy of one, against its receipt. It needs no network."""
+"""Checking a release, or a published copy of one, against its receipt. It needs no network."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.releases.envelope import PAYLOAD_TYPE, Envelope, Signature, to_be_signed
 from xtrain_dagster.releases.erasures import Erasure, erasure_files, erasure_in, hashes_after
 from xtrain_dagster.releases.receipt import Receipt, receipt_in
-from xtrain_dagster.releases.release import LISTING, RECEIPT
+from xtrain_dagster.releases.release import LISTING, RECEIPT, listing_message
 from xtrain_dagster.stages.receipt.contents import DOWNLOAD_LITTER, published_names
 from xtrain_dagster.stages.receipt.keys import PublicKey
-from xtrain_dagster.stages.receipt.seal import open_seal
 
 ALTERED = "changed after it was signed"
 
@@ -43,10 +44,11 @@ def verify_folder(folder: Path, keys: Sequence[PublicKey]) -> Verification:
     try:
         receipt = receipt_in(_trusted(folder / RECEIPT, keys))
     except ValueError as error:
-        differences = [Mismatch(file=RECEIPT, problem=str(error))]
-        return Verification(layout=layout, differences=tuple(differences))
+        mismatch = Mismatch(file=RECEIPT, problem=str(error))
+        return Verification(layout=layout, differences=(mismatch,))
 
-    expected, litter = receipt.files, () if is_release else DOWNLOAD_LITTER
+    expected = receipt.files
+    litter = () if is_release else DOWNLOAD_LITTER
     if not is_release:
         names = published_names(expected).items()
         expected = {name: expected[there] for name, there in names if there in expected}
@@ -62,7 +64,7 @@ def verify_folder(folder: Path, keys: Sequence[PublicKey]) -> Verification:
     return Verification(
         layout=layout,
         differences=tuple(differences),
-        files_checked=len(expected) + 1 + is_release,
+        files_checked=len(expected) + (2 if is_release else 1),  # With the receipt and any listing.
         ignored=ignored,
         erased=tuple(sorted({change.name for each in erasures for change in each.files})),
         receipt=receipt,
@@ -111,16 +113,21 @@ def _require_signature(message: bytes, signature: Signature, keys: Sequence[Publ
 
 def listing_problem(folder: Path, keys: Sequence[PublicKey]) -> str | None:
     try:
-        content = _read(folder / LISTING)
-        try:
-            fields, message, signature = open_seal(content)
-        except (ValueError, RecursionError):
-            return ALTERED
-        _require_signature(message, signature, keys)
+        fields, signature = _parse_listing(_read(folder / LISTING))
+        _require_signature(listing_message(fields), signature, keys)
     except ValueError as error:
         return str(error)
     is_its_own = fields.get("receipt") == hash_file(folder / RECEIPT)
     return None if is_its_own else "belongs to another release"
+
+
+def _parse_listing(content: bytes) -> tuple[dict[str, Any], Signature]:
+    """Raises ValueError. It reads plain JSON, so later versions may add fields."""
+    with suppress(ValueError, RecursionError):
+        fields = json.loads(content)
+        if isinstance(fields, dict) and content == f"{json.dumps(fields, indent=2)}\n".encode():
+            return fields, Signature.model_validate(fields.get("signature"))
+    raise ValueError(ALTERED)
 
 
 def _read(path: Path) -> bytes:

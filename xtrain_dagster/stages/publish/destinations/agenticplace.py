@@ -4,22 +4,14 @@ from decimal import Decimal
 from typing import Any
 
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.stages.publish.destinations.directory import Directory
-from xtrain_dagster.stages.publish.publisher import Arrived, Parcel
-from xtrain_dagster.stages.publish.wire import require_url, route_of
+from xtrain_dagster.stages.publish.destinations.service import Directory
+from xtrain_dagster.stages.publish.publisher import Arrived, Outgoing
 
 
 class AgenticPlaceListing(Directory):
-    name = "agenticplace"
+    name = section = "agenticplace"
+    server_variable = "MINDXTRAIN_AGENTICPLACE_URL"
     after = ("hf",)
-
-    @property
-    def address(self) -> str:
-        return route_of(self.recipe.publish.agenticplace, "MINDXTRAIN_AGENTICPLACE_URL")
-
-    @property
-    def key_variable(self) -> str | None:
-        return self.recipe.publish.agenticplace.api_key_env
 
     @property
     def price(self) -> float:
@@ -34,13 +26,12 @@ class AgenticPlaceListing(Directory):
             raise UsageError("publish.agenticplace lists a Hub repository. Add publish.hf.")
         if (asset := self.recipe.publish.billing.x402.asset).upper() != "USDC":
             raise UsageError(f"publish.billing.x402.asset: listings are in USDC, not in {asset}.")
-        require_url(self.address, "publish.agenticplace.api_url")
-        self.bearer(self.key_variable)
+        super().check()
 
-    def request(self, parcel: Parcel) -> dict[str, Any]:
+    def request(self, outgoing: Outgoing) -> dict[str, Any]:
         return {
-            "run_id": self.run_id(parcel),
-            "hf_url": parcel.where("hf"),
+            "run_id": self.run_id(outgoing),
+            "hf_url": outgoing.where("hf"),
             "title": self.recipe.meta.run_name,
             "price_usdc_per_million_tokens": self.price,
         }

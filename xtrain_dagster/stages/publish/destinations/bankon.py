@@ -7,18 +7,16 @@ from urllib.parse import urlsplit
 from pydantic import JsonValue
 
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.releases.delivery import Delivery
+from xtrain_dagster.releases.release import Delivery
+from xtrain_dagster.stages.publish.destinations.service import HttpPublisher
 from xtrain_dagster.stages.publish.ens import normalised, normalised_label, owner_of
-from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Parcel, Publisher
-from xtrain_dagster.stages.publish.wire import SendError, call, json_object, require_url, route_of
+from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Outgoing
+from xtrain_dagster.stages.publish.wire import SendError, require_url
 
 
-class Subname(Publisher):
-    name = "bankon"
-
-    @property
-    def address(self) -> str:
-        return route_of(self.recipe.publish.bankon, "MINDXTRAIN_BANKON_ENS_URL")
+class Subname(HttpPublisher):
+    name = section = "bankon"
+    server_variable = "MINDXTRAIN_BANKON_ENS_URL"
 
     @property
     def label(self) -> str:
@@ -42,14 +40,13 @@ class Subname(Publisher):
 
     def check(self) -> None:
         self.describe()
-        require_url(self.address, "publish.bankon.api_url")
-        self.bearer(self.recipe.publish.bankon.api_key_env)
+        super().check()
         self._rpc_url()
 
-    def request(self, parcel: Parcel) -> JsonValue:
+    def request(self, outgoing: Outgoing) -> JsonValue:
         return [self.recipe.publish.bankon.ens_parent.lower(), self.label.lower()]
 
-    def look(self, parcel: Parcel, doubtful: Delivery | None) -> Arrived | Absent:
+    def look(self, outgoing: Outgoing, doubtful: Delivery | None) -> Arrived | Absent:
         owner = owner_of(self.full, self._rpc_url(), self.timeout)
         if owner is None:
             return Absent()
@@ -57,8 +54,8 @@ class Subname(Publisher):
         # A name is the recipe's, not one release's. It was free when any of them asked for it.
         asked = [
             sent
-            for sent in (*(sent for _, sent in parcel.earlier(self.name)), doubtful)
-            if sent and sent.request == self.fingerprint(parcel) and sent.status != "failed"
+            for sent in (*(sent for _, sent in outgoing.earlier(self.name)), doubtful)
+            if sent and sent.request == self.fingerprint(outgoing) and sent.status != "failed"
         ]
         seen = [sent.answer.get("owner") for sent in asked if isinstance(sent.answer, dict)]
         ours = self.recipe.publish.bankon.owner or next(filter(None, seen), None)
@@ -75,11 +72,8 @@ class Subname(Publisher):
             "publish.bankon.subname or, if that address is yours, give it as publish.bankon.owner."
         )
 
-    def send(self, parcel: Parcel, reporter: Reporter) -> Arrived:
-        headers = self.bearer(self.recipe.publish.bankon.api_key_env)
-        headers["Idempotency-Key"] = self.fingerprint(parcel)
-        response = call("POST", self.address, self.timeout, json=self.body, headers=headers)
-        answer = json_object(response)
+    def send(self, outgoing: Outgoing, reporter: Reporter) -> Arrived:
+        answer = self.post(outgoing, self.body)
         if (answer.get("full") or self.full) != self.full:
             raise SendError(f"it set {answer['full']}, and {self.full} was asked for")
         return Arrived(answer, self.full)

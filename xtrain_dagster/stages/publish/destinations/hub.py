@@ -21,8 +21,7 @@ from xtrain_dagster.recipe.release import HuggingFace
 from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.receipt import read_receipt, receipt_in
 from xtrain_dagster.releases.release import RECEIPT
-from xtrain_dagster.releases.state_file import folder_name
-from xtrain_dagster.stages.publish.publisher import Arrived, Parcel, Publisher
+from xtrain_dagster.stages.publish.publisher import Arrived, Outgoing, Publisher
 from xtrain_dagster.stages.publish.wire import SendError, require_url, status_error, transport_error
 from xtrain_dagster.stages.receipt.contents import DOWNLOAD_LITTER, published_names
 
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
 # transformers would load these in place of the release's own, or on top of them.
-RIVALS = ("model*.safetensors*", "pytorch_model*", "adapter_config.json", "adapter_model.*")
+OTHER_WEIGHTS = ("model*.safetensors*", "pytorch_model*", "adapter_config.json", "adapter_model.*")
 BRANCH_MOVED = 412
 
 
@@ -68,13 +67,13 @@ class Hub(Publisher):
         require_url(self.endpoint, "HF_ENDPOINT")
         self._token()
 
-    def request(self, parcel: Parcel) -> JsonValue:
-        return [parcel.release.receipt, self.settings.private]
+    def request(self, outgoing: Outgoing) -> JsonValue:
+        return [outgoing.release.receipt, self.settings.private]
 
-    def send(self, parcel: Parcel, reporter: Reporter) -> Arrived:
+    def send(self, outgoing: Outgoing, reporter: Reporter) -> Arrived:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-        api, files = HfApi(endpoint=self.endpoint, token=self._token()), parcel.files
+        api, files = HfApi(endpoint=self.endpoint, token=self._token()), outgoing.files
         with self._client():
             wanted = self.settings.private
             # For a repository that exists, this call changes nothing.
@@ -88,17 +87,17 @@ class Hub(Publisher):
                 )
             held = {each.rfilename for each in info.siblings or ()}
             if RECEIPT in held or info.siblings is None:
-                self._require_own_receipt(api, repo, info.sha, parcel)
+                self._require_own_receipt(api, repo, info.sha, outgoing)
             others = held - {*files, *DOWNLOAD_LITTER}
-            stale = self._stale(parcel, others)
+            stale = self._stale(outgoing, others)
             commit = api.create_commit(
                 repo,
                 [
                     *(CommitOperationAdd(name, path) for name, path in files.items()),
                     *map(CommitOperationDelete, sorted(stale)),
                 ],
-                commit_message=f"Release {parcel.release.number} of {self.recipe.meta.run_name}",
-                commit_description=f"Receipt sha256:{parcel.release.receipt}",
+                commit_message=f"Release {outgoing.release.number} of {self.recipe.meta.run_name}",
+                commit_description=f"Receipt sha256:{outgoing.release.receipt}",
                 # Should an earlier try or another home be sending too, only one of the two lands.
                 parent_commit=info.sha,
             )
@@ -112,7 +111,7 @@ class Hub(Publisher):
         return Arrived(answer, f"{self.endpoint}/{repo}", is_closed, tuple(notices))
 
     def _require_own_receipt(
-        self, api: "HfApi", repo: str, commit: str | None, parcel: Parcel
+        self, api: "HfApi", repo: str, commit: str | None, outgoing: Outgoing
     ) -> None:
         """The gate has compared this release with the recipe's own releases, and with no other."""
         try:
@@ -122,28 +121,26 @@ class Hub(Publisher):
                 )
                 content = Path(path).read_bytes()
         except Exception as error:
-            if is_disk_full(error):
-                raise
             failure = _as_send_error(error)
             failure.cause = f"cannot read {RECEIPT} in {repo}, so nothing was uploaded: {failure}"
             failure.unanswered = False
             raise failure from None
-        own = {release.receipt for release in (parcel.release, *parcel.others)}
+        own = {release.receipt for release in outgoing.history.releases}
         if hashlib.sha256(content).hexdigest() not in own:
             raise SendError(
                 f"{repo} holds {_described(content)}, which is no release of "
-                f"{parcel.release.recipe} in this home. The two models have not been compared, so "
-                "nothing was uploaded. Name another repository in publish.hf.repo or, to replace "
-                f"that model on purpose, delete {RECEIPT} from the repository."
+                f"{outgoing.release.recipe} in this home. The two models have not been compared, "
+                "so nothing was uploaded. Name another repository in publish.hf.repo or, to "
+                f"replace that model on purpose, delete {RECEIPT} from the repository."
             )
 
-    def _stale(self, parcel: Parcel, others: set[str]) -> set[str]:
-        """What an earlier release put there, and rival weights. The history keeps them all."""
+    def _stale(self, outgoing: Outgoing, others: set[str]) -> set[str]:
+        """What an earlier release put there, and other weights. The history keeps them all."""
         on_top = (name for name in others if "/" not in name)
-        stale = {name for name in on_top if any(fnmatch(name, rival) for rival in RIVALS)}
-        for release, delivery in parcel.earlier(self.name):
+        stale = {name for name in on_top if any(fnmatch(name, glob) for glob in OTHER_WEIGHTS)}
+        for release, delivery in outgoing.earlier(self.name):
             if others - stale and delivery.address == self.address:
-                folder = parcel.folder.with_name(folder_name(release.number))
+                folder = outgoing.registry.folder(release.number)
                 stale |= others & published_names(read_receipt(folder).files).keys()
         return stale
 
@@ -173,8 +170,6 @@ class Hub(Publisher):
         try:
             yield
         except Exception as error:  # Its errors share no base class.
-            if is_disk_full(error):
-                raise
             raise _as_send_error(error) from None
         finally:
             set_client_factory(partial(make_client, usual.timeout))
@@ -190,6 +185,9 @@ def _described(content: bytes) -> str:
 
 
 def _as_send_error(error: Exception) -> SendError:
+    """A full disk is no fault of the Hub's, and is raised as it is."""
+    if is_disk_full(error):
+        raise error
     # The library wraps the error of an upload in one of its own.
     for cause in (error, error.__cause__):
         if isinstance(cause, SendError):
