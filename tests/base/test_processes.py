@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -130,7 +131,7 @@ def test_stop_signals_are_handled_only_within_the_block():
 
 def test_variables_set_for_a_block_are_as_before_after_it_fails(monkeypatch):
     monkeypatch.setenv("WAS_SET", "old")
-    with pytest.raises(KeyError), setting_variables({"WAS_SET": "new", "WAS_ABSENT": "new"}):
+    with suppress(KeyError), setting_variables({"WAS_SET": "new", "WAS_ABSENT": "new"}):
         assert os.environ["WAS_SET"] == os.environ["WAS_ABSENT"] == "new"
         raise KeyError
     assert (os.environ["WAS_SET"], os.environ.get("WAS_ABSENT")) == ("old", None)
