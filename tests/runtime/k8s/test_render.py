@@ -54,6 +54,17 @@ def test_it_lists_the_files_to_copy_and_what_will_not_work_there(bench, tmp_path
     assert "'./tests $(x).jsonl'" in (out / "generated/upload.sh").read_text()
 
 
+def test_offline_task_data_and_the_sources_of_a_mix_are_copied_too(bench, tmp_path, capsys):
+    mix = [{"source": "local", "path": "more.jsonl", "transform": "tidy:row"}]
+    folder = bench.recipe({"eval.harness.data_dir": "offline", "data.mix": mix}).parent
+    (folder / "offline").mkdir()
+    for name in ("more.jsonl", "tidy.py"):
+        (folder / name).touch()
+    render(tmp_path / "k8s", "--json")
+    uploads = json.loads(capsys.readouterr().out)["uploads"]
+    assert {str(folder / name) for name in ("offline", "more.jsonl", "tidy.py")} <= set(uploads)
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [

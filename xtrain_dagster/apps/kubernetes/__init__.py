@@ -1,1 +1,1 @@
-"""Kubernetes without its client: settings, manifests, and what a Job's status means."""
+"""Writing the manifests of an installation, for `xtrain k8s`."""

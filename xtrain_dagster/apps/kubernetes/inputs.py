@@ -8,15 +8,12 @@ from pathlib import Path, PurePosixPath
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.record import Record
+from xtrain_dagster.recipe.inputs import FUNCTIONS, INPUT_PATHS, texts_in
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.recipe.schema import Recipe
 
 DATA = PurePosixPath("/data")
 """The pods' working directory, against which a recipe's relative paths resolve."""
-
-SECTIONS = {"model", "data", "train", "eval"}
-PLACES = {"path", "eval_path", "exclude", "include_path", "hf_id", "baseline"}
-MODELS = {"model.name", "data.dedupe.semdedup.model"}
-FUNCTIONS = {"transform", "metric", "name"}
 
 
 class Upload(Record):
@@ -30,7 +27,7 @@ def find_uploads(files: Sequence[RecipeFile]) -> tuple[list[Upload], list[str]]:
     uploads: dict[str, Upload] = {}
     notices = []
     for file in files:
-        for field, given in _named(file.recipe.model_dump(mode="json", include=SECTIONS), ""):
+        for field, given in _named(file.recipe):
             name = os.path.normpath(given)
             if "://" in given or PurePosixPath(name).is_relative_to(DATA):
                 continue
@@ -51,20 +48,13 @@ def find_uploads(files: Sequence[RecipeFile]) -> tuple[list[Upload], list[str]]:
     return [*uploads.values()], notices
 
 
-def _named(value: object, field: str) -> Iterator[tuple[str, str]]:
+def _named(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Each field that may be a path. A Hub name is one that matches nothing."""
-    if isinstance(value, dict):
-        for key, each in value.items():
-            yield from _named(each, f"{field}.{key}".lstrip("."))
-    elif isinstance(value, list):
-        for each in value:
-            yield from _named(each, field)
-    elif isinstance(value, str) and value:
-        key = field.rpartition(".")[2]
-        if key in PLACES or field in MODELS:
-            yield field, value
-        elif key in FUNCTIONS and (module := re.fullmatch(r"(\w+)[\w.]*:\w+", value)):
-            yield from ((field, module[1]), (field, f"{module[1]}.py"))
+    yield from texts_in(recipe, INPUT_PATHS)
+    for field, text in texts_in(recipe, FUNCTIONS):
+        if module := re.fullmatch(r"(\w+)[\w.]*:\w+", text):
+            yield field, module[1]
+            yield field, f"{module[1]}.py"
 
 
 def _matches(name: str, file: RecipeFile) -> list[Upload]:
