@@ -8,12 +8,12 @@ from typing import Literal
 
 from xtrain_dagster.base.errors import as_expected
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.numbers import file_size_text
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.alerts import address_problem, unsent
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.room import free_bytes, nearest_existing, require_room
-from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import source_stamp
 
@@ -28,11 +28,12 @@ EXTRAS = {
     "wandb": "wandb",
 }
 LOW_DISK_BYTES = 5e9
+Level = Literal["ok", "warning", "problem"]
 
 
 class Diagnosis(Record):
     subject: str
-    level: Literal["ok", "warning", "problem"]
+    level: Level
     detail: str
 
 
@@ -41,10 +42,9 @@ def check_machine(home: Home) -> Iterator[Diagnosis]:
     if not os.access(nearest, os.W_OK):
         yield Diagnosis(subject="disk", level="problem", detail=f"{nearest} cannot be written.")
     else:
-        detail = f"{free / 1e9:.1f} GB free for {home.root}"
-        yield Diagnosis(
-            subject="disk", level="warning" if free < LOW_DISK_BYTES else "ok", detail=detail
-        )
+        level: Level = "warning" if free < LOW_DISK_BYTES else "ok"
+        detail = f"{file_size_text(free)} free for {home.root}"
+        yield Diagnosis(subject="disk", level=level, detail=detail)
     have = [extra for extra, module in EXTRAS.items() if find_spec(module)]
     lack = [extra for extra in EXTRAS if extra not in have]
     detail = f"installed: {', '.join(have) or 'none'}; not installed: {', '.join(lack) or 'none'}"
@@ -54,7 +54,7 @@ def check_machine(home: Home) -> Iterator[Diagnosis]:
 
 
 def check_recipe(invocation: Invocation, check_device: Callable[[], None]) -> Iterator[Diagnosis]:
-    """Asks every question that a run asks before it reads data, and goes on past each refusal."""
+    """Makes every check that a run makes before it reads data, and reports all that fail."""
     name, recipe = invocation.file.name, invocation.recipe
     stages = [stage for stage in STAGES if stage is not SOURCE_ROWS]
     checks: list[Callable[[], object]] = [
@@ -62,7 +62,7 @@ def check_recipe(invocation: Invocation, check_device: Callable[[], None]) -> It
         partial(source_stamp, invocation.file),
         *(partial(stage.pin, invocation) for stage in stages if not stage.skip(recipe)),
         partial(require_room, invocation),
-        Registry.of(invocation.home, name).snapshot,
+        invocation.registry.snapshot,
     ]
     problems = []
     for check in checks:

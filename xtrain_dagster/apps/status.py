@@ -16,6 +16,7 @@ from xtrain_dagster.pipeline.automation.waiting import rows_waiting
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 
 
 class LastRun(Record):
@@ -74,7 +75,7 @@ def status_of(
     if isinstance(recipe, BrokenRecipe):
         return status.model_copy(update={"error": recipe.error})
     automation = recipe.recipe.automation
-    since = live.entries["source_rows"] if live else None
+    since = live.entries[SOURCE_ROWS.name] if live else None
     # Counting may mean fetching a whole data set, which a recipe that is never run should not cost.
     waiting = rows_waiting(recipe, home, since) if last or schedule_on or sensor_on else None
     ticks = CronSim(automation.cron, datetime.now(UTC).astimezone(ZoneInfo(automation.timezone)))

@@ -55,3 +55,11 @@ def discard(path: Path, trash: Path) -> None:
 
 def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def whole_lines(path: Path, offset: int) -> bytes:
+    """From that byte on, without a last line that another process is still writing."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        content = file.read()
+    return content[: content.rfind(b"\n") + 1]

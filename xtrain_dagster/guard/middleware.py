@@ -1,5 +1,6 @@
 """The guard in front of an ASGI application that programs call."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -30,4 +31,9 @@ class Guarded:
 def refused(scope: Scope, refusal: Refusal) -> ASGIApp:
     if scope["type"] == "websocket":
         return WebSocketClose()
-    return JSONResponse({"error": {"detail": refusal.reason}}, refusal.status, refusal.headers)
+    return error_reply(refusal.status, refusal.reason, refusal.headers)
+
+
+def error_reply(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    text = detail.encode(errors="replace").decode()
+    return JSONResponse({"error": {"detail": text}}, status, headers)

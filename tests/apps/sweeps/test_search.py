@@ -29,7 +29,7 @@ def sweep_in(folder, space, **options):
 def play(sweep, loss=lambda values: 1.0, most=1000, **facts):
     while len(sweep.trials()) < most and (trial := sweep.next_trial()):
         ended = {"state": "complete", "loss": loss(trial.values), **facts}
-        trial.model_copy(update=ended).write(sweep.record_of(trial))
+        trial.model_copy(update=ended).write(sweep.record_of(trial.number))
     return [trial.values for trial in sweep.trials()]
 
 

@@ -86,7 +86,9 @@ def test_six_trials_survive_a_kill_share_their_data_and_prune_a_hopeless_rate(
 
 @pytest.mark.usefixtures("_no_workers")
 def test_trials_are_not_ranked_on_the_gates_items(bench, capsys):
-    gated_recipe(bench, {"data.eval_path": "held.jsonl"})
+    # With `report_only`, the gate takes no half of the validation rows for itself.
+    changes = {"data.eval_path": "held.jsonl", "train.schedule.epochs": 1}
+    gated_recipe(bench, changes | {"eval.regression.per_task.validation_loss": "report_only"})
     as_turns = [
         {
             "messages": [
@@ -96,10 +98,18 @@ def test_trials_are_not_ranked_on_the_gates_items(bench, capsys):
         }
         for row in TEST[:2]
     ]
-    write_jsonl(bench.data.parent / "held.jsonl", [*TRAIN[:8], *as_turns])
-    code, result = xtrain_json(capsys, "sweep", "tiny", "--over", f"{LR}=0.01,0.02")
+    held, arguments = bench.data.parent / "held.jsonl", ["sweep", "tiny", "--over", f"{LR}=0.01"]
+    write_jsonl(held, as_turns)
+    code, result = xtrain_json(capsys, *arguments)
     assert (code, builds("checkpoint")) == (2, Counter())
-    assert "2 of the 10 validation rows are also items of the gate" in result["error"]
+    assert "that the gate does not score, and none is left" in result["error"]
+
+    write_jsonl(held, [*TRAIN[:8], *as_turns])
+    code, result = xtrain_json(capsys, *arguments)
+    assert code == 0, result
+    best = run_here(result["best_recipe"], to="checkpoint")
+    assert built(best) == []
+    assert best.stages["token_shards"].metrics["eval_rows"] == 8
 
 
 @pytest.mark.usefixtures("_no_workers")

@@ -9,13 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from xtrain_dagster.apps.api import dataset_routes, job_routes
-from xtrain_dagster.apps.api.body import HEALTH, JsonBody, error_reply
-from xtrain_dagster.apps.api.refusals import RefusedError
+from xtrain_dagster.apps.api.body import HEALTH, JsonBody
 from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.base.errors import UsageError, as_expected, is_disk_full
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.base.version import VERSION
-from xtrain_dagster.guard.middleware import Guarded
+from xtrain_dagster.guard.middleware import Guarded, error_reply
 from xtrain_dagster.guard.rules import Guard
 
 PROBLEMS_SHOWN = 8
@@ -56,14 +55,12 @@ async def health() -> dict[str, str]:
 
 
 async def _reply_to(_: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, RefusedError):
-        return error_reply(error.status, str(error), error.headers)
     if isinstance(error, UsageError):
         return error_reply(400, str(error))
     if isinstance(error, RequestValidationError):
         return error_reply(400, " ".join(map(_problem, error.errors()[:PROBLEMS_SHOWN])))
     if isinstance(error, HTTPException):
-        return error_reply(error.status_code, error.detail, dict(error.headers or {}))
+        return error_reply(error.status_code, error.detail, error.headers)
     if isinstance(error, FileNotFoundError):
         return error_reply(400, "What this request names was deleted in the meantime.")
     if is_disk_full(error):

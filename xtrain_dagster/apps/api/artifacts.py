@@ -1,6 +1,5 @@
 """What a job made. It is linked out of the store, so `xtrain gc` cannot take it away."""
 
-import math
 import os
 import shutil
 import tarfile
@@ -28,32 +27,14 @@ CHUNK = 1 << 20
 
 
 class Made(Stored):
+    """The figures of a job that has ended with a checkpoint."""
+
     created_at: datetime
     metrics: dict[str, JsonValue]
     """The checkpoint's."""
     evaluations: dict[str, JsonValue]
     """By task."""
     notices: tuple[str, ...]
-
-    @property
-    def figures(self) -> CheckpointMetrics:
-        return CheckpointMetrics.of(self)
-
-    @property
-    def step(self) -> int:
-        """That of the weights which were kept."""
-        return self.figures.best_step or self.figures.steps
-
-    @property
-    def epoch(self) -> int | None:
-        """Counted from 1."""
-        per_epoch = self.figures.steps_per_epoch
-        return math.ceil(self.step / per_epoch) if per_epoch else None
-
-    @property
-    def perplexity(self) -> float | None:
-        loss = None if self.figures.method == "dpo" else self.figures.eval_loss
-        return math.exp(loss) if loss is not None and loss < 700 else None
 
 
 def collect(job: JobFolder, recipe: Path, home: Home) -> bool:
@@ -88,10 +69,6 @@ def collect(job: JobFolder, recipe: Path, home: Home) -> bool:
     )
     made.write(job.made)
     return True
-
-
-def made_by(job: JobFolder) -> Made | None:
-    return Made.read(job.made) if job.weights() else None
 
 
 def files_of(job: JobFolder) -> dict[str, Path]:

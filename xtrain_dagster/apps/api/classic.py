@@ -38,32 +38,30 @@ class ClassicSubmission(wire.JobSubmission):
     optimizer_config: ClassicOptimizer
     training_config: ClassicTraining
 
-    def _order(self, model: str, field: str, settings: ApiSettings) -> TrainingRequest:
-        order, optimizer, training = (
-            TrainingRequest(model, field),
-            self.optimizer_config,
-            self.training_config,
-        )
+    def _common(self, model: str, field: str, settings: ApiSettings) -> TrainingRequest:
+        request = TrainingRequest(model, field)
+        optimizer, training = self.optimizer_config, self.training_config
         if (optimizer.lr_min or 0) > optimizer.lr:
             raise UsageError("optimizer_config.lr_min is above lr. It is the rate to decay to.")
-        order.optimizer(optimizer, "optimizer_config")
-        order.set("train.optimizer.lr_min", optimizer.lr_min, "optimizer_config.lr_min")
-        order.efficiency(training, "training_config")
-        order.set("train.schedule.epochs", training.n_epochs, "training_config.n_epochs")
-        order.set("train.schedule.max_steps", training.n_iters, "training_config.n_iters")
-        order.set("train.batch.per_device", training.batch_size, "training_config.batch_size")
-        order.set("train.shuffle", training.shuffle, "training_config.shuffle")
+        request.optimizer(optimizer, "optimizer_config")
+        request.set("train.optimizer.lr_min", optimizer.lr_min, "optimizer_config.lr_min")
+        request.efficiency(training, "training_config")
+        request.set("train.schedule.epochs", training.n_epochs, "training_config.n_epochs")
+        request.set("train.schedule.max_steps", training.n_iters, "training_config.n_iters")
+        request.set("train.batch.per_device", training.batch_size, "training_config.batch_size")
+        request.set("train.shuffle", training.shuffle, "training_config.shuffle")
         columns: dict[str, JsonValue] = {}
         for role, at, dataset in (
             ("train", "dataset", self.dataset),
             ("validation", "validation_dataset", self.validation_dataset),
         ):
             if dataset is not None:
-                url = f"{at}.content_url"
-                order.sources[role] = url, source_at(dataset.content_url, url, settings)
-                _map_columns(dataset, at, columns, order)
-        order.set("data.columns", columns or None, "dataset.columns")
-        return order
+                request.sources[role] = source_at(
+                    dataset.content_url, f"{at}.content_url", settings
+                )
+                _map_columns(dataset, at, columns, request)
+        request.set("data.columns", columns or None, "dataset.columns")
+        return request
 
 
 class ClassicSft(ClassicSubmission):
@@ -77,17 +75,17 @@ class ClassicSft(ClassicSubmission):
         """The clients demand one even then, so callers send anything, such as a rank of 0."""
         return None if info.data.get("algorithm") == "full" else config
 
-    def order(self, settings: ApiSettings) -> TrainingRequest:
-        order = self._order(self.model, "model", settings)
-        order.set("train.method.kind", self.algorithm, "algorithm")
+    def as_request(self, settings: ApiSettings) -> TrainingRequest:
+        request = self._common(self.model, "model", settings)
+        request.set("train.method.kind", self.algorithm, "algorithm")
         if self.algorithm == "full":
             if "algorithm_config" in self.model_fields_set:
-                order.ignored["algorithm_config"] = "the algorithm full trains no adapter"
+                request.ignored["algorithm_config"] = "the algorithm full trains no adapter"
         elif self.algorithm_config is None:
             raise UsageError(f"algorithm_config is required for the algorithm {self.algorithm}.")
         else:
-            order.adapter(self.algorithm_config)
-        return order
+            request.adapter(self.algorithm_config)
+        return request
 
 
 class ClassicDpo(ClassicSubmission):
@@ -95,27 +93,27 @@ class ClassicDpo(ClassicSubmission):
     algorithm: Literal["dpo"] = "dpo"
     algorithm_config: wire.DpoRequest = wire.DpoRequest()
 
-    def order(self, settings: ApiSettings) -> TrainingRequest:
-        order = self._order(self.finetuned_model, "finetuned_model", settings)
-        order.dpo(self.algorithm_config)
-        return order
+    def as_request(self, settings: ApiSettings) -> TrainingRequest:
+        request = self._common(self.finetuned_model, "finetuned_model", settings)
+        request.dpo(self.algorithm_config)
+        return request
 
 
 def _map_columns(
-    dataset: TrainEvalDataset, at: str, columns: dict[str, JsonValue], order: TrainingRequest
+    dataset: TrainEvalDataset, at: str, columns: dict[str, JsonValue], request: TrainingRequest
 ) -> None:
     """A column of the type `dialog` holds the turns. Any other is read if its name is known."""
     if dataset.metadata:
-        order.ignored[f"{at}.metadata"] = "training does not read it"
+        request.ignored[f"{at}.metadata"] = "training does not read it"
     upstream = {theirs: ours for ours, theirs in INSTRUCT_COLUMNS.items()}
     for name, kind in dataset.columns.items():
         ours = upstream.get(name, "messages" if kind == "dialog" else None)
         if kind == "media":
-            order.ignored[f"{at}.columns.{name}"] = "xtrain trains on text"
+            request.ignored[f"{at}.columns.{name}"] = "xtrain trains on text"
         elif column_name(name) in {*KNOWN, "tools"}:
             continue
         elif ours is None:
-            order.ignored[f"{at}.columns.{name}"] = "no row format has a column of this name"
+            request.ignored[f"{at}.columns.{name}"] = "no row format has a column of this name"
         elif columns.setdefault(ours, name) != name:
             raise UsageError(
                 f"{at}.columns: {columns[ours]} and {name} are both dialogs. Both data sets must "

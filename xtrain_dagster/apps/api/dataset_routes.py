@@ -142,14 +142,16 @@ def iterrows(
 
 
 def _described(dataset: Dataset, rows: Rows | None) -> Described:
-    uri = dataset.uri or _rows_url(dataset.identifier)
+    source: RowsSource | UriSource
+    if rows is None:
+        source = UriSource(type="uri", uri=dataset.uri or _rows_url(dataset.identifier))
+    else:
+        source = RowsSource(type="rows", rows=rows)
     return Described(
         identifier=dataset.identifier,
         provider_resource_id=dataset.identifier,
         purpose=dataset.purpose,
-        source=UriSource(type="uri", uri=uri)
-        if rows is None
-        else RowsSource(type="rows", rows=rows),
+        source=source,
         metadata=dataset.metadata,
     )
 

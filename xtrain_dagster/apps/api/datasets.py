@@ -13,9 +13,9 @@ from pathlib import Path
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
-from xtrain_dagster.apps.api.refusals import ConflictError
 from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.apps.api.sources import DatasetSource, download, source_at
+from xtrain_dagster.apps.api.wire import conflict
 from xtrain_dagster.base.errors import UsageError, XtrainError
 from xtrain_dagster.base.files import files_under, write_atomically
 from xtrain_dagster.base.hashing import hash_value
@@ -70,9 +70,8 @@ class Datasets:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
             if any(not _same(file, folder / file.name) for file in draft.iterdir()):
-                raise ConflictError(
-                    f"The data set {dataset.identifier} exists, and differs. Delete it first."
-                ) from None
+                differs = f"The data set {dataset.identifier} exists, and differs. Delete it first."
+                raise conflict(differs) from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -104,7 +103,7 @@ class Datasets:
         """Checked again, for the server may have been restarted with fewer roots or hosts."""
         if (uri := self.get(identifier, field).uri) is not None:
             return source_at(uri, field, self.settings)
-        return DatasetSource(stored=self._folder(identifier) / ROWS, suffix=".jsonl")
+        return DatasetSource(field, stored=self._folder(identifier) / ROWS, suffix=".jsonl")
 
     def page(self, identifier: str, start: int, limit: int | None) -> tuple[Rows, bool]:
         """Rows, and whether more follow. A page is no larger than a request may be."""

@@ -65,27 +65,13 @@ class Dispatcher:
     _retry_at: dict[str, float] = field(default_factory=dict)
 
     def turn(self) -> None:
-        home, folders = self.settings.home, Jobs(self.settings.home).open()
-        queued = self.queue.queued() if folders else set()
-        due = []
-        for folder in folders:
-            if time.monotonic() < self._retry_at.get(folder.name, 0):
-                continue
-            try:
-                state = folder.state()
-                if state.run_id not in queued or folder.cancel_note.exists():
-                    due.append((JobAdvancer(folder, folder.job(), self.queue, home), state.run_id))
-            except (OSError, ValueError, XtrainError):  # One damaged job must not stop the rest.
-                self._retry_later(folder)
-        wanted = {
-            (p.folder.name, p.job.scheduled_at) for p, _ in due if not p.folder.cancel_note.exists()
-        }
+        due, new = self._due(), 0
+        wanted = {(a.folder.name, a.job.scheduled_at) for a in due if not a.is_cancelled()}
         for key in self._fetches.keys() - wanted:
             self._fetches.pop(key).stop.set()
-        new = 0
-        for advancer, run_id in sorted(due, key=lambda pair: pair[0].job.scheduled_at):
+        for advancer in due:
             try:
-                if run_id is None and not advancer.folder.cancel_note.exists():
+                if advancer.folder.state().run_id is None and not advancer.is_cancelled():
                     if new == NEW_JOBS_IN_A_TURN or not self._has_its_data(advancer):
                         continue
                     new += 1
@@ -94,6 +80,21 @@ class Dispatcher:
                 advancer.end("failed", str(error))
             except Exception:  # A full disk or a busy database. The job is not at fault.
                 self._retry_later(advancer.folder)
+
+    def _due(self) -> list[JobAdvancer]:
+        """The open jobs, oldest first, but for those that only wait in Dagster's queue."""
+        home, folders = self.settings.home, Jobs(self.settings.home).open()
+        queued = self.queue.queued() if folders else set()
+        due = []
+        for folder in folders:
+            if time.monotonic() < self._retry_at.get(folder.name, 0):
+                continue
+            try:
+                if folder.state().run_id not in queued or folder.cancel_note.exists():
+                    due.append(JobAdvancer(folder, folder.job(), self.queue, home))
+            except (OSError, ValueError, XtrainError):  # One damaged job must not stop the rest.
+                self._retry_later(folder)
+        return sorted(due, key=lambda advancer: advancer.job.scheduled_at)
 
     def _has_its_data(self, advancer: JobAdvancer) -> bool:
         folder, job = advancer.folder, advancer.job

@@ -29,16 +29,16 @@ PLACES = ("log_dir", "dir", "tracking_uri")
 
 
 def choose_exporters(
-    config: dict[str, JsonValue], order: TrainingRequest, folder: Path, settings: ApiSettings
+    config: dict[str, JsonValue], request: TrainingRequest, folder: Path, settings: ApiSettings
 ) -> None:
     """What an exporter writes to disk goes into `folder`."""
     if len(json.dumps(config)) > MOST_BYTES:
         raise UsageError(f"logger_config: it may hold {MOST_BYTES >> 10} KiB.")
     for name, value in config.items():
         if name in LABELS:
-            order.set(f"telemetry.{name}", value, f"logger_config.{name}")
+            request.set(f"telemetry.{name}", value, f"logger_config.{name}")
         elif name != "exporters":
-            order.ignored[f"logger_config.{name:.100}"] = (
+            request.ignored[f"logger_config.{name:.100}"] = (
                 f"the keys here are exporters, {', '.join(LABELS)}"
             )
     if (given := config.get("exporters")) is None:
@@ -47,14 +47,14 @@ def choose_exporters(
     if len(listed) > len(CHOICES):
         raise UsageError(f"logger_config.exporters: a job may have {len(CHOICES)} at most.")
     exporters = [
-        _exporter(each, f"logger_config.exporters.{at}", order, folder, settings)
+        _exporter(each, f"logger_config.exporters.{at}", request, folder, settings)
         for at, each in enumerate(listed)
     ]
-    order.set("telemetry.exporters", exporters, "logger_config.exporters")
+    request.set("telemetry.exporters", exporters, "logger_config.exporters")
 
 
 def _exporter(
-    given: JsonValue, at: str, order: TrainingRequest, folder: Path, settings: ApiSettings
+    given: JsonValue, at: str, request: TrainingRequest, folder: Path, settings: ApiSettings
 ) -> JsonValue:
     fields = given if isinstance(given, dict) else {"kind": given}
     if not isinstance(kind := fields.get("kind"), str) or kind not in CHOICES:
@@ -66,7 +66,7 @@ def _exporter(
         if name in CHOICES[kind]:
             exporter[name] = value
         elif name != "kind":
-            order.ignored[f"{at}.{name:.100}"] = f"{kind} has no such setting"
+            request.ignored[f"{at}.{name:.100}"] = f"{kind} has no such setting"
     if (endpoint := exporter.get("endpoint")) is not None:
         if any(n.startswith("OTEL_EXPORTER_OTLP") and n.endswith("HEADERS") for n in os.environ):
             raise UsageError(

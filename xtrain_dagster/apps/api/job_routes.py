@@ -47,26 +47,22 @@ Posted = Annotated[JobFolder, Depends(_in_body)]
 
 @router.post(f"{CLASSIC}/supervised_fine_tune")
 def classic_fine_tune(body: ClassicSft, settings: Server) -> replies.Submitted:
-    accept(body, settings)
-    return replies.Submitted(job_uuid=body.job_uuid)
+    return accept(body, settings)
 
 
 @router.post(f"{CLASSIC}/preference_optimize")
 def classic_preference_optimize(body: ClassicDpo, settings: Server) -> replies.Submitted:
-    accept(body, settings)
-    return replies.Submitted(job_uuid=body.job_uuid)
+    return accept(body, settings)
 
 
 @router.post(f"{V1}/supervised-fine-tune")
 def fine_tune(body: V1Sft, settings: Server) -> replies.Submitted:
-    accept(body, settings)
-    return replies.Submitted(job_uuid=body.job_uuid)
+    return accept(body, settings)
 
 
 @router.post(f"{V1}/preference-optimize")
 def preference_optimize(body: V1Dpo, settings: Server) -> replies.Submitted:
-    accept(body, settings)
-    return replies.Submitted(job_uuid=body.job_uuid)
+    return accept(body, settings)
 
 
 @router.get(f"{CLASSIC}/jobs")

@@ -13,8 +13,9 @@ from typing import Literal
 
 from filelock import FileLock
 from pydantic import JsonValue
+from starlette.exceptions import HTTPException
 
-from xtrain_dagster.apps.api.refusals import ConflictError, FullError
+from xtrain_dagster.apps.api.wire import conflict
 from xtrain_dagster.apps.sweeps.space import Search
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_value
@@ -164,9 +165,7 @@ class Jobs:
         if not (folder := self.folder(job_uuid)).exists():
             return False
         if folder.job().request != request:
-            raise ConflictError(
-                f"job_uuid: {job_uuid} is taken by a different request. Choose another."
-            )
+            raise conflict(f"job_uuid: {job_uuid} is taken by a different request. Choose another.")
         return True
 
     @contextmanager
@@ -180,8 +179,11 @@ class Jobs:
                 if self.has(job.job_uuid, job.request):
                     return
                 folder.open_note.parent.mkdir(exist_ok=True)
-                if len(os.listdir(folder.open_note.parent)) >= max_queue <= len(self.open()):
-                    raise FullError(f"The queue is full: {max_queue} jobs have yet to end.")
+                # Counting the notes is quick, but some may be of jobs that were never stored.
+                notes = len(os.listdir(folder.open_note.parent))
+                if notes >= max_queue and len(self.open()) >= max_queue:
+                    full = f"The queue is full: {max_queue} jobs have yet to end."
+                    raise HTTPException(429, full, {"retry-after": "10"})
                 folder.open_note.touch()
                 draft.rename(folder.path)
         finally:
@@ -197,10 +199,10 @@ class Jobs:
         with self._lock():
             folder = self.find(job_uuid)
             if not folder.state().has_ended:
-                raise ConflictError(f"Job {job_uuid} has not ended. Cancel it first.")
+                raise conflict(f"Job {job_uuid} has not ended. Cancel it first.")
             for child in self.all():
                 if child.parent == folder.name and self.folder(child.job_uuid).needs_its_base():
-                    raise ConflictError(f"Job {child.job_uuid} needs the checkpoint of {job_uuid}.")
+                    raise conflict(f"Job {child.job_uuid} needs the checkpoint of {job_uuid}.")
             folder.open_note.unlink(missing_ok=True)
             folder.path.rename(trash)
         shutil.rmtree(trash)

@@ -1,4 +1,4 @@
-"""A job's log: one text file, which the foreman appends to and any number of clients follow."""
+"""A job's log: one file, which the dispatcher appends to and any number of clients follow."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from xtrain_dagster.apps.api.jobs import JobFolder
+from xtrain_dagster.base.files import whole_lines
 
 LOG = "log.txt"
 POLL_SECONDS = 0.25
@@ -31,10 +32,7 @@ def say(folder: Path, *texts: str) -> None:
 
 def read(job: JobFolder, offset: int = 0) -> tuple[list[str], int]:
     """The whole lines from this byte on, and where the next one begins."""
-    with (job.path / LOG).open("rb") as file:
-        file.seek(offset)
-        content = file.read()
-    whole = content[: content.rfind(b"\n") + 1]
+    whole = whole_lines(job.path / LOG, offset)
     return whole.decode(errors="replace").splitlines(), offset + len(whole)
 
 

@@ -82,12 +82,12 @@ def _on_the_hub(name: str, field: str, settings: ApiSettings) -> StartingModel:
     main = try_to_load_from_cache(name, "config.json")
     # xtrain downloads by commit, which leaves no note of where `main` is.
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    newest = sorted(snapshots.glob("*/config.json"), key=lambda path: -path.lstat().st_mtime)
-    for config in [Path(main), *newest] if isinstance(main, str) else newest:
-        if any(config.parent.glob("*.safetensors")) or any(
-            config.parent.glob("pytorch_model*.bin")
-        ):
-            return StartingModel(str(config.parent))
+    configs = sorted(snapshots.glob("*/config.json"), key=lambda path: -path.lstat().st_mtime)
+    if isinstance(main, str):
+        configs.insert(0, Path(main))
+    for folder in (config.parent for config in configs):
+        if any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+            return StartingModel(str(folder))
     raise UsageError(
         f"{field}: {name} is neither a folder under an allowed root nor a model that this server "
         f"has downloaded. Its operator can add --allow-root FOLDER or --allow-host {hub.host}."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pydantic import JsonValue, ValidationError
 
 from xtrain_dagster.apps.api.training_request import TrainingRequest
-from xtrain_dagster.apps.sweeps.space import Search, fit, read_search, with_values
+from xtrain_dagster.apps.sweeps.space import Search, read_search, with_values
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.evaluation import NO_GATE
 from xtrain_dagster.recipe.fields import is_under
@@ -49,23 +49,23 @@ def check_defaults(defaults: Mapping[str, str]) -> None:
         raise UsageError(f"--set: {explain(error)[0][1]}") from None
 
 
-def recipe_for(order: TrainingRequest, defaults: Mapping[str, str]) -> tuple[object, Recipe]:
+def recipe_for(request: TrainingRequest, defaults: Mapping[str, str]) -> tuple[object, Recipe]:
     """As it will be written, and as it will be read."""
-    content = with_values(apply_overrides(DEFAULTS, defaults), order.values)
+    content = with_values(apply_overrides(DEFAULTS, defaults), request.values)
     try:
         return content, Recipe.model_validate(content)
     except ValidationError as error:
         place, sentence = explain(error)[0]
         name = ".".join(map(str, place))
-        origin = next((o for field, o in order.origins.items() if is_under(name, [field])), None)
+        origin = next((o for field, o in request.origins.items() if is_under(name, [field])), None)
         raise UsageError(f"{origin}: {sentence}" if origin else sentence) from None
 
 
-def search_in(config: Mapping[str, JsonValue], order: TrainingRequest) -> Search | None:
+def search_in(config: Mapping[str, JsonValue], request: TrainingRequest) -> Search | None:
     known = {k: v for k, v in config.items() if k in Search.model_fields and "space" in config}
     for name in config.keys() - known.keys():
         why = "there is no space to search" if "space" not in config else "a search has no such key"
-        order.ignored[f"{SEARCH}.{name:.100}"] = why
+        request.ignored[f"{SEARCH}.{name:.100}"] = why
     if not known:
         return None
     search = read_search(known, SEARCH)
@@ -75,12 +75,8 @@ def search_in(config: Mapping[str, JsonValue], order: TrainingRequest) -> Search
                 f"{SEARCH}.space: a request cannot set {name:.100}. It may search the fields "
                 f"under {', '.join(SEARCHABLE)}."
             )
-        if name in order.origins:
-            order.ignored[order.origins[name]] = f"the search chooses {name}"
+        if name in request.origins:
+            request.ignored[request.origins[name]] = f"the search chooses {name}"
     if (search.trials or 0) > MOST_TRIALS or search.is_cut_short_at(MOST_TRIALS):
         raise UsageError(f"{SEARCH}: a job may have {MOST_TRIALS} trials at most. Set trials.")
     return search.model_copy(update={"trials": search.trials or MOST_TRIALS})
-
-
-def fitted(search: Search | None, content: object) -> Search | None:
-    return search and fit(search, content, f"{SEARCH}.space")

@@ -1,15 +1,18 @@
 """What the API answers about a job. The dialects differ in a status word and in checkpoints."""
 
+import math
 from datetime import datetime
 from typing import Literal
 from urllib.parse import urlencode
 
 from pydantic import JsonValue
 
-from xtrain_dagster.apps.api.artifacts import Made, files_of, made_by
+from xtrain_dagster.apps.api.artifacts import Made, files_of
 from xtrain_dagster.apps.api.jobs import CHECKPOINT_PREFIX, ApiJob, JobFolder
 from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.model_names import HUB_PREFIX
 from xtrain_dagster.pipeline.trial import Trial, read_trials
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 
 Dialect = Literal["classic", "v1"]
 FILE_ROUTE = "/v1/post-training/job/artifacts/file"
@@ -77,7 +80,7 @@ class Artifacts(Submitted):
 
 
 def status_of(folder: JobFolder, dialect: Dialect) -> JobStatus:
-    job, state, made = folder.job(), folder.state(), made_by(folder)
+    job, state, made = folder.job(), folder.state(), _made_by(folder)
     return JobStatus(
         job_uuid=job.job_uuid,
         status="running" if (dialect, state.status) == ("classic", "in_progress") else state.status,
@@ -95,7 +98,7 @@ def status_of(folder: JobFolder, dialect: Dialect) -> JobStatus:
 
 
 def artifacts_of(folder: JobFolder, dialect: Dialect) -> Artifacts:
-    job, made = folder.job(), made_by(folder)
+    job, made = folder.job(), _made_by(folder)
     return Artifacts(
         job_uuid=job.job_uuid,
         checkpoints=_checkpoints(folder, job, made, dialect),
@@ -113,6 +116,10 @@ def artifacts_of(folder: JobFolder, dialect: Dialect) -> Artifacts:
     )
 
 
+def _made_by(folder: JobFolder) -> Made | None:
+    return Made.read(folder.made) if folder.weights() else None
+
+
 def _trials(folder: JobFolder) -> list[Trial]:
     """Without the one that a cancellation cut off."""
     has_ended, trials = folder.state().has_ended, read_trials(folder.path / "search" / "trials")
@@ -124,20 +131,23 @@ def _checkpoints(
 ) -> list[Checkpoint]:
     if made is None or (weights := folder.weights()) is None:
         return []
+    figures = CheckpointMetrics.of(made)
+    step, loss = figures.best_step or figures.steps, figures.eval_loss
+    epoch = math.ceil(step / figures.steps_per_epoch) if figures.steps_per_epoch else None
+    perplexity = None
+    if figures.method != "dpo" and loss is not None and loss < 700:  # exp would overflow.
+        perplexity = math.exp(loss)
     metrics = TrainingMetrics(
-        epoch=made.epoch,
-        train_loss=made.figures.train_loss,
-        validation_loss=made.figures.eval_loss,
-        perplexity=made.perplexity,
+        epoch=epoch, train_loss=figures.train_loss, validation_loss=loss, perplexity=perplexity
     )
     checkpoint = Checkpoint(
         identifier=CHECKPOINT_PREFIX + job.job_uuid,
         post_training_job_id=job.job_uuid,
         created_at=made.created_at,
-        iters=made.step,
-        epoch=made.epoch,
+        iters=step,
+        epoch=epoch,
         path=weights.as_uri() if dialect == "classic" else str(weights),
-        base_model=job.base_model.removeprefix("hf://") if weights.name == "adapter" else None,
+        base_model=job.base_model.removeprefix(HUB_PREFIX) if weights.name == "adapter" else None,
         training_metrics=metrics,
     )
     return [checkpoint]

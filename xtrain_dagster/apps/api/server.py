@@ -1,6 +1,5 @@
 """Running the API: the HTTP server in a thread, and the dispatcher in a process beside it."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,6 +8,7 @@ from xtrain_dagster.apps.api.jobs import Jobs
 from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.base.ports import http_address, require_free_port
+from xtrain_dagster.base.processes import python_module
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.launching.servers import listening, server_process
 
@@ -33,8 +33,7 @@ def serving(
             f"Cannot keep jobs in {settings.home.root}: {error.strerror}. Set XTRAIN_HOME to a "
             "folder that you can write."
         ) from None
-    command = [sys.executable, "-P", "-m", "xtrain_dagster.apps.api.dispatcher"]
-    command.append(settings.model_dump_json())
+    command = python_module("xtrain_dagster.apps.api.dispatcher", settings.model_dump_json())
     if with_daemon:
         command.append("--daemon")
     with (

@@ -1,11 +1,12 @@
 """Where a data set's rows are: in the request, in the server's files, or at a URL."""
 
 import base64
+import dataclasses
 import io
 import time
 import zipfile
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from threading import Event
 from typing import BinaryIO
@@ -16,7 +17,7 @@ import httpx2
 from xtrain_dagster.apps.api.guards import check_path, check_url, path_in_url
 from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.base.errors import UsageError, service_failure
-from xtrain_dagster.base.files import link_file
+from xtrain_dagster.base.files import link_file, replacing
 from xtrain_dagster.stages.data.readers.suffixes import READERS, type_suffix
 
 MOST_REDIRECTS = 5
@@ -26,10 +27,12 @@ CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 TABLES = {"text/csv": ".csv", "text/tab-separated-values": ".tsv"}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class DatasetSource:
-    """One of the four is set. Each has passed its guard."""
+    """One of `path`, `url`, `content` and `stored` is set. Each has passed its guard."""
 
+    field: str = dataclasses.field(compare=False)
+    """The request field that names it."""
     path: Path | None = None
     """A file or folder under an allowed root, which is read where it is."""
     url: str | None = None
@@ -50,15 +53,13 @@ class DatasetSource:
 def source_at(uri: str, field: str, settings: ApiSettings) -> DatasetSource:
     scheme = uri.partition(":")[0].lower()
     if scheme == "file" and uri[4:7] == "://":
-        return DatasetSource(path=check_path(path_in_url(uri, field), field, settings))
+        return DatasetSource(field, path=check_path(path_in_url(uri, field), field, settings))
     if scheme == "data":
-        source = _inline(uri, field)
-        _limit_unpacked(io.BytesIO(source.content or b""), field, settings)
-        return source
+        return _inline(uri, field, settings)
     if scheme in ("http", "https"):
         url = check_url(uri, field, settings)
         suffix = type_suffix(PurePosixPath(url.path).name or "rows")
-        return DatasetSource(url=str(url), suffix=suffix if suffix in READERS else "")
+        return DatasetSource(field, url=str(url), suffix=suffix if suffix in READERS else "")
     if scheme == "huggingface":
         raise UsageError(
             f"{field}: huggingface:// is not supported, because its download could not be held to "
@@ -72,58 +73,54 @@ def source_at(uri: str, field: str, settings: ApiSettings) -> DatasetSource:
 def download(
     url: str, target: Path, field: str, settings: ApiSettings, stop: Event | None = None
 ) -> None:
-    """Raises a PassingError for a fault that may go away."""
-    if stop and stop.is_set():
-        raise _stopped(field)
-    scratch = target.with_name(f".{target.name}.{time.time_ns()}.part")
+    """Raises a TransientError for a fault that may go away."""
+    stop, stopped = stop or Event(), UsageError(f"{field}: the download was stopped.")
+    if stop.is_set():
+        raise stopped
     try:
-        # Raw bytes are what the limit counts, and the readers unpack gzip by themselves.
-        with httpx2.Client(timeout=SILENCE_SECONDS, headers={"accept-encoding": "identity"}) as web:
-            _fetch(web, url, scratch, field, settings, stop or Event())
-        with scratch.open("rb") as file:
-            _limit_unpacked(file, field, settings)
-        scratch.replace(target)
+        with replacing(target) as file, _reply(url, field, settings) as reply:
+            for chunk in _limited(reply, field, settings.max_download_bytes):
+                if stop.is_set():
+                    raise stopped
+                file.write(chunk)
+            file.flush()
+            with open(file.name, "rb") as fetched:
+                _limit_unpacked(fetched, field, settings)
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         # The error's own text would repeat the URL, whose query may be a signature.
-        reply = error.response if isinstance(error, httpx2.HTTPStatusError) else None
-        cause = f"the server answered {reply.status_code}" if reply else type(error).__name__
+        cause = type(error).__name__
+        if isinstance(error, httpx2.HTTPStatusError):
+            cause = f"the server answered {error.response.status_code}"
         what = f"{field}: cannot download it from {httpx2.URL(url).host}: {cause}."
         raise service_failure(error, what) from None
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
-def _fetch(
-    web: httpx2.Client, given: str, target: Path, field: str, settings: ApiSettings, stop: Event
-) -> None:
-    url, limit = check_url(given, field, settings), settings.max_download_bytes
-    deadline = time.monotonic() + DOWNLOAD_SECONDS
-    too_large = UsageError(f"{field}: this server downloads {limit / 2**20:,.4g} MiB at most.")
-    for _ in range(MOST_REDIRECTS + 1):
-        with web.stream("GET", url, follow_redirects=False) as reply:
-            if reply.next_request:
+@contextmanager
+def _reply(given: str, field: str, settings: ApiSettings) -> Iterator[httpx2.Response]:
+    """Follows redirects itself, because each host must be allowed."""
+    url = check_url(given, field, settings)
+    # Raw bytes are what the limit counts, and the readers unpack gzip by themselves.
+    with httpx2.Client(timeout=SILENCE_SECONDS, headers={"accept-encoding": "identity"}) as web:
+        for _ in range(MOST_REDIRECTS + 1):
+            with web.stream("GET", url, follow_redirects=False) as reply:
+                if not reply.next_request:
+                    yield reply.raise_for_status()
+                    return
                 url = check_url(reply.next_request.url, f"{field}, after a redirect", settings)
-                continue
-            reply.raise_for_status()
-            if (size := reply.headers.get("content-length", "")).isdecimal() and int(size) > limit:
-                raise too_large
-            with target.open("wb") as file:
-                for chunk in reply.iter_raw():
-                    if stop.is_set():
-                        raise _stopped(field)
-                    if file.tell() + len(chunk) > limit:
-                        raise too_large
-                    if time.monotonic() > deadline:
-                        raise UsageError(
-                            f"{field}: a download may take {DOWNLOAD_SECONDS} seconds."
-                        )
-                    file.write(chunk)
-            return
     raise UsageError(f"{field}: the URL redirects more than {MOST_REDIRECTS} times.")
 
 
-def _stopped(field: str) -> UsageError:
-    return UsageError(f"{field}: the download was stopped.")
+def _limited(reply: httpx2.Response, field: str, limit: int) -> Iterator[bytes]:
+    deadline = time.monotonic() + DOWNLOAD_SECONDS
+    too_large = UsageError(f"{field}: this server downloads {limit / 2**20:,.4g} MiB at most.")
+    if (size := reply.headers.get("content-length", "")).isdecimal() and int(size) > limit:
+        raise too_large
+    for chunk in reply.iter_raw():
+        if reply.num_bytes_downloaded > limit:
+            raise too_large
+        if time.monotonic() > deadline:
+            raise UsageError(f"{field}: a download may take {DOWNLOAD_SECONDS} seconds.")
+        yield chunk
 
 
 def _limit_unpacked(file: BinaryIO, field: str, settings: ApiSettings) -> None:
@@ -143,7 +140,7 @@ def _limit_unpacked(file: BinaryIO, field: str, settings: ApiSettings) -> None:
         raise UsageError(f"{field}: unpacked, it may hold {limit / 2**20:,.4g} MiB at most.")
 
 
-def _inline(uri: str, field: str) -> DatasetSource:
+def _inline(uri: str, field: str, settings: ApiSettings) -> DatasetSource:
     header, comma, payload = uri[len("data:") :].partition(",")
     media_type, *options = header.lower().split(";")
     content = unquote_to_bytes(payload)
@@ -154,4 +151,5 @@ def _inline(uri: str, field: str) -> DatasetSource:
         raise UsageError(f"{field}: the data: URL is not valid base64.") from None
     if not comma or not content:
         raise UsageError(f"{field}: the data: URL is empty. Its rows go after a comma.")
-    return DatasetSource(content=content, suffix=TABLES.get(media_type, ""))
+    _limit_unpacked(io.BytesIO(content), field, settings)
+    return DatasetSource(field, content=content, suffix=TABLES.get(media_type, ""))

@@ -25,8 +25,8 @@ INSTRUCT_COLUMNS: dict[str, JsonValue] = {
 class TrainingRequest:
     model: str
     model_field: str
-    sources: dict[str, tuple[str, DatasetSource]] = field(default_factory=dict)
-    """`train` and `validation`, each with the request field that names it."""
+    sources: dict[str, DatasetSource] = field(default_factory=dict)
+    """`train` and `validation`."""
     values: dict[str, JsonValue] = field(default_factory=dict)
     """By recipe field."""
     origins: dict[str, str] = field(default_factory=dict)
@@ -54,7 +54,10 @@ class TrainingRequest:
         self, config: wire.LoraRequest, name: str = "train.method", at: str = "algorithm_config"
     ) -> None:
         targets = [each.replace("output_proj", "o_proj") for each in config.lora_attn_modules]
-        targets += MLP * config.apply_lora_to_mlp + ["lm_head"] * config.apply_lora_to_output
+        if config.apply_lora_to_mlp:
+            targets += MLP
+        if config.apply_lora_to_output:
+            targets.append("lm_head")
         if not targets:
             raise UsageError(f"{at}: no layer would be trained. Name some in lora_attn_modules.")
         self.set(f"{name}.target_modules", [*dict.fromkeys(targets)], f"{at}.lora_attn_modules")

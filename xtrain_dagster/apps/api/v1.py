@@ -56,26 +56,28 @@ class LoraConfig(wire.LoraRequest):
 class V1Submission(wire.JobSubmission):
     training_config: TrainingConfig
 
-    def _order(
+    def _common(
         self, model: str, field: str, settings: ApiSettings, *, supervised: bool
     ) -> TrainingRequest:
-        order, config, at = TrainingRequest(model, field), self.training_config, "training_config"
-        order.set("train.schedule.epochs", config.n_epochs, f"{at}.n_epochs")
+        request, config, at = TrainingRequest(model, field), self.training_config, "training_config"
+        request.set("train.schedule.epochs", config.n_epochs, f"{at}.n_epochs")
         steps, accumulated = config.max_steps_per_epoch, config.gradient_accumulation_steps
-        order.set("train.schedule.max_steps_per_epoch", steps, f"{at}.max_steps_per_epoch")
-        order.set("train.batch.grad_accum", accumulated, f"{at}.gradient_accumulation_steps")
+        request.set("train.schedule.max_steps_per_epoch", steps, f"{at}.max_steps_per_epoch")
+        request.set("train.batch.grad_accum", accumulated, f"{at}.gradient_accumulation_steps")
         if config.dtype:
-            order.set("train.precision", PRECISIONS.get(config.dtype, config.dtype), f"{at}.dtype")
+            request.set(
+                "train.precision", PRECISIONS.get(config.dtype, config.dtype), f"{at}.dtype"
+            )
         if config.max_validation_steps is not None:
-            order.ignored[f"{at}.max_validation_steps"] = "all validation rows are always scored"
+            request.ignored[f"{at}.max_validation_steps"] = "all validation rows are always scored"
         if optimizer := config.optimizer_config:
-            order.optimizer(optimizer, f"{at}.optimizer_config")
+            request.optimizer(optimizer, f"{at}.optimizer_config")
             warm_up = f"{at}.optimizer_config.num_warmup_steps"
-            order.set("train.schedule.warmup_steps", optimizer.num_warmup_steps, warm_up)
+            request.set("train.schedule.warmup_steps", optimizer.num_warmup_steps, warm_up)
         if config.efficiency_config:
-            order.efficiency(config.efficiency_config, f"{at}.efficiency_config")
-        _data(config.data_config, order, Datasets(settings), supervised=supervised)
-        return order
+            request.efficiency(config.efficiency_config, f"{at}.efficiency_config")
+        _data(config.data_config, request, Datasets(settings), supervised=supervised)
+        return request
 
 
 class V1Sft(V1Submission):
@@ -83,50 +85,58 @@ class V1Sft(V1Submission):
     checkpoint_dir: str | None = Field(default=None, description="Where to load the model from.")
     algorithm_config: LoraConfig | None = None
 
-    def order(self, settings: ApiSettings) -> TrainingRequest:
+    def as_request(self, settings: ApiSettings) -> TrainingRequest:
         field = "model" if self.checkpoint_dir in NO_FOLDER else "checkpoint_dir"
         if not (model := self.model if field == "model" else self.checkpoint_dir):
             raise UsageError("Give model or checkpoint_dir: the weights to start from.")
-        order, config = self._order(model, field, settings, supervised=True), self.algorithm_config
-        if self.model and field != "model":
-            order.ignored["model"] = "the weights come from checkpoint_dir"
-        if config and config.use_dora and config.quantize_base:
-            raise UsageError("algorithm_config: choose use_dora or quantize_base, not both.")
-        kind = config and (
-            "dora" if config.use_dora else "qlora" if config.quantize_base else "lora"
+        request, config = (
+            self._common(model, field, settings, supervised=True),
+            self.algorithm_config,
         )
-        order.set("train.method.kind", kind or "full", "algorithm_config.type")
+        if self.model and field != "model":
+            request.ignored["model"] = "the weights come from checkpoint_dir"
+        request.set("train.method.kind", _method(config), "algorithm_config.type")
         if config:
-            order.adapter(config)
-        return order
+            request.adapter(config)
+        return request
 
 
 class V1Dpo(V1Submission):
     finetuned_model: wire.Url
     algorithm_config: wire.DpoRequest = wire.DpoRequest()
 
-    def order(self, settings: ApiSettings) -> TrainingRequest:
-        order = self._order(self.finetuned_model, "finetuned_model", settings, supervised=False)
-        order.dpo(self.algorithm_config)
-        return order
+    def as_request(self, settings: ApiSettings) -> TrainingRequest:
+        request = self._common(self.finetuned_model, "finetuned_model", settings, supervised=False)
+        request.dpo(self.algorithm_config)
+        return request
+
+
+def _method(config: LoraConfig | None) -> str:
+    if config is None:
+        return "full"
+    if config.use_dora and config.quantize_base:
+        raise UsageError("algorithm_config: choose use_dora or quantize_base, not both.")
+    if config.use_dora:
+        return "dora"
+    return "qlora" if config.quantize_base else "lora"
 
 
 def _data(
-    config: DataConfig, order: TrainingRequest, datasets: Datasets, *, supervised: bool
+    config: DataConfig, request: TrainingRequest, datasets: Datasets, *, supervised: bool
 ) -> None:
     at = "training_config.data_config"
     for role, name in (("train", "dataset_id"), ("validation", "validation_dataset_id")):
         if identifier := getattr(config, name):
-            order.sources[role] = f"{at}.{name}", datasets.source(identifier, f"{at}.{name}")
-    order.set("train.batch.per_device", config.batch_size, f"{at}.batch_size")
-    order.set("train.shuffle", config.shuffle, f"{at}.shuffle")
+            request.sources[role] = datasets.source(identifier, f"{at}.{name}")
+    request.set("train.batch.per_device", config.batch_size, f"{at}.batch_size")
+    request.set("train.shuffle", config.shuffle, f"{at}.shuffle")
     if not supervised:
         for name in sorted({"data_format", "packed", "train_on_input"} & config.model_fields_set):
-            order.ignored[f"{at}.{name}"] = "DPO trains on unpacked pairs of replies"
+            request.ignored[f"{at}.{name}"] = "DPO trains on unpacked pairs of replies"
         return
-    order.set("data.packing", config.packed, f"{at}.packed")
-    order.set("train.train_on_input", config.train_on_input, f"{at}.train_on_input")
+    request.set("data.packing", config.packed, f"{at}.packed")
+    request.set("train.train_on_input", config.train_on_input, f"{at}.train_on_input")
     # Rows without these columns are read in xtrain's own formats.
     is_dialog = config.data_format == "dialog"
     columns = {"messages": "dialog"} if is_dialog else INSTRUCT_COLUMNS
-    order.set("data.columns", {**columns}, f"{at}.data_format")
+    request.set("data.columns", {**columns}, f"{at}.data_format")

@@ -1,9 +1,10 @@
-"""What the two dialects' requests have in common."""
+"""What the two dialects have in common."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from starlette.exceptions import HTTPException
 
 from xtrain_dagster.recipe.methods import DpoLoss
 
@@ -19,6 +20,11 @@ Epochs = Annotated[int, Field(ge=1, le=100)]
 Rank = Annotated[int, Field(ge=1, le=512)]
 Alpha = Annotated[int, Field(ge=1, le=1024)]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "output_proj"]
+
+
+def conflict(detail: str) -> HTTPException:
+    """Without the header, the clients would send the request twice more."""
+    return HTTPException(409, detail, {"x-should-retry": "false"})
 
 
 class Body(BaseModel):
@@ -47,8 +53,9 @@ class JobSubmission(JobName):
     @model_validator(mode="before")
     @classmethod
     def _may_be_wrapped(cls, body: object) -> object:
-        is_wrapped = isinstance(body, dict) and set(body) == {"request"}
-        return body["request"] if is_wrapped and isinstance(body, dict) else body
+        if isinstance(body, dict) and set(body) == {"request"}:
+            return body["request"]
+        return body
 
 
 class LoraRequest(Body):

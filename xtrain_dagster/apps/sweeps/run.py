@@ -8,35 +8,21 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xtrain_dagster.apps.sweeps.overlap import require_own_validation
 from xtrain_dagster.apps.sweeps.results import Results, describe, write_results
 from xtrain_dagster.apps.sweeps.space import Search, fit, with_values
-from xtrain_dagster.apps.sweeps.sweep import Sweep, write_recipe
+from xtrain_dagster.apps.sweeps.sweep import Sweep, require_own_validation, write_recipe
 from xtrain_dagster.base.errors import StageError, UsageError, error_for
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.core.last_used import last_entry
 from xtrain_dagster.core.model_names import pin_model
 from xtrain_dagster.launching.outcome import OutcomeRecorder
 from xtrain_dagster.launching.run import run
 from xtrain_dagster.pipeline.trial import Values
-from xtrain_dagster.recipe.fields import flatten
+from xtrain_dagster.recipe.inputs import INPUT_PATHS, texts_in
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.store import Store
-
-INPUT_PATHS = (
-    "model.name",
-    "data.path",
-    "data.hf_id",
-    "data.eval_path",
-    "data.exclude",
-    "data.dedupe.semdedup.model",
-    "eval.harness.data_dir",
-    "eval.harness.include_path",
-    "eval.regression.baseline",
-)
 
 
 def run_sweep(
@@ -63,8 +49,11 @@ def run_sweep(
         write_recipe(path := prepared.folder / f"{prepared.name}.yaml", prepared.private({}))
         if not (outcome := launch(path, to=DATASET_SHARDS.name)).ok:
             raise error_for(outcome.exit_code, outcome.error or "")
-        require_own_validation(home, prepared.name)
-        name = f"{file.name}_{hash_value([asked, search.prune, _basis(file, home, path)])[:8]}"
+        rows, model = require_own_validation(home, prepared.name), file.recipe.model
+        weights = pin_model(model.name, model.revision, "model.name", file, home, Store(home.store))
+        # With other rows or another model, the trials so far would say nothing.
+        basis = [rows.identity, weights.identity]
+        name = f"{file.name}_{hash_value([asked, search.prune, basis])[:8]}"
         sweep = Sweep(home, home.root / "sweeps" / name, name, content, search)
         sweep.forget_if_all_failed()
         if ended := [trial for trial in sweep.trials() if trial.state != "running"]:
@@ -72,11 +61,12 @@ def run_sweep(
         while trial := sweep.next_trial():
             recorder.clear()
             recorder.log("sweep", describe(trial))
-            began, record = time.monotonic(), sweep.record_of(trial) if search.prune else None
-            outcome = launch(sweep.recipe_of(trial), to=CHECKPOINT.name, trial=record)
+            number, began = trial.number, time.monotonic()
+            record = sweep.record_of(number) if search.prune else None
+            outcome = launch(sweep.recipe_of(number), to=CHECKPOINT.name, trial=record)
             if recorder.interrupted:
                 raise StageError("The sweep was interrupted. Run it again to go on from here.")
-            trial = sweep.settle(trial, outcome.run_id, time.monotonic() - began, outcome.error)
+            trial = sweep.settle(number, outcome.run_id, time.monotonic() - began, outcome.error)
             recorder.log("sweep", describe(trial))
         return write_results(sweep, sweep.folder, with_values(content, _anchored(file)))
 
@@ -88,25 +78,11 @@ def _alone(home: Home, name: str) -> AbstractContextManager[object]:
         raise UsageError("This sweep is running already, in another process.") from None
 
 
-def _basis(file: RecipeFile, home: Home, prepared: Path) -> list[str]:
-    """The rows and the model. With others, the trials so far would say nothing."""
-    rows, model = last_entry(home, prepared.stem, DATASET_SHARDS.name), file.recipe.model
-    assert rows is not None, "they have just been checked"
-    weights = pin_model(model.name, model.revision, "model.name", file, home, Store(home.store))
-    return [rows.identity, weights.identity]
-
-
 def _anchored(file: RecipeFile) -> Values:
     """The recipe's input paths in full, so that a copy in another folder finds the same files."""
-    recipe = file.recipe
-    named = flatten(recipe, INPUT_PATHS)
-    suites = enumerate(recipe.eval.suites)
-    named |= {f"eval.suites.{at}.path": str(suite.path) for at, suite in suites if suite.path}
-    for at, source in enumerate(recipe.data.mix):
-        named |= {f"data.mix.{at}.path": source.path, f"data.mix.{at}.hf_id": source.hf_id}
     anchored: Values = {}
-    for field, path in named.items():
-        if not isinstance(path, str) or not path or Path(path).expanduser().is_absolute():
+    for field, path in texts_in(file.recipe, INPUT_PATHS):
+        if Path(path).expanduser().is_absolute():
             continue
         if (found := file.resolve(path)).exists() or any(file.path.parent.glob(path)):
             anchored[field] = str(found)

@@ -58,8 +58,8 @@ class Search(Section):
 
     @model_validator(mode="after")
     def _comes_to_an_end(self) -> Self:
-        for name, domain in self.space.items() if self.method == "grid" else ():
-            if isinstance(domain, Range):
+        for name, domain in self.space.items():
+            if self.method == "grid" and isinstance(domain, Range):
                 raise ValueError(f"a grid needs a list of values for {name}, and not a range")
         if self.grid_points > MOST_GRID_POINTS:
             raise ValueError(f"a grid may have {MOST_GRID_POINTS:,} points. Use the tpe sampler")
@@ -112,9 +112,8 @@ def fit(search: Search, content: object, place: str) -> Search:
             _require_comparable(name, given, recipe)
             values = [_as_the_recipe_takes(name, value, content) for value in given]
             if isinstance(domain, Range):
-                space[name] = _domain(
-                    name, {"low": values[0], "high": values[1], "log": domain.log}
-                )
+                low, high = values
+                space[name] = _domain(name, {"low": low, "high": high, "log": domain.log})
             else:
                 space[name] = _in_order([v for at, v in enumerate(values) if v not in values[:at]])
         except ValueError as error:
