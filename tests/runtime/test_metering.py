@@ -6,7 +6,7 @@ from tests.bench import CPU, Transcript
 from tests.runtime.machines import MI300X, quantity, write
 from xtrain_dagster.base.errors import TransientError
 from xtrain_dagster.core.stage import Job, Pins
-from xtrain_dagster.runtime import detection, leased
+from xtrain_dagster.runtime import detection, metering
 from xtrain_dagster.runtime.metering import Meter
 from xtrain_dagster.store.entry import Output
 
@@ -111,11 +111,11 @@ def test_a_resumed_stage_counts_its_earlier_attempts(
         raise TransientError("stopped")
 
     two_of_three(1000, 100)
-    monkeypatch.setattr(leased, "run_build", stopped)
+    monkeypatch.setattr(metering, "run_build", stopped)
     with pytest.raises(TransientError):
-        leased.run_leased("", job, Transcript())
+        metering.run_metered("", job, Transcript())
     two_of_three(9000, 100)
     monkeypatch.setattr(
-        leased, "run_build", lambda *_: two_of_three(9050, 90) or Output(identity="")
+        metering, "run_build", lambda *_: two_of_three(9050, 90) or Output(identity="")
     )
-    assert leased.run_leased("", job, Transcript()).usage.energy_joules == joules
+    assert metering.run_metered("", job, Transcript()).usage.energy_joules == joules

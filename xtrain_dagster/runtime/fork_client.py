@@ -13,6 +13,7 @@ from pathlib import Path
 from xtrain_dagster.base.processes import ends_within, python_module, signal_group
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.runtime.fork_server import GRACE_SECONDS
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
 
 QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -26,7 +27,7 @@ def preload_for(stage: str, invocation: Invocation) -> list[str]:
     if sys.platform != "linux":  # macOS's system libraries do not survive a fork.
         return []
     embeds = invocation.recipe.data.dedupe.semdedup
-    if stage == "source_rows" or (stage == "dataset_shards" and not embeds):
+    if stage == SOURCE_ROWS.name or (stage == DATASET_SHARDS.name and not embeds):
         return []
     if invocation.device.kind != "cpu":  # The deeper imports ask the driver what is installed.
         return ["torch"]

@@ -19,6 +19,8 @@ from xtrain_dagster.runtime.cards.card import Card, showing
 
 LOCKS = "XTRAIN_GPU_LOCKS"
 LEASE = "XTRAIN_LEASE"
+QUEUE_LOCK = "desk"
+"""The file that is locked while a process joins the queue or takes cards."""
 POLL_SECONDS = 0.25
 
 
@@ -53,16 +55,16 @@ def leased(wish: Wish, minutes: float, log: Callable[[str], None]) -> Iterator[d
     wanted = f"{wish.count} × {wish.cards[0].device.name}"
     with ExitStack() as held:
         with ExitStack() as queued:
-            with _holding(folder / "desk", fcntl.LOCK_EX):
+            with _holding(folder / QUEUE_LOCK, fcntl.LOCK_EX):
                 last = max((int(path.stem) for path in folder.glob("*.turn")), default=0)
                 turn = folder / f"{last + 1:012}.turn"
                 queued.enter_context(_holding(turn, fcntl.LOCK_SH, note))
             said = None
             while True:
-                with _holding(folder / "desk", fcntl.LOCK_EX):
+                with _holding(folder / QUEUE_LOCK, fcntl.LOCK_EX):
                     free, obstacle = _free_for(turn, wish.cards)
                     if len(free) >= wish.count:
-                        paths = [_file(folder, card.name) for card in free[: wish.count]]
+                        paths = [folder / f"{card.name}.card" for card in free[: wish.count]]
                         for path in paths:
                             held.enter_context(_holding(path, fcntl.LOCK_SH, note))
                         break
@@ -129,18 +131,12 @@ def _holder(path: Path) -> Note | None:
 
 @contextmanager
 def _holding(path: Path, mode: int, note: Note | None = None) -> Iterator[None]:
-    # On NFS, a shared lock needs a file that is open for reading.
+    """The file is opened for reading too, which a shared lock needs on NFS."""
     with path.open("a+", encoding="utf-8") as file:
         fcntl.flock(file, mode)
-        if note:  # In place, because the lock is on this very file.
-            path.write_text(
-                json.dumps({"format": Note.FORMAT, **note.model_dump()}), encoding="utf-8"
-            )
+        if note:  # Not by replacing the file, which would leave the lock on the old one.
+            path.write_text(note.as_text(), encoding="utf-8")
         yield
-
-
-def _file(folder: Path, name: str) -> Path:
-    return folder / f"{name}.card"
 
 
 def _folder() -> Path:
@@ -149,7 +145,7 @@ def _folder() -> Path:
     folder = Path(os.path.expanduser(os.environ.get(LOCKS) or f"{cache}/xtrain/cards")).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "desk").open("a", encoding="utf-8").close()
+        (folder / QUEUE_LOCK).open("a", encoding="utf-8").close()
     except OSError as error:
         raise UsageError(
             f"Cards are leased through files in {folder}, which cannot be written "

@@ -1,14 +1,24 @@
 """Sampling what a stage's devices draw and hold."""
 
-from collections.abc import Callable, Iterable, Sequence
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.record import Stored
 from xtrain_dagster.base.usage import Usage
+from xtrain_dagster.core.stage import AnyJob, Reporter, run_build
 from xtrain_dagster.runtime import detection
 from xtrain_dagster.runtime.cards import amd_smi, nvidia_smi, topology
 from xtrain_dagster.runtime.cards.card import Card, Reading, read_number
+from xtrain_dagster.stages.train.ranks.torchrun import node_rank
+from xtrain_dagster.store.entry import Output
 
 UNMEASURABLE = {
     "rocm": "neither amd-smi nor the kernel gives the power of every card that was used",
@@ -51,7 +61,7 @@ class _Track:
 @dataclass
 class Meter:
     device: Device
-    clock: Callable[[], float]
+    clock: Callable[[], float] = time.monotonic
     gauge: Gauge | None = None
     tracks: dict[str, _Track] = field(default_factory=dict)
     peak_watts: float | None = None
@@ -100,17 +110,62 @@ class Meter:
             self.peak_memory_bytes = memory or None
 
 
-def together(parts: Iterable[Usage]) -> Usage:
+class Spent(Stored):
+    """By one node in one attempt. It is written at each sample, so a kill loses little of it."""
+
+    usage: Usage
+
+
+def run_metered(build: str, job: AnyJob, reporter: Reporter) -> Output:
+    """Build a stage, and add what its devices used to its output."""
+    device, store = job.invocation.device, job.invocation.store
+    cards = [] if device.kind == "cpu" else detection.cards()
+    meter = Meter(device)
+    if cards or device.kind == "cpu":
+        meter.start(cards)
+    if meter.gauge is None:
+        return run_build(build, job, reporter).model_copy(update={"usage": meter.usage()})
+    folder = store.cache_folder("usage") / job.key
+    if node_rank() == 0 and not store.state_folder(job.key).exists():
+        shutil.rmtree(folder, ignore_errors=True)  # Nothing of an earlier attempt is used.
+    own, ended = folder / f"{uuid.uuid4().hex}.json", threading.Event()
+    sampler = threading.Thread(target=_keep_sampling, args=(meter, own, ended), daemon=True)
+    sampler.start()
+    try:
+        output = run_build(build, job, reporter)
+    finally:
+        ended.set()
+        sampler.join()
+    parts = [meter.usage()]
+    if node_rank() == 0:
+        for path in set(folder.glob("*.json")) - {own}:
+            with suppress(OSError, ValueError):
+                parts.append(Spent.read(path).usage)
+        if not store.state_folder(job.key).exists():  # Or a later attempt may go on from it.
+            shutil.rmtree(folder, ignore_errors=True)
+    return output.model_copy(update={"usage": _together(parts)})
+
+
+def _keep_sampling(meter: Meter, path: Path, ended: threading.Event) -> None:
+    assert meter.gauge is not None
+    is_last = False
+    while not is_last:
+        is_last = ended.wait(meter.gauge.every_seconds)
+        meter.sample()
+        with suppress(OSError):  # A full disk is the stage's to report.
+            Spent(usage=meter.usage()).write(path)
+
+
+def _together(parts: list[Usage]) -> Usage:
     """Of several nodes or attempts. A sum with a part missing would understate the energy."""
-    each = list(parts)
-    reason = next((part.no_energy_because for part in each if part.no_energy_because), None)
-    sources = dict.fromkeys(part.energy_source for part in each if part.energy_source)
+    reason = next((part.no_energy_because for part in parts if part.no_energy_because), None)
+    sources = dict.fromkeys(part.energy_source for part in parts if part.energy_source)
     return Usage(
-        energy_joules=None if reason else sum(part.energy_joules or 0 for part in each),
+        energy_joules=None if reason else sum(part.energy_joules or 0 for part in parts),
         energy_source=None if reason else "; ".join(sources),
         no_energy_because=reason,
-        peak_watts=max(part.peak_watts or 0 for part in each) or None,
-        peak_memory_bytes=max(part.peak_memory_bytes or 0 for part in each) or None,
+        peak_watts=max(part.peak_watts or 0 for part in parts) or None,
+        peak_memory_bytes=max(part.peak_memory_bytes or 0 for part in parts) or None,
     )
 
 

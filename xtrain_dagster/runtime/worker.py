@@ -9,7 +9,8 @@ from pathlib import Path
 from dagster_pipes import PipesContext, open_dagster_pipes
 
 from xtrain_dagster.base.errors import as_expected, is_disk_full
-from xtrain_dagster.runtime.leased import run_leased
+from xtrain_dagster.runtime.leases import sharing_the_lease
+from xtrain_dagster.runtime.metering import run_metered
 
 PROGRESS_EVERY_SECONDS = 0.5
 
@@ -32,7 +33,8 @@ def work(job_file: Path) -> None:
     with open_dagster_pipes() as pipes:
         build, job = pickle.loads(job_file.read_bytes())
         try:
-            output = run_leased(build, job, PipesReporter(pipes))
+            with sharing_the_lease():
+                output = run_metered(build, job, PipesReporter(pipes))
         except Exception as error:
             with suppress(OSError):  # The log's disk may be the one that is full.
                 traceback.print_exc()

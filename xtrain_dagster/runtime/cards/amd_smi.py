@@ -6,26 +6,14 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xtrain_dagster.runtime.cards.card import Card, Reading, ask
+from xtrain_dagster.runtime.cards.card import AmdCard, Card, Reading, ask
 
 # Its MB is a mebibyte.
 UNITS = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "J": 1, "uJ": 1e-6, "W": 1, "mW": 1e-3}
-
-
-@dataclass(frozen=True)
-class Listed:
-    index: int
-    address: str | None
-    node: int | None
-    """Its place in the kernel's topology, which is the order that HIP numbers cards in."""
-    name: str | None
-    arch: str | None
-    memory_bytes: int | None
 
 
 def rocm_root() -> Path:
@@ -37,7 +25,7 @@ def program() -> str | None:
 
 
 @cache  # Each call takes about a second, and the cards do not change.
-def listed_cards(tool: str) -> list[Listed]:
+def listed_cards(tool: str) -> list[AmdCard]:
     static, found = _by_card(tool, "static"), []
     for index, entry in _by_card(tool, "list").items():
         facts = static.get(index)
@@ -45,8 +33,8 @@ def listed_cards(tool: str) -> list[Listed]:
         arch = re.match(r"gfx[0-9a-f]+", str(_at(facts, "asic", "target_graphics_version")).lower())
         name = _text(facts, "asic", "market_name")
         found.append(
-            Listed(
-                index=index,
+            AmdCard(
+                smi_index=index,
                 address=_text(entry, "bdf"),
                 node=None if node is None else int(node),
                 # Without the table of names, it gives the device's number as its name.
@@ -64,8 +52,9 @@ def rocm_version(tool: str) -> str | None:
 
 
 def read(cards: Sequence[Card]) -> dict[str, Reading]:
-    tool = program()
-    metrics, readings = _by_card(tool, "metric") if tool else {}, {}
+    if not (tool := program()):
+        return {}
+    metrics, readings = _by_card(tool, "metric"), {}
     for card in cards:
         if card.smi_index is not None and (entry := metrics.get(card.smi_index)):
             used = _number(entry, "mem_usage", "used_vram", unit="MB")

@@ -25,6 +25,21 @@ class Card:
 
 
 @dataclass(frozen=True)
+class AmdCard:
+    """What the kernel or amd-smi says of one card."""
+
+    node: int | None
+    """Its place in the kernel's topology, which is the order that HIP numbers cards in."""
+    address: str | None
+    name: str | None
+    arch: str | None
+    memory_bytes: int | None
+    uuid: str = ""
+    smi_index: int | None = None
+    sysfs: Path | None = None
+
+
+@dataclass(frozen=True)
 class Reading:
     joules: float | None = None
     """A counter, which started at any time."""
@@ -40,9 +55,15 @@ def showing(cards: Sequence[Card]) -> dict[str, str]:
         return {"CUDA_VISIBLE_DEVICES": listed}
     if cards[0].device.kind != "rocm":
         return {}
-    # HIP's variable wins, but vLLM stops where both are set and differ.
-    inherited = ["CUDA_VISIBLE_DEVICES"] * ("CUDA_VISIBLE_DEVICES" in os.environ)
-    return dict.fromkeys(["HIP_VISIBLE_DEVICES", *inherited], listed)
+    if "CUDA_VISIBLE_DEVICES" in os.environ:  # HIP's wins, but vLLM stops where the two differ.
+        return {"HIP_VISIBLE_DEVICES": listed, "CUDA_VISIBLE_DEVICES": listed}
+    return {"HIP_VISIBLE_DEVICES": listed}
+
+
+def hip_variable() -> str:
+    """The visibility variable that HIP obeys in this process."""
+    has_own = "HIP_VISIBLE_DEVICES" in os.environ or "ROCR_VISIBLE_DEVICES" in os.environ
+    return "HIP_VISIBLE_DEVICES" if has_own else "CUDA_VISIBLE_DEVICES"
 
 
 def allowed_by(variable: str, cards: Sequence[Card]) -> list[Card]:

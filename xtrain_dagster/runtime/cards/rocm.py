@@ -1,14 +1,13 @@
 """AMD cards: the topology says which can be opened and in what order, and amd-smi adds the rest."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.runtime.cards import amd_smi
-from xtrain_dagster.runtime.cards.card import Card, allowed_by
-from xtrain_dagster.runtime.cards.topology import TopologyNode, gpu_nodes
+from xtrain_dagster.runtime.cards.card import AmdCard, Card, allowed_by, hip_variable
+from xtrain_dagster.runtime.cards.topology import gpu_nodes
 
 
 def rocm_cards(root: Path, built_for: str | None) -> list[Card] | None:
@@ -19,56 +18,49 @@ def rocm_cards(root: Path, built_for: str | None) -> list[Card] | None:
     listed = amd_smi.listed_cards(tool) if tool else []
     version = built_for or (amd_smi.rocm_version(tool) if tool else None) or _installed_version()
     if nodes:
-        found = [_from_node(node, listed, version) for node in nodes]
+        known = [_completed(node, listed) for node in nodes]
     elif listed:
-        ordered = sorted(listed, key=lambda each: (each.node or 0, each.index))
-        found = [_from_listing(each, version) for each in ordered]
+        known = sorted(listed, key=lambda each: (each.node or 0, each.smi_index))
     else:
         return None
     # ROCR filters first, and the HIP or CUDA variable then indexes what is left.
-    found = allowed_by("ROCR_VISIBLE_DEVICES", found)
+    found = allowed_by("ROCR_VISIBLE_DEVICES", [_card(each, version) for each in known])
     found = [replace(card, selector=str(at)) for at, card in enumerate(found)]
-    hip_only = {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & set(os.environ)
-    return allowed_by("HIP_VISIBLE_DEVICES" if hip_only else "CUDA_VISIBLE_DEVICES", found)
+    return allowed_by(hip_variable(), found)
 
 
-def _from_node(node: TopologyNode, listed: list[amd_smi.Listed], version: str | None) -> Card:
-    """amd-smi numbers cards in another order than HIP does."""
-    same = [each for each in listed if each.node == node.number]
-    same = same or [each for each in listed if each.address == node.address]
-    known = same[0] if same else amd_smi.Listed(0, None, None, None, None, None)
-    arch = node.arch or known.arch
-    device = Device(
-        kind="rocm",
-        name=node.name or known.name or f"AMD {arch or 'GPU'}",
-        arch=arch,
+def _completed(node: AmdCard, listed: list[AmdCard]) -> AmdCard:
+    """With what amd-smi adds. It numbers cards in another order than HIP does."""
+    same = [each for each in listed if each.node == node.node]
+    same += [each for each in listed if each.address == node.address]
+    if not same:
+        return node
+    return replace(
+        node,
+        name=node.name or same[0].name,
+        arch=node.arch or same[0].arch,
         # amd-smi gives a partition its whole card's memory, and an APU only what is set aside.
-        memory_bytes=node.memory_bytes or known.memory_bytes,
-        rocm_version=version,
+        memory_bytes=node.memory_bytes or same[0].memory_bytes,
+        smi_index=same[0].smi_index,
     )
-    # Machines that share a home folder have their cards at the same addresses.
-    name, index = f"rocm-{node.uuid or node.address}-{node.number}", known.index if same else None
-    return Card(device, name, uuid=node.uuid, smi_index=index, sysfs=node.sysfs)
 
 
-def _from_listing(listed: amd_smi.Listed, version: str | None) -> Card:
+def _card(known: AmdCard, version: str | None) -> Card:
     device = Device(
         kind="rocm",
-        name=listed.name or f"AMD {listed.arch or 'GPU'}",
-        arch=listed.arch,
-        memory_bytes=listed.memory_bytes,
+        name=known.name or f"AMD {known.arch or 'GPU'}",
+        arch=known.arch,
+        memory_bytes=known.memory_bytes,
         rocm_version=version,
     )
-    number = listed.index if listed.node is None else listed.node
-    return Card(device, f"rocm-{listed.address or 'card'}-{number}", smi_index=listed.index)
+    number = known.smi_index if known.node is None else known.node
+    # Machines that share a home folder have their cards at the same addresses.
+    name = f"rocm-{known.uuid or known.address or 'card'}-{number}"
+    return Card(device, name, uuid=known.uuid, smi_index=known.smi_index, sysfs=known.sysfs)
 
 
 def _installed_version() -> str | None:
     with suppress(OSError):
-        return (
-            (amd_smi.rocm_root() / ".info" / "version")
-            .read_text(encoding="utf-8")
-            .strip()
-            .partition("-")[0]
-        )
+        text = (amd_smi.rocm_root() / ".info" / "version").read_text(encoding="utf-8")
+        return text.strip().partition("-")[0]
     return None

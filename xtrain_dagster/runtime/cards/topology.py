@@ -3,10 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from xtrain_dagster.runtime.cards.card import Card, Reading, read_number
+from xtrain_dagster.runtime.cards.card import AmdCard, Card, Reading, read_number
 
 NODES = "sys/class/kfd/kfd/topology/nodes"
 NAMES = {
@@ -20,18 +19,7 @@ NAMES = {
 """By PCI device number. The topology has no names of its own."""
 
 
-@dataclass(frozen=True)
-class TopologyNode:
-    number: int
-    address: str
-    uuid: str
-    name: str | None
-    arch: str | None
-    memory_bytes: int | None
-    sysfs: Path
-
-
-def gpu_nodes(root: Path) -> list[TopologyNode] | None:
+def gpu_nodes(root: Path) -> list[AmdCard] | None:
     """Those that this process may open, in the runtime's order. None if there is no topology."""
     folders = sorted((root / NODES).glob("[0-9]*"), key=lambda folder: int(folder.name))
     nodes = []
@@ -48,8 +36,8 @@ def gpu_nodes(root: Path) -> list[TopologyNode] | None:
         memory = sum(b.get("size_in_bytes", 0) for b in banks if b.get("heap_type") in (1, 2))
         slot = f"{place >> 8 & 0xFF:02x}:{place >> 3 & 0x1F:02x}.{place & 7}"
         nodes.append(
-            TopologyNode(
-                number=int(folder.name),
+            AmdCard(
+                node=int(folder.name),
                 address=f"{facts.get('domain', 0):04x}:{slot}",
                 uuid=f"GPU-{facts['unique_id']:016x}" if facts.get("unique_id") else "",
                 name=NAMES.get(facts.get("device_id", 0)),
@@ -85,9 +73,7 @@ def _arch(target: int) -> str | None:
 
 def _properties(path: Path) -> dict[str, int]:
     try:
-        return {
-            name: int(value)
-            for name, value in re.findall(r"(\w+) (\d+)", path.read_text(encoding="utf-8"))
-        }
+        text = path.read_text(encoding="utf-8")
     except OSError:  # The kernel hides a card that a container is not allowed.
         return {}
+    return {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", text)}

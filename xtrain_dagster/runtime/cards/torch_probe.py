@@ -7,7 +7,7 @@ from typing import Literal
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.processes import PYTHON, last_line
-from xtrain_dagster.runtime.cards.card import Card, ask
+from xtrain_dagster.runtime.cards.card import Card, ask, hip_variable
 
 PROGRAM = """
 import json, torch
@@ -22,27 +22,19 @@ print(json.dumps([
 
 def torch_cards(kind: Literal["rocm", "cuda"], rocm_version: str | None) -> list[Card]:
     """Torch has applied the visibility variables, so a card keeps its entry there."""
-    variables = ["HIP_VISIBLE_DEVICES"] * (kind == "rocm") + ["CUDA_VISIBLE_DEVICES"]
-    if kind == "rocm" and "ROCR_VISIBLE_DEVICES" in os.environ:
-        variables.pop()
-    entries = next((os.environ[name].split(",") for name in variables if name in os.environ), None)
-    visibility = tuple(item for item in os.environ.items() if item[0].endswith("_VISIBLE_DEVICES"))
+    variable = hip_variable() if kind == "rocm" else "CUDA_VISIBLE_DEVICES"
+    entries = os.environ[variable].split(",") if variable in os.environ else None
     if entries and entries[0].strip() in ("", "-1"):
         return []
-    return [
-        Card(
-            Device(
-                kind=kind,
-                name=name,
-                arch=arch.partition(":")[0],
-                memory_bytes=memory,
-                rocm_version=rocm_version,
-            ),
-            name=f"GPU-{uuid}",
-            selector=entries[at].strip() if entries else str(at),
+    visibility = tuple(item for item in os.environ.items() if item[0].endswith("_VISIBLE_DEVICES"))
+    cards = []
+    for at, (name, target, memory, uuid) in enumerate(_seen_by_torch(visibility)):
+        arch = target.partition(":")[0]
+        device = Device(
+            kind=kind, name=name, arch=arch, memory_bytes=memory, rocm_version=rocm_version
         )
-        for at, (name, arch, memory, uuid) in enumerate(_seen_by_torch(visibility))
-    ]
+        cards.append(Card(device, f"GPU-{uuid}", entries[at].strip() if entries else str(at)))
+    return cards
 
 
 @cache

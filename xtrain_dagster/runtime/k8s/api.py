@@ -76,21 +76,21 @@ class Api:
         self, method: Callable[..., Any], *, unless: str | None, **arguments: Any
     ) -> Manifest | None:
         """None if the server answers with the reason `unless`."""
-        backoff = replace(CLUSTER, at_least_seconds=self.patience_seconds, when=_may_pass)
+        backoff = replace(CLUSTER, at_least_seconds=self.patience_seconds, when=_is_worth_retrying)
         options = {"namespace": self.namespace, "_preload_content": False, "_request_timeout": 30}
         try:
             return backoff.call(lambda: json.loads(method(**arguments, **options).data))
         except (kubernetes.client.ApiException, urllib3.exceptions.HTTPError) as error:
             if unless and _status(error).get("reason") == unless:
                 return None
-            if _may_pass(error):
+            if _is_worth_retrying(error):
                 failure = TransientError(f"Kubernetes does not answer: {_message(error)}")
                 failure.retry_after = wait_asked(error)
                 raise failure from None
             raise UsageError(f"Kubernetes refused: {_message(error)}") from None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_worth_retrying(error: BaseException) -> bool:
     # A conflict is a race with another writer, as over the count that a quota keeps.
     return is_transient(error) or _status(error).get("reason") == "Conflict"
 

@@ -21,7 +21,7 @@ class JobAttempt:
     job: Manifest
     log: Callable[[str], None]
     wait_minutes: float
-    hear: Callable[[], bool]
+    read_messages: Callable[[], bool]
     """Reads what the pods have said. True once that is a result or an error."""
 
     @property
@@ -34,7 +34,7 @@ class JobAttempt:
             self.log(f"Created the Job {self.name}.")
             return self._follow()
         except XtrainError:
-            if not self.hear():
+            if not self.read_messages():
                 raise
             return JobProgress("ended")  # The work is done, whatever has become of the API server.
         finally:
@@ -48,7 +48,7 @@ class JobAttempt:
         said, waiting_since = JobProgress("waiting"), time.monotonic()
         while True:
             # In this order, since one pod's error may only be caused by another's eviction.
-            answered, status = self.hear(), self._look()
+            answered, status = self.read_messages(), self._look()
             if answered or status.phase not in ("waiting", "running"):
                 return status
             if status.phase == "running":

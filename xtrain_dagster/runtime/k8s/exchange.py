@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from xtrain_dagster.base.files import whole_lines
 from xtrain_dagster.base.record import Stored
 
 
@@ -71,9 +72,6 @@ class Tail:
         self.path, self.offset = path, os.path.getsize(path)
 
     def read(self) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            gained = file.read()
-        whole = gained[: gained.rfind(b"\n") + 1]
+        whole = whole_lines(self.path, self.offset)
         self.offset += len(whole)
         return whole

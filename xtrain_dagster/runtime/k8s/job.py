@@ -28,38 +28,33 @@ class JobSpec:
     """On the shared volume: what the pods are to do, and what they answer."""
 
 
-def worker_job(order: JobSpec, cluster: Cluster, template: Manifest, owner: Manifest) -> Manifest:
+def worker_job(work: JobSpec, cluster: Cluster, template: Manifest, owner: Manifest) -> Manifest:
     """`template` is the pod as the operator wants it, and `owner` the pod that asks."""
-    name = f"{_slug(f'{order.recipe}-{order.stage}', 44)}-{uuid.uuid4().hex[:8]}"
+    name = f"{_slug(f'{work.recipe}-{work.stage}', 44)}-{uuid.uuid4().hex[:8]}"
     labels = {
-        "xtrain/recipe": _slug(order.recipe, 63),
-        "xtrain/stage": order.stage,
-        "xtrain/run-id": order.run_id,
+        "xtrain/recipe": _slug(work.recipe, 63),
+        "xtrain/stage": work.stage,
+        "xtrain/run-id": work.run_id,
     }
     pod = copy.deepcopy(template)
     labels = pod.setdefault("metadata", {}).get("labels", {}) | labels
     pod["metadata"]["labels"] = labels
-    container, shares = own_container(pod), max(1, order.cards)
+    container, shares = own_container(pod), max(1, work.cards)
     # The work is pickled, so it needs the run's own code even if an upgrade has been applied since.
     container["image"] = own_container(owner)["image"]
-    container["args"] = ["python", "-P", "-m", "xtrain_dagster.runtime.k8s.pod"]
-    container["args"].append(str(order.folder))
+    container["args"] = ["python", "-P", "-m", "xtrain_dagster.runtime.k8s.pod", str(work.folder)]
     resources, memory = container.setdefault("resources", {}), f"{cluster.memory_gib * shares}Gi"
     resources.setdefault("requests", {}).update(cpu=str(cluster.cores * shares), memory=memory)
     resources.setdefault("limits", {}).update(memory=memory)
     variables = {"XTRAIN_CORES": str(cluster.cores * shares)}
-    if order.cards:
-        resources["limits"][GPU] = str(order.cards)
+    if work.cards:
+        resources["limits"][GPU] = str(work.cards)
         toleration = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
         pod["spec"].setdefault("tolerations", []).append(toleration)
     # The launcher starts a lost Job anew as a whole: no rank can go on without the others.
     spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": 3600, "template": pod}
-    if order.nodes > 1:
-        spec |= {
-            "completionMode": "Indexed",
-            "completions": order.nodes,
-            "parallelism": order.nodes,
-        }
+    if work.nodes > 1:
+        spec |= {"completionMode": "Indexed", "completions": work.nodes, "parallelism": work.nodes}
         pod["spec"]["subdomain"] = SERVICE
         variables["XTRAIN_MASTER_ADDR"] = f"{name}-0.{SERVICE}"
         variables["XTRAIN_MASTER_PORT"] = str(RENDEZVOUS_PORT)

@@ -11,6 +11,7 @@ from dagster_pipes import DAGSTER_PIPES_MESSAGES_ENV_VAR, encode_param, open_dag
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.base.processes import GracefulStop
 from xtrain_dagster.runtime import detection
 from xtrain_dagster.runtime.fork_client import ForkServer
@@ -49,6 +50,8 @@ def main(exchange: Exchange) -> int:
 
 
 class _Watch:
+    """Stops the worker on a signal, or once its run has ended."""
+
     def __init__(self, exchange: Exchange, server: ForkServer, tail: Tail) -> None:
         self.exchange, self.server, self.tail = exchange, server, tail
         self.asked, self.next_look = False, 0.0
@@ -60,7 +63,8 @@ class _Watch:
         if (now := time.monotonic()) >= self.next_look:
             self.next_look = now + 1
             self.echo()
-            self.asked = not self.exchange.is_wanted() or self.asked
+            if not self.exchange.is_wanted():
+                self.asked = True
         if self.asked and self.server.worker:
             self.stop.advance(self.server.worker)
 
@@ -95,7 +99,7 @@ def _card_problem(device: Device, count: int) -> str | None:
         other = found[0].device
         return (
             f"XTRAIN_K8S_CARD says {device.name}, and the worker's pod got {other.name} "
-            f"({other.arch}, {(other.memory_bytes or 0) / 2**30:.0f} GiB). Correct it, or give the "
+            f"({other.arch}, {memory_text(other.memory_bytes or 0)}). Correct it, or give the "
             "PodTemplate xtrain-worker a nodeSelector."
         )
     return None
