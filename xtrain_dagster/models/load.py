@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from xtrain_dagster.base.errors import GateRefusedError
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.hub import local_folder
+from xtrain_dagster.models.quark import prepare_quark, unpack_layers
 from xtrain_dagster.models.weights import Weights
 
 BASE_QUANTIZATION = "base_quantization.json"
@@ -21,21 +22,15 @@ def load_model(weights: Weights, dtype: torch.dtype, **options: Any) -> PreTrain
     """A plain transformers model on the CPU, with any adapters merged in."""
     if weights.base:
         return _merge(weights, weights.base, dtype, options)
-    is_quark = (read_config(weights).get("quantization_config") or {}).get(
-        "quant_method"
-    ) == "quark"
+    quantization = read_config(weights).get("quantization_config") or {}
+    is_quark = quantization.get("quant_method") == "quark"
     if is_quark:
-        from xtrain_dagster.models.quark import prepare_quark
-
         prepare_quark()
-    # On a GPU, transformers would otherwise fetch unpinned kernels from the Hub.
-    options = {"use_kernels": False, **options}
-    model = AutoModelForCausalLM.from_pretrained(
-        local_folder(weights), dtype=dtype, trust_remote_code=weights.trust_remote_code, **options
-    )
+    # On a GPU, transformers would otherwise fetch unpinned kernels from the Hub, and put them over
+    # the fast path's own each time that the model turns from training to validation.
+    options |= {"use_kernels": False, "trust_remote_code": weights.trust_remote_code}
+    model = AutoModelForCausalLM.from_pretrained(local_folder(weights), dtype=dtype, **options)
     if is_quark:
-        from xtrain_dagster.models.quark import unpack_layers
-
         unpack_layers(model, dtype)
     return model
 
@@ -95,9 +90,8 @@ def _merge(
         plain.weight = torch.nn.Parameter(plain.weight.detach().clone())
     model = wrapped.merge_and_unload()
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
-            False
-        )
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
     return model
 
 

@@ -180,7 +180,7 @@ def sampled(bench, changes):
     settings = STARTS_WITH_A_SPACE | {"train.method.max_completion_tokens": 5} | changes
     objective, learner = objective_for(bench, settings, rows)
     twin = disturb(learner)
-    replies = objective.sample(rows)
+    replies = objective.sample(rows, range(len(rows)))
     replies["completion_mask"] = (torch.arange(5) <= torch.arange(8)[:, None] % 5).long()
     replies["num_items_in_batch"] = replies["completion_mask"].sum()
     replies["advantages"] = torch.tensor([1.5, -0.5, -0.5, -0.5, -1.0, 1.0, 1.0, -1.0])

@@ -48,22 +48,18 @@ def lora_config(model: PreTrainedModel, adapter: Adapter) -> tuple[LoraConfig, l
             f"target_modules: {halves.pop()} was widened to the experts' gate_up_proj, because "
             "this model holds gate_proj and up_proj in one tensor."
         )
+    if fused:  # With the parent's name, so PEFT does not take a dense `up_proj` for half an expert.
+        modules = sorted(name for name in layers if any(_matches(t, [name]) for t in modules))
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=adapter.r,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,
         use_dora=isinstance(adapter, Dora),
-        target_modules=_module_targets(modules, layers) if fused else modules,
+        target_modules=modules,
         target_parameters=sorted({_expert_target(name) for name in fused.values()}) or None,
     )
     return config, notices
-
-
-def _module_targets(targets: list[str], layers: Iterable[str]) -> list[str]:
-    """With the parent's name, so that PEFT does not take a dense `up_proj` for half an expert."""
-    found = [name for name in layers if any(_matches(target, [name]) for target in targets)]
-    return sorted(found)
 
 
 def _expert_target(name: str) -> str:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.recipe.methods import Reinforcement
 from xtrain_dagster.recipe.schema import Recipe
 
@@ -29,6 +30,10 @@ def read_shards(folder: Path, split: str) -> pa.Table | None:
 def rows_at(table: pa.Table, indices: Sequence[int]) -> list[TokenRow]:
     # `take` would first join the table's chunks, which copies all of it for every step.
     return [table.slice(index, 1).to_pylist()[0] for index in indices]
+
+
+def seed_from(*parts: object) -> int:
+    return int(hash_value(parts)[:15], 16)
 
 
 def units_per_step(recipe: Recipe, devices: int = 1) -> int:

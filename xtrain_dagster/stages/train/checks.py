@@ -3,15 +3,15 @@
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.models.config import read_config
+from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.recipe.methods import Kto, QLora
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.recipe.train import Optimizer, Train
+from xtrain_dagster.recipe.train import Optimizer
 from xtrain_dagster.stages.train.backends.checks import check_backend
 from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.devices import check_devices
 from xtrain_dagster.stages.train.environment import check_nice_level
-from xtrain_dagster.stages.train.memory import GIB, estimate_for, estimate_on_card, shape_of
+from xtrain_dagster.stages.train.memory import estimate_for, estimate_on_card, model_shape
 from xtrain_dagster.stages.train.precision import compute_dtype
 from xtrain_dagster.stages.train.targets import check_targets
 from xtrain_dagster.telemetry.requirements import check_exporters
@@ -26,7 +26,11 @@ def check_training(invocation: Invocation) -> None:
     if isinstance(train.method, QLora):
         require_extra("bitsandbytes", "qlora", "train.method.kind: qlora")
     _check_optimizer(train.optimizer)
-    _check_batch(train)
+    if isinstance(train.method, Kto) and train.batch.per_device < 2:
+        raise UsageError(
+            "train.batch.per_device: KTO estimates its baseline by swapping replies within a "
+            "batch, so it needs 2 or more."
+        )
     if train.adapter and not train.adapter.target_modules:
         raise UsageError("target_modules is empty, so nothing would be trained. Try [all-linear].")
     if train.adapter and train.adapter.dropout == 1:
@@ -56,35 +60,27 @@ def _check_optimizer(optimizer: Optimizer) -> None:
         )
 
 
-def _check_batch(train: Train) -> None:
-    if isinstance(train.method, Kto) and train.batch.per_device < 2:
-        raise UsageError(
-            "train.batch.per_device: KTO estimates its baseline by swapping replies within a "
-            "batch, so it needs 2 or more."
-        )
-
-
 def _check_memory(invocation: Invocation) -> None:
-    shape, device = shape_of(read_config(invocation.base_model())), invocation.device
-    if shape is None:
+    recipe, device = invocation.recipe, invocation.device
+    if (shape := model_shape(invocation)) is None:
         return
+    dtype = compute_dtype(recipe, device)
 
     def need(recipe: Recipe) -> int:
         """With the smallest micro-batch there is: one row of full length."""
-        sizes = estimate_for(recipe, shape, device, compute_dtype(recipe, device))
+        sizes = estimate_for(recipe, shape, device, dtype)
         return sizes.peak(recipe.data.seq_len, recipe.train.gradient_checkpointing)
 
-    recipe = invocation.recipe
-    capacity = estimate_for(recipe, shape, device, compute_dtype(recipe, device)).capacity_bytes
+    capacity = estimate_for(recipe, shape, device, dtype).capacity_bytes
     if capacity is None or need(recipe) <= capacity:
         return
     fitting = [change for change, changed in _smaller(recipe) if need(changed) <= capacity]
     remedy = f"It would fit with {fitting[0]}." if fitting else "Choose a smaller model.name."
     if card := estimate_on_card(invocation):
-        remedy += f" On the recipe's {card.device} it needs about {card.peak_bytes / GIB:.1f} GiB."
+        remedy += f" On the recipe's {card.device} it needs about {memory_text(card.peak_bytes)}."
     raise UsageError(
-        f"Training needs about {need(recipe) / GIB:.1f} GiB, and {device.name} has "
-        f"{capacity / GIB:.1f} GiB. {remedy}"
+        f"Training needs about {memory_text(need(recipe))}, and {device.name} has "
+        f"{memory_text(capacity)}. {remedy}"
     )
 
 

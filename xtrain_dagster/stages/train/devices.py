@@ -55,14 +55,6 @@ def batch_pins(recipe: Recipe, device: Device) -> dict[str, JsonValue]:
     return pins
 
 
-def why_no_plan(recipe: Recipe) -> str | None:
-    hardware = recipe.hardware
-    on_a_node = hardware.gpus if recipe.wants_cards else hardware.cpu_processes
-    if recipe.train.fsdp.enabled and (on_a_node != 1 or hardware.nodes > 1):
-        return "autotune probes the whole model on one device, and train.fsdp shards it."
-    return None
-
-
 def check_devices(recipe: Recipe, device: Device) -> None:
     """For the built-in trainer."""
     train, devices = recipe.train, world_size(recipe, device)
@@ -78,16 +70,17 @@ def check_devices(recipe: Recipe, device: Device) -> None:
 
 def _check_groups(recipe: Recipe, devices: int, group: int) -> None:
     batch = recipe.train.batch
-    if not (replies := batch.size(devices)) % group:
+    replies = batch.size(devices)
+    if replies % group == 0:
         return
     if batch.global_size:
         step, change = f"{replies}", f"global_size to {replies + -replies % group}"
     else:
-        factors = [batch.per_device, batch.grad_accum, *[devices] * (devices > 1)]
+        factors = [batch.per_device, batch.grad_accum] + ([devices] if devices > 1 else [])
         sizes = range(batch.per_device, batch.per_device + group)
-        enough = next(n for n in sizes if not n * batch.grad_accum * devices % group)
+        enough = next(n for n in sizes if n * batch.grad_accum * devices % group == 0)
         step, change = " × ".join(map(str, factors)), f"per_device to {enough}"
-    divisors = [str(n) for n in range(2, min(replies, 64) + 1) if not replies % n]
+    divisors = [str(n) for n in range(2, min(replies, 64) + 1) if replies % n == 0]
     other = f", or num_generations to {' or '.join(divisors)}" if divisors else ""
     raise UsageError(
         f"train.batch: a step of {step} replies does not divide into groups of num_generations "

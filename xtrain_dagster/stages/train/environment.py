@@ -9,6 +9,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.train import MI_SERIES_ENV
+from xtrain_dagster.stages.train.devices import world_size
 
 ARCH_VARIABLES = {
     "gfx942": set(MI_SERIES_ENV),
@@ -40,7 +41,7 @@ def _for_architecture(recipe: Recipe, device: Device) -> dict[str, str]:
     if device.kind != "rocm" or device.arch is None:
         return {}
     useful = ARCH_VARIABLES.get(device.arch, set())
-    if device.count * recipe.hardware.nodes == 1:
+    if world_size(recipe, device) == 1:
         useful = useful - {"NCCL_MIN_NCHANNELS"}
     defaults = {name: value for name, value in MI_SERIES_ENV.items() if name in useful}
     defaults = {name: value for name, value in defaults.items() if name not in os.environ}

@@ -1,9 +1,10 @@
-"""A way from rows to the log-probabilities of their trained tokens, and the plain one."""
+"""The forward pass, from rows to the log-probabilities of their trained tokens."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -36,38 +37,46 @@ class Targets:
         return cls.of([*prompt, *reply], [False] * len(prompt) + [True] * len(reply))
 
 
-class ModelPath(Protocol):
-    learner: Learner
-    computed_tokens: int
-    """Tokens that have gone through the layers: padding counts, a shared prefix counts once."""
-    penalty: Tensor | float
-    """The router's weighted balancing loss on the last micro-batch, where a router is trained."""
+class ModelPath(ABC):
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self.computed_tokens = 0
+        """Tokens that have gone through the layers: padding counts, a shared prefix counts once."""
+        self.penalty: Tensor | float = 0.0
+        """The router's weighted balancing loss on the last micro-batch, if a router is trained."""
 
-    def tune(self, tuning: Tuning) -> None: ...
-
+    @abstractmethod
     def micro_batches(self, rows: Sequence[Targets]) -> list[list[int]]: ...
 
+    @abstractmethod
     def log_probabilities(self, rows: Sequence[Targets]) -> Tensor:
         """Of every trained token, row after row."""
 
-    def total_log_probability(self, rows: Sequence[Targets]) -> Tensor: ...
+    def total_log_probability(self, rows: Sequence[Targets]) -> Tensor:
+        return self.log_probabilities(rows).sum()
+
+    def tune(self, tuning: Tuning) -> None:
+        self.learner.tuning = tuning
 
     def suspended(self) -> AbstractContextManager[None]:
         """The model as transformers wrote it, for generating or saving."""
+        return nullcontext()
+
+    def own_batches(self, rows: Sequence[Targets]) -> list[list[int]]:
+        """This rank's share of the rows, in micro-batches."""
+        mine = self.learner.group.share([len(row.inputs) for row in rows])
+        batches = self.micro_batches([rows[index] for index in mine]) if mine else []
+        return [[mine[at] for at in batch] for batch in batches]
 
 
-class PlainPath:
+class PlainPath(ModelPath):
     """Padded batches through the model's own layers and TRL's chunked head."""
 
     def __init__(self, learner: Learner) -> None:
         from trl.trainer.utils import add_fused_lm_head
 
+        super().__init__(learner)
         add_fused_lm_head(learner.base)
-        self.learner, self.computed_tokens = learner, 0
-        self.penalty: Tensor | float = 0.0
-
-    def tune(self, tuning: Tuning) -> None:
-        self.learner.tuning = tuning
 
     def micro_batches(self, rows: Sequence[Targets]) -> list[list[int]]:
         order = sorted(range(len(rows)), key=lambda index: len(rows[index].inputs))
@@ -82,9 +91,7 @@ class PlainPath:
         for index, row in enumerate(rows):
             ids[index, : len(row.inputs)], real[index, : len(row.inputs)] = row.inputs, 1
             targets[index, row.places] = row.tokens
-        tokens, mask, labels = (
-            torch.from_numpy(x).to(learner.device) for x in (ids, real, targets)
-        )
+        tokens, mask, labels = map(learner.to_device, (ids, real, targets))
         self.computed_tokens += ids.size
         if torch.is_grad_enabled():
             learner.make_room(ids.size)
@@ -106,19 +113,6 @@ class PlainPath:
         with learner.autocast():
             scores, self.penalty = learner.spread.run(compute)
         return scores
-
-    def total_log_probability(self, rows: Sequence[Targets]) -> Tensor:
-        return self.log_probabilities(rows).sum()
-
-    def suspended(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-def own_batches(path: ModelPath, rows: Sequence[Targets]) -> list[list[int]]:
-    """This rank's share of the rows, in micro-batches."""
-    mine = path.learner.group.share([len(row.inputs) for row in rows])
-    batches = path.micro_batches([rows[index] for index in mine]) if mine else []
-    return [[mine[at] for at in batch] for batch in batches]
 
 
 def random_rows(learner: Learner, tokens: int, length: int) -> list[Targets]:

@@ -25,9 +25,8 @@ def tune_gemms(exercise: Callable[[], None], has_time: Callable[[], bool], resul
             exercise()
             tunable.record_untuned_enable(False)
             # TunableOp puts the device's number into the name.
-            recorded = "".join(
-                path.read_text(encoding="utf-8") for path in sorted(folder.glob("untuned*.csv"))
-            )
+            files = sorted(folder.glob("untuned*.csv"))
+            recorded = "".join(path.read_text(encoding="utf-8") for path in files)
             tunable.tuning_enable(True)
             for shape in dict.fromkeys(recorded.splitlines()):
                 if not has_time():

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from peft import PeftModel, get_peft_model
 from transformers import BitsAndBytesConfig, PreTrainedModel
@@ -21,7 +22,7 @@ from xtrain_dagster.stages.train.adapters import lora_config
 from xtrain_dagster.stages.train.environment import keep_freed_memory
 from xtrain_dagster.stages.train.group import ALONE, Group
 from xtrain_dagster.stages.train.plan import Tuning
-from xtrain_dagster.stages.train.precision import Dtype, weights_dtype
+from xtrain_dagster.stages.train.precision import Dtype, held_dtype
 from xtrain_dagster.stages.train.spread import Spread
 
 
@@ -62,9 +63,12 @@ class Learner:
         return getattr(config, "router_aux_loss_coef", 0.0)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        half = self.dtype != "float32"
-        kind = self.device.type if half else "cpu"
-        return torch.autocast(kind, getattr(torch, self.dtype) if half else None, enabled=half)
+        if self.dtype == "float32":
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast(self.device.type, getattr(torch, self.dtype))
+
+    def to_device(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def make_room(self, tokens: int) -> None:
         """Recompute the next micro-batch's activations only if it is too big to keep them."""
@@ -94,13 +98,10 @@ def load_learner(
     if group.size > 1 and target.type == "cuda":
         target = torch.device("cuda", group.local_rank)
     notices: list[str] = []
-    held = getattr(torch, weights_dtype(recipe, dtype) if adapter else "float32")
+    held = getattr(torch, held_dtype(recipe, dtype))
     attention = attention_implementation(recipe, device, dtype)
     # None lets transformers take sdpa, or eager for a model that has nothing else.
     options: dict[str, Any] = {"attn_implementation": None if attention == "sdpa" else attention}
-    # Or transformers would fetch kernels from the Hub, and put them over the fast path's own
-    # each time that the model turns from training to validation.
-    options["use_kernels"] = False
     if isinstance(recipe.train.method, QLora):
         model = _load_quantized(weights, held, recipe.train.method, target, options)
     else:

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 import torch
 
 from xtrain_dagster.base.errors import StageError, TransientError
-from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.base.processes import on_stop_signals
-from xtrain_dagster.stages.train.batches import TokenRow, in_batches
+from xtrain_dagster.stages.train.batches import TokenRow, in_batches, seed_from
 from xtrain_dagster.stages.train.history import SHOWN_FIGURES, Figures, History
 from xtrain_dagster.stages.train.interruption import Interrupted, Interruption
 from xtrain_dagster.stages.train.objectives.objective import Measured, Objective, Setup
@@ -247,8 +246,7 @@ class Loop:
 
     def _seed(self, moment: int | str) -> None:
         """Dropout follows from the step's number, so no generator need be saved."""
-        seed = int(hash_value([self._recipe.meta.seed, moment])[:15], 16)
-        torch.manual_seed(seed + self._group.rank)
+        torch.manual_seed(seed_from(self._recipe.meta.seed, moment) + self._group.rank)
 
     def _set_weights(self, weights: dict[str, torch.Tensor]) -> None:
         with torch.no_grad():

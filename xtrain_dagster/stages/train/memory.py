@@ -72,6 +72,10 @@ class Shape:
     def embedding_weights(self) -> int:
         return self.vocabulary * self.hidden * (1 if self.tied else 2)
 
+    @property
+    def weights(self) -> int:
+        return self.layer_weights + self.embedding_weights
+
     def adapter_weights(self, adapter: Adapter) -> int:
         names = {target.rpartition(".")[2] for target in adapter.target_modules}
         sizes = [size for name, size in self.matrices.items() if names & {name, "all-linear"}]
@@ -90,19 +94,19 @@ def estimate_on_card(invocation: Invocation) -> Estimate | None:
 
 def estimate_on(invocation: Invocation, dtype: Dtype) -> Estimate | None:
     """For this machine. None for an unfamiliar model."""
-    shape = shape_of(read_config(invocation.base_model()))
+    shape = model_shape(invocation)
     return estimate_for(invocation.recipe, shape, invocation.device, dtype) if shape else None
 
 
 def estimate_for(recipe: Recipe, shape: Shape, device: Device, dtype: Dtype) -> Estimate:
     train, kind = recipe.train, device_class(device)
     width = 4 if dtype == "float32" else 2
-    everything = shape.layer_weights + shape.embedding_weights
     if train.adapter is None:
-        trained, frozen = everything, 0
-        # Autocast keeps a half-precision copy, and GRPO's KL term a second model.
-        frozen += everything * 2 * (width == 2)
-        frozen += everything * width * (isinstance(train.method, Grpo) and train.method.kl_coef > 0)
+        trained, frozen = shape.weights, 0
+        if width == 2:  # Autocast keeps a half-precision copy.
+            frozen += shape.weights * 2
+        if isinstance(train.method, Grpo) and train.method.kl_coef > 0:  # A second model.
+            frozen += shape.weights * width
     else:
         trained = shape.adapter_weights(train.adapter)
         held = 4 if weights_dtype(recipe, dtype) == "float32" else 2
@@ -110,7 +114,7 @@ def estimate_for(recipe: Recipe, shape: Shape, device: Device, dtype: Dtype) -> 
         frozen = int(shape.layer_weights * layers) + shape.embedding_weights * held
     # As measured: quantizing maps the whole 16-bit file, and DoRA's norms copy each weight.
     if kind == "cpu" and isinstance(train.method, QLora):
-        frozen += 2 * everything
+        frozen += 2 * shape.weights
     if kind == "cpu" and isinstance(train.method, Dora):
         frozen += width * shape.layer_weights
     state = trained * (4 + 4 + OPTIMIZER_BYTES.get(train.optimizer.name, 8))
@@ -125,8 +129,10 @@ def estimate_for(recipe: Recipe, shape: Shape, device: Device, dtype: Dtype) -> 
         capacity //= device.count
     if is_sharded(recipe, device):
         model = _sharded_bytes(recipe, shape, device, width, frozen, state)
-    else:  # DDP keeps a second copy of the gradients, in its buckets.
-        model = frozen + state + 4 * trained * (world_size(recipe, device) > 1)
+    elif world_size(recipe, device) > 1:  # DDP's buckets hold a second copy of the gradients.
+        model = frozen + state + 4 * trained
+    else:
+        model = frozen + state
     fixed = RUNTIME_BYTES[kind] + model + logits
     kept = int((shape.layers + 1) * layer * width * HEAP_SLACK[kind])
     recomputed = int((shape.layers * shape.hidden + 2 * layer) * width * HEAP_SLACK[kind])
@@ -151,24 +157,27 @@ def _sharded_bytes(
 ) -> int:
     """One device's shards, and what it has gathered at the worst moment."""
     train, fsdp = recipe.train, recipe.train.fsdp
-    everything = shape.layer_weights + shape.embedding_weights
     # Whole weights that are trained are gathered with their gradients.
-    each = 4 + 4 if train.adapter is None else frozen / everything
-    if train.adapter is None and fsdp.auto_wrap:
-        frozen -= everything * 2 * (width == 2)  # Layers are gathered in half precision already.
+    each = 4 + 4 if train.adapter is None else frozen / shape.weights
+    if train.adapter is None and fsdp.auto_wrap and width == 2:
+        frozen -= shape.weights * 2  # Layers are gathered in half precision already.
     ends = shape.embedding_weights
     if fsdp.memory_efficient_wrap and not shape.tied:
         ends //= 2
     # One layer is computed while the next arrives.
     gathered = each * (ends + 2 * shape.layer_weights / shape.layers)
     if not fsdp.auto_wrap:
-        gathered = each * everything
+        gathered = each * shape.weights
     elif isinstance(train.method, Reinforcement) and not fsdp.memory_efficient_wrap:
-        gathered = max(gathered, everything * width)
+        gathered = max(gathered, shape.weights * width)
     if isinstance(train.method, QLora) and why_left_whole(train):
         gathered += shape.layer_weights * train.method.quant_bits / 8
     offloaded = fsdp.cpu_offload and device.kind != "cpu"
     return int(gathered) + (0 if offloaded else (frozen + state) // world_size(recipe, device))
+
+
+def model_shape(invocation: Invocation) -> Shape | None:
+    return shape_of(read_config(invocation.base_model()))
 
 
 def shape_of(config: dict[str, Any]) -> Shape | None:

@@ -11,7 +11,7 @@ from xtrain_dagster.stages.train.batches import Steps
 from xtrain_dagster.stages.train.devices import world_size
 from xtrain_dagster.stages.train.environment import ARCH_VARIABLES, VISIBILITY
 from xtrain_dagster.stages.train.history import History
-from xtrain_dagster.stages.train.precision import Dtype, weights_dtype
+from xtrain_dagster.stages.train.precision import Dtype, held_dtype
 from xtrain_dagster.stages.train.tuning import PACKAGES, attention_backends
 
 FEW_STEPS = 20
@@ -21,41 +21,42 @@ MOSTLY = 0.5
 def unapplied(recipe: Recipe, device: Device, total_steps: int) -> list[str]:
     """One notice for each field that the recipe writes and this run has no use for."""
     train, kind, optimizer = recipe.train, recipe.train.method.kind, recipe.train.optimizer.name
-    schedule = train.schedule
-    reasons = {
-        "train.fsdp": "there is one device, and so nothing to shard"
-        if world_size(recipe, device) == 1
-        else not train.fsdp.enabled and train.fsdp != Fsdp() and "train.fsdp.enabled is false",
-        "hardware.gpus": recipe.hardware.gpus == 8
-        and device.kind == "cpu"
-        and "trl_cpu trains on the CPU; see hardware.cpu_processes",
-        "hardware.cpu_processes": device.kind != "cpu" and f"training ran on {device.name}",
-        "train.batch.grad_accum": train.batch.global_size and "global_size is set",
-        "train.batch.per_device": train.batch.global_size
-        and kind != "kto"
-        and "global_size is set",
-        "train.flash_attention": device.kind != "rocm" and "it chooses among ROCm's kernels",
-        "train.cpu_throttle": device.kind != "cpu" and f"training ran on {device.name}",
-        "train.env": train.env == MI_SERIES_ENV
-        and device.arch not in ARCH_VARIABLES
-        and "these are the defaults for MI-series cards",
-        "train.optimizer.betas": optimizer in ("adafactor", "sgd") and f"{optimizer} has none",
-        "train.optimizer.lr_min": schedule.type == "constant" and "the schedule is constant",
-        "train.schedule.warmup_ratio": schedule.warmup_steps is not None and "warmup_steps is set",
-        "train.train_on_input": (not train.is_supervised or isinstance(train.method, Cpt))
-        and train.train_on_input
-        and f"{kind} decides for itself which tokens count",
-        "train.logging_steps": train.logging_steps > max(1, total_steps // 4)
-        and f"a run of {total_steps} steps would draw no curve",
-        "data.packing": recipe.data.packing
-        and not train.is_supervised
-        and f"{kind} counts its batch in rows",
-    }
+    reasons = {}
+    if world_size(recipe, device) == 1:
+        reasons["train.fsdp"] = "there is one device, and so nothing to shard"
+    elif not train.fsdp.enabled and train.fsdp != Fsdp():
+        reasons["train.fsdp"] = "train.fsdp.enabled is false"
+    if device.kind != "cpu":
+        reasons["hardware.cpu_processes"] = f"training ran on {device.name}"
+    elif recipe.hardware.gpus == 8:
+        reasons["hardware.gpus"] = "trl_cpu trains on the CPU; see hardware.cpu_processes"
+    if train.batch.global_size:
+        reasons["train.batch.grad_accum"] = "global_size is set"
+        if kind != "kto":
+            reasons["train.batch.per_device"] = "global_size is set"
+    if device.kind != "rocm":
+        reasons["train.flash_attention"] = "it chooses among ROCm's kernels"
+    if device.kind != "cpu":
+        reasons["train.cpu_throttle"] = f"training ran on {device.name}"
+    if train.env == MI_SERIES_ENV and device.arch not in ARCH_VARIABLES:
+        reasons["train.env"] = "these are the defaults for MI-series cards"
+    if optimizer in ("adafactor", "sgd"):
+        reasons["train.optimizer.betas"] = f"{optimizer} has none"
+    if train.schedule.type == "constant":
+        reasons["train.optimizer.lr_min"] = "the schedule is constant"
+    if train.schedule.warmup_steps is not None:
+        reasons["train.schedule.warmup_ratio"] = "warmup_steps is set"
+    if train.train_on_input and (not train.is_supervised or isinstance(train.method, Cpt)):
+        reasons["train.train_on_input"] = f"{kind} decides for itself which tokens count"
+    if train.logging_steps > max(1, total_steps // 4):
+        reasons["train.logging_steps"] = f"a run of {total_steps} steps would draw no curve"
+    if recipe.data.packing and not train.is_supervised:
+        reasons["data.packing"] = f"{kind} counts its batch in rows"
     written = written_fields(recipe)
     return [
         f"{field} did not apply, because {reason}."
         for field, reason in reasons.items()
-        if reason and any(is_under(name, [field]) for name in written)
+        if any(is_under(name, [field]) for name in written)
     ] + [
         f"train.env: {name} did not apply, because cards are leased. XTRAIN_GPUS chooses them."
         for name in VISIBILITY
@@ -68,14 +69,14 @@ def substituted(recipe: Recipe, device: Device, dtype: Dtype, attention: str) ->
     if dtype != asked:
         reason = "is faster on this CPU" if device.kind == "cpu" else "is what MPS trains well in"
         notices.append(f"train.precision: {asked} did not apply, because {dtype} {reason}.")
-    held = weights_dtype(recipe, dtype) if recipe.train.adapter else "float32"
+    held = held_dtype(recipe, dtype)
     if held != model.torch_dtype and "torch_dtype" in model.model_fields_set:
         reason = f"the run computes in {dtype}" if recipe.train.adapter else "they are trained"
         notices.append(
             f"model.torch_dtype: {model.torch_dtype} did not apply to training, which holds the "
             f"weights in {held} because {reason}."
         )
-    if attention == "sdpa" != model.attn_implementation:
+    if attention == "sdpa" and model.attn_implementation != "sdpa":
         reason = "it needs a GPU, half precision and flash-attn"
         if attention_backends(recipe, device, dtype):
             reason = "it was slower, or did not run on this model"
@@ -84,11 +85,8 @@ def substituted(recipe: Recipe, device: Device, dtype: Dtype, attention: str) ->
             f"{reason}. The run used sdpa."
         )
     chosen = recipe.train.flash_attention
-    if (
-        device.kind == "rocm"
-        and "backend" in chosen.model_fields_set
-        and attention != chosen.backend
-    ):
+    is_chosen = device.kind == "rocm" and "backend" in chosen.model_fields_set
+    if is_chosen and attention != chosen.backend:
         notices.append(
             f"train.flash_attention.backend: {chosen.backend} did not apply, because it needs "
             f"half precision, the fast path and {PACKAGES[chosen.backend]}. "
@@ -106,7 +104,8 @@ def short_run(recipe: Recipe, steps: Steps) -> list[str]:
     else:
         change = f"Raise train.schedule.epochs to {math.ceil(FEW_STEPS / steps.per_epoch)}"
         change += ", lower train.batch.per_device or grad_accum"
-        change += ", set data.packing: false" * (recipe.data.packing and recipe.train.is_supervised)
+        if recipe.data.packing and recipe.train.is_supervised:
+            change += ", set data.packing: false"
         change += ", or add rows"
     count = "1 optimizer step" if steps.total == 1 else f"{steps.total} optimizer steps"
     return [f"This run has only {count}, which is seldom enough to learn from. {change}."]

@@ -9,6 +9,7 @@ PLAN = "plan.json"
 TUNING = "tuning.json"
 
 AttentionBackend = Literal["ck", "triton", "aiter"]
+GemmHeuristic = Literal["hipblaslt_default", "hipblaslt_tuned"]
 KernelSet = Literal["eager", "compiled", "liger"]
 
 
@@ -31,7 +32,7 @@ class Plan(Stored):
     gpu_arch: str | None = None
     rocm_version: str | None = None
     attention_backend: AttentionBackend | None = None
-    gemm_heuristic: Literal["hipblaslt_default", "hipblaslt_tuned"] | None = None
+    gemm_heuristic: GemmHeuristic | None = None
     suggested_micro_batch_size: int | None
     """`micro_batch_tokens` in sequences of `seq_len`."""
     probe_timings: tuple[ProbeTiming, ...]
@@ -65,7 +66,8 @@ class Tuning(Stored):
     recompute_above: int
     """A micro-batch of more tokens than this recomputes its activations."""
     threads: int
-    kernels: KernelSet = "eager"
+    kernels: GemmHeuristic = Literal["hipblaslt_default", "hipblaslt_tuned"]
+KernelSet = "eager"
     attention_backend: AttentionBackend | None = None
     """A variable-length kernel. Without one, sdpa runs on groups of rows."""
     tuned_gemms: bool = False

@@ -24,8 +24,13 @@ def compute_dtype(recipe: Recipe, device: Device) -> Dtype:
 
 
 def weights_dtype(recipe: Recipe, compute: Dtype) -> Dtype:
-    """For frozen weights. Trained ones are always float32, or small updates would round away."""
+    """For frozen and for exported weights."""
     return "float32" if recipe.model.torch_dtype == "float32" else compute
+
+
+def held_dtype(recipe: Recipe, compute: Dtype) -> Dtype:
+    """Of the model's own weights in training. Trained ones need float32, or updates round away."""
+    return weights_dtype(recipe, compute) if recipe.train.adapter else "float32"
 
 
 def _trainable_in(precision: str, field: str) -> Dtype:
@@ -39,8 +44,7 @@ def _trainable_in(precision: str, field: str) -> Dtype:
 
 def _has_native_bfloat16() -> bool:
     try:
-        return not NATIVE_BFLOAT16_FLAGS.isdisjoint(
-            Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
-        )
+        flags = Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
     except OSError:
         return False
+    return not NATIVE_BFLOAT16_FLAGS.isdisjoint(flags)

@@ -1,4 +1,4 @@
-"""How a model lies on the devices: whole on one, or whole on each with DDP."""
+"""How a model is placed on the devices: whole on one, or whole on each with DDP."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from xtrain_dagster.stages.train.group import ALONE, Group
 T = TypeVar("T")
 
 
-class Gate(nn.Module):
+class ForwardWrapper(nn.Module):
     """DDP and FSDP act on a module's forward, and a path calls the model's parts by itself."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -69,7 +69,7 @@ class Spread:
 
 
 class Replicated(Spread):
-    """Ranks work through their micro-batches alone, and meet in the last one's backward pass."""
+    """Ranks exchange gradients only in the backward pass of a step's last micro-batch."""
 
     name = "ddp"
 
@@ -84,7 +84,7 @@ class Replicated(Spread):
         # Its successor is too new for the oldest torch that xtrain supports.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
         self._wrapped = DistributedDataParallel(
-            Gate(self._model),
+            ForwardWrapper(self._model),
             init_sync=False,  # The frozen weights came from the same files.
             broadcast_buffers=False,
             find_unused_parameters=True,

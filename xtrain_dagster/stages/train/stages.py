@@ -12,7 +12,7 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.train.backends.checks import backend_dtype
 from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
 from xtrain_dagster.stages.train.checks import check_training
-from xtrain_dagster.stages.train.devices import batch_pins, why_no_plan
+from xtrain_dagster.stages.train.devices import batch_pins
 from xtrain_dagster.stages.train.environment import cpu_threads
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics, PlanMetrics
 from xtrain_dagster.stages.train.pins import (
@@ -21,6 +21,7 @@ from xtrain_dagster.stages.train.pins import (
     CheckpointPins,
     PlanPins,
 )
+from xtrain_dagster.stages.train.plan import PLAN
 from xtrain_dagster.stages.train.precision import compute_dtype
 from xtrain_dagster.stages.train.rewards import pin_rewards
 from xtrain_dagster.store.entry import Output
@@ -77,7 +78,11 @@ def _skip_plan(recipe: Recipe) -> str | None:
         return "autotune.enabled is false."
     if (backend := recipe.train.backend) in BACKENDS:
         return f"autotune measures the built-in trainer, and train.backend is {backend}."
-    return why_no_plan(recipe)
+    hardware = recipe.hardware
+    on_a_node = hardware.gpus if recipe.wants_cards else hardware.cpu_processes
+    if recipe.train.fsdp.enabled and (on_a_node != 1 or hardware.nodes > 1):
+        return "autotune probes the whole model on one device, and train.fsdp shards it."
+    return None
 
 
 def build_checkpoint(job: CheckpointJob, reporter: Reporter) -> Output:
@@ -105,7 +110,7 @@ AUTOTUNE_PLAN = Stage(
     placement=lambda _: "device",
     skip=_skip_plan,
     stale_after=("model.name", "model.revision"),
-    copy=("plan.json", "autotune.plan_path"),
+    copy=(PLAN, "autotune.plan_path"),
 )
 
 CHECKPOINT = Stage(

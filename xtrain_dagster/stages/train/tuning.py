@@ -24,23 +24,19 @@ def choose_tuning(
     threads: int,
 ) -> Tuning:
     train = recipe.train
-    roomy = sizes and sizes.tokens_that_fit(recompute=False)
     if plan and plan.micro_batch_tokens:
-        tokens = plan.micro_batch_tokens
+        tokens, recompute = plan.micro_batch_tokens, plan.gradient_checkpointing
     elif sizes:
-        tokens = sizes.micro_batch_tokens
+        tokens, recompute = sizes.micro_batch_tokens, sizes.recompute
     else:
-        tokens = SMALLEST_MICRO_BATCH
+        tokens, recompute = SMALLEST_MICRO_BATCH, False
     if "gradient_checkpointing" in train.model_fields_set:
         recompute_above = 0 if train.gradient_checkpointing else NEVER
-    elif (
-        plan.gradient_checkpointing
-        if plan and plan.micro_batch_tokens
-        else sizes and sizes.recompute
-    ):
+    elif recompute:
         recompute_above = 0
     else:  # A row longer than a micro-batch goes alone, and may not fit as the others do.
-        recompute_above = max(tokens, roomy or 0)
+        fitting = sizes.tokens_that_fit(recompute=False) if sizes else None
+        recompute_above = max(tokens, fitting or 0)
     usable = attention_backends(recipe, device, dtype)
     backend = plan.attention_backend if plan else next(iter(usable), None)
     chosen = train.flash_attention

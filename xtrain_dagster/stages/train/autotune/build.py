@@ -17,7 +17,7 @@ from xtrain_dagster.stages.train.learner import load_learner
 from xtrain_dagster.stages.train.memory import estimate_on
 from xtrain_dagster.stages.train.metrics import PlanMetrics
 from xtrain_dagster.stages.train.pins import PlanPins
-from xtrain_dagster.stages.train.plan import PLAN, Plan
+from xtrain_dagster.stages.train.plan import PLAN, GemmHeuristic, Plan
 from xtrain_dagster.stages.train.precision import Dtype
 from xtrain_dagster.stages.train.tuning import choose_tuning
 from xtrain_dagster.store.entry import PAGE, Output
@@ -47,13 +47,12 @@ def build(job: Job[PlanPins, Inputs], reporter: Reporter) -> Output:
     tokens = tuning.micro_batch_tokens if search.has_compared_sizes else None
     if tokens is None:
         probe.notes.append("The usual micro-batch stays: the budget had run out before its turn.")
+    heuristic: GemmHeuristic = "hipblaslt_tuned" if tuning.tuned_gemms else "hipblaslt_default"
     plan = Plan(
         gpu_arch=device.arch if device.torch_name == "cuda" else None,
         rocm_version=device.rocm_version,
         attention_backend=tuning.attention_backend,
-        gemm_heuristic=("hipblaslt_tuned" if tuning.tuned_gemms else "hipblaslt_default")
-        if tried_gemms
-        else None,
+        gemm_heuristic=heuristic if tried_gemms else None,
         suggested_micro_batch_size=tokens and max(1, tokens // recipe.data.seq_len),
         probe_timings=tuple(probe.timings),
         notes=tuple(probe.notes),
@@ -71,26 +70,28 @@ def build(job: Job[PlanPins, Inputs], reporter: Reporter) -> Output:
 
 def _in_fastest_dtype(job: Job[PlanPins, Inputs], probe: StepTimer) -> ModelPath:
     """On a CPU, bfloat16 is several times faster than float32 or several times slower."""
-    expected = job.pins.dtype
+    recipe, device, expected = job.recipe, job.invocation.device, job.pins.dtype
     other: Dtype = "bfloat16" if expected == "float32" else "float32"
     sizes = estimate_on(job.invocation, expected)
-    usual = choose_tuning(
-        job.recipe, job.invocation.device, expected, None, sizes, job.pins.threads
-    )
+    usual = choose_tuning(recipe, device, expected, None, sizes, job.pins.threads)
     tuning = usual.model_copy(update={"micro_batch_tokens": FEWEST_TOKENS})
 
     def load(dtype: Dtype) -> ModelPath:
         gc.collect()  # The model before it has cycles, and two need not fit at once.
-        learner = load_learner(job.recipe, job.pins.model, job.invocation.device, dtype, tuning)
-        return choose_path(learner, job.recipe)
+        return choose_path(load_learner(recipe, job.pins.model, device, dtype, tuning), recipe)
 
     sizes = estimate_on(job.invocation, other)
     fits = sizes is None or sizes.tokens_that_fit(recompute=True) != 0
     path = load(expected)
     rate = probe.rate(path, path.learner.tuning) or 0
-    if job.invocation.device.kind != "cpu" or job.recipe.train.precision == "float32" or not fits:
+    if device.kind != "cpu" or recipe.train.precision == "float32" or not fits:
         return path
-    if not _may_gain(other, expected, probe):
+    # Where a dtype is emulated, one pass of the model could use up the budget.
+    if (slower_by := probe.product_seconds(other) / probe.product_seconds(expected)) > 1:
+        probe.notes.append(
+            f"The model was not tried in {other}: one matrix product in it took "
+            f"{slower_by:.1f} times as long as in {expected}."
+        )
         return path
     del path
     path = load(other)
@@ -98,17 +99,6 @@ def _in_fastest_dtype(job: Job[PlanPins, Inputs], probe: StepTimer) -> ModelPath
         return path
     del path
     return load(expected)
-
-
-def _may_gain(other: Dtype, expected: Dtype, probe: StepTimer) -> bool:
-    """Where a dtype is emulated, one pass of the model could use up the budget."""
-    slower_by = probe.product_seconds(other) / probe.product_seconds(expected)
-    if slower_by > 1:
-        probe.notes.append(
-            f"The model was not tried in {other}: one matrix product in it took "
-            f"{slower_by:.1f} times as long as in {expected}."
-        )
-    return slower_by <= 1
 
 
 def _page(plan: Plan) -> str:

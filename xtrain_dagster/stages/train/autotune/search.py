@@ -126,7 +126,7 @@ class PlanSearch:
     def _try_size(self, tokens: int, recompute: bool) -> bool:
         # The probe holds no optimizer state, and a CPU that runs out is killed and not told.
         room = self.sizes.tokens_that_fit(recompute) if self.sizes else None
-        if room is not None and tokens > max(room, FEWEST_TOKENS * recompute):
+        if room is not None and tokens > max(room, FEWEST_TOKENS if recompute else 0):
             self.probe.notes.append(f"{tokens} tokens were not tried: by estimate they do not fit.")
             self.short_of_memory = True
             return False

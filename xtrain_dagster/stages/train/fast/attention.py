@@ -73,10 +73,9 @@ def attend_by_rows(
     return mixed.index_select(0, layout.collect)[None], None
 
 
-def recur_by_rows(
-    forward: Callable[..., torch.Tensor], hidden_states: torch.Tensor, **options: Any
-) -> torch.Tensor:
+def recur_by_rows(module: Any, hidden_states: torch.Tensor, **options: Any) -> torch.Tensor:
     """For a recurrent layer, whose state would otherwise run from one row into the next."""
+    forward = partial(type(module).forward, module)
     layout: Layout | None = options.get("layout")
     if layout is None:
         return forward(hidden_states, **options)

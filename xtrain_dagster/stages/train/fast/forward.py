@@ -20,7 +20,7 @@ from xtrain_dagster.stages.train.fast.fused import Forward, fused_forward, takes
 from xtrain_dagster.stages.train.fast.head import log_probabilities, total_log_probability
 from xtrain_dagster.stages.train.fast.kernels import Kernels, make_kernels
 from xtrain_dagster.stages.train.fast.layout import lay_out
-from xtrain_dagster.stages.train.forward import Targets, random_rows
+from xtrain_dagster.stages.train.forward import ModelPath, Targets, random_rows
 from xtrain_dagster.stages.train.learner import Learner
 from xtrain_dagster.stages.train.memory import HEAD_CHUNK_TOKENS
 from xtrain_dagster.stages.train.plan import Tuning
@@ -37,11 +37,10 @@ WARM_UP_TOKENS, WARM_UP_ROW = 200, 50
 """Compiled code depends on the sizes that it first sees, so they are the same in every run."""
 
 
-class FastPath:
+class FastPath(ModelPath):
     def __init__(self, learner: Learner) -> None:
-        """It serves nothing until `tune` has checked it."""
-        self.learner, self.computed_tokens = learner, 0
-        self.penalty: Tensor | float = 0.0
+        """It cannot be used until `tune` has checked it."""
+        super().__init__(learner)
         self.uses_kernels = any(map(takes_kernels, learner.base.modules()))
         self._chunk = HEAD_CHUNK_TOKENS["gpu" if learner.device.type == "cuda" else "cpu"]
         self._plain_attention = learner.base.config._attn_implementation
@@ -62,8 +61,7 @@ class FastPath:
                 self.leave()
                 if isinstance(error, NotServedError | torch.OutOfMemoryError):
                     raise
-                cause = cause_of(error)
-                raise NotServedError(f"it does not run there ({cause})") from error
+                raise NotServedError(f"it does not run there ({cause_of(error)})") from error
             finally:
                 learner.model.train()
                 learner.tuning, self.computed_tokens = before, 0
@@ -97,9 +95,9 @@ class FastPath:
             self.enter()
 
     def _scored(self, score: Callable[..., Tensor], rows: Sequence[Targets]) -> Tensor:
-        learner = self.learner
+        learner, head = self.learner, self.learner.base.get_output_embeddings()
         with learner.autocast():
-            return learner.spread.run(lambda: score(self._head, *self._hidden(rows), self._chunk))
+            return learner.spread.run(lambda: score(head, *self._hidden(rows), self._chunk))
 
     def _check(self, tuning: Tuning) -> None:
         model, learner, warming_up = self.learner.base, self.learner, True
@@ -120,7 +118,7 @@ class FastPath:
         ids = np.stack([first, second, np.concatenate([first[:3], second[3:]])])
         model.eval()
         with torch.no_grad():
-            batch = torch.from_numpy(ids).to(learner.device)
+            batch = learner.to_device(ids)
             with learner.autocast():
                 output = learner.spread.run(lambda: model(input_ids=batch, use_cache=False))
             logits = output.logits[:, :-1].float()
@@ -128,25 +126,15 @@ class FastPath:
             self.enter()
             model.train().eval()  # As validation will, which must undo nothing.
             fast = self.log_probabilities([Targets.of(row, [True] * 8) for row in ids])
-        if learner.group.any(not (fast - plain).abs().mean() <= self._tolerance):
-            raise NotServedError("its rows get other logits there than they get alone")
-
-    @property
-    def _tolerance(self) -> float:
         # LLM.int8 picks its outlier columns batch by batch, so no two batches agree closely.
-        rough = getattr(self.learner.base, "is_loaded_in_8bit", False)
-        return 0.5 if rough else TOLERANCE[self.learner.dtype]
-
-    @property
-    def _head(self) -> torch.nn.Module:
-        return self.learner.base.get_output_embeddings()
+        tolerance = 0.5 if getattr(model, "is_loaded_in_8bit", False) else TOLERANCE[learner.dtype]
+        if learner.group.any(not (fast - plain).abs().mean() <= tolerance):
+            raise NotServedError("its rows get other logits there than they get alone")
 
     def _fuse(self, kernels: Kernels) -> None:
         for module in self.learner.base.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
-                self._forwards[module] = partial(
-                    recur_by_rows, partial(type(module).forward, module)
-                )
+                self._forwards[module] = partial(recur_by_rows, module)
             elif forward := fused_forward(module, kernels):
                 self._forwards[module] = forward
 
@@ -167,8 +155,5 @@ class FastPath:
             varlen=self._varlen,
         ).last_hidden_state.squeeze(0)
         places = [where[row.places] for where, row in zip(layout.places, rows, strict=True)]
-        index, tokens = (
-            torch.from_numpy(np.concatenate(parts)).to(learner.device)
-            for parts in (places, [row.tokens for row in rows])
-        )
-        return hidden.index_select(0, index), tokens
+        tokens = learner.to_device(np.concatenate([row.tokens for row in rows]))
+        return hidden.index_select(0, learner.to_device(np.concatenate(places))), tokens

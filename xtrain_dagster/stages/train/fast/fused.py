@@ -65,6 +65,7 @@ def _attention(
     cos, sin = (each.flatten(0, -2)[:, None] for each in position_embeddings)
     query, key = _Rotary.apply(query, cos, sin), _Rotary.apply(key, cos, sin)
     all_layers_alike = type(module).__name__.startswith(("Mistral", "Mixtral"))
+    window = getattr(module.config if all_layers_alike else module, "sliding_window", None)
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
     mixed, _ = attend_by_rows(
         module,
@@ -74,9 +75,7 @@ def _attention(
         attention_mask,
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,
-        sliding_window=getattr(
-            module.config if all_layers_alike else module, "sliding_window", None
-        ),
+        sliding_window=window,
         **options,
     )
     return module.o_proj(mixed.flatten(2)), None

@@ -15,6 +15,7 @@ from xtrain_dagster.stages.train.objectives.reference import reference_scores
 from xtrain_dagster.stages.train.objectives.trainers import make_trainer, model_on, take_figures
 
 FIGURES = {"margin": "rewards/margins", "accuracy": "rewards/accuracies", "kl": "kl"}
+_SCORED_ALREADY: dict[str, Any] = {"precompute_ref_log_probs": True, "max_length": None}
 
 Turns = Iterator[tuple[list[TokenRow], bool]]
 
@@ -43,15 +44,16 @@ class Feedback:
         settings = {"beta": method.beta, "per_device_train_batch_size": self.size} | _SCORED_ALREADY
         self.path, self.trainer = setup.path, make_trainer(KTOTrainer, KTOConfig, setup, settings)
         self.seq_len = setup.file.recipe.data.seq_len
-        self.strangers = _previous_replies(setup.steps.table)
-        self.strangers |= _previous_replies(setup.validation) if setup.validation else {}
-        self.reference = reference_scores(setup, self._own_and_strange_reply)
+        self.other_replies = _previous_replies(setup.steps.table)
+        if setup.validation:
+            self.other_replies |= _previous_replies(setup.validation)
+        self.reference = reference_scores(setup, self._own_and_other_reply)
 
     def measure(self, rows: list[TokenRow], step: int, backward: Backward | None) -> Measured:
         scored = [
             row
             | dict(zip(("ref_logps", "ref_KL_logps"), self.reference[row["id"]], strict=True))
-            | {"KL_completion_ids": self._strange_reply(row)}
+            | {"KL_completion_ids": self._other_reply(row)}
             for row in rows
         ]
         batches = [scored[start : start + self.size] for start in range(0, len(rows), self.size)]
@@ -60,11 +62,12 @@ class Feedback:
         turns = learner.spread.turns(mine, scored[:1])
         return _mean_over_rows(self.path, self.trainer, turns, len(rows), backward)
 
-    def _strange_reply(self, row: TokenRow) -> list[int]:
-        return self.strangers[row["id"]].as_py()[: max(1, self.seq_len - len(row["prompt_ids"]))]
+    def _other_reply(self, row: TokenRow) -> list[int]:
+        room = max(1, self.seq_len - len(row["prompt_ids"]))
+        return self.other_replies[row["id"]].as_py()[:room]
 
-    def _own_and_strange_reply(self, row: TokenRow) -> list[Targets]:
-        replies = (row["completion_ids"], self._strange_reply(row))
+    def _own_and_other_reply(self, row: TokenRow) -> list[Targets]:
+        replies = (row["completion_ids"], self._other_reply(row))
         return [Targets.of_reply(row["prompt_ids"], reply) for reply in replies]
 
 
@@ -100,9 +103,6 @@ class OddsRatio:
         return tally.over(self.path.learner.group, len(rows))
 
 
-_SCORED_ALREADY: dict[str, Any] = {"precompute_ref_log_probs": True, "max_length": None}
-
-
 def _mean_over_rows(
     path: ModelPath, trainer: Any, turns: Turns, count: int, backward: Backward | None
 ) -> Measured:
@@ -119,9 +119,8 @@ def _mean_over_rows(
 
 
 def _both_replies(row: TokenRow) -> list[Targets]:
-    return [
-        Targets.of_reply(row["prompt_ids"], row[side]) for side in ("chosen_ids", "rejected_ids")
-    ]
+    replies = (row["chosen_ids"], row["rejected_ids"])
+    return [Targets.of_reply(row["prompt_ids"], reply) for reply in replies]
 
 
 def _pair_turns(path: ModelPath, rows: list[TokenRow]) -> Turns:

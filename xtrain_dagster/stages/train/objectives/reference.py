@@ -1,14 +1,13 @@
 """The starting model's log-probability of each reply, computed once before training."""
 
-import io
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
-from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.files import replacing
 from xtrain_dagster.stages.train.batches import TokenRow, in_batches
-from xtrain_dagster.stages.train.forward import Targets, by_row, own_batches
+from xtrain_dagster.stages.train.forward import Targets, by_row
 from xtrain_dagster.stages.train.objectives.objective import Setup
 
 REFERENCE = "reference-v1.npz"
@@ -31,7 +30,7 @@ def reference_scores(
         targets = [reply for row in rows for reply in replies(row)]
         totals = np.zeros(len(targets), dtype=np.float32)
         with torch.no_grad():
-            for indices, counts in path.learner.spread.turns(own_batches(path, targets), [0]):
+            for indices, counts in path.learner.spread.turns(path.own_batches(targets), [0]):
                 part = [targets[index] for index in indices]
                 each = by_row(path.log_probabilities(part), part)
                 if counts:
@@ -41,10 +40,9 @@ def reference_scores(
         scores.update(zip(ids, totals.reshape(len(rows), -1).tolist(), strict=True))
         setup.reporter.progress(len(scores), None, "rows scored by the reference model")
     path.learner.model.train()
-    content = io.BytesIO()
-    np.savez(content, ids=list(scores), scores=np.array(list(scores.values()), dtype=np.float32))
     if group.leads:
-        write_atomically(saved, content.getvalue())
+        with replacing(saved) as file:
+            np.savez(file, ids=list(scores), scores=np.array([*scores.values()], dtype=np.float32))
     return scores
 
 

@@ -13,16 +13,15 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor
+from transformers import LogitsProcessor
 from trl import GRPOConfig, GRPOTrainer
 
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.recipe.methods import Grpo, Reinforcement
-from xtrain_dagster.stages.train.batches import TokenRow
+from xtrain_dagster.stages.train.batches import TokenRow, seed_from
 from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.forward import ModelPath, Targets
 from xtrain_dagster.stages.train.objectives.objective import Backward, Measured, Setup, Tally
-from xtrain_dagster.stages.train.objectives.sampling import SeededDraws
 from xtrain_dagster.stages.train.objectives.trainers import (
     make_trainer,
     padded_log_probabilities,
@@ -37,6 +36,21 @@ FIGURES = {
     "reply_tokens": "completions/mean_length",
     "cut_replies": "completions/clipped_ratio",
 }
+
+
+class SeededDraws(LogitsProcessor):
+    """Leaves one token, drawn from the model's distribution by the Gumbel-max trick."""
+
+    def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
+        """A seed for each prompt, so that its replies do not depend on its rank or batch."""
+        self.generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        noise = torch.empty_like(scores)
+        for part, generator in zip(noise.chunk(len(self.generators)), self.generators, strict=True):
+            part.exponential_(generator=generator)
+        drawn = (scores - noise.log_()).argmax(-1, keepdim=True)
+        return torch.full_like(scores, -torch.inf).scatter_(-1, drawn, 0.0)
 
 
 class _Trainer(GRPOTrainer):
@@ -66,9 +80,7 @@ class _Trainer(GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, path: Any, ids: Tensor, real: Tensor, reply_length: int, **_: object
     ) -> tuple[Tensor, Tensor, None]:
-        replies = torch.zeros_like(real)
-        replies[:, -reply_length:] = 1
-        scores = padded_log_probabilities(path, ids, real, replies)[:, -reply_length:]
+        scores = _reply_scores(path, ids, real, reply_length)
         return scores, torch.zeros_like(scores), None  # TRL only logs the entropies.
 
 
@@ -82,7 +94,7 @@ class GroupRelative:
             raise UsageError(f"target_modules: {train.method.kind} cannot adapt the output layer.")
         self.reference = setup.path
         if self.kl_coef and not isinstance(learner.model, PeftModel):
-            self.reference = _unmoved(setup)
+            self.reference = _frozen_copy(setup)
         with_vllm = learner.device.type == "cuda" and find_spec("vllm") is not None
         if with_vllm and learner.group.size > 1:
             with_vllm = False
@@ -112,12 +124,10 @@ class GroupRelative:
         group, tally = self.path.learner.group, Tally()
         mine = group.share([1] * len(rows))
         moment = step if backward else "validation"
-        seeds = [hash_value([self.seed, moment, at, row["id"]]) for at, row in enumerate(rows)]
+        seeds = [seed_from(self.seed, moment, at, row["id"]) for at, row in enumerate(rows)]
         # A rank with no prompt samples all the same, since the others need its shards.
         places = mine or [0]
-        replies = self.sample(
-            [rows[at] for at in places], [int(seeds[at][:15], 16) for at in places]
-        )
+        replies = self.sample([rows[at] for at in places], [seeds[at] for at in places])
         figures = take_figures(self.trainer, FIGURES)
         if mine:
             tokens = int(replies["prompt_mask"].sum() + replies["completion_mask"].sum())
@@ -133,9 +143,9 @@ class GroupRelative:
             return replace(sampled, loss=-sampled.figures["reward"])
         return replace(sampled, loss=self.learn(replies, backward, is_own=bool(mine)))
 
-    def sample(self, rows: list[TokenRow], seeds: Sequence[int] = ()) -> dict[str, Tensor]:
+    def sample(self, rows: list[TokenRow], seeds: Sequence[int]) -> dict[str, Tensor]:
         """A group of replies to each row, with their advantages."""
-        self.trainer.seeds = seeds or range(len(rows))
+        self.trainer.seeds = seeds
         repeated = [row for row in rows for _ in range(self.method.num_generations)]
         self.trainer.prompt_ids, self.trainer.beta = [row["prompt_ids"] for row in repeated], 0.0
         inputs = [
@@ -149,9 +159,8 @@ class GroupRelative:
         replies: dict[str, Tensor] = self.trainer._generate_and_score_completions(inputs)
         return replies
 
-    def learn(
-        self, replies: dict[str, Tensor], backward: Backward, *, is_own: bool = True
-    ) -> float:
+    def learn(self, replies: dict[str, Tensor], backward: Backward, is_own: bool = True) -> float:
+        """`is_own` is false for replies that a rank sampled only to stay in step."""
         ids = torch.cat([replies["prompt_ids"], replies["completion_ids"]], dim=1)
         real = torch.cat([replies["prompt_mask"], replies["completion_mask"]], dim=1).bool()
         targets = [
@@ -166,9 +175,8 @@ class GroupRelative:
             part = {name: each[batch] if each.ndim else each for name, each in replies.items()}
             if self.kl_coef:
                 length = replies["completion_ids"].shape[1]
-                part["ref_per_token_logps"] = self._reference_scores(
-                    ids[batch], real[batch], length
-                )
+                scores = self._reference_scores(ids[batch], real[batch], length)
+                part["ref_per_token_logps"] = scores
             loss, share = self.trainer._compute_loss(self.path, part), len(batch) / count
             # GRPO's loss is already divided by the step's tokens; GSPO's is a mean of replies.
             loss = loss * (share if self.trainer.loss_type == "grpo" else 1)
@@ -181,11 +189,16 @@ class GroupRelative:
         model = self.reference.learner.model
         unadapted = model.disable_adapter() if isinstance(model, PeftModel) else nullcontext()
         with torch.no_grad(), unadapted:
-            score = self.trainer._get_per_token_logps_and_entropies
-            return score(self.reference, ids, real, reply_length)[0]
+            return _reply_scores(self.reference, ids, real, reply_length)
 
 
-def _unmoved(setup: Setup) -> ModelPath:
+def _reply_scores(path: ModelPath, ids: Tensor, real: Tensor, reply_length: int) -> Tensor:
+    replies = torch.zeros_like(real)
+    replies[:, -reply_length:] = 1
+    return padded_log_probabilities(path, ids, real, replies)[:, -reply_length:]
+
+
+def _frozen_copy(setup: Setup) -> ModelPath:
     """A second model, which keeps the weights that training starts from."""
     learner = setup.path.learner
     if setup.load_frozen:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 from xtrain_dagster.base.device import host_memory
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.models.config import read_config
 from xtrain_dagster.stages.train.group import Group
 from xtrain_dagster.stages.train.learner import Learner
-from xtrain_dagster.stages.train.memory import shape_of
+from xtrain_dagster.stages.train.memory import model_shape
 from xtrain_dagster.stages.train.spread import Replicated
 
 HOST_SHARE = 0.5
@@ -22,7 +21,7 @@ def spread_over(group: Group, invocation: Invocation, load: Callable[[], Learner
     with group.in_waves(group.max(_waves(invocation))):
         learner = load()
         if train.fsdp.enabled:
-            from xtrain_dagster.stages.train.ranks.sharded import Sharded
+            from xtrain_dagster.stages.train.ranks.sharded import Sharded  # FSDP loads slowly.
 
             learner.spread = Sharded(learner, train, group)
         else:
@@ -33,7 +32,7 @@ def spread_over(group: Group, invocation: Invocation, load: Callable[[], Learner
 
 def _waves(invocation: Invocation) -> int:
     """Each rank reads the whole model into the host's memory, which may not hold that for all."""
-    shape = shape_of(read_config(invocation.base_model()))
-    weights = shape.layer_weights + shape.embedding_weights if shape else 1
+    shape = model_shape(invocation)
+    weights = shape.weights if shape else 1
     at_once = max(1, int(host_memory() * HOST_SHARE) // (4 * weights))
     return math.ceil(invocation.device.count / at_once)

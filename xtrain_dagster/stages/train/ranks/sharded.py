@@ -16,7 +16,7 @@ from xtrain_dagster.recipe.train import Fsdp, Train
 from xtrain_dagster.stages.train.devices import why_left_whole
 from xtrain_dagster.stages.train.group import Group
 from xtrain_dagster.stages.train.learner import Learner
-from xtrain_dagster.stages.train.spread import Gate, Spread
+from xtrain_dagster.stages.train.spread import ForwardWrapper, Spread
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Sharded(Spread):
     def __init__(self, learner: Learner, train: Train, group: Group) -> None:
         super().__init__(group)
         self._model, self._device = learner.model, learner.device
-        self._gate: Any = Gate(learner.model)
+        self._root: Any = ForwardWrapper(learner.model)
         self.samples_in_step = train.fsdp.auto_wrap and train.fsdp.memory_efficient_wrap
         everyone = dist.group.WORLD
         assert everyone is not None, "the rank has joined its group"
@@ -49,9 +49,8 @@ class Sharded(Spread):
         self._classes = [type(unit) for unit in self._units]
         for unit in self._units:
             fully_shard(unit, mp_policy=_precision(learner, unit in layers, unit), **options)
-        fully_shard(self._gate, **options)
-        wrapped: list[Any] = [*self._units, self._gate]
-        for sharded in wrapped:
+        fully_shard(self._root, **options)
+        for sharded in [*self._units, self._root]:
             sharded.set_force_sum_reduction_for_comms(True)
             # An expert that one rank's tokens never reach has no gradient there.
             if hasattr(sharded, "set_reduce_scatter_unused_params"):
@@ -70,14 +69,14 @@ class Sharded(Spread):
 
     def run(self, compute: Callable[[], T]) -> T:
         try:
-            result: T = self._gate(compute)
+            result: T = self._root(compute)
         except Exception:
             # A path that turns out not to serve this model fails in the middle of a pass.
-            if hasattr(self._gate, "reset_iter_state"):
-                self._gate.reset_iter_state()
+            if hasattr(self._root, "reset_iter_state"):
+                self._root.reset_iter_state()
             raise
         if not torch.is_grad_enabled():
-            self._gate.reshard()  # It stays gathered for a backward pass, and none will come.
+            self._root.reshard()  # It stays gathered for a backward pass, and none will come.
         return result
 
     def turns(self, batches: Sequence[T], filler: T) -> Iterator[tuple[T, bool]]:
@@ -188,18 +187,10 @@ def _prepare_quantized(learner: Learner, why_whole: str | None) -> set[nn.Parame
     return whole
 
 
-def _unapplied(fsdp: Fsdp, learner: Learner, layers: list[nn.Module]) -> list[str]:
-    reasons = {
-        "auto_wrap": fsdp.auto_wrap and not layers and "this model does not name its layers",
-        "memory_efficient_wrap": fsdp.memory_efficient_wrap
-        and not fsdp.auto_wrap
-        and "auto_wrap is false",
-        "cpu_offload": fsdp.cpu_offload
-        and learner.device.type == "cpu"
-        and "the device is the CPU",
-    }
-    return [
-        f"train.fsdp.{field} did not apply, because {reason}."
-        for field, reason in reasons.items()
-        if reason
-    ]
+def _unapplied(fsdp: Fsdp, learner: Learner, layers: list[nn.Module]) -> Iterator[str]:
+    if fsdp.auto_wrap and not layers:
+        yield "train.fsdp.auto_wrap did not apply, because this model does not name its layers."
+    if fsdp.memory_efficient_wrap and not fsdp.auto_wrap:
+        yield "train.fsdp.memory_efficient_wrap did not apply, because auto_wrap is false."
+    if fsdp.cpu_offload and learner.device.type == "cpu":
+        yield "train.fsdp.cpu_offload did not apply, because the device is the CPU."
