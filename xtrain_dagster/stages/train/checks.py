@@ -1,9 +1,9 @@
 """What training refuses before any data is read."""
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.recipe.methods import Kto, QLora
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.train import Optimizer

@@ -1,4 +1,4 @@
-"""The ranks of one run, and the few things that they tell each other besides tensors."""
+"""The ranks of one run: dividing work among them, and exchanging values other than tensors."""
 
 import heapq
 import math

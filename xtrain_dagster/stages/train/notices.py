@@ -20,8 +20,21 @@ MOSTLY = 0.5
 
 def unapplied(recipe: Recipe, device: Device, total_steps: int) -> list[str]:
     """One notice for each field that the recipe writes and this run has no use for."""
-    train, kind, optimizer = recipe.train, recipe.train.method.kind, recipe.train.optimizer.name
-    reasons = {}
+    reasons = _hardware_reasons(recipe, device) | _method_reasons(recipe, total_steps)
+    written = written_fields(recipe)
+    return [
+        f"{field} did not apply, because {reason}."
+        for field, reason in reasons.items()
+        if any(is_under(name, [field]) for name in written)
+    ] + [
+        f"train.env: {name} did not apply, because cards are leased. XTRAIN_GPUS chooses them."
+        for name in VISIBILITY
+        if name in recipe.train.env
+    ]
+
+
+def _hardware_reasons(recipe: Recipe, device: Device) -> dict[str, str]:
+    train, reasons = recipe.train, {}
     if world_size(recipe, device) == 1:
         reasons["train.fsdp"] = "there is one device, and so nothing to shard"
     elif not train.fsdp.enabled and train.fsdp != Fsdp():
@@ -32,7 +45,7 @@ def unapplied(recipe: Recipe, device: Device, total_steps: int) -> list[str]:
         reasons["hardware.gpus"] = "trl_cpu trains on the CPU; see hardware.cpu_processes"
     if train.batch.global_size:
         reasons["train.batch.grad_accum"] = "global_size is set"
-        if kind != "kto":
+        if train.method.kind != "kto":
             reasons["train.batch.per_device"] = "global_size is set"
     if device.kind != "rocm":
         reasons["train.flash_attention"] = "it chooses among ROCm's kernels"
@@ -40,6 +53,12 @@ def unapplied(recipe: Recipe, device: Device, total_steps: int) -> list[str]:
         reasons["train.cpu_throttle"] = f"training ran on {device.name}"
     if train.env == MI_SERIES_ENV and device.arch not in ARCH_VARIABLES:
         reasons["train.env"] = "these are the defaults for MI-series cards"
+    return reasons
+
+
+def _method_reasons(recipe: Recipe, total_steps: int) -> dict[str, str]:
+    train, kind, optimizer = recipe.train, recipe.train.method.kind, recipe.train.optimizer.name
+    reasons = {}
     if optimizer in ("adafactor", "sgd"):
         reasons["train.optimizer.betas"] = f"{optimizer} has none"
     if train.schedule.type == "constant":
@@ -52,16 +71,7 @@ def unapplied(recipe: Recipe, device: Device, total_steps: int) -> list[str]:
         reasons["train.logging_steps"] = f"a run of {total_steps} steps would draw no curve"
     if recipe.data.packing and not train.is_supervised:
         reasons["data.packing"] = f"{kind} counts its batch in rows"
-    written = written_fields(recipe)
-    return [
-        f"{field} did not apply, because {reason}."
-        for field, reason in reasons.items()
-        if any(is_under(name, [field]) for name in written)
-    ] + [
-        f"train.env: {name} did not apply, because cards are leased. XTRAIN_GPUS chooses them."
-        for name in VISIBILITY
-        if name in train.env
-    ]
+    return reasons
 
 
 def substituted(recipe: Recipe, device: Device, dtype: Dtype, attention: str) -> list[str]:

@@ -66,8 +66,7 @@ class Tuning(Stored):
     recompute_above: int
     """A micro-batch of more tokens than this recomputes its activations."""
     threads: int
-    kernels: GemmHeuristic = Literal["hipblaslt_default", "hipblaslt_tuned"]
-KernelSet = "eager"
+    kernels: KernelSet = "eager"
     attention_backend: AttentionBackend | None = None
     """A variable-length kernel. Without one, sdpa runs on groups of rows."""
     tuned_gemms: bool = False

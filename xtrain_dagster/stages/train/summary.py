@@ -12,7 +12,7 @@ from xtrain_dagster.core.stage import AnyJob
 from xtrain_dagster.stages.train.batches import Steps
 from xtrain_dagster.stages.train.history import SHOWN_FIGURES, History
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
-from xtrain_dagster.stages.train.warm_start import account
+from xtrain_dagster.stages.train.warm_start import row_counts
 from xtrain_dagster.telemetry.summary import Summary
 
 SHOWN = {
@@ -46,7 +46,7 @@ def shared_figures(job: AnyJob, steps: Steps, history: History, timing: Summary)
         "method": job.recipe.train.method.kind,
     }
     if job.parent:
-        figures["warm_start"] = account(steps.table, job.parent)
+        figures["warm_start"] = row_counts(steps.table, job.parent)
     return figures
 
 

@@ -28,13 +28,14 @@ def at_lower_rate(invocation: Invocation, parent: Parent) -> Invocation:
 def new_and_replayed(table: pa.Table, parent: Parent, seed: int) -> pa.Table:
     chosen = _is_new(table, parent)
     old = np.flatnonzero(~chosen)
-    # With nothing new, as when rows have only aged out, there must still be a step to take.
-    count = max(math.ceil(parent.settings.replay * len(old)), int(not chosen.any()))
+    count = math.ceil(parent.settings.replay * len(old))
+    if not chosen.any():  # As when rows have only aged out. There must still be a step to take.
+        count = max(count, 1)
     chosen[np.random.default_rng([seed, parent.release]).choice(old, count, replace=False)] = True
     return table.filter(chosen)
 
 
-def account(trained: pa.Table, parent: Parent) -> dict[str, JsonValue]:
+def row_counts(trained: pa.Table, parent: Parent) -> dict[str, JsonValue]:
     new = int(_is_new(trained, parent).sum())
     return {"parent_release": parent.release, "new_rows": new, "replayed_rows": len(trained) - new}
 

@@ -12,7 +12,6 @@ from tests.stages.train.ranks.runs import BUILD
 from tests.stages.train.rig import stored
 from xtrain_dagster.stages.train.ranks.agent import loopback_store
 from xtrain_dagster.stages.train.ranks.messages import RankReader
-from xtrain_dagster.stages.train.ranks.torchrun import News
 from xtrain_dagster.store.entry import Output
 
 
@@ -33,11 +32,11 @@ def on_ranks(tiny_model):
             request = [str(folder / "job"), job.invocation.device.count, store.port]
             print(json.dumps(request), file=nursery.stdin, flush=True)
             assert nursery.stdout.readline() == "ended\n"
-            news = News(transcript, 0)
-            news.read(RankReader(folder))
-            if news.output is None:
-                raise news.failure(stopped=False)
-            return stored(job, Output.model_validate_json(news.output))
+            messages = RankReader(folder, transcript)
+            messages.read()
+            if messages.output is None:
+                raise messages.failure(stopped=False)
+            return stored(job, Output.model_validate_json(messages.output))
 
         yield run
         nursery.kill()

@@ -63,15 +63,19 @@ class PlanSearch:
         chosen = "gradient_checkpointing" in train.model_fields_set
         for recompute in [train.gradient_checkpointing] if chosen else [False, True]:
             tokens = min(2 * self.best.tuning.micro_batch_tokens, most) if self.best else first
-            while not (won := self._try_size(tokens, recompute)) and not self.best:
-                if (tokens := tokens // 2) < FEWEST_TOKENS:
-                    break
-            began = tokens
-            while won and tokens < most:
-                won = self._try_size(tokens := min(2 * tokens, most), recompute)
-            won = bool(self.best and self.best.tuning.micro_batch_tokens == began == first)
-            while won and began >= 2 * FEWEST_TOKENS:
-                won = self._try_size(began := began // 2, recompute)
+            won = self._try_size(tokens, recompute)
+            while self.best is None and tokens >= 2 * FEWEST_TOKENS:
+                tokens //= 2
+                won = self._try_size(tokens, recompute)
+            larger = tokens
+            while won and larger < most:
+                larger = min(2 * larger, most)
+                won = self._try_size(larger, recompute)
+            # Smaller sizes are tried only while the usual one is still the best.
+            won = bool(self.best and self.best.tuning.micro_batch_tokens == tokens == first)
+            while won and tokens >= 2 * FEWEST_TOKENS:
+                tokens //= 2
+                won = self._try_size(tokens, recompute)
             if not self.short_of_memory:  # Recomputing can only pay by making room.
                 return
 
@@ -136,7 +140,7 @@ class PlanSearch:
         """Time the best setting with these changes, and keep them if they win."""
         tuning = (self.best or self.path.learner).tuning.model_copy(update=changes)
         if self.best and not self.probe.can_afford(tuning.micro_batch_tokens):
-            self.probe.pass_over(self.path, tuning, "the budget had run out")
+            self.probe.note_not_timed(self.path, tuning, "the budget had run out")
             return False
         to_beat = self.best.rate * gain if self.best else 0
         if (rate := self.probe.rate(self.path, tuning, hopeless_below=to_beat / 2)) is None:

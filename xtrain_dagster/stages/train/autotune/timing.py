@@ -54,7 +54,7 @@ class StepTimer:
             self.notes.append(f"{label}: out of memory.")
             return None
         except NotServedError as reason:
-            self.pass_over(path, tuning, str(reason))
+            self.note_not_timed(path, tuning, str(reason))
             return None
         finally:
             path.learner.model.zero_grad()
@@ -70,7 +70,7 @@ class StepTimer:
         )
         return tokens / median
 
-    def pass_over(self, path: ModelPath, tuning: Tuning, reason: str) -> None:
+    def note_not_timed(self, path: ModelPath, tuning: Tuning, reason: str) -> None:
         self.notes.append(f"{_label(path, tuning)}: not timed, because {reason}.")
 
     def one_pass(self, path: ModelPath, tokens: int) -> float:

@@ -104,8 +104,8 @@ class FastPath(ModelPath):
         self._varlen = varlen_kernel(tuning.attention_backend) if tuning.attention_backend else None
         self._fuse(make_kernels(tuning.kernels, may_compile=lambda: warming_up))
         # Another package's kernel may fail on the way back only. Ranks cannot give up one by one.
-        borrowed = (tuning.kernels == "liger" or self._varlen) and learner.group.size == 1
-        if tuning.kernels == "compiled" or borrowed:
+        is_external = (tuning.kernels == "liger" or self._varlen) and learner.group.size == 1
+        if tuning.kernels == "compiled" or is_external:
             self.enter()
             total = self.total_log_probability(random_rows(learner, WARM_UP_TOKENS, WARM_UP_ROW))
             if total.requires_grad:

@@ -1,4 +1,4 @@
-"""What the training loop asks of a method."""
+"""The interface between the training loop and a method, and the table of methods."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -16,7 +16,7 @@ REFERENCE = "reference-v1.npz"
 def reference_scores(
     setup: Setup, replies: Callable[[TokenRow], list[Targets]]
 ) -> dict[str, list[float]]:
-    """By row id, for each of the row's `replies`. So no second model is held, and no epoch pays."""
+    """By row id, for each of the row's `replies`. With these, training needs no second model."""
     saved, group = setup.state / REFERENCE, setup.path.learner.group
     if not group.any(not saved.exists()):
         with np.load(saved) as arrays:

@@ -27,23 +27,23 @@ def main(job_file: Path) -> NoReturn:
     # torchrun gives each rank a session of its own, which a signal to the worker does not reach.
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     rank, status = int(os.environ["RANK"]), 0
-    outbox = RankWriter(job_file.with_name(f"rank-{rank}.jsonl"))
+    writer = RankWriter(job_file.with_name(f"rank-{rank}.jsonl"))
     try:
         build, job = pickle.loads(job_file.read_bytes())
         prepare_process(job.invocation)
         group = _join(job.invocation.device)
-        output = resolve_name(build)(job, outbox if group.leads else Silence(), group)
+        output = resolve_name(build)(job, writer if group.leads else Silence(), group)
         if group.leads:
-            outbox.send(output=output.model_dump_json())
+            writer.send(output=output.model_dump_json())
     except Exception as error:
         failure, status = as_expected(error), 1
+        expected = failure is error or is_disk_full(error)
         with suppress(OSError):
-            outbox.send(
-                error=str(failure),
+            writer.send(
+                error=str(failure) if expected else f"Rank {rank}: {failure}",
                 exit_code=failure.exit_code,
-                expected=failure is error or is_disk_full(error),
+                expected=expected,
                 transient=failure.transient,
-                rank=rank,
                 at=time.time(),
             )
             traceback.print_exc()

@@ -50,7 +50,8 @@ class Sharded(Spread):
         for unit in self._units:
             fully_shard(unit, mp_policy=_precision(learner, unit in layers, unit), **options)
         fully_shard(self._root, **options)
-        for sharded in [*self._units, self._root]:
+        wrapped: list[Any] = [*self._units, self._root]
+        for sharded in wrapped:
             sharded.set_force_sum_reduction_for_comms(True)
             # An expert that one rank's tokens never reach has no gradient there.
             if hasattr(sharded, "set_reduce_scatter_unused_params"):
