@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from xtrain_dagster.base.errors import TransientError, XtrainError, error_for
+from xtrain_dagster.base.files import whole_lines
 from xtrain_dagster.core.stage import Reporter
 
 PROGRESS_EVERY_SECONDS = 0.2
@@ -49,12 +50,12 @@ class RankReader:
 
     def read(self) -> None:
         for path in sorted(self.folder.glob("*.jsonl")):
-            with path.open("rb") as file:
-                file.seek(self.offsets.get(path, 0))
-                while (line := file.readline()).endswith(b"\n"):
-                    self.offsets[path] = file.tell()
-                    with suppress(json.JSONDecodeError):  # A full disk may have cut it short.
-                        self._take(json.loads(line))
+            offset = self.offsets.get(path, 0)
+            lines = whole_lines(path, offset)
+            self.offsets[path] = offset + len(lines)
+            for line in lines.splitlines():
+                with suppress(json.JSONDecodeError):  # A full disk may have cut it short.
+                    self._take(json.loads(line))
 
     def _take(self, message: dict[str, Any]) -> None:
         match message:
