@@ -70,16 +70,6 @@ def _segment(batches: Iterator[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.concat_batches(held)
 
 
-def matrix(table: pa.Table, column: str) -> np.ndarray:
-    """A column of fixed-size lists as a two-dimensional array."""
-    lists = table[column].combine_chunks()
-    return lists.flatten().to_numpy().reshape(len(lists), lists.type.list_size)
-
-
-def as_lists(values: np.ndarray) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
-
-
 def cached_part(store: Store, settings: object) -> Path:
     """Where the rows of one file, parsed under these settings, are kept."""
     # In a folder of its own: marking the file as used would look like damage to its hard links.

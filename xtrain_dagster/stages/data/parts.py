@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.stages.data.arrow_files import map_table
-from xtrain_dagster.stages.data.sources.table import Role
+from xtrain_dagster.stages.data.sources.pinned import Role
 
 INDEX = "parts.json"
 # The columns of `parse.Parsed`.

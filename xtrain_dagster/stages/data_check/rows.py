@@ -18,6 +18,7 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.metrics import SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
+from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS, TOKEN_SHARDS, DataInputs
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
 from xtrain_dagster.stages.data.wording import answer_text, prompt_text
@@ -115,5 +116,5 @@ class Before:
 
 def digests_of(source_rows: Ingredients) -> dict[str, str]:
     """Of the recipe's own files."""
-    files: Any = source_rows.pinned["the data"]
+    files: Any = source_rows.pinned[OWN_FILES]
     return dict(files)

@@ -10,6 +10,7 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import BaseModel, ParentRelease, read_receipt
 from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.receipt.licences import licence_of
 from xtrain_dagster.stages.receipt.locations import public_location
@@ -30,7 +31,7 @@ class DataOrigin:
 def data_origins(recipe: Recipe, source_rows: Ingredients) -> list[DataOrigin]:
     origins = []
     for field, role, spec in sources_of(recipe.data):
-        pinned = source_rows.pinned.get("the data" if role == "own" else field)
+        pinned = source_rows.pinned.get(OWN_FILES if role == "own" else field)
         digests = {k: str(v) for k, v in pinned.items()} if isinstance(pinned, dict) else {}
         first, count = next(iter(digests.values()), ""), len(digests)
         if spec.source == "hf" and re.fullmatch("[0-9a-f]{40}", first):

@@ -5,6 +5,7 @@ from typing import Any
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import StageRecord
+from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.receipt.listed import (
     Rule,
@@ -70,7 +71,7 @@ def stage_record(entry: Entry, metrics: type[Metrics], recipe: Recipe) -> StageR
     ingredients = manifest.ingredients
     pinned = matching(PINS)(ingredients.pinned)
     for field, role, spec in sources_of(recipe.data):
-        pin = "the data" if role == "own" else field
+        pin = OWN_FILES if role == "own" else field
         if pin in ingredients.pinned:
             pinned[pin] = _read_files(ingredients.pinned[pin], spec)
     listed = {"settings": listed_settings(ingredients.settings), "pinned": pinned}

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.arrow_files import Positions
-from xtrain_dagster.stages.data.cache import RowCache, as_lists, matrix
+from xtrain_dagster.stages.data.cache import RowCache
 from xtrain_dagster.stages.data.dedupe.minhash import PERMUTATIONS, near_duplicates, signatures
 from xtrain_dagster.stages.data.dedupe.same_answer import same_answer
 from xtrain_dagster.stages.data.parallel import ordered_map
@@ -50,12 +50,14 @@ def _signatures(
     def sign(batch: Positions) -> pa.RecordBatch:
         rows = table.rows(batch)
         signed = signatures([whole_text(row) for row in rows])
-        return pa.record_batch([[row.id for row in rows], as_lists(signed)], schema=SCHEMA)
+        lists = pa.FixedSizeListArray.from_arrays(signed.reshape(-1), PERMUTATIONS)
+        return pa.record_batch([[row.id for row in rows], lists], schema=SCHEMA)
 
     cache.add(ordered_map(sign, table.in_batches(new)), len(new), "signatures", reporter)
     found, gather = cache.find(ids), cache.gather()
     signed = np.empty((len(ids), PERMUTATIONS), np.uint16)
     for start in range(0, len(ids), GATHERED_AT_ONCE):
         span = slice(start, start + GATHERED_AT_ONCE)
-        signed[span] = matrix(gather.take(found[span]), "signature")
+        lists = gather.take(found[span])["signature"].combine_chunks()
+        signed[span] = lists.flatten().to_numpy().reshape(-1, PERMUTATIONS)
     return signed

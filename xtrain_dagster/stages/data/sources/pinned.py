@@ -10,6 +10,10 @@ from xtrain_dagster.core.stage import Pins
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.stages.data.row import Kind
 
+Role = Literal["own", "validation", "mixed"]
+OWN_FILES = "the data"
+"""The name in a key of the files that `data` itself names."""
+
 
 @dataclass(frozen=True)
 class Found:
@@ -53,7 +57,7 @@ class Listing(Record):
 class PinnedSource(Record):
     field: str
     """`data`, `data.eval_path` or `data.mix[0]`."""
-    role: Literal["own", "validation", "mixed"]
+    role: Role
     spec: Source
     listing: Listing
     transform: Code | None = None
@@ -75,7 +79,7 @@ class SourcePins(Pins):
         if self.slices:
             content["the columns to slice by"] = list(self.slices)
         for source in self.sources:
-            name = "the data" if source.role == "own" else source.field
+            name = OWN_FILES if source.role == "own" else source.field
             content[name] = {item.name: item.digest for item in source.listing.items}
             if source.listing.notices:
                 content[f"what {name} leaves unread"] = list(source.listing.notices)

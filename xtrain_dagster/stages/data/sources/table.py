@@ -1,7 +1,7 @@
 """The table of sources, and all that one recipe reads."""
 
 from collections.abc import Iterator
-from typing import Literal, Protocol
+from typing import Protocol
 
 from xtrain_dagster.base.table import Table
 from xtrain_dagster.core.invocation import Invocation
@@ -9,10 +9,8 @@ from xtrain_dagster.recipe.data import Data, Source
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.row import Kind
-from xtrain_dagster.stages.data.sources.pinned import Listing, SourceFile
+from xtrain_dagster.stages.data.sources.pinned import Listing, Role, SourceFile
 from xtrain_dagster.store.store import Store
-
-Role = Literal["own", "validation", "mixed"]
 
 
 class SourceModule(Protocol):
