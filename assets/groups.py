@@ -1,14 +1,12 @@
 """The assets of a recipe, and those that all runs without a recipe file of their own share."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import dagster as dg
 
 from xtrain_dagster.assets.results import CHECK
 from xtrain_dagster.assets.step import Step, materialize
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.markdown import code_block
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.pipeline.graph import STAGES
@@ -43,13 +41,6 @@ def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:
         raise dg.Failure(recipe.error, allow_retries=False)
 
     return broken_recipe
-
-
-def _adhoc_path(home: Home, recipe: str) -> Path:
-    note = home.path_note(recipe)
-    if not note.exists():
-        raise UsageError(f"No recipe is known as {recipe}. Use xtrain run FILE.")
-    return Path(note.read_text(encoding="utf-8"))
 
 
 def _asset(
@@ -87,7 +78,9 @@ def _asset(
         publishers: Publishers,
     ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
         step = Step(context, stage, launchpad, gpu, store, launcher, monitor, publishers)
-        path = file.path if file else _adhoc_path(store.home, context.partition_key)
+        path = file.path if file else store.home.noted_path(context.partition_key)
+        if path is None:
+            raise UsageError(f"No recipe is known as {context.partition_key}. Use xtrain run FILE.")
         yield from materialize(step, path)
 
     return stage_asset

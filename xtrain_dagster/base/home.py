@@ -90,6 +90,10 @@ class Home:
         """Holds the path of a recipe that was run from outside the recipes folder."""
         return self.recipes / recipe / "path"
 
+    def noted_path(self, recipe: str) -> Path | None:
+        note = self.path_note(recipe)
+        return Path(note.read_text(encoding="utf-8")) if note.exists() else None
+
     def path_notes(self) -> list[Path]:
         return sorted(self.recipes.glob("*/path"))
 

@@ -28,10 +28,8 @@ def rerun_receipt(
 ) -> RerunComparison:
     home = Home.from_environment()
     if inputs is None:
-        note = home.path_note(receipt.recipe_name)
-        inputs = (
-            Path(note.read_text(encoding="utf-8")).parent if note.exists() else recipes_folder()
-        )
+        noted = home.noted_path(receipt.recipe_name)
+        inputs = noted.parent if noted else recipes_folder()
     inputs = inputs.expanduser().resolve()
     with _empty_home(home) as scratch:
         recipe = recipes_folder() / f"rerun_{receipt.recipe_name}.yaml"

@@ -16,7 +16,7 @@ class Evidence:
 
     gate: str
     comparison: str
-    """The key of the gate's result. It stands for these weights, items, rules and rivals."""
+    """The key of the gate's result. It stands for these weights, items, rules and releases."""
     weights: str
     verdict: Literal["pass", "fail", "ungated"]
     live: int | None

@@ -59,7 +59,7 @@ def linked_number(root: Path, link: str) -> int | None:
 
 
 def write_state(root: Path, state: State) -> None:
-    """`live` is a link for servers that mount the folder, and a witness to the state."""
+    """`live` is a link for servers that mount the folder, and a check on the state."""
     if (coming := linked_number(root, ".live")) and coming == live_number(root):
         (root / ".live").replace(root / "live")  # What a killed run left undone.
     _prepare_link(root, state)

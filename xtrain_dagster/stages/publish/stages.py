@@ -1,7 +1,6 @@
 """The `published_listing` stage."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
@@ -73,8 +72,8 @@ def _refuse_renamed_recipe(file: RecipeFile, home: Home) -> None:
     paths = [*recipe_paths(file.path.parent), *recipe_paths(recipes_folder())]
     present = {name_of(path) for path in paths}
     for other in sorted(home.releases.glob("*")):
-        note = home.path_note(other.name)
-        if other.name in present or (note.exists() and Path(note.read_text("utf-8")).exists()):
+        noted = home.noted_path(other.name)
+        if other.name in present or (noted and noted.exists()):
             continue
         with suppress(StageError):
             theirs = read_receipt(other / "live").recipe["meta"]

@@ -17,10 +17,9 @@ MODEL_SIGNATURE = "model.sig"
 ADAPTER = "checkpoint/adapter/"
 AS_PUBLISHED = "published/"
 """A file in this folder of a release takes its namesake's place in a published copy."""
-PAPERS = (CARD, MODEL_SIGNATURE, PUBLIC_KEY, RECEIPT)
+RECEIPT_FILES = (CARD, MODEL_SIGNATURE, PUBLIC_KEY, RECEIPT)
 """They lie beside the weights in a published copy."""
-DOWNLOAD_LITTER = (".cache/huggingface", ".git", ".gitattributes")
-"""What the Hub and its clients add to a copy."""
+ADDED_BY_THE_HUB = (".cache/huggingface", ".git", ".gitattributes")
 PLACES = ("_path", "_file", "_dir", "_folder")
 
 
@@ -66,7 +65,7 @@ def published_names(names: Iterable[str]) -> dict[str, str]:
             published[name.removeprefix("checkpoint/")] = name
         elif name.startswith(AS_PUBLISHED):
             replaced[name.removeprefix(AS_PUBLISHED)] = name
-    return published | replaced | {name: name for name in PAPERS}
+    return published | replaced | {name: name for name in RECEIPT_FILES}
 
 
 def write_public_configs(files: Mapping[str, StoredFile], out: Path) -> None:

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from xtrain_dagster.base.redaction import HIDDEN, TUNING_VARIABLES
+from xtrain_dagster.recipe.overrides import with_value
 from xtrain_dagster.stages.receipt.listed import Rule, each, fields, location, plain, verbatim
 
 
@@ -112,9 +113,7 @@ def listed_settings(settings: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in settings.items():
         path = name.split(".")
-        for part in reversed(path):
-            value = {part: value}
-        value = listed_recipe(value)
+        value = listed_recipe(with_value({}, path, value, name))
         for part in path:
             if part not in value:
                 break

@@ -33,7 +33,7 @@ OUTWARD = ("publish", "receipt", "telemetry", "automation")
 
 
 def restored_recipe(receipt: Receipt, home: Home, inputs: Path, scratch: Path) -> dict[str, Any]:
-    """With each Hub name held to its commit. The copy of a new plan goes to `scratch`."""
+    """With each Hub name pinned to its commit. The copy of a new plan goes to `scratch`."""
     recipe: Any = {k: deepcopy(v) for k, v in receipt.recipe_as_written.items() if k not in OUTWARD}
     for field, place in _found_again(receipt, home, inputs).items():
         recipe = with_value(recipe, field.split("."), place, field)
@@ -60,7 +60,7 @@ def restored_recipe(receipt: Receipt, home: Home, inputs: Path, scratch: Path) -
 
 def _found_again(receipt: Receipt, home: Home, inputs: Path) -> dict[str, str]:
     """Each hidden location: where it was, if this home knows, or else by its name in `inputs`."""
-    releases = home.releases / receipt.recipe_name
+    releases = Registry.of(home, receipt.recipe_name).root
     known = find_local_paths(releases, receipt.files.get(LOCAL_PATHS)).paths
     places = {}
     for field, name in hidden_locations(receipt.recipe_as_written):
@@ -100,7 +100,7 @@ def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
 
 
 def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
-    """Today's, less the files that have come since."""
+    """The sources as they are today, without the files that have been added since."""
     today, then = SOURCE_ROWS.pin(invocation), receipt.stages[SOURCE_ROWS.name].ingredients
 
     def as_it_was(source: PinnedSource, digests: dict[str, str]) -> PinnedSource:
@@ -146,7 +146,10 @@ def _parent(receipt: Receipt, home: Home) -> Parent | None:
 
 
 def _kept_out(receipt: Receipt, home: Home) -> tuple[Reference, ...]:
-    """Without that release at hand, the shards differ only if its test is among the rows."""
+    """The release whose test was kept out of the training rows, if this home has it.
+
+    Without it, the shards differ only if that test is among the rows.
+    """
     pinned: Any = receipt.stages[DATASET_SHARDS.name].ingredients.pinned.get("the live release")
     if not pinned:
         return ()

@@ -13,7 +13,7 @@ from xtrain_dagster.releases.envelope import PAYLOAD_TYPE, Envelope, Signature, 
 from xtrain_dagster.releases.erasures import Erasure, erasure_files, erasure_in, hashes_after
 from xtrain_dagster.releases.receipt import Receipt, receipt_in
 from xtrain_dagster.releases.release import LISTING, RECEIPT, listing_message
-from xtrain_dagster.stages.receipt.contents import DOWNLOAD_LITTER, published_names
+from xtrain_dagster.stages.receipt.contents import ADDED_BY_THE_HUB, published_names
 from xtrain_dagster.stages.receipt.keys import PublicKey
 
 ALTERED = "changed after it was signed"
@@ -48,12 +48,12 @@ def verify_folder(folder: Path, keys: Sequence[PublicKey]) -> Verification:
         return Verification(layout=layout, differences=(mismatch,))
 
     expected = receipt.files
-    litter = () if is_release else DOWNLOAD_LITTER
+    skipped = () if is_release else ADDED_BY_THE_HUB
     if not is_release:
         names = published_names(expected).items()
         expected = {name: expected[there] for name, there in names if there in expected}
-    found = set(_names(folder, "", litter)) - {RECEIPT, LISTING}
-    ignored = tuple(name for name in litter if os.path.lexists(folder / name))
+    found = set(_names(folder, "", skipped)) - {RECEIPT, LISTING}
+    ignored = tuple(name for name in skipped if os.path.lexists(folder / name))
     erasures, problems = _trusted_erasures(folder, keys) if is_release else ([], {})
     allowed = hashes_after(expected, erasures)
     for name in {*found, *expected} - problems.keys():
@@ -162,5 +162,9 @@ def _names(folder: Path, under: str, skipped: Sequence[str]) -> Iterator[str]:
         yield under
         return
     for name, is_folder in entries:
-        if name not in skipped:
-            yield from _names(folder, f"{name}/", skipped) if is_folder else [name]
+        if name in skipped:
+            continue
+        if is_folder:
+            yield from _names(folder, f"{name}/", skipped)
+        else:
+            yield name

@@ -76,9 +76,8 @@ def _settings(recipe: str, release: Path, home: Home) -> X402 | None:
 def _recipe_file(recipe: str, home: Home) -> Path | None:
     given = Path(recipe).expanduser()
     listed = [path for path in recipe_paths(recipes_folder()) if name_of(path) == name_of(given)]
-    note = home.path_note(name_of(given))
-    noted = [Path(note.read_text(encoding="utf-8"))] if note.exists() else []
-    return next((path for path in (given, *listed, *noted) if path.is_file()), None)
+    noted = home.noted_path(name_of(given))
+    return next((path for path in (given, *listed, noted) if path and path.is_file()), None)
 
 
 def _mentions_payment(path: Path) -> bool:

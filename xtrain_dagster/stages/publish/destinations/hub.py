@@ -23,7 +23,7 @@ from xtrain_dagster.releases.receipt import read_receipt, receipt_in
 from xtrain_dagster.releases.release import RECEIPT
 from xtrain_dagster.stages.publish.publisher import Arrived, Outgoing, Publisher
 from xtrain_dagster.stages.publish.wire import SendError, require_url, status_error, transport_error
-from xtrain_dagster.stages.receipt.contents import DOWNLOAD_LITTER, published_names
+from xtrain_dagster.stages.receipt.contents import ADDED_BY_THE_HUB, published_names
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -88,7 +88,7 @@ class Hub(Publisher):
             held = {each.rfilename for each in info.siblings or ()}
             if RECEIPT in held or info.siblings is None:
                 self._require_own_receipt(api, repo, info.sha, outgoing)
-            others = held - {*files, *DOWNLOAD_LITTER}
+            others = held - {*files, *ADDED_BY_THE_HUB}
             stale = self._stale(outgoing, others)
             commit = api.create_commit(
                 repo,
