@@ -82,7 +82,7 @@ def _run_job(
         environment = {**work.lease, name: session.get_bootstrap_env_vars()[name]}
         request = Request(log=log, cards=cards, nodes=work.nodes, environment=environment)
         request.write(exchange.request)
-        printed = Printed(request, work.nodes, context.log.info)
+        printed = Printed(request, context.log.info)
 
         def hear(*, last: bool = False) -> bool:
             with held_back():

@@ -7,7 +7,6 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -40,13 +39,9 @@ class Dataset(Stored):
     metadata: dict[str, JsonValue] = {}
 
 
-@dataclass(frozen=True)
 class Datasets:
-    settings: ApiSettings
-
-    @property
-    def root(self) -> Path:
-        return self.settings.home.root / "datasets"
+    def __init__(self, settings: ApiSettings) -> None:
+        self.settings, self.root = settings, settings.home.root / "datasets"
 
     def add(self, dataset: Dataset, field: str, rows: Rows | None = None) -> None:
         """Adding the same one again does nothing, because the clients retry."""

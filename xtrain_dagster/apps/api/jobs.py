@@ -6,7 +6,6 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
@@ -72,36 +71,18 @@ class JobState(Stored):
         return self.completed_at is not None
 
 
-@dataclass(frozen=True)
 class JobFolder:
-    path: Path
-
-    @property
-    def name(self) -> str:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
         """Also its partition of `adhoc/`."""
-        return self.path.name
-
-    @property
-    def recipe(self) -> Path:
-        return self.path / f"{self.name}.yaml"
-
-    @property
-    def artifacts(self) -> Path:
-        return self.path / "artifacts"
-
-    @property
-    def made(self) -> Path:
+        self.recipe = path / f"{path.name}.yaml"
+        self.artifacts = path / "artifacts"
+        self.made = path / "made.json"
         """Written once its artifacts are whole."""
-        return self.path / "made.json"
-
-    @property
-    def cancel_note(self) -> Path:
-        return self.path / "cancel"
-
-    @property
-    def open_note(self) -> Path:
+        self.cancel_note = path / "cancel"
+        self.open_note = path.parent / "open" / path.name
         """There until the job has ended, so that finding the open jobs reads no others."""
-        return self.path.parent / "open" / self.name
 
     def exists(self) -> bool:
         return os.path.isfile(self.path / "job.json")
@@ -132,13 +113,9 @@ class JobFolder:
         return weights.name == "adapter" if weights else not self.state().has_ended
 
 
-@dataclass(frozen=True)
 class Jobs:
-    home: Home
-
-    @property
-    def root(self) -> Path:
-        return self.home.root / "jobs"
+    def __init__(self, home: Home) -> None:
+        self.home, self.root = home, home.root / "jobs"
 
     def folder(self, job_uuid: str) -> JobFolder:
         """Named by a hash, so that a caller's text is never part of a path."""

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from xtrain_dagster.base.files import whole_lines
@@ -20,26 +19,14 @@ class Request(Stored):
         return self.log.with_suffix(f".node{node}.log") if node else self.log
 
 
-@dataclass(frozen=True)
 class Exchange:
-    folder: Path
-
-    @property
-    def job(self) -> Path:
-        return self.folder / "job.pickle"
-
-    @property
-    def request(self) -> Path:
-        return self.folder / "request.json"
-
-    @property
-    def out(self) -> Path:
-        return self.folder / "out"
-
-    @property
-    def run_lock(self) -> Path:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.job = folder / "job.pickle"
+        self.request = folder / "request.json"
+        self.out = folder / "out"
+        self.run_lock = folder / "lifeline.lock"
         """The run holds its lock for as long as it wants the work."""
-        return self.folder / "lifeline.lock"
 
     def messages(self, node: int) -> Path:
         return self.folder / f"messages-{node}.jsonl"

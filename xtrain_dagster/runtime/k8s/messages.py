@@ -42,8 +42,8 @@ class VolumeReader(dg.PipesMessageReader):
 class Printed:
     """Nobody has a shell on the shared volume, so the workers' output goes to the run's log."""
 
-    def __init__(self, request: Request, nodes: int, log: Callable[[str], None]) -> None:
-        self.tails = [Tail(request.log_of(node)) for node in range(nodes)]
+    def __init__(self, request: Request, log: Callable[[str], None]) -> None:
+        self.tails = [Tail(request.log_of(node)) for node in range(request.nodes)]
         self.log, self.next_batch = log, 0.0
 
     def poll(self, *, last: bool = False) -> None:
