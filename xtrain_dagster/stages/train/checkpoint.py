@@ -13,7 +13,7 @@ import torch
 from pydantic import TypeAdapter
 from transformers import AutoTokenizer
 
-from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.replay import Replay
 from xtrain_dagster.core.stage import Reporter
@@ -27,23 +27,23 @@ from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.fast.forward import FastPath
 from xtrain_dagster.stages.train.gemms import GEMMS, use_gemms
 from xtrain_dagster.stages.train.group import ALONE, Group
-from xtrain_dagster.stages.train.history import HISTORY, History
+from xtrain_dagster.stages.train.history import History
 from xtrain_dagster.stages.train.learner import Learner, attention_implementation, load_learner
 from xtrain_dagster.stages.train.loop import Loop
 from xtrain_dagster.stages.train.memory import estimate_on
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.objectives.objective import Setup, make_objective
 from xtrain_dagster.stages.train.optimizer import make_optimizer
-from xtrain_dagster.stages.train.pins import CheckpointJob
+from xtrain_dagster.stages.train.pins import CheckpointJob, starting_weights
 from xtrain_dagster.stages.train.plan import PLAN, TUNING, Plan, Tuning
 from xtrain_dagster.stages.train.precision import Dtype
 from xtrain_dagster.stages.train.ranks.loading import spread_over
 from xtrain_dagster.stages.train.ranks.torchrun import run_ranks
 from xtrain_dagster.stages.train.state import prepare_state, was_begun
-from xtrain_dagster.stages.train.summary import page, shared_figures
+from xtrain_dagster.stages.train.summary import shared_figures, write_records
 from xtrain_dagster.stages.train.tuning import choose_tuning
-from xtrain_dagster.stages.train.warm_start import at_lower_rate, load_adapter, new_and_replayed
-from xtrain_dagster.store.entry import PAGE, Output
+from xtrain_dagster.stages.train.warm_start import at_lower_rate, load_adapter, training_rows
+from xtrain_dagster.store.entry import Output
 from xtrain_dagster.telemetry.flops import flops_per_token
 from xtrain_dagster.telemetry.recorder import Recorder
 from xtrain_dagster.telemetry.run import JOURNAL, open_telemetry, training_config
@@ -99,10 +99,7 @@ def _set_up(
 ) -> Setup:
     recipe, device, shards = job.recipe, job.invocation.device, job.inputs.token_shards.path
     with telemetry.span("data_loader_initialization"):
-        if (table := read_shards(shards, "train")) is None:
-            raise UsageError("No rows are left to train on. See why with: xtrain data show")
-        if job.parent:
-            table = new_and_replayed(table, job.parent, recipe.meta.seed)
+        table = training_rows(job)
         steps, validation = Steps(table, recipe, group.size), read_shards(shards, "eval")
         tokenizer = AutoTokenizer.from_pretrained(
             shards / "tokenizer", trust_remote_code=job.pins.model.trust_remote_code
@@ -138,7 +135,7 @@ def _load(
     job: CheckpointJob, dtype: Dtype, tuning: Tuning, group: Group, *, frozen: bool
 ) -> Learner:
     recipe, parent = job.recipe, job.parent
-    start = parent.weights if parent and not recipe.train.adapter else job.pins.model
+    start = starting_weights(job)
 
     def load() -> Learner:
         learner = load_learner(recipe, start, job.invocation.device, dtype, tuning, group)
@@ -213,11 +210,9 @@ def finish(job: CheckpointJob, setup: Setup, history: History, telemetry: Record
         attention=attention,
         threads=learner.tuning.threads,
     )
-    history.write(job.out / HISTORY)
-    for name in (JOURNAL, TUNING):
-        if (setup.state / name).exists():
-            shutil.copy(setup.state / name, job.out / name)
-    (job.out / PAGE).write_text(page(history, metrics, timing), encoding="utf-8")
+    write_records(job.out, setup.state, history, metrics, timing)
+    if (setup.state / TUNING).exists():
+        shutil.copy(setup.state / TUNING, job.out / TUNING)
     said = (
         *notices.short_run(recipe, setup.steps),
         *notices.outcome(recipe, history, setup.steps.total),

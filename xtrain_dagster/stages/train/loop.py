@@ -12,9 +12,9 @@ from xtrain_dagster.base.errors import StageError, TransientError
 from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.base.processes import on_stop_signals
 from xtrain_dagster.stages.train.batches import TokenRow, in_batches, seed_from
-from xtrain_dagster.stages.train.history import SHOWN_FIGURES, Figures, History
+from xtrain_dagster.stages.train.history import History, step_note
 from xtrain_dagster.stages.train.interruption import Interrupted, Interruption
-from xtrain_dagster.stages.train.objectives.objective import Measured, Objective, Setup
+from xtrain_dagster.stages.train.objectives.objective import Objective, Setup
 from xtrain_dagster.stages.train.optimizer import learning_rate
 from xtrain_dagster.stages.train.state import (
     TRAINED,
@@ -183,23 +183,16 @@ class Loop:
         self._learner.synchronize()
         figures = {"loss": measured.loss, "learning_rate": rate, **measured.figures}
         history.computed_tokens += int(self._group.sum(path.computed_tokens - computed))
-        self._record(measured, figures | ({"grad_norm": norm.item()} if norm.isfinite() else {}))
+        if norm.isfinite():
+            figures["grad_norm"] = norm.item()
+        history.add_step(measured.tokens, figures)
+        self.telemetry.step_end(tokens=measured.tokens)
+        note = step_note(figures, self.telemetry.progress_note(total))
+        self.setup.reporter.progress(history.step, total, note)
 
     def _backward(self, share: torch.Tensor) -> None:
         """The shares add up to the loss, and DDP and FSDP take the ranks' mean."""
         self._scaler.scale(share * self._group.size).backward()
-
-    def _record(self, measured: Measured, figures: Figures) -> None:
-        history, total = self.history, self.setup.steps.total
-        history.step += 1
-        history.tokens += measured.tokens
-        history.loss_sum += measured.loss
-        history.flat_groups_sum += figures.get("flat_groups", 0.0)
-        history.unlogged.append(figures)
-        self.telemetry.step_end(tokens=measured.tokens)
-        note = [f"{name} {loss_text(figures[name])}" for name in SHOWN_FIGURES if name in figures]
-        note.append(self.telemetry.progress_note(total))
-        self.setup.reporter.progress(history.step, total, ", ".join(note))
 
     def _validate(self) -> None:
         history, table = self.history, self.setup.validation

@@ -54,3 +54,8 @@ class CheckpointInputs(Inputs):
 
 
 CheckpointJob = Job[CheckpointPins, CheckpointInputs]
+
+
+def starting_weights(job: CheckpointJob) -> Weights:
+    """A warm start of an adapter begins with the base model, and loads the adapter into it."""
+    return job.parent.weights if job.parent and not job.recipe.train.adapter else job.pins.model

@@ -1,5 +1,7 @@
 """A checkpoint's figures and page, whichever trainer made it."""
 
+import shutil
+from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -10,9 +12,11 @@ from xtrain_dagster.base import markdown
 from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.core.stage import AnyJob
 from xtrain_dagster.stages.train.batches import Steps
-from xtrain_dagster.stages.train.history import SHOWN_FIGURES, History
+from xtrain_dagster.stages.train.history import HISTORY, SHOWN_FIGURES, History
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.warm_start import row_counts
+from xtrain_dagster.store.entry import PAGE
+from xtrain_dagster.telemetry.run import JOURNAL
 from xtrain_dagster.telemetry.summary import Summary
 
 SHOWN = {
@@ -48,6 +52,16 @@ def shared_figures(job: AnyJob, steps: Steps, history: History, timing: Summary)
     if job.parent:
         figures["warm_start"] = row_counts(steps.table, job.parent)
     return figures
+
+
+def write_records(
+    out: Path, state: Path, history: History, metrics: CheckpointMetrics, timing: Summary
+) -> None:
+    """The history, the telemetry that grew in `state`, and the page."""
+    history.write(out / HISTORY)
+    if (state / JOURNAL).exists():
+        shutil.copy(state / JOURNAL, out / JOURNAL)
+    (out / PAGE).write_text(page(history, metrics, timing), encoding="utf-8")
 
 
 def page(history: History, metrics: CheckpointMetrics, timing: Summary) -> str:

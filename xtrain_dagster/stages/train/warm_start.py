@@ -11,9 +11,11 @@ from peft import PeftModel, set_peft_model_state_dict
 from pydantic import JsonValue
 from safetensors.torch import load_file
 
-from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.releases.release import Parent
+from xtrain_dagster.stages.train.batches import read_shards
+from xtrain_dagster.stages.train.pins import CheckpointJob
 
 
 def at_lower_rate(invocation: Invocation, parent: Parent) -> Invocation:
@@ -23,6 +25,12 @@ def at_lower_rate(invocation: Invocation, parent: Parent) -> Invocation:
     train = train.model_copy(update={"optimizer": train.optimizer.model_copy(update=rates)})
     recipe = invocation.recipe.model_copy(update={"train": train})
     return replace(invocation, file=invocation.file.model_copy(update={"recipe": recipe}))
+
+
+def training_rows(job: CheckpointJob) -> pa.Table:
+    if (table := read_shards(job.inputs.token_shards.path, "train")) is None:
+        raise UsageError("No rows are left to train on. See why with: xtrain data show")
+    return new_and_replayed(table, job.parent, job.recipe.meta.seed) if job.parent else table
 
 
 def new_and_replayed(table: pa.Table, parent: Parent, seed: int) -> pa.Table:

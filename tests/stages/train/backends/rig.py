@@ -63,7 +63,7 @@ def task_for(bench, backend, changes=None, device=None, **data):
     job = job_on(bench, {"train.backend": backend} | (changes or {}), device, **data)
     file = job.invocation.file.model_copy(update={"recipe": with_whole_groups(job.recipe)[0]})
     job = replace(job, invocation=replace(job.invocation, file=file))
-    return plan(job, job.out)[0], job
+    return plan(job, job.out), job
 
 
 def translated(bench, backend, changes=None, device=None):

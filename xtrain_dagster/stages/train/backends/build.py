@@ -8,9 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import torch
-
-from xtrain_dagster.base.errors import NO_ROOM_WORDS, StageError, TransientError, UsageError
+from xtrain_dagster.base.errors import NO_ROOM_WORDS, StageError, TransientError
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.config import read_config
@@ -35,9 +33,9 @@ from xtrain_dagster.stages.train.environment import (
     worker_environment,
 )
 from xtrain_dagster.stages.train.notices import short_run
-from xtrain_dagster.stages.train.pins import CheckpointJob
+from xtrain_dagster.stages.train.pins import CheckpointJob, starting_weights
 from xtrain_dagster.stages.train.rewards import RewardFunction, load_rewards
-from xtrain_dagster.stages.train.warm_start import at_lower_rate, new_and_replayed
+from xtrain_dagster.stages.train.warm_start import at_lower_rate, training_rows
 from xtrain_dagster.store.entry import Output
 from xtrain_dagster.telemetry.flops import flops_per_token
 from xtrain_dagster.telemetry.recorder import Recorder
@@ -61,10 +59,10 @@ def build(job: CheckpointJob, reporter: Reporter) -> Output:
     work = job.invocation.store.state_folder(job.key)
     with job.invocation.store.lock(f"state-{job.key}"):
         work.mkdir(parents=True, exist_ok=True)
-        task, steps, skeleton = plan(job, work)
+        task = plan(job, work)
         progress = resume(task, reporter)
         task = replace(task, start=progress.history.step)
-        for warning in short_run(recipe, steps):
+        for warning in short_run(recipe, task.steps):
             reporter.log(warning)
         with open_telemetry(
             recipe,
@@ -74,24 +72,19 @@ def build(job: CheckpointJob, reporter: Reporter) -> Output:
             world_size=task.device.count,
             peak_memory=lambda: progress.peak_memory or 0,
         ) as telemetry:
-            _configure(telemetry, task, steps, skeleton)
+            _configure(telemetry, task)
             if not progress.finished:
                 _train(job, ProgressReader(task, progress, telemetry, reporter))
             collected = collect(job, task, progress.history, telemetry, reporter)
         replace(task, start=0).write_config(job.out)
-        output = report(job, task, steps, progress, collected, telemetry.summary())
+        output = report(job, task, progress, collected, telemetry.summary())
     return output.model_copy(update={"notices": (*widened, *output.notices)})
 
 
-def plan(job: CheckpointJob, work: Path) -> tuple[TrainingTask, Steps, torch.nn.Module]:
-    """Puts the model and the tokenizer into `work`. The module is the model's skeleton."""
+def plan(job: CheckpointJob, work: Path) -> TrainingTask:
+    """Puts the model and the tokenizer into `work`."""
     recipe, device, shards = job.recipe, job.invocation.device, job.inputs.token_shards.path
-    if (table := read_shards(shards, "train")) is None:
-        raise UsageError("No rows are left to train on. See why with: xtrain data show")
-    if job.parent:
-        table = new_and_replayed(table, job.parent, recipe.meta.seed)
-    steps = Steps(table, recipe, device.count)
-    start = job.parent.weights if job.parent and not recipe.train.adapter else job.pins.model
+    steps, start = Steps(training_rows(job), recipe, device.count), starting_weights(job)
     place, skeleton = require_place(recipe.train.backend), workplace.skeleton_of(start)
     workplace.place_model(start, skeleton, job.pins.dtype, work)
     task = BACKENDS[recipe.train.backend](
@@ -101,18 +94,18 @@ def plan(job: CheckpointJob, work: Path) -> tuple[TrainingTask, Steps, torch.nn.
         place=place,
         versions=place.versions(),
         work=work,
-        start_from=start,
         model_config=read_config(Weights(name="", identity="", folder=work / BASE)),
+        skeleton=skeleton,
+        steps=steps,
         feed=plan_feed(steps, recipe, device.count),
         pad_id=workplace.place_tokenizer(shards, work, trust_remote_code=start.trust_remote_code),
         validation=read_shards(shards, "eval"),
     )
-    return workplace.adapt(task, skeleton), steps, skeleton
+    return workplace.adapt(task)
 
 
-def _configure(
-    telemetry: Recorder, task: TrainingTask, steps: Steps, skeleton: torch.nn.Module
-) -> None:
+def _configure(telemetry: Recorder, task: TrainingTask) -> None:
+    steps = task.steps
     tokens, samples = sum(task.feed.lengths), min(steps.size, steps.units)
     config = training_config(
         task.recipe,
@@ -122,7 +115,7 @@ def _configure(
         micro_batch_size=min(samples, task.recipe.train.batch.per_device),
         steps=steps.total,
         seq_length=tokens / steps.units,
-        flops_per_token=flops_per_token(skeleton, tokens / len(steps.table)),
+        flops_per_token=flops_per_token(task.skeleton, tokens / len(steps.table)),
     )
     telemetry.configure(config)
 

@@ -18,7 +18,7 @@ from xtrain_dagster.stages.train.forward import PlainPath
 from xtrain_dagster.stages.train.history import History
 from xtrain_dagster.stages.train.learner import Learner, load_learner
 from xtrain_dagster.stages.train.objectives.objective import Objective, Setup, make_objective
-from xtrain_dagster.stages.train.pins import CheckpointJob
+from xtrain_dagster.stages.train.pins import CheckpointJob, starting_weights
 from xtrain_dagster.stages.train.plan import Tuning
 from xtrain_dagster.stages.train.precision import weights_dtype
 from xtrain_dagster.stages.train.tuning import NEVER
@@ -85,13 +85,14 @@ def _starting_model(job: CheckpointJob, task: TrainingTask) -> Learner:
     tuning = Tuning(
         micro_batch_tokens=TOKENS_AT_ONCE, recompute_above=NEVER, threads=job.pins.threads
     )
+    start = starting_weights(job)
     if task.recipe.train.adapter:
-        learner = load_learner(task.recipe, task.start_from, task.device, task.dtype, tuning)
+        learner = load_learner(task.recipe, start, task.device, task.dtype, tuning)
         if job.parent:
             load_adapter(learner.model, job.parent)
         return learner
     # Nothing is trained here, so the weights need not be float32.
-    model = load_model(task.start_from, getattr(torch, weights_dtype(task.recipe, task.dtype)))
+    model = load_model(start, getattr(torch, weights_dtype(task.recipe, task.dtype)))
     device = torch.device(task.device.torch_name)
     return Learner(model.requires_grad_(True).to(device), device, task.dtype, tuning)
 

@@ -11,7 +11,7 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.methods import Reinforcement
 from xtrain_dagster.stages.train.backends.inside.orders import SNAPSHOTS, STATES, Event
 from xtrain_dagster.stages.train.backends.task import TrainingTask
-from xtrain_dagster.stages.train.history import History
+from xtrain_dagster.stages.train.history import History, step_note
 from xtrain_dagster.telemetry.recorder import Recorder
 
 PROGRESS = "progress.json"
@@ -117,17 +117,11 @@ class ProgressReader:
         if event.step == 1:
             self.progress.first_loss = loss
         self.progress.peak_memory = event.peak_memory
-        history.step, history.tokens = event.step, history.tokens + tokens
-        history.loss_sum += loss
-        history.flat_groups_sum += figures.get("flat_groups", 0.0)
-        history.unlogged.append(figures)
+        history.add_step(tokens, figures)
         self.telemetry.step_end(tokens=tokens)
         if event.step % max(1, min(train.logging_steps, task.total // 4)) == 0:
             self.telemetry.log(history.log_point())
-        shown = [
-            f"{key} {figures[key]:.3f}" for key in ("loss", "margin", "reward") if key in figures
-        ]
-        note = ", ".join([*shown, self.telemetry.progress_note(task.total)])
+        note = step_note(figures, self.telemetry.progress_note(task.total))
         self.reporter.progress(event.step, task.total, note)
         self.telemetry.step_start()
 

@@ -1,7 +1,5 @@
 """The metrics, page and notices of a checkpoint that another trainer made."""
 
-import shutil
-
 from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.core.stage import AnyJob
 from xtrain_dagster.stages.train import notices
@@ -10,30 +8,22 @@ from xtrain_dagster.stages.train.backends.collect import Collected
 from xtrain_dagster.stages.train.backends.progress import SavedProgress
 from xtrain_dagster.stages.train.backends.task import TrainingTask
 from xtrain_dagster.stages.train.backends.trainers.axolotl import AxolotlTask
-from xtrain_dagster.stages.train.batches import Steps
-from xtrain_dagster.stages.train.history import HISTORY
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
-from xtrain_dagster.stages.train.summary import page, shared_figures
-from xtrain_dagster.store.entry import PAGE, Output
-from xtrain_dagster.telemetry.run import JOURNAL
+from xtrain_dagster.stages.train.summary import shared_figures, write_records
+from xtrain_dagster.store.entry import Output
 from xtrain_dagster.telemetry.summary import Summary
 
 FIRST_LOSS_TOLERANCE = 0.02
 
 
 def report(
-    job: AnyJob,
-    task: TrainingTask,
-    steps: Steps,
-    progress: SavedProgress,
-    collected: Collected,
-    timing: Summary,
+    job: AnyJob, task: TrainingTask, progress: SavedProgress, collected: Collected, timing: Summary
 ) -> Output:
     train, history = task.recipe.train, progress.history
     # Primus's log has no figure that means the same.
     timing = timing.model_copy(update={"peak_memory_bytes": progress.peak_memory})
     metrics = CheckpointMetrics(
-        **shared_figures(job, steps, history, timing),
+        **shared_figures(job, task.steps, history, timing),
         backend_version=task.versions.get(train.backend) or task.place.image,
         backend_libraries=dict(task.versions),
         backend_image=task.place.image,
@@ -46,13 +36,10 @@ def report(
         first_loss=progress.first_loss,
         built_in_first_loss=collected.first_loss,
     )
-    history.write(job.out / HISTORY)
-    if (task.work / JOURNAL).exists():
-        shutil.copy(task.work / JOURNAL, job.out / JOURNAL)
-    (job.out / PAGE).write_text(page(history, metrics, timing), encoding="utf-8")
+    write_records(job.out, task.work, history, metrics, timing)
     said = (
         *_disagreement(train.backend, progress.first_loss, collected.first_loss),
-        *notices.short_run(task.recipe, steps),
+        *notices.short_run(task.recipe, task.steps),
         *notices.outcome(task.recipe, history, task.total),
         *collected.notices,
         *_unapplied(task),

@@ -12,10 +12,10 @@ import pyarrow as pa
 import yaml
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import Module
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.files import link_file
-from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.programs.places import Place
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Parent
@@ -28,7 +28,7 @@ from xtrain_dagster.stages.train.backends.inside.orders import (
     Event,
     Orders,
 )
-from xtrain_dagster.stages.train.batches import FEWEST_VALIDATIONS
+from xtrain_dagster.stages.train.batches import FEWEST_VALIDATIONS, Steps
 from xtrain_dagster.stages.train.precision import Dtype
 
 INSIDE = "xtrain_dagster.stages.train.backends.inside"
@@ -47,8 +47,10 @@ class TrainingTask(ABC):
     place: Place
     versions: Mapping[str, str]
     work: Path
-    start_from: Weights
     model_config: Config
+    skeleton: Module
+    """The model's layers, with no memory behind them."""
+    steps: Steps
     feed: Feed
     pad_id: int
     validation: pa.Table | None

@@ -28,8 +28,9 @@ def skeleton_of(weights: Weights) -> torch.nn.Module:
         return AutoModelForCausalLM.from_config(config, **trust)
 
 
-def adapt(task: TrainingTask, skeleton: torch.nn.Module) -> TrainingTask:
+def adapt(task: TrainingTask) -> TrainingTask:
     """Give the skeleton its adapter, and the task the layers that the adapter found there."""
+    skeleton = task.skeleton
     present = {type(module).__name__ for module in skeleton.modules()}
     layers = sorted(present & set(getattr(skeleton, "_no_split_modules", None) or ()))
     task = replace(task, layer_classes=tuple(layers))
