@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.data_runs import Measured, run_to_tokens, write_rows
-from xtrain_dagster.stages.data.rows_file import read_rows
+from xtrain_dagster.stages.data.rows_file import read_parsed
 
 Rows = Iterator[dict[str, str]]
 FILES = 10
@@ -54,7 +54,8 @@ def measure(
 
 
 def main(path: Path, kind: str, rows: int) -> None:
-    words = [word for row in read_rows(path) for word in row.messages[-1]["content"].split()]
+    rows = [each.as_row() for each in read_parsed(path)]
+    words = [word for row in rows for word in row.messages[-1]["content"].split()]
     make = {"varied": varied, "crowded": crowded}[kind]
     small, large = measure(make, words, rows // 10), measure(make, words, rows)
     passes = [each.stages["dataset_shards"]["seconds"] for each in (small, large)]

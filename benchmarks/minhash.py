@@ -22,7 +22,7 @@ from xtrain_dagster.stages.data.dedupe.minhash import (
 )
 from xtrain_dagster.stages.data.dedupe.same_answer import same_answer
 from xtrain_dagster.stages.data.row import Row
-from xtrain_dagster.stages.data.rows_file import read_rows
+from xtrain_dagster.stages.data.rows_file import read_parsed
 from xtrain_dagster.stages.data.wording import whole_text
 
 THRESHOLD = 0.85
@@ -82,7 +82,7 @@ CONTENDERS: dict[str, Callable[[list[str], list[Row]], int]] = {
 
 def main(path: Path) -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    rows = read_rows(path)
+    rows = [each.as_row() for each in read_parsed(path)]
     texts = [whole_text(row) for row in rows]
     best = dict.fromkeys(CONTENDERS, float("inf"))
     dropped = {}

@@ -9,6 +9,7 @@ from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.stages.data.shards import read_split
 from xtrain_dagster.stages.evaluate.pins import pin_scoring
+from xtrain_dagster.stages.evaluate.stages import ScoreInputs
 from xtrain_dagster.stages.evaluate.today import todays_tests
 
 HELD = {"data.test_split": 0.2, "eval.suites": [{"name": "held"}]}
@@ -26,7 +27,8 @@ def asked(bench, changes):
     bench.build("dataset_shards", changes)
     run = Run(invocation := bench.invocation(changes), ["dataset_shards"])
     run.find(STAGES["dataset_shards"])
-    return next(todays_tests(invocation.recipe, pin_scoring(invocation), run.entries)).items
+    inputs = ScoreInputs(run.entries)
+    return next(todays_tests(invocation.recipe, pin_scoring(invocation), inputs)).items
 
 
 def transform(bench, body):

@@ -12,7 +12,7 @@ MIB = 1 << 20
 # Reads each file with 400 MiB to spare, and prints what it was told.
 READER = """
 import json, resource, sys, time, pathlib, psutil, pyarrow.parquet, openpyxl
-from xtrain_dagster.stages.data.rows_file import read_rows
+from xtrain_dagster.stages.data.rows_file import read_parsed
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.load import load_recipe
 pyarrow.array([1]).take([0])
@@ -21,7 +21,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 for path in pathlib.Path(sys.argv[1]).iterdir():
     start, message = time.monotonic(), "it was read"
     try:
-        (load_recipe if path.suffix == ".yaml" else read_rows)(path)
+        (load_recipe if path.suffix == ".yaml" else read_parsed)(path)
     except UsageError as error:
         message = str(error)
     print(json.dumps([path.name, message, time.monotonic() - start]))

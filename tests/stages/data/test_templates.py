@@ -9,7 +9,7 @@ from tests.stages.data.families import FAMILIES, UNUSUAL, family_tokenizer
 from tests.stages.data.rig import assistant, system, user
 from tests.tiny import SMOL, shared_data
 from xtrain_dagster.recipe.schema import Model
-from xtrain_dagster.stages.data.rows_file import read_rows
+from xtrain_dagster.stages.data.rows_file import read_parsed
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 
 REAL = "the real SmolLM2"
@@ -165,7 +165,8 @@ def test_real_tool_calls_and_chats_are_masked_turn_by_turn(name):
         *shared_data("openai-format").glob("stock_toolcall_*"),
         *shared_data("oasst-zh").glob("*sft*"),
     ]
-    rows = [row for path in sorted(paths) for row in read_rows(path)[:30]]
+    rows = [each.as_row() for path in sorted(paths) for each in read_parsed(path)[:30]]
+    end = encoder.template.end_of_turn
     for row in rows:
         replies = [turn for turn in row.messages if turn["role"] == "assistant"]
         if name == "llama3_1" and any(len(turn.get("tool_calls", ())) > 1 for turn in replies):
@@ -180,5 +181,5 @@ def test_real_tool_calls_and_chats_are_masked_turn_by_turn(name):
                 assert all(f'"name": "{called}"' in text for called in calls)
             else:
                 body = text.removeprefix("<think>\n\n</think>\n\n")
-                assert body.removesuffix(encoder.end_of_turn).strip() == reply["content"].strip()
-            assert text.endswith(encoder.end_of_turn)
+                assert body.removesuffix(end).strip() == reply["content"].strip()
+            assert text.endswith(end)

@@ -1,6 +1,7 @@
 """Arrow files, written whole or not at all and mapped into memory for reading."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,25 @@ def write_batches(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatc
 def map_table(path: Path) -> pa.Table:
     with pa.memory_map(str(path)) as source:
         return pa.ipc.open_file(source).read_all()
+
+
+def readable_tables(paths: Iterable[Path]) -> Iterator[tuple[Path, pa.Table]]:
+    """Passes over files that are gone or damaged."""
+    for path in paths:
+        with suppress(FileNotFoundError, pa.ArrowInvalid):
+            yield path, map_table(path)
+
+
+def numbers(table: pa.Table, column: str) -> Positions:
+    """A column of whole numbers, with -1 where a row has none."""
+    return np.asarray(table[column].fill_null(-1), np.int64)
+
+
+def spans(sizes: np.ndarray, budget: float) -> list[slice]:
+    """Consecutive slices, in each of which the sizes add up to about `budget`."""
+    cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // budget)) + 1
+    bounds = [0, *cuts.tolist(), len(sizes)]
+    return [*map(slice, bounds, bounds[1:])] if len(sizes) else []
 
 
 class Gather:

@@ -4,7 +4,6 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -68,9 +67,3 @@ def _segment(batches: Iterator[pa.RecordBatch]) -> pa.RecordBatch:
         if (size := size + batch.nbytes) > SEGMENT_BYTES or time.monotonic() > deadline:
             break
     return pa.concat_batches(held)
-
-
-def cached_part(store: Store, settings: object) -> Path:
-    """Where the rows of one file, parsed under these settings, are kept."""
-    # In a folder of its own: marking the file as used would look like damage to its hard links.
-    return store.cache_folder(f"parsed/{(name := hash_value(settings)[:32])}") / f"{name}.arrow"

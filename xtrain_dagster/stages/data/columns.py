@@ -42,11 +42,6 @@ def named_fields(given: Mapping[Any, Any], columns: Mapping[str, str]) -> dict[s
     return {name: value for name, value in fields.items() if name not in hidden} | mapped
 
 
-def missing_columns(given: Mapping[Any, Any], columns: Mapping[str, str]) -> list[str]:
-    present = set(map(_cached_name, given))
-    return [ours for ours, name in columns.items() if _cached_name(name) not in present]
-
-
 def first_of(fields: Mapping[str, Any], names: tuple[str, ...]) -> Any:
     """The first of these columns that holds something; "" if all are blank, None if absent."""
     found = None

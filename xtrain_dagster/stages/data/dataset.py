@@ -29,46 +29,46 @@ CONFLICTS = pa.schema({"group": pa.int64(), "id": pa.string(), "place": pa.strin
 
 
 def build(job: DatasetJob, reporter: Reporter) -> Output:
-    ledger = RowTable(job.inputs.source_rows.path)
+    table = RowTable(job.inputs.source_rows.path)
     data, seed = job.recipe.data, job.recipe.meta.seed
-    own, mixed, given = (ledger.read_from(role=r) for r in ("own", "mixed", "validation"))
-    _deduplicate(ledger, own, mixed, job, reporter)
-    drop_exact(ledger, ledger.living(given))
-    held, notices = hold_out(ledger, ledger.living(own), ledger.living(given), job)
-    validation, test = (shuffled(ledger, side, seed) for side in (held.validation, held.scored))
+    own, mixed, given = (table.read_from(role=r) for r in ("own", "mixed", "validation"))
+    _deduplicate(table, own, mixed, job, reporter)
+    drop_exact(table, table.living(given))
+    held, notices = hold_out(table, table.living(own), table.living(given), job)
+    validation, test = (shuffled(table, side, seed) for side in (held.validation, held.scored))
     own = np.setdiff1d(own, np.concatenate([validation, test]))
     train = np.concatenate([own, mixed])
-    keep_out(ledger, train, held, reporter, thorough=data.decontaminate)
-    notices += apply_weights(ledger, len(ledger.living(own)), job.pins.weights, seed)
-    train = shuffled(ledger, ledger.living(train), seed)
-    _require_enough(ledger, len(train), len(validation) + len(test))
+    keep_out(table, train, held, reporter, thorough=data.decontaminate)
+    notices += apply_weights(table, len(table.living(own)), job.pins.weights, seed)
+    train = shuffled(table, table.living(train), seed)
+    _require_enough(table, len(train), len(validation) + len(test))
 
     identity = hashlib.sha256()
     sides: dict[Split, Positions] = {"train": train, "eval": validation}
     for split, positions in sides.items():
-        identity.update(f"{split}:{''.join(ledger.ids[at] for at in positions.tolist())}".encode())
-        _write_split(ledger, split, positions, data.shard.num_shards, job)
-    _write_split(ledger, "test", test, data.shard.num_shards, job)
+        identity.update(f"{split}:{''.join(table.ids[at] for at in positions.tolist())}".encode())
+        _write_split(table, split, positions, job)
+    _write_split(table, "test", test, job)
     write_items(job.out, held.items)
     identity.update((job.out / ITEMS).read_bytes())
     if data.shard.num_shards > len(train):
         notices.append(f"data.shard.num_shards was lowered to {len(train):,}, one for each row.")
-    write_parquet(job.out / DROPPED_FILE, DROPPED, [ledger.dropped_table()])
-    conflicts = _conflicts(ledger, np.concatenate([train, validation, test]), job)
+    write_parquet(job.out / DROPPED_FILE, DROPPED, [table.dropped_table()])
+    conflicts = _conflicts(table, np.concatenate([train, validation, test]), job)
     if conflicts:
-        example = " and ".join(ledger.place(position) for position in conflicts[0][:2])
+        example = " and ".join(table.place(position) for position in conflicts[0][:2])
         notices.append(
             f"{len(conflicts):,} prompts come with more than one answer, such as {example}. "
             "All are kept, and listed in conflicts.parquet."
         )
-    page = dataset_page(ledger, train, len(validation), len(test), conflicts)
+    page = dataset_page(table, train, len(validation), len(test), conflicts)
     (job.out / PAGE).write_text(page, "utf-8")
     return Output(
         identity=identity.hexdigest(),
         metrics=DatasetMetrics(
-            rows_read=len(ledger.ids),
+            rows_read=len(table.ids),
             rows_kept=len(train) + len(validation) + len(test),
-            dropped=ledger.counts(),
+            dropped=table.counts(),
             train_rows=len(train),
             eval_rows=len(validation),
             test_rows=len(test),
@@ -79,67 +79,65 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
 
 
 def _deduplicate(
-    ledger: RowTable, own: Positions, mixed: Positions, job: DatasetJob, reporter: Reporter
+    table: RowTable, own: Positions, mixed: Positions, job: DatasetJob, reporter: Reporter
 ) -> None:
     dedupe, store = job.recipe.data.dedupe, job.invocation.store
-    for source in dict.fromkeys(part.source for part in ledger.parts):
-        drop_superseded(ledger, ledger.read_from(source=source))
+    for source in dict.fromkeys(part.source for part in table.parts):
+        drop_superseded(table, table.read_from(source=source))
     # Earlier rows win, and the recipe's own rows win over mixed ones.
     newest = dedupe.keep == "newest"
     ranked = np.concatenate([own[::-1], mixed[::-1]] if newest else [own, mixed])
-    drop_exact(ledger, ledger.living(ranked))
+    drop_exact(table, table.living(ranked))
     if dedupe.minhash:
-        rows, threshold = ledger.living(ranked), dedupe.minhash.threshold
-        drop_near(ledger, rows, threshold, store, reporter, corrects=newest)
+        rows, threshold = table.living(ranked), dedupe.minhash.threshold
+        drop_near(table, rows, threshold, store, reporter, corrects=newest)
     if dedupe.semdedup and job.pins.embedder:
-        rows, threshold = ledger.living(ranked), dedupe.semdedup.threshold
+        rows, threshold = table.living(ranked), dedupe.semdedup.threshold
         embedder = Embedder(job.pins.embedder, job.invocation.device)
-        drop_semantic(ledger, rows, threshold, embedder, store, reporter, corrects=newest)
+        drop_semantic(table, rows, threshold, embedder, store, reporter, corrects=newest)
 
 
-def _require_enough(ledger: RowTable, train: int, validation: int) -> None:
+def _require_enough(table: RowTable, train: int, validation: int) -> None:
     if train >= MIN_TRAINING_ROWS:
         return
-    counts = ledger.counts()
+    counts = table.counts()
     fates = [f"{count:,} {reason}" for reason, count in counts.items()]
-    fates += [f"{validation:,} held out"] * bool(validation)
+    if validation:
+        fates.append(f"{validation:,} held out")
     causes = ""
     for reason in list(counts)[:CAUSES_SHOWN]:
-        at, drop = min(pair for pair in ledger.drops.items() if pair[1].reason == reason)
-        cause = drop.detail or f"it repeats {ledger.place(drop.twin or 0)}"
-        causes += f"\n  {ledger.place(at)}: {reason}: {cause}"
+        at, drop = min(pair for pair in table.drops.items() if pair[1].reason == reason)
+        cause = drop.detail or f"it repeats {table.place(drop.twin or 0)}"
+        causes += f"\n  {table.place(at)}: {reason}: {cause}"
     raise UsageError(
-        f"Training needs at least {MIN_TRAINING_ROWS} rows, and {train} of the {len(ledger.ids):,} "
+        f"Training needs at least {MIN_TRAINING_ROWS} rows, and {train} of the {len(table.ids):,} "
         f"read remain{' (' + ', '.join(fates) + ')' if fates else ''}. Add more data.{causes}"
     )
 
 
-def _write_split(
-    ledger: RowTable, split: Split, positions: Positions, shards: int, job: DatasetJob
-) -> None:
-    count = min(shards, len(positions))
-    for number, shard in enumerate(np.array_split(positions, count) if count else ()):
+def _write_split(table: RowTable, split: Split, positions: Positions, job: DatasetJob) -> None:
+    if not (count := min(job.recipe.data.shard.num_shards, len(positions))):
+        return
+    for number, shard in enumerate(np.array_split(positions, count)):
         path = job.out / f"{split}-{number:05d}-of-{count:05d}.parquet"
-        write_parquet(path, SCHEMA, map(ledger.stored, ledger.in_batches(shard, scale=8)))
+        write_parquet(path, SCHEMA, map(table.contents.take, table.in_batches(shard, scale=8)))
 
 
-def _conflicts(ledger: RowTable, kept: Positions, job: DatasetJob) -> list[list[int]]:
+def _conflicts(table: RowTable, kept: Positions, job: DatasetJob) -> list[list[int]]:
     """Groups of rows with one prompt. Pairs and feedback are meant to have several replies."""
     if SourceMetrics.of(job.inputs.source_rows).kind not in ("conversation", "prompt"):
         return []
-    prompts, kept = ledger.numbers("prompt"), np.sort(kept)
+    prompts, kept = table.numbers("prompt"), np.sort(kept)
     _, inverse, counts = np.unique(prompts[kept], return_inverse=True, return_counts=True)
     answered: defaultdict[int, dict[int, int]] = defaultdict(dict)
-    for batch in ledger.in_batches(kept[counts[inverse] > 1]):
-        for position, row in zip(batch.tolist(), ledger.rows(batch), strict=True):
-            answered[prompts[position]].setdefault(hash(answers(row)), position)
+    for position, row in table.each_row(kept[counts[inverse] > 1]):
+        answered[prompts[position]].setdefault(hash(answers(row)), position)
     groups = [list(group.values()) for group in answered.values() if len(group) > 1]
     listed = [
-        {"group": number, "id": ledger.ids[position], "place": ledger.place(position)}
+        {"group": number, "id": table.ids[position], "place": table.place(position)}
         for number, group in enumerate(groups)
         for position in group
     ]
-    write_parquet(
-        job.out / "conflicts.parquet", CONFLICTS, [pa.Table.from_pylist(listed, CONFLICTS)]
-    )
+    listing = pa.Table.from_pylist(listed, CONFLICTS)
+    write_parquet(job.out / "conflicts.parquet", CONFLICTS, [listing])
     return groups

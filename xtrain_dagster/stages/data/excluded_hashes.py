@@ -1,7 +1,7 @@
 """What the home remembers of each excluded row: hashes that outlast its id, and no text."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +64,10 @@ class Exclusions:
             if keep:
                 known.write(self._file(entry))
 
+    def by_id(self) -> dict[str, str]:
+        """An entry may itself be a row's id."""
+        return {each: entry for entry, known in self.known.items() for each in (entry, *known.ids)}
+
     def by_exchange(self) -> dict[tuple[int, int], str]:
         """An entry may itself be such a pair, as `lasting_id` writes it."""
         own = {(int(e[:16], 16), int(e[16:], 16)): e for e in self.known if is_id(e)}
@@ -72,13 +76,13 @@ class Exclusions:
     def by_passage(self) -> dict[Passage, str]:
         return {passage: entry for entry, each in self.known.items() for passage in each.passages}
 
-    def near_copies(self, sign: Callable[[], Signatures]) -> Iterator[tuple[int, str]]:
+    def near_copies(self, signed: Signatures) -> Iterator[tuple[int, str]]:
         """The number of each such row, and the entry that it is like.
 
         Where both signatures hold a value that many rows have, that comes from a template.
         """
         theirs = [(e, np.array(s, np.uint16)) for e, k in self.known.items() for s in k.signatures]
-        if not theirs or not len(signed := sign()):
+        if not theirs or not len(signed):
             return
         is_common = np.zeros((PERMUTATIONS, 1 << 16), bool)
         for at in range(PERMUTATIONS):
@@ -108,7 +112,3 @@ def is_id(entry: str) -> bool:
 def lasting_id(prompt: int, answer: int) -> str:
     """Unlike a row's id, it holds under any system prompt and transform, and in any home."""
     return f"{prompt:016x}{answer:016x}"
-
-
-def as_tuples(signed: Sequence[Sequence[int]] | Signatures) -> frozenset[tuple[int, ...]]:
-    return frozenset(tuple(map(int, each)) for each in signed)

@@ -1,8 +1,7 @@
 """Finding the rows that `data.exclude` names, and their near copies, and taking their text out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -10,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xtrain_dagster.stages.data.arrow_files import Gather, map_table
-from xtrain_dagster.stages.data.dedupe.minhash import PERMUTATIONS, signatures
-from xtrain_dagster.stages.data.excluded_hashes import Excluded, Exclusions, Signatures, as_tuples
+from xtrain_dagster.stages.data.arrow_files import Gather, Positions, readable_tables
+from xtrain_dagster.stages.data.dedupe.minhash import signatures
+from xtrain_dagster.stages.data.excluded_hashes import Excluded, Exclusions, Signatures
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parts import SCHEMA, joined
 from xtrain_dagster.stages.data.quotes import (
@@ -23,7 +22,9 @@ from xtrain_dagster.stages.data.quotes import (
     passages_of,
     turns_of,
 )
-from xtrain_dagster.stages.data.row import Row, load_row
+from xtrain_dagster.stages.data.row import load_row
+from xtrain_dagster.stages.data.shards import rows_in
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, whole_text
 from xtrain_dagster.store.store import Store
 
@@ -32,58 +33,61 @@ BATCH_ROWS, TEMPLATE_SAMPLE = 4096, 500
 
 
 def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True) -> dict[int, str]:
-    """Each one's position and why. What it learns of them is remembered, unless not to `keep`."""
+    """Each one's position and why. With `keep`, what it learns of them is saved in the home."""
     gather, found = Gather(table.select(["id", "row"])), dict[int, str]()
     living = np.flatnonzero(np.asarray(table["row"].is_valid(), bool))
+    spread = living[:: max(1, len(living) // TEMPLATE_SAMPLE)]
 
-    def rows(positions: Sequence[int]) -> list[Row]:
-        stored = gather.take(positions)
-        return [*map(load_row, stored["id"].to_pylist(), stored["row"].to_pylist())]
+    @cache
+    def others() -> list[str]:
+        return [text for row in rows_in(gather.take(spread)) for text, _ in turns_of(row)]
 
-    spread = living[:: max(1, len(living) // TEMPLATE_SAMPLE)].tolist()
-    others = cache(lambda: [text for row in rows(spread) for text, _ in turns_of(row)])
     for at, entry, exchanges in _listed(table, exclusions):
-        (row,), found[at] = rows([at]), LISTED
+        found[at] = LISTED
+        (row,) = rows_in(gather.take([at]))
         more = Excluded(ids=frozenset([row.id]), openings=frozenset(openings_of(row, others())))
         if exchanges:  # Else its prompt is that of many rows.
-            signed = as_tuples(signatures([whole_text(row)]))
-            more |= Excluded(
-                exchanges=exchanges, signatures=signed, passages=frozenset(passages_of(row))
-            )
+            signed = frozenset(map(tuple, signatures([whole_text(row)]).tolist()))
+            passages = frozenset(passages_of(row))
+            more |= Excluded(exchanges=exchanges, signatures=signed, passages=passages)
         exclusions.learn(entry, more, keep=keep)
-
-    passages = exclusions.by_passage()
-
-    def read(batch: list[int]) -> tuple[Signatures, list[tuple[int, Passage]]]:
-        texts = [*map(whole_text, rows(batch))]
-        return signatures(texts), [(batch[n], passage) for n, passage in holders(texts, passages)]
-
-    is_known = any(known.signatures for known in exclusions.known.values())
-    starts = range(0, len(living) if is_known else 0, BATCH_ROWS)
-    batches = [*ordered_map(read, (living[n : n + BATCH_ROWS].tolist() for n in starts))]
-    signed_rows = [np.empty((0, PERMUTATIONS), np.uint16), *(each for each, _ in batches)]
-    copies = [
-        (int(living[number]), entry)
-        for number, entry in exclusions.near_copies(lambda: np.concatenate(signed_rows))
-    ]
-    holding = defaultdict(set)
-    for at, passage in (pair for _, pairs in batches for pair in pairs):
-        holding[passage].add(at)
-    for passage, positions in holding.items():
-        if len({table["id"][at].as_py() for at in positions}) <= COMMON_ROWS:
-            copies += [(at, passages[passage]) for at in positions]
-    for at, entry in copies:
+    for at, entry in _copies(table, living, exclusions):
         found.setdefault(at, COPY)
-        openings = frozenset(openings_of(rows([at])[0], others()))
-        exclusions.learn(entry, Excluded(openings=openings), keep=keep)
+        (row,) = rows_in(gather.take([at]))
+        exclusions.learn(entry, Excluded(openings=frozenset(openings_of(row, others()))), keep=keep)
     return found
 
 
-def recall(exclusions: Exclusions, store: Store) -> None:
+def _copies(table: pa.Table, living: Positions, exclusions: Exclusions) -> list[tuple[int, str]]:
+    """The position of each row that is nearly an excluded one or quotes it, and that entry."""
+    if not len(living) or not any(known.signatures for known in exclusions.known.values()):
+        return []
+    gather, passages = Gather(table.select(["id", "row"])), exclusions.by_passage()
+
+    def read(start: int) -> tuple[Signatures, list[tuple[int, Passage]]]:
+        batch = living[start : start + BATCH_ROWS].tolist()
+        texts = [*map(whole_text, rows_in(gather.take(batch)))]
+        return signatures(texts), [(batch[n], passage) for n, passage in holders(texts, passages)]
+
+    signed, holding = [], defaultdict(set)
+    for more, held in ordered_map(read, range(0, len(living), BATCH_ROWS)):
+        signed.append(more)
+        for at, passage in held:
+            holding[passage].add(at)
+    copies = [(int(living[n]), e) for n, e in exclusions.near_copies(np.concatenate(signed))]
+    for passage, positions in holding.items():
+        if len({table["id"][at].as_py() for at in positions}) <= COMMON_ROWS:
+            copies += [(at, passages[passage]) for at in positions]
+    return copies
+
+
+def learn_old_ids(exclusions: Exclusions, store: Store) -> None:
     """An id that today's rows lack may be one from before the recipe was edited."""
     unknown = {entry: known for entry, known in exclusions.known.items() if not known.ids}
+    if not unknown:
+        return
     wanted = Exclusions(exclusions.home, unknown, exclusions.recipe)
-    for _, table in stored_tables(store) if unknown else ():
+    for _, table in stored_tables(store):
         is_it = pc.is_in(table["id"], pa.array([*unknown], pa.string()))
         if pc.any(pc.and_(is_it, table["row"].is_valid())).as_py():
             excluded_rows(table, wanted)
@@ -92,10 +96,9 @@ def recall(exclusions: Exclusions, store: Store) -> None:
 
 def stored_tables(store: Store) -> Iterator[tuple[Path, pa.Table]]:
     """Every parsed file that the store holds."""
-    patterns = ("cache/parsed/*/*.arrow", "source_rows/*/*.arrow")
-    for path in [path for pattern in patterns for path in sorted(store.root.glob(pattern))]:
-        with suppress(FileNotFoundError, pa.ArrowInvalid):
-            yield path, joined([map_table(path)])
+    for pattern in ("cache/parsed/*/*.arrow", f"{SOURCE_ROWS.name}/*/*.arrow"):
+        for path, table in readable_tables(sorted(store.root.glob(pattern))):
+            yield path, joined([table])
 
 
 def without_text(table: pa.Table, found: dict[int, str]) -> pa.Table:
@@ -117,9 +120,8 @@ def _listed(
     table: pa.Table, exclusions: Exclusions
 ) -> Iterator[tuple[int, str, frozenset[tuple[int, int]]]]:
     """Each row's position and entry, and the hashes of its exchange that tell it from others."""
-    ids = {each: entry for entry, known in exclusions.known.items() for each in (entry, *known.ids)}
+    ids, exchanges = exclusions.by_id(), exclusions.by_exchange()
     keys = {fingerprint(entry): entry for entry in exclusions.known}
-    exchanges = exclusions.by_exchange()
     prompts = pa.array({prompt for prompt, _ in exchanges if prompt < 2**63}, pa.int64())
     lookups = {"id": pa.array([*ids], pa.string()), "key": pa.array([*keys], pa.int64())}
     is_likely = np.zeros(table.num_rows, bool)
@@ -132,10 +134,8 @@ def _listed(
     for column in ("prompt", "raw_prompt"):
         values = pa.array({row[column] for row in likely} - {None}, pa.int64())
         sharing = hashes.filter(pc.is_in(table[column], values, skip_nulls=True))
-        for value, row_id in zip(
-            sharing[column].to_pylist(), sharing["id"].to_pylist(), strict=True
-        ):
-            rows_with[column, value].add(row_id)
+        for each in sharing.select([column, "id"]).to_pylist():
+            rows_with[column, each[column]].add(each["id"])
     for at, row in zip(positions.tolist(), likely, strict=True):
         if row["answer"] is None:  # Format 1 has no such column.
             row["answer"] = fingerprint(answer_text(load_row(row["id"], table["row"][at].as_py())))

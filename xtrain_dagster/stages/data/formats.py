@@ -79,7 +79,8 @@ def _preference(fields: Fields) -> list[Row]:
     prompt = _asked(fields) or []
     if all(isinstance(side, str) and not holds_turns(side) for side in sides):
         asked = prompt[-1]["content"].strip() if prompt else ""
-        sides = without_prompt(sides[0], sides[1], asked) if asked or not prompt else sides
+        if asked or not prompt:
+            sides = without_prompt(sides[0], sides[1], asked)
     chosen, rejected = (_turns(side, "assistant") for side in sides)
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:

@@ -44,12 +44,12 @@ class HeldOut:
 
 
 def hold_out(
-    ledger: RowTable, rows: Positions, validation: Positions, job: DatasetJob
+    table: RowTable, rows: Positions, validation: Positions, job: DatasetJob
 ) -> tuple[HeldOut, list[str]]:
     """`validation` is what `data.eval_path` gave."""
     data, notices, test = job.recipe.data, [], rows[:0]
     if data.test_split:
-        test = held_out_for_test(ledger, rows, data.test_split, by_label=job.pins.by_label)
+        test = held_out_for_test(table, rows, data.test_split, by_label=job.pins.by_label)
         if not len(test):
             raise UsageError(
                 f"data.test_split held out none of the {len(rows):,} rows. Raise it, or add data."
@@ -57,27 +57,27 @@ def hold_out(
     if data.eval_path and data.eval_split:
         notices.append("data.eval_split did not apply, because data.eval_path is set.")
     elif data.eval_split:
-        validation = np.setdiff1d(
-            held_out(ledger, rows, data.eval_split, job.recipe.meta.seed), test
-        )
+        drawn = held_out(table, rows, data.eval_split, job.recipe.meta.seed)
+        validation = np.setdiff1d(drawn, test)
         if not len(validation):
             notices.append("data.eval_split held out no row, because there are too few prompts.")
 
     suites, public = _listed_items(job)
-    reworded = _reworded(ledger, suites)
+    reworded = _reworded(table, suites)
     own = [*suites, *reworded, *_accepted_items(job)]
     # A validation row that the gate asks anyway is no row to pick a checkpoint on.
-    asked = np.concatenate([ledger.origins[test], _hashes(own)])
-    judged = validation[_is_among(ledger, validation, asked)]
+    asked = np.concatenate([table.origins[test], _hashes(own)])
+    is_asked = np.isin(table.numbers("prompt")[validation], asked)
+    judged = validation[is_asked | np.isin(table.origins[validation], asked)]
     if job.pins.shares_validation:
-        judged = np.union1d(judged, gates_half(ledger, validation))
-    items = [*_test_items(ledger, test), *_validation_items(ledger, judged), *reworded]
+        judged = np.union1d(judged, gates_half(table, validation))
+    items = [*_test_items(table, test), *_validation_items(table, judged), *reworded]
     picked_on, scored = np.setdiff1d(validation, judged), np.concatenate([test, judged])
     return HeldOut(picked_on, scored, items, own, public), notices
 
 
 def keep_out(
-    ledger: RowTable, train: Positions, held: HeldOut, reporter: Reporter, *, thorough: bool
+    table: RowTable, train: Positions, held: HeldOut, reporter: Reporter, *, thorough: bool
 ) -> None:
     """The gate's own items and their near copies always go. `thorough` is `data.decontaminate`."""
     rows = np.concatenate([held.scored, held.validation]) if thorough else held.scored
@@ -85,25 +85,25 @@ def keep_out(
         contamination.HeldOutText(item.task, item.id, normalise(item.prompt), normalise(item.text))
         for item in ([*held.own, *held.public] if thorough else held.own)
     ]
-    living = ledger.living(train)
-    contamination.drop_contaminated(ledger, living, rows, items, reporter, by_runs=thorough)
+    living = table.living(train)
+    contamination.drop_contaminated(table, living, rows, items, reporter, by_runs=thorough)
 
-    names = [f"the held-out row {ledger.place(position)}" for position in held.scored.tolist()]
+    names = [f"the held-out row {table.place(position)}" for position in held.scored.tolist()]
     names += [f"item {item.id} of {item.task}" for item in held.own]
-    origins = ledger.origins[held.scored].tolist() + [item.origin for item in held.own]
+    origins = table.origins[held.scored].tolist() + [item.origin for item in held.own]
     named = dict(zip(origins, names, strict=True))
-    living = ledger.living(train)
-    for position in living[np.isin(ledger.origins[living], np.array([*named], np.int64))].tolist():
-        detail = f"before data.transform it had the prompt of {named[ledger.origins[position]]}"
-        ledger.drop(position, Drop("contaminated", detail))
+    living = table.living(train)
+    for position in living[np.isin(table.origins[living], np.array([*named], np.int64))].tolist():
+        detail = f"before data.transform it had the prompt of {named[table.origins[position]]}"
+        table.drop(position, Drop("contaminated", detail))
 
-    scored = (row for batch in ledger.in_batches(held.scored) for row in ledger.rows(batch))
-    exchanges = [(prompt_text(row), normalise(answer_text(row))) for row in scored]
+    scored = table.each_row(held.scored)
+    exchanges = [(prompt_text(row), normalise(answer_text(row))) for _, row in scored]
     exchanges += [(item.question, normalise(item.reference)) for item in held.own]
-    for copy in near_copies(ledger, ledger.living(train), exchanges):
-        if ledger.alive[copy.position]:
+    for copy in near_copies(table, table.living(train), exchanges):
+        if table.alive[copy.position]:
             detail = f"it has a near copy of {names[copy.number]}"
-            ledger.drop(copy.position, Drop("contaminated", detail, similarity=copy.similarity))
+            table.drop(copy.position, Drop("contaminated", detail, similarity=copy.similarity))
 
 
 def _listed_items(job: DatasetJob) -> tuple[list[Item], list[Item]]:
@@ -121,54 +121,43 @@ def _accepted_items(job: DatasetJob) -> list[Item]:
     return []
 
 
-def _reworded(ledger: RowTable, suites: list[Item]) -> list[Item]:
+def _reworded(table: RowTable, suites: list[Item]) -> list[Item]:
     """A suite's items that are rows of the data too, as `data.transform` has made those."""
-    raw_prompts, raw_answers = ledger.numbers("raw_prompt"), ledger.numbers("raw_answer")
-    twins = np.flatnonzero(np.isin(raw_prompts, _hashes(suites)) & (ledger.sizes > 0))
+    raw_prompts, raw_answers = table.numbers("raw_prompt"), table.numbers("raw_answer")
+    twins = np.flatnonzero(np.isin(raw_prompts, _hashes(suites)) & (table.sizes > 0))
     by_content = {(raw_prompts[at], raw_answers[at]): at for at in twins.tolist()}
     reworded = []
     for item in suites:
         twin = by_content.get((fingerprint(item.question), fingerprint(item.reference.strip())))
-        for last in [] if twin is None else [*turn_items(REWORDED, ledger.row(twin))][-1:]:
+        if twin is not None and (turns := [*turn_items(REWORDED, table.row(twin))]):
             same = {"id": item.id, "raw_prompt": item.origin, "slices": item.slices}
-            reworded.append(last.model_copy(update=same))
+            reworded.append(turns[-1].model_copy(update=same))
     return reworded
 
 
-def _test_items(ledger: RowTable, test: Positions) -> list[Item]:
+def _test_items(table: RowTable, test: Positions) -> list[Item]:
     """One row for each prompt, since the gate's statistics take the items to be independent."""
-    prompts, items, seen = ledger.numbers("prompt"), [], set()
-    slices = dict(zip(test.tolist(), ledger.table["slices"].take(test).to_pylist(), strict=True))
-    for batch in ledger.in_batches(_by_id(ledger, test)):
-        for at, row in zip(batch.tolist(), ledger.rows(batch), strict=True):
-            if prompts[at] not in seen and (turns := [*turn_items(HELD_OUT, row)]):
-                seen.add(prompts[at])
-                more = {
-                    "raw_prompt": int(ledger.origins[at]),
-                    "slices": json.loads(slices[at] or "{}"),
-                }
-                items += [item.model_copy(update=more) for item in turns]
+    prompts, items, seen = table.numbers("prompt"), [], set()
+    slices = dict(zip(test.tolist(), table.table["slices"].take(test).to_pylist(), strict=True))
+    for at, row in table.each_row(_by_id(table, test)):
+        if prompts[at] not in seen and (turns := [*turn_items(HELD_OUT, row)]):
+            seen.add(prompts[at])
+            more = {"raw_prompt": int(table.origins[at]), "slices": json.loads(slices[at] or "{}")}
+            items += [item.model_copy(update=more) for item in turns]
     return items
 
 
-def _validation_items(ledger: RowTable, judged: Positions) -> list[Item]:
+def _validation_items(table: RowTable, judged: Positions) -> list[Item]:
     return [
-        whole_item(VALIDATION_LOSS, row).model_copy(update={"raw_prompt": int(ledger.origins[at])})
-        for batch in ledger.in_batches(_by_id(ledger, judged))
-        for at, row in zip(batch.tolist(), ledger.rows(batch), strict=True)
+        whole_item(VALIDATION_LOSS, row).model_copy(update={"raw_prompt": int(table.origins[at])})
+        for at, row in table.each_row(_by_id(table, judged))
     ]
 
 
-def _by_id(ledger: RowTable, positions: Positions) -> Positions:
-    return np.array(sorted(positions.tolist(), key=ledger.ids.__getitem__), np.int64)
+def _by_id(table: RowTable, positions: Positions) -> Positions:
+    return np.array(sorted(positions.tolist(), key=table.ids.__getitem__), np.int64)
 
 
 def _hashes(items: list[Item]) -> Positions:
-    return np.array(
-        [n for item in items for n in (item.origin, fingerprint(item.question))], np.int64
-    )
-
-
-def _is_among(ledger: RowTable, positions: Positions, hashes: Positions) -> np.ndarray:
-    prompts = ledger.numbers("prompt")[positions]
-    return np.isin(prompts, hashes) | np.isin(ledger.origins[positions], hashes)
+    hashes = [n for item in items for n in (item.origin, fingerprint(item.question))]
+    return np.array(hashes, np.int64)

@@ -28,16 +28,15 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Reporter, Silence
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
-from xtrain_dagster.stages.data.cache import cached_part
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
-from xtrain_dagster.stages.data.excluded_rows import excluded_rows, recall, without_text
+from xtrain_dagster.stages.data.excluded_rows import excluded_rows, learn_old_ids, without_text
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.readers.suffixes import type_suffix
-from xtrain_dagster.stages.data.refusals import check_rows, idle_exclusions
+from xtrain_dagster.stages.data.refusals import check_rows, unmatched_exclusions
 from xtrain_dagster.stages.data.sample import sample_of, sampled
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
 from xtrain_dagster.stages.data.sources.table import SOURCES, unheeded
@@ -68,7 +67,8 @@ def build(job: Job[SourcePins, Inputs], reporter: Reporter) -> Output:
         tables = [(each.item.name, each.table) for each in files]
         notices += [*source.listing.notices, *_capped(source, files)]
         notices += check_rows(tables, source, job.recipe)
-        notices += unheeded(source.field, source.spec) if source.role != "validation" else []
+        if source.role != "validation":
+            notices += unheeded(source.field, source.spec)
         for each in files:
             stored, rows = f"part-{len(parts):05d}.arrow", each.table.num_rows
             if source.spec.max_samples is None:
@@ -83,7 +83,7 @@ def build(job: Job[SourcePins, Inputs], reporter: Reporter) -> Output:
             contents.append([label, _digest(each.table)])
             dropped.update(each.table["reason"].drop_null().to_pylist())
     Parts(parts=tuple(parts)).write(job.out / INDEX)
-    notices += idle_exclusions(open_parts(job.out)[1], exclusions)
+    notices += unmatched_exclusions(open_parts(job.out)[1], exclusions)
     shown = [(part.name, f"{part.rows:,}") for part in parts[-50:]]
     (job.out / PAGE).write_text(markdown.table(("File", "Rows"), shown), "utf-8")
     rows_read = sum(part.rows for part in parts)
@@ -117,12 +117,12 @@ def read_sources(
     """From the cache, or parsed into it. Neither keeps the text of an excluded row."""
     read = []
     for source in pins.sources:
-        paths = _read_source(_Reading(source, pins, _rules(source, pins), store), reporter)
-        read += [ReadFile(source, item, path, map_table(path)) for item, path in paths]
+        read += _SourceParser(source, pins, store).read(reporter)
     if exclusions.known:
         _exclude(read, exclusions, store)
-    for source in (each for each in pins.sources if each.spec.max_samples):
-        _sample([each for each in read if each.source is source], source.spec.max_samples or 0)
+    for source in pins.sources:
+        if cap := source.spec.max_samples:
+            _sample([each for each in read if each.source is source], cap)
     return read
 
 
@@ -134,7 +134,7 @@ def read_now(file: RecipeFile, home: Home) -> tuple[SourcePins, list[ReadFile]]:
 
 
 def _exclude(read: list[ReadFile], exclusions: Exclusions, store: Store) -> None:
-    recall(exclusions, store)
+    learn_old_ids(exclusions, store)
     found, start = excluded_rows(joined(each.table for each in read), exclusions), 0
     for each in read:
         size = each.table.num_rows
@@ -179,89 +179,83 @@ def _digest(table: pa.Table) -> str:
     return hashlib.sha256(text.getbuffer()).hexdigest()
 
 
-@dataclass(frozen=True)
-class _Reading:
-    source: PinnedSource
-    pins: SourcePins
-    rules: ParseRules
-    store: Store
+class _SourceParser:
+    """Parses one source's files into the cache. Each result depends on the file and the rules."""
 
-    def path(self, item: SourceFile, cap: int | None) -> Path:
-        spec, code = self.source.spec, self.source.transform
-        settings = spec.model_dump(mode="json", include=PARSING_FIELDS)
+    def __init__(self, source: PinnedSource, pins: SourcePins, store: Store) -> None:
+        spec, code = source.spec, source.transform
+        self.source, self.store, self.cap = source, store, spec.max_samples
+        columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
+        self.rules = ParseRules(
+            kind=pins.kind,
+            columns=columns,
+            system_prompt=spec.system_prompt,
+            id_column=spec.id_column,
+            transform=load_transform(code, f"{source.field}.transform") if code else None,
+            hints=Hints(spec.split, tuple(columns.values()), spec.sample_by == "document"),
+            slices=pins.slices if source.role == "own" else (),
+        )
+        fields = spec.model_dump(mode="json", include=PARSING_FIELDS)
         transform = code and (code.reference, code.digest)
-        rules = [self.pins.kind, self.pins.excluded_digest, settings, transform, self.rules.slices]
-        return cached_part(self.store, [FORMAT, item.digest, type_suffix(item.name), cap, rules])
+        self.settings = [pins.kind, pins.excluded_digest, fields, transform, self.rules.slices]
 
-    def is_cached(self, item: SourceFile, cap: int | None) -> bool:
+    def read(self, reporter: Reporter) -> list[ReadFile]:
+        items = self.source.listing.items
+        new = [item for item in items if not self._is_cached(item)]
+        if self.cap is None:
+            self._require_room(new)
+        # Small files are spread over the cores whole; a large one batch by batch.
+        small = [i for i in new if i.bytes < SMALL_FILE_BYTES and Path(i.location).is_file()]
+        for done, _ in enumerate(ordered_map(partial(self._parse, reporter=Silence()), small), 1):
+            reporter.progress(done, len(small), "files")
+        paths = {item: self._parse(item, reporter) for item in items}
+        return [ReadFile(self.source, item, paths[item], map_table(paths[item])) for item in items]
+
+    def _path(self, item: SourceFile) -> Path:
+        suffix = type_suffix(item.name)
+        key = hash_value([FORMAT, item.digest, suffix, self.cap, self.settings])[:32]
+        # In a folder of its own: marking the file as used would look like damage to its hard links.
+        return self.store.cache_folder(f"parsed/{key}") / f"{key}.arrow"
+
+    def _is_cached(self, item: SourceFile) -> bool:
         try:
-            map_table(self.path(item, cap))
+            map_table(self._path(item))
         except (OSError, pa.ArrowException):
             return False
         return True
 
-    def parse(
-        self, item: SourceFile, cap: int | None = None, reporter: Reporter | None = None
-    ) -> Path:
-        """One file's rows: a pure function of its content and the rules."""
-        if self.is_cached(item, cap):
-            return self.path(item, cap)
-        spec = self.source.spec
-        records: Any = SOURCES[spec.source].records(item, spec, self.rules.hints, self.store)
-
-        limit = cap if _is_streamed(self.source, item) else None
-
-        def batches() -> Iterator[pa.RecordBatch]:
-            done = 0
-            with closing(records):
-                work = partial(_parse_batch, rules=self.rules)
-                for batch in ordered_map(work, _in_batches(islice(records, limit))):
-                    yield batch
-                    if reporter:
-                        reporter.progress(done := done + batch.num_rows, limit, item.name)
-
+    def _parse(self, item: SourceFile, reporter: Reporter) -> Path:
+        path = self._path(item)
+        if self._is_cached(item):
+            return path
+        batches = self._batches(item, reporter)
         try:
-            kept = sample_of(batches(), cap).to_batches() if cap else batches()
-            write_batches(self.path(item, cap), SCHEMA, kept)
+            kept = sample_of(batches, self.cap).to_batches() if self.cap else batches
+            write_batches(path, SCHEMA, kept)
         except BadFileError as error:
             raise UsageError(error.at(item.location)) from None
-        return self.path(item, cap)
+        return path
 
+    def _batches(self, item: SourceFile, reporter: Reporter) -> Iterator[pa.RecordBatch]:
+        spec, done = self.source.spec, 0
+        limit = self.cap if _is_streamed(self.source, item) else None
+        records: Any = SOURCES[spec.source].records(item, spec, self.rules.hints, self.store)
+        with closing(records):
+            for batch in ordered_map(self._parse_batch, _in_batches(islice(records, limit))):
+                yield batch
+                reporter.progress(done := done + batch.num_rows, limit, item.name)
 
-def _rules(source: PinnedSource, pins: SourcePins) -> ParseRules:
-    spec, code = source.spec, source.transform
-    columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
-    return ParseRules(
-        kind=pins.kind,
-        columns=columns,
-        system_prompt=spec.system_prompt,
-        id_column=spec.id_column,
-        transform=load_transform(code, f"{source.field}.transform") if code else None,
-        hints=Hints(spec.split, tuple(columns.values()), spec.sample_by == "document"),
-        slices=pins.slices if source.role == "own" else (),
-    )
+    def _parse_batch(self, records: list[tuple[int, Any]]) -> pa.RecordBatch:
+        rows = [each for line, record in records for each in parse_record(line, record, self.rules)]
+        return pa.record_batch([*map(list, zip(*rows, strict=True))], schema=SCHEMA)
 
-
-def _read_source(reading: _Reading, reporter: Reporter) -> list[tuple[SourceFile, Path]]:
-    source, items = reading.source, reading.source.listing.items
-    cap = source.spec.max_samples
-    new = [item for item in items if not reading.is_cached(item, cap)]
-    if cap is None:
-        _check_room(new, source, reading.store)
-    # Small files are spread over the cores whole; a large one batch by batch.
-    small = [i for i in new if i.bytes < SMALL_FILE_BYTES and Path(i.location).is_file()]
-    for done, _ in enumerate(ordered_map(partial(reading.parse, cap=cap), small), 1):
-        reporter.progress(done, len(small), "files")
-    return [(item, reading.parse(item, cap, reporter)) for item in items]
-
-
-def _check_room(items: list[SourceFile], source: PinnedSource, store: Store) -> None:
-    needed = STORED_COPIES * sum(item.bytes for item in items)
-    if needed > (free := shutil.disk_usage(store.root).free):
-        raise UsageError(
-            f"{source.field} needs about {memory_text(needed)} in {store.root}, which has "
-            f"{memory_text(free)} free. Set {source.field}.max_samples, or make room."
-        )
+    def _require_room(self, items: list[SourceFile]) -> None:
+        field, needed = self.source.field, STORED_COPIES * sum(item.bytes for item in items)
+        if needed > (free := shutil.disk_usage(self.store.root).free):
+            raise UsageError(
+                f"{field} needs about {memory_text(needed)} in {self.store.root}, which has "
+                f"{memory_text(free)} free. Set {field}.max_samples, or make room."
+            )
 
 
 def _in_batches(records: Records) -> Iterator[list[tuple[int, Any]]]:
@@ -275,8 +269,3 @@ def _in_batches(records: Records) -> Iterator[list[tuple[int, Any]]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _parse_batch(records: list[tuple[int, Any]], rules: ParseRules) -> pa.RecordBatch:
-    parsed = [each for line, record in records for each in parse_record(line, record, rules)]
-    return pa.record_batch([*map(list, zip(*parsed, strict=True))], schema=SCHEMA)

@@ -74,14 +74,13 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     tools = [structured(each) for each in (value if isinstance(value, list) else [value])]
     if not all(isinstance(each, dict) for each in tools):
         raise BadRowError("its tools are not a list of objects")
-    return [
-        each if "function" in each else {"type": "function", "function": _untyped(each)}
-        for each in tools
-    ]
+    return [*map(_as_function, tools)]
 
 
-def _untyped(tool: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in tool.items() if name != "type"}
+def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    if "function" in tool:
+        return tool
+    return {"type": "function", "function": {name: tool[name] for name in tool if name != "type"}}
 
 
 def _read_turn(given: Any, number: int) -> Message:
@@ -102,18 +101,14 @@ def _read_turn(given: Any, number: int) -> Message:
             message["reasoning_content"] = reasoning
         if calls := structured(calls):
             message["tool_calls"] = [*map(_read_call, calls if type(calls) is list else [calls])]
-        if _is_unweighted(fields.get("weight", 1), number):
+        if (weight := fields.get("weight", 1)) not in (0, 1, "0", "1"):
+            raise BadRowError(f"turn {number} has a weight other than 0 or 1")
+        if weight in (0, "0"):
             message["weight"] = 0
     for name in ("tool_call_id", "name"):
         if fields.get(name):
             message[name] = as_text(fields[name])
     return message
-
-
-def _is_unweighted(weight: Any, number: int) -> bool:
-    if weight not in (0, 1, "0", "1"):
-        raise BadRowError(f"turn {number} has a weight other than 0 or 1")
-    return weight in (0, "0")
 
 
 def _read_content(content: Any) -> str:

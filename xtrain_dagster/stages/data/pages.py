@@ -26,16 +26,15 @@ BAR = 30
 
 
 def dataset_page(
-    ledger: RowTable, train: Positions, validation: int, test: int, conflicts: list[list[int]]
+    table: RowTable, train: Positions, validation: int, test: int, conflicts: list[list[int]]
 ) -> str:
-    counts, total = ledger.counts(), len(ledger.ids)
+    counts, total = table.counts(), len(table.ids)
     left = total
     funnel = [("read", "", f"{total:,}", _bar(1))]
-    for reason in filter(counts.__contains__, REASONS):
+    for reason in (each for each in REASONS if each in counts):
         left -= counts[reason]
         funnel.append((reason, f"{counts[reason]:,}", f"{left:,}", _bar(left / total)))
-    sample = (row for batch in ledger.in_batches(train[:2000]) for row in ledger.rows(batch))
-    lengths = np.array([len(whole_text(row)) for row in sample])
+    lengths = np.array([len(whole_text(row)) for _, row in table.each_row(train[:2000])])
     sections = [
         markdown.table(("Step", "Dropped", "Left", ""), funnel),
         f"{len(train):,} rows for training, {validation:,} for validation "
@@ -45,17 +44,14 @@ def dataset_page(
     ]
 
     def quoted(position: int) -> str:
-        return f"{ledger.place(position)}: {whole_text(ledger.row(position))[:400]}"
+        return f"{table.place(position)}: {whole_text(table.row(position))[:400]}"
 
-    pairs = [
-        (reason, f"{drop.similarity:.3f}", quoted(position), quoted(drop.twin))
-        for reason in REASONS
-        if reason.endswith("duplicate") and reason in counts
-        for position, drop in islice(
-            (p for p in ledger.drops.items() if p[1].reason == reason), SAMPLES
-        )
-        if drop.twin is not None
-    ]
+    pairs = []
+    for reason in (each for each in REASONS if each.endswith("duplicate") and each in counts):
+        drops = ((at, drop) for at, drop in table.drops.items() if drop.reason == reason)
+        for at, drop in islice(drops, SAMPLES):
+            if drop.twin is not None:
+                pairs.append((reason, f"{drop.similarity:.3f}", quoted(at), quoted(drop.twin)))
     if pairs:
         header = ("Reason", "Similarity", "Dropped", "In favour of")
         sections += ["### Sample duplicates", markdown.table(header, pairs)]

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from xtrain_dagster.base.device import usable_cores
 from xtrain_dagster.base.errors import StageError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
+R = TypeVar("R")
 
 MAX_PROCESSES = 32
 WORTH_FORKING = 3
@@ -24,7 +24,7 @@ WORTH_FORKING = 3
 _work: Callable[[Any], Any] | None = None
 
 
-def ordered_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def ordered_map(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, holding only a few items at a time.
 
     The processes are forked, so `work` may close over anything. Only items and results are pickled.
@@ -37,7 +37,7 @@ def ordered_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
         yield from map(work, chain(first, items))
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (work,))
-    pending: deque[Future[Result]] = deque()
+    pending: deque[Future[R]] = deque()
     try:
         for item in chain(first, items):
             pending.append(pool.submit(_call, item))

@@ -1,15 +1,15 @@
 """Records to rows. Every record comes out, as a row or with the reason that it is not one."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from xtrain_dagster.stages.data.columns import missing_columns, named_fields
+from xtrain_dagster.stages.data.columns import named_fields
 from xtrain_dagster.stages.data.formats import WrongKindError, read_row
 from xtrain_dagster.stages.data.readers.record import Hints
-from xtrain_dagster.stages.data.row import Kind, Row, content_id, dump_row
+from xtrain_dagster.stages.data.row import Kind, Row, content_id, dump_row, load_row
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
     BadFileError,
@@ -56,11 +56,15 @@ class Parsed(NamedTuple):
     """`prompt` as it was before `data.transform`. None where there is no transform."""
     raw_answer: int | None = None
     slices: str | None = None
-    """The values of `Rules.slices`, as a JSON object."""
+    """The values of `ParseRules.slices`, as a JSON object."""
 
     @property
     def slice_values(self) -> dict[str, str]:
         return json.loads(self.slices or "{}")
+
+    def as_row(self) -> Row:
+        assert self.row is not None, "it was not dropped"
+        return load_row(str(self.id), self.row)
 
 
 def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
@@ -77,18 +81,13 @@ def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
                 detail = "data.transform dropped it"
                 return [Parsed(line, key=key, reason="filtered", detail=detail)]
             values |= _values_of(given, rules.slices)
-        try:
-            rows = read_row(named_fields(given, rules.columns), rules.kind, rules.system_prompt)
-        except WrongKindError as error:
-            detail = _wrong_kind(given, error.found, rules)
-            return [
-                Parsed(
-                    line, key=key, reason="invalid", detail=detail, found=error.found or "unknown"
-                )
-            ]
+        rows = read_row(named_fields(given, rules.columns), rules.kind, rules.system_prompt)
         slices = json.dumps(values) if values else None
         start = Parsed(line, key=key, raw_prompt=raw[0], raw_answer=raw[1], slices=slices)
-        return list(_stored(start, rows))
+        return [_with_row(start, row) for row in rows]
+    except WrongKindError as error:
+        detail, found = _wrong_kind(given, error.found, rules), error.found or "unknown"
+        return [Parsed(line, key=key, reason="invalid", detail=detail, found=found)]
     except BadRowError as error:
         # With its key, since a record that is blanked must still replace its older versions.
         return [Parsed(line, key=key, reason=error.reason, detail=_printable(str(error)))]
@@ -131,7 +130,7 @@ def _values_of(given: dict[str, Any], columns: tuple[str, ...]) -> dict[str, str
 
 def _before_transform(given: dict[str, Any], rules: ParseRules) -> tuple[int, int]:
     """Hashes of its prompt and reply. A record that only the transform reads is its own prompt."""
-    with suppress(BadRowError, WrongKindError):
+    with suppress(BadRowError):
         for row in read_row(named_fields(given, rules.columns), rules.kind, None):
             return fingerprint(prompt_text(row)), fingerprint(answer_text(row))
     return fingerprint(repr(sorted(given.items(), key=lambda pair: str(pair[0])))), 0
@@ -147,27 +146,27 @@ def _transformed(given: dict[str, Any], transform: Transform) -> Any:
     return changed
 
 
-def _stored(start: Parsed, rows: list[Row]) -> Iterator[Parsed]:
-    for row in rows:
-        try:
-            content = dump_row(row)
-            row_id = content_id(content)
-        except UnicodeError:
-            raise BadRowError(
-                "its text is damaged, or its encoding cannot be told. Save it as UTF-8"
-            ) from None
-        except TypeError as error:
-            raise BadRowError(f"it holds a value that is not JSON ({error})") from None
-        if len(content) > MAX_ROW_BYTES // 4 and len(content.encode()) > MAX_ROW_BYTES + 1024:
-            raise too_large()
-        prompt, answer = fingerprint(prompt_text(row)), fingerprint(answer_text(row))
-        yield start._replace(id=row_id, row=content, prompt=prompt, answer=answer)
+def _with_row(start: Parsed, row: Row) -> Parsed:
+    try:
+        content = dump_row(row)
+        row_id = content_id(content)
+    except UnicodeError:
+        raise BadRowError(
+            "its text is damaged, or its encoding cannot be told. Save it as UTF-8"
+        ) from None
+    except TypeError as error:
+        raise BadRowError(f"it holds a value that is not JSON ({error})") from None
+    if len(content) > MAX_ROW_BYTES // 4 and len(content.encode()) > MAX_ROW_BYTES + 1024:
+        raise too_large()
+    prompt, answer = fingerprint(prompt_text(row)), fingerprint(answer_text(row))
+    return start._replace(id=row_id, row=content, prompt=prompt, answer=answer)
 
 
 def _wrong_kind(given: dict[str, Any], found: Kind | None, rules: ParseRules) -> str:
-    if absent := missing_columns(given, rules.columns):
-        name = rules.columns[absent[0]]
-        return f"it has no column {name} (data.columns.{absent[0]}), only {_listed(given)}"
+    present = set(map(column_name, given))
+    for ours, name in rules.columns.items():
+        if column_name(name) not in present:
+            return f"it has no column {name} (data.columns.{ours}), only {_listed(given)}"
     if found:
         return f"it is {found} data, not {rules.kind} data (its columns: {_listed(given)})"
     return f"no row format has its columns: {_listed(given)}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import ClassVar
 
 import pyarrow as pa
 
@@ -40,15 +39,19 @@ class Part(Record):
 
 
 class Parts(Stored):
-    FORMAT: ClassVar[int] = 2
+    FORMAT = 2
 
     parts: tuple[Part, ...]
 
 
+def read_parts(folder: Path) -> dict[Part, pa.Table]:
+    return {part: map_table(folder / part.stored) for part in Parts.read(folder / INDEX).parts}
+
+
 def open_parts(folder: Path) -> tuple[tuple[Part, ...], pa.Table]:
     """The parts, and all their rows in the order in which they were read."""
-    parts = Parts.read(folder / INDEX).parts
-    return parts, joined(map_table(folder / part.stored) for part in parts)
+    tables = read_parts(folder)
+    return tuple(tables), joined(tables.values())
 
 
 def joined(tables: Iterable[pa.Table]) -> pa.Table:

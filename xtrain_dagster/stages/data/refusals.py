@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import islice
+from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +12,7 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.exclude_file import without_comment
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions, is_id
 from xtrain_dagster.stages.data.kinds import METHODS, USUAL_COLUMNS, kind_for
+from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource
 from xtrain_dagster.stages.data.wording import fingerprint
 
@@ -48,19 +50,17 @@ def check_rows(
     )
 
 
-def idle_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
-    """It may be a slip, and the row that was meant is then trained on."""
+def unmatched_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
+    """An entry that matches no row may be mistyped, and then its row is trained on."""
     gone = rows.select(["id", "key", "reason"]).filter(pc.field("reason") == "excluded")
     ids = set(gone["id"].to_pylist())
     keys = set(rows["key"].filter(rows["row"].is_null()).to_pylist())
-    idle = sorted(
-        {*map(without_comment, exclusions.known)}
-        - {
-            without_comment(entry)
-            for entry, known in exclusions.known.items()
-            if ids & {entry, *known.ids} or fingerprint(entry) in keys
-        }
-    )
+    matched = {
+        without_comment(entry)
+        for entry, known in exclusions.known.items()
+        if ids & {entry, *known.ids} or fingerprint(entry) in keys
+    }
+    idle = sorted({*map(without_comment, exclusions.known)} - matched)
     if not idle:
         return []
     example = next((f", such as {entry}" for entry in idle if is_id(entry)), "")
@@ -70,15 +70,14 @@ def idle_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
     ]
 
 
-def _remedy(found: str | None, recipe: Recipe) -> str:
+def _remedy(found: Kind | Literal["unknown"] | None, recipe: Recipe) -> str:
     if found is None:
         return "Mend those rows, or raise data.max_invalid_fraction."
     kind, method = kind_for(recipe), recipe.train.method.kind
-    mapping = f"ame the columns for {USUAL_COLUMNS[kind]} in data.columns."
-    for other, methods in METHODS.items():
-        if other == found:
-            return (
-                f"The method {method} needs {kind} data, and this is {found} data. "
-                f"Set train.method.kind to {' or '.join(methods[:2])}, or n{mapping}"
-            )
-    return f"The method {method} needs {kind} data. N{mapping}"
+    needs = f"The method {method} needs {kind} data"
+    columns = f"the columns for {USUAL_COLUMNS[kind]} in data.columns"
+    if found == "unknown":
+        return f"{needs}. Name {columns}."
+    others = " or ".join(METHODS[found][:2])
+    remedy = f"Set train.method.kind to {others}, or name {columns}."
+    return f"{needs}, and this is {found} data. {remedy}"

@@ -1,7 +1,7 @@
 """Every row that was read, and what has become of it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xtrain_dagster.stages.data.arrow_files import Gather, Positions
+from xtrain_dagster.stages.data.arrow_files import Gather, Positions, numbers, spans
 from xtrain_dagster.stages.data.parts import open_parts
 from xtrain_dagster.stages.data.row import Row, load_row
+from xtrain_dagster.stages.data.shards import FORMAT, rows_in
 
 BATCH_ROWS = 4096
 BATCH_BYTES = 4 << 20
@@ -27,7 +28,7 @@ DROPPED = pa.schema(
         "duplicate_of": pa.string(),
         "similarity": pa.float64(),
     },
-    metadata={"xtrain.format": "1"},
+    metadata=FORMAT,
 )
 
 
@@ -50,14 +51,13 @@ class RowTable:
         self.lines = self.numbers("line")
         self.alive = np.array(self.table["reason"].is_null(), bool)
         self.sizes = np.asarray(pc.binary_length(self.table["row"]).fill_null(0))
-        self._contents = Gather(self.table.select(["id", "row"]))
+        self.contents = Gather(self.table.select(["id", "row"]))
         gone = np.flatnonzero(~self.alive)
         causes = Gather(self.table.select(["reason", "detail"])).take(gone).to_pylist()
         self.drops = {at: Drop(**cause) for at, cause in zip(gone.tolist(), causes, strict=True)}
 
     def numbers(self, column: str) -> Positions:
-        """A column of whole numbers, with -1 where a row has none."""
-        return np.asarray(self.table[column].fill_null(-1), np.int64)
+        return numbers(self.table, column)
 
     @cached_property
     def origins(self) -> Positions:
@@ -88,22 +88,21 @@ class RowTable:
         self.drops[int(position)] = drop
 
     def row(self, position: int) -> Row:
-        stored = self._contents.one(position)
+        stored = self.contents.one(position)
         return load_row(str(stored["id"]), str(stored["row"]))
 
-    def stored(self, positions: Positions | Sequence[int]) -> pa.Table:
-        return self._contents.take(positions)
-
     def rows(self, positions: Positions) -> list[Row]:
-        table = self.stored(positions)
-        return [*map(load_row, table["id"].to_pylist(), table["row"].to_pylist())]
+        return rows_in(self.contents.take(positions))
+
+    def each_row(self, positions: Positions) -> Iterator[tuple[int, Row]]:
+        """With its position. Only one batch is in memory at a time."""
+        for batch in self.in_batches(positions):
+            yield from zip(batch.tolist(), self.rows(batch), strict=True)
 
     def in_batches(self, positions: Positions, scale: float = 1) -> Iterator[Positions]:
         """Cut so that a batch of long documents takes no more memory than one of short rows."""
         weights = np.maximum(self.sizes[positions] / BATCH_BYTES, 1 / BATCH_ROWS) / scale
-        numbers = (np.cumsum(weights) - weights).astype(np.int64)
-        if len(positions):
-            yield from np.split(positions, np.flatnonzero(np.diff(numbers)) + 1)
+        return (positions[span] for span in spans(weights, 1))
 
     def place(self, position: int) -> str:
         return f"{self.parts[self.part_of[position]].name}:{self.lines[position]}"

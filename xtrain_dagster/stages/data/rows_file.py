@@ -11,12 +11,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.stages.data.parse import Parsed, ParseRules, Transform, parse_record
 from xtrain_dagster.stages.data.readers.file import read_records
 from xtrain_dagster.stages.data.readers.record import Hints
-from xtrain_dagster.stages.data.row import Row, load_row
 from xtrain_dagster.stages.data.values import BadFileError
-
-
-def read_rows(path: Path) -> list[Row]:
-    return [load_row(str(each.id), str(each.row)) for each in read_parsed(path)]
 
 
 def read_parsed(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.arrow_files import Positions, numbers
 from xtrain_dagster.stages.data.dedupe.minhash import mixed
 from xtrain_dagster.stages.data.parts import SCHEMA
 
@@ -17,12 +17,10 @@ def draws(keys: Positions, prompts: Positions) -> Positions:
 
 
 def draws_of(table: pa.Table) -> Positions:
-    def numbers(column: str) -> Positions:
-        return np.asarray(table[column].fill_null(-1), np.int64)
-
-    prompts = np.where(numbers("raw_prompt") >= 0, numbers("raw_prompt"), numbers("prompt"))
+    raw = numbers(table, "raw_prompt")
+    prompts = np.where(raw >= 0, raw, numbers(table, "prompt"))
     # A record that is no row has only its line, and is drawn so that its share stays what it is.
-    return draws(numbers("key"), np.where(prompts >= 0, prompts, numbers("line")))
+    return draws(numbers(table, "key"), np.where(prompts >= 0, prompts, numbers(table, "line")))
 
 
 def sampled(tables: Sequence[pa.Table], cap: int) -> list[pa.Table]:

@@ -28,9 +28,13 @@ def read_groups(folder: Path, split: Split, columns: list[str] | None = None) ->
                 yield file.read_row_group(group, columns, use_threads=False)
 
 
+def rows_in(table: pa.Table) -> list[Row]:
+    return [*map(load_row, table["id"].to_pylist(), table["row"].to_pylist())]
+
+
 def read_split(folder: Path, split: Split) -> Iterator[Row]:
     for table in read_groups(folder, split):
-        yield from map(load_row, table["id"].to_pylist(), table["row"].to_pylist())
+        yield from rows_in(table)
 
 
 def write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

@@ -11,22 +11,22 @@ SURPLUS = "more than data.mix"
 LEAST_A_LABEL, ROWS_TO_SPARE_ONE = 3, 5
 
 
-def held_out(ledger: RowTable, positions: Positions, share: float, seed: int) -> Positions:
+def held_out(table: RowTable, positions: Positions, share: float, seed: int) -> Positions:
     """The validation rows."""
-    return positions[_draws(ledger, positions, f"split {seed}") < int(share * 2**63)]
+    return positions[_draws(table, positions, f"split {seed}") < int(share * 2**63)]
 
 
 def held_out_for_test(
-    ledger: RowTable, positions: Positions, share: float, *, by_label: bool
+    table: RowTable, positions: Positions, share: float, *, by_label: bool
 ) -> Positions:
     """No seed enters, since another one would put the test into training.
 
     With `by_label`, a label that chance leaves with too few gets its next rows in line.
     """
-    draws = _draws(ledger, positions, "test")
+    draws = _draws(table, positions, "test")
     chosen = draws < int(share * 2**63)
     if by_label:
-        answers = ledger.numbers("answer")[positions]
+        answers = table.numbers("answer")[positions]
         order = np.lexsort((draws, answers))
         _, starts, counts = np.unique(answers[order], return_index=True, return_counts=True)
         for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
@@ -34,37 +34,35 @@ def held_out_for_test(
     return positions[chosen]
 
 
-def gates_half(ledger: RowTable, validation: Positions) -> Positions:
+def gates_half(table: RowTable, validation: Positions) -> Positions:
     """The validation rows that no checkpoint is picked on. The gate comes first."""
-    half = validation[_draws(ledger, validation, "gate") < 2**62]
+    half = validation[_draws(table, validation, "gate") < 2**62]
     return half if len(half) else validation
 
 
-def _draws(ledger: RowTable, positions: Positions, purpose: str) -> Positions:
+def _draws(table: RowTable, positions: Positions, purpose: str) -> Positions:
     """By `data.id_column` where a row has one, and otherwise by its prompt."""
-    keys = ledger.numbers("key")[positions]
-    names = np.where(keys >= 0, keys, ledger.origins[positions]).tolist()
+    keys = table.numbers("key")[positions]
+    names = np.where(keys >= 0, keys, table.origins[positions]).tolist()
     return np.array([fingerprint(f"{purpose} {name}") for name in names], np.int64)
 
 
-def shuffled(
-    ledger: RowTable, positions: Positions, seed: int, purpose: str = "order"
-) -> Positions:
-    draws = [fingerprint(f"{purpose} {seed} {ledger.ids[at]}") for at in positions.tolist()]
+def shuffled(table: RowTable, positions: Positions, seed: int, purpose: str = "order") -> Positions:
+    draws = [fingerprint(f"{purpose} {seed} {table.ids[at]}") for at in positions.tolist()]
     return positions[np.argsort(np.array(draws, np.int64), kind="stable")]
 
 
 def apply_weights(
-    ledger: RowTable, own_rows: int, weights: tuple[float, ...], seed: int
+    table: RowTable, own_rows: int, weights: tuple[float, ...], seed: int
 ) -> list[str]:
     """Cut each mixed source down to its weight. None is repeated to make up for too few rows."""
     notices = []
     for number, weight in enumerate(weights):
         field, wanted = f"data.mix[{number}]", round(weight * own_rows)
-        rows = shuffled(ledger, ledger.living(ledger.read_from(source=field)), seed, "mix")
+        rows = shuffled(table, table.living(table.read_from(source=field)), seed, "mix")
         surplus = Drop("filtered", f"{SURPLUS}[{number}].weight takes")
         for position in rows[wanted:].tolist():
-            ledger.drop(position, surplus)
+            table.drop(position, surplus)
         if len(rows) < wanted:
             notices.append(
                 f"{field}.weight asks for {wanted:,} rows and the source has {len(rows):,}, "

@@ -1,5 +1,6 @@
 """Where a row came from, what became of it in a recipe's last run, and who trained on it."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -15,18 +16,16 @@ from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.stages.data.eval_sets.items import read_items
 from xtrain_dagster.stages.data.excluded_hashes import lasting_id
-from xtrain_dagster.stages.data.find import ID_PREFIX, named_rows, rows_saying
 from xtrain_dagster.stages.data.parse import Parsed
-from xtrain_dagster.stages.data.parts import open_parts
+from xtrain_dagster.stages.data.parts import open_parts, read_parts
 from xtrain_dagster.stages.data.quotes import COMMON_ROWS
-from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, Split, shard_files
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
-from xtrain_dagster.stages.data.wording import fingerprint, normalise, said
+from xtrain_dagster.stages.data.wording import fingerprint, normalise, said, whole_text
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
-STAGES = (SOURCE_ROWS.name, DATASET_SHARDS.name, TOKEN_SHARDS.name)
+ID_PREFIX = re.compile(r"[0-9a-fA-F]{8,32}")
 HELD_OUT: dict[Split, str] = {"eval": "validation", "test": "test"}
 
 
@@ -60,10 +59,13 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
     store, registry = Store(home.store), Registry.of(home, recipe)
     releases = {each.number: registry.folder(each.number) for each in registry.snapshot().releases}
     last = _last_run(home, recipe)
-    sources = [last.get(SOURCE_ROWS.name), *_sources_of(releases, store)]
+    sources = [last.get(SOURCE_ROWS.name)]
+    for folder in reversed(releases.values()):
+        key = read_receipt(folder).stages[SOURCE_ROWS.name].key
+        sources.append(store.get(SOURCE_ROWS.name, key))
     for source in {each.path: each for each in sources if each}.values():
         found = False
-        for name, row in _matches(source.path, query):
+        for name, row in [*_named_rows(source.path, query)] or _rows_saying(source.path, query):
             found = True
             fate = _fate(last, name, row) if source == sources[0] else {"fate": "gone"}
             yield RowHistory(
@@ -83,9 +85,34 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
         begins = pc.starts_with(pc.field("id"), query.lower())
         ids = {r["id"] for at in releases.values() for r in _select(at / TRAINED_ROWS, begins)}
         for row_id in sorted(ids):
-            yield RowHistory(
-                recipe=recipe, id=row_id, fate="gone", releases=_trained_on(row_id, releases)
-            )
+            trained = _trained_on(row_id, releases)
+            yield RowHistory(recipe=recipe, id=row_id, fate="gone", releases=trained)
+
+
+def _named_rows(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
+    """Each row's file, and the row, for an id or its start, a `data.id_column`, or FILE:LINE."""
+    file, _, line = query.rpartition(":")
+    for part, table in read_parts(folder).items():
+        found = pc.equal(table["key"], fingerprint(query))
+        if ID_PREFIX.fullmatch(query):
+            found = pc.or_kleene(found, pc.starts_with(table["id"], query.lower()))
+        if re.fullmatch("[0-9]{1,15}", line) and f"/{part.name}".endswith(f"/{file}"):
+            found = pc.or_kleene(found, pc.equal(table["line"], int(line)))
+        for fields in table.filter(found).to_pylist():
+            yield part.name, Parsed(**fields)
+
+
+def _rows_saying(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
+    """Whatever the case and spacing, and in any turn but the system prompt."""
+    wanted = normalise(query)
+    # Arrow looks for one word, which JSON cannot have escaped, so that few rows need parsing.
+    word = max(re.findall(r"\w+", query), key=len, default="")
+    for part, table in read_parts(folder).items():
+        likely = table.filter(pc.match_substring(table["row"], word, ignore_case=True))
+        for batch in likely.to_batches(1024):
+            for each in (Parsed(**fields) for fields in batch.to_pylist()):
+                if wanted in whole_text(each.as_row()):
+                    yield part.name, each
 
 
 def _lasting_id(row: Parsed, source_rows: Path) -> str | None:
@@ -101,41 +128,27 @@ def _lasting_id(row: Parsed, source_rows: Path) -> str | None:
 
 
 def _suite_items(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
-    entry = last_entry(home, recipe, "eval_items")
-    for task, items in read_items(entry.path).items() if entry else ():
-        for item in (
-            each for each in items if each.messages and normalise(query) in normalise(each.text)
-        ):
-            exclude_as = lasting_id(fingerprint(item.question), fingerprint(item.label))
-            yield RowHistory(
-                recipe=recipe,
-                id=None,
-                exclude_as=exclude_as,
-                place=task,
-                text=item.text,
-                fate="test",
-            )
+    if not (entry := last_entry(home, recipe, "eval_items")):
+        return
+    for task, items in read_items(entry.path).items():
+        for item in items:
+            if item.messages and normalise(query) in normalise(item.text):
+                name = lasting_id(fingerprint(item.question), fingerprint(item.label))
+                yield RowHistory(
+                    recipe=recipe, id=None, exclude_as=name, place=task, text=item.text, fate="test"
+                )
 
 
 def _last_run(home: Home, recipe: str) -> dict[str, Entry]:
     """The data stages as far as each was made from the one before."""
     entries: dict[str, Entry] = {}
-    for stage in STAGES:
+    for stage in (SOURCE_ROWS.name, DATASET_SHARDS.name, TOKEN_SHARDS.name):
         entry = last_entry(home, recipe, stage)
         inputs = entry.manifest.ingredients.inputs if entry else {}
         if not entry or any(inputs.get(n, e.identity) != e.identity for n, e in entries.items()):
             break
         entries[stage] = entry
     return entries
-
-
-def _sources_of(releases: dict[int, Path], store: Store) -> Iterator[Entry | None]:
-    for folder in reversed(releases.values()):
-        yield store.get(SOURCE_ROWS.name, read_receipt(folder).stages[SOURCE_ROWS.name].key)
-
-
-def _matches(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
-    return iter([*named_rows(folder, query)] or rows_saying(folder, query))
 
 
 def _fate(last: dict[str, Entry], name: str, row: Parsed) -> dict[str, Any]:
@@ -154,12 +167,12 @@ def _fate(last: dict[str, Entry], name: str, row: Parsed) -> dict[str, Any]:
         return {"fate": "dropped", "in_favour_of": twin, **causes}
     is_alike = pc.field("reason").isin(["near_duplicate", "semantic_duplicate"])
     alike = _select(shards / DROPPED_FILE, is_alike & (pc.field("duplicate_of") == row.id))
-    fates = (
-        fate
-        for split, fate in HELD_OUT.items()
-        if any(_select(path, is_it, ["id"]) for path in shard_files(shards, split))
-    )
-    return {"fate": next(fates, "train"), "stands_for": [each["id"] for each in alike]}
+    fate = "train"
+    for split, held_out in HELD_OUT.items():
+        if any(_select(path, is_it, ["id"]) for path in shard_files(shards, split)):
+            fate = held_out
+            break
+    return {"fate": fate, "stands_for": [each["id"] for each in alike]}
 
 
 def _twin(last: dict[str, Entry], drop: dict[str, Any]) -> Twin:
@@ -167,7 +180,7 @@ def _twin(last: dict[str, Entry], drop: dict[str, Any]) -> Twin:
     twin_id, shards = drop["duplicate_of"], last[DATASET_SHARDS.name].path
     is_copy = (pc.field("id") == twin_id) & (pc.field("reason") == "exact_duplicate")
     copies = {(each["file"], each["line"]) for each in _select(shards / DROPPED_FILE, is_copy)}
-    rows = named_rows(last[SOURCE_ROWS.name].path, twin_id)
+    rows = _named_rows(last[SOURCE_ROWS.name].path, twin_id)
     name, row = next(pair for pair in rows if (pair[0], pair[1].line) not in copies)
     place = f"{name}:{row.line}"
     return Twin(id=twin_id, place=place, text=_text(row), similarity=drop["similarity"])
@@ -181,11 +194,10 @@ def _trained_on(row_id: str | None, releases: dict[int, Path]) -> tuple[int, ...
 def _text(parsed: Parsed) -> str | None:
     if parsed.row is None:
         return None
-    row = load_row(str(parsed.id), parsed.row)
-    turns = [
-        each for each in (*row.messages, *row.chosen, *row.rejected) if each["role"] != "system"
-    ]
-    return "\n".join([*(f"{t['role']}: {said(t).strip()}" for t in turns), row.text]).strip()
+    row = parsed.as_row()
+    turns = (*row.messages, *row.chosen, *row.rejected)
+    lines = [f"{turn['role']}: {said(turn).strip()}" for turn in turns if turn["role"] != "system"]
+    return "\n".join([*lines, row.text]).strip()
 
 
 def _select(path: Path, condition: Any, columns: list[str] | None = None) -> list[dict[str, Any]]:

@@ -29,7 +29,7 @@ def write_trained_rows(folder: Path, inputs: DataInputs, parent: Path | None) ->
         before = pq.read_table(parent / TRAINED_ROWS)
         before = before.filter(pc.invert(pc.is_in(before["id"], tables[0]["id"])))
         still = _described(before["id"].combine_chunks(), inputs.source_rows.path)
-        for name in (name for name in HASHES if name in before.column_names):
+        for name in set(HASHES) & set(before.column_names):
             still = still.set_column(SCHEMA.get_field_index(name), name, before[name])
         tables.append(still)
     write_parquet(folder / TRAINED_ROWS, SCHEMA, tables)
@@ -43,10 +43,10 @@ def read_trained_rows(release: Reference, store: Store, today: Entry) -> pa.Tabl
     source = store.get(SOURCE_ROWS.name, release.release.entries[SOURCE_ROWS.name]) or today
     described = _described(table["id"].combine_chunks(), source.path)
     if described["answer"].null_count:  # Its rows are of format 1 too, and have no such column.
-        ledger = RowTable(source.path)
-        at = pc.index_in(table["id"], ledger.table["id"].combine_chunks()).to_pylist()
+        rows = RowTable(source.path)
+        at = pc.index_in(table["id"], rows.table["id"].combine_chunks()).to_pylist()
         answers = [
-            fingerprint(answer_text(ledger.row(n))) if n is not None and ledger.sizes[n] else None
+            fingerprint(answer_text(rows.row(n))) if n is not None and rows.sizes[n] else None
             for n in at
         ]
         described = described.set_column(5, "answer", pa.array(answers, pa.int64()))
@@ -55,10 +55,8 @@ def read_trained_rows(release: Reference, store: Store, today: Entry) -> pa.Tabl
 
 def rows_that_left(release: Path, inputs: DataInputs) -> dict[str, str | None]:
     """The file of each row that the release saw and the data no longer stands for, by id."""
-    dropped = pq.read_table(
-        inputs.dataset_shards.path / DROPPED_FILE,
-        columns=["id", "reason", "detail"],
-    )
+    path = inputs.dataset_shards.path / DROPPED_FILE
+    dropped = pq.read_table(path, columns=["id", "reason", "detail"])
     # An exact copy has the id of its twin, whose own fate decides.
     is_repeat = pc.field("reason").isin(["near_duplicate", "semantic_duplicate"])
     spare = dropped.filter(is_repeat | pc.starts_with(pc.field("detail"), SURPLUS))
@@ -73,9 +71,9 @@ def _ids(folder: Path) -> pa.Array:
 
 
 def _described(ids: pa.Array, source_rows: Path) -> pa.Table:
-    ledger = RowTable(source_rows)
-    files = pa.array([part.name for part in ledger.parts]).take(ledger.part_of)
-    columns = {name: ledger.table[name] for name in ("key", "prompt", "answer")}
-    source = pa.table({"file": files, "origin": ledger.origins, **columns})
-    found = source.take(pc.index_in(ids, ledger.table["id"].combine_chunks()))
+    rows = RowTable(source_rows)
+    files = pa.array([part.name for part in rows.parts]).take(rows.part_of)
+    columns = {name: rows.table[name] for name in ("key", "prompt", "answer")}
+    source = pa.table({"file": files, "origin": rows.origins, **columns})
+    found = source.take(pc.index_in(ids, rows.table["id"].combine_chunks()))
     return pa.table([ids, *(found[name] for name in SCHEMA.names[1:])], schema=SCHEMA)

@@ -1,6 +1,6 @@
 """Whether a recipe's data may have changed, for the sensor."""
 
-from typing import cast
+from typing import Any
 
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.recipe.load import RecipeFile
@@ -24,16 +24,12 @@ def aged_out_files(file: RecipeFile, pins: SourcePins) -> set[str]:
     """Files that are still there and lie outside `window_days`, as `source_rows` names them."""
     aged = set()
     for source in pins.sources:
-        if (
-            source.spec.window_days is None
-            or "window_days" not in SOURCES[source.spec.source].FIELDS
-        ):
+        has_window = "window_days" in SOURCES[source.spec.source].FIELDS
+        if not has_window or source.spec.window_days is None:
             continue
         spec = source.spec.model_copy(update={"window_days": None})
         field = address_field(source.field, source.role, spec)
-        stamps = cast(
-            list[tuple[str, str]], SOURCES[spec.source].stamp(spec, field, file, pins.kind)
-        )
+        stamps: Any = SOURCES[spec.source].stamp(spec, field, file, pins.kind)
         names = {name for name, _ in stamps} - {item.name for item in source.listing.items}
         aged |= {name if source.role == "own" else f"{source.field}:{name}" for name in names}
     return aged

@@ -34,24 +34,20 @@ def said(message: Message) -> str:
 
 def whole_text(row: Row) -> str:
     """All that varies between rows: every turn but the system prompt."""
-    return _joined([*row.messages, *row.chosen, *row.rejected], row.text)
+    return joined_text([*row.messages, *row.chosen, *row.rejected], row.text)
 
 
 def prompt_text(row: Row) -> str:
     """All that comes before the last reply, but the system prompt. A document is its own."""
     if row.kind == "text":
         return normalise(row.text)
-    return _joined(row.messages[:-1] if row.kind == "conversation" else row.messages)
+    return joined_text(row.messages[:-1] if row.kind == "conversation" else row.messages)
 
 
 def answer_text(row: Row) -> str:
     """The reply that counts as right, as it is spelt. A document has none."""
     turns = with_reply(row)
     return said(turns[-1]).strip() if turns else ""
-
-
-def question_text(turns: Iterable[Message]) -> str:
-    return _joined(turns)
 
 
 def system_text(row: Row) -> str:
@@ -66,8 +62,9 @@ def answers(row: Row) -> tuple[str, ...]:
         return (normalise(row.text),)
     if row.kind == "conversation":
         return tuple(normalise(said(each)) for each in row.messages if each["role"] == "assistant")
-    return _joined(row.chosen), _joined(row.rejected), str(row.label)
+    return joined_text(row.chosen), joined_text(row.rejected), str(row.label)
 
 
-def _joined(turns: Iterable[Message], *more: str) -> str:
-    return normalise(" ".join([*(said(each) for each in turns if each["role"] != "system"), *more]))
+def joined_text(turns: Iterable[Message], *more: str) -> str:
+    texts = [said(each) for each in turns if each["role"] != "system"]
+    return normalise(" ".join([*texts, *more]))

@@ -12,6 +12,7 @@ from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Task, read_items, validation_items
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, digest_of, has_labels
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS
 from xtrain_dagster.store.store import Store
 
 
@@ -49,7 +50,7 @@ def accepted_on(
 ) -> Accepted:
     """Today's tests that count, and all that the release before was accepted on.
 
-    Were those let go, an equal model on a test cut short would open the door to a worse one.
+    Without those, an equal model accepted on a shortened test would let a worse one pass next.
     """
     earlier = before.asked_with(system_prompt) if before else []
     earlier = [old.model_copy(update={"erased": 0}) for old in earlier if old.task.items]
@@ -91,24 +92,21 @@ def _joined(old: TestSet, new: TestSet) -> TestSet:
 def _from_format_1(reference: Reference, store: Store) -> Accepted:
     """Such a release has its report and its recipe, and the store has its items."""
     release, receipt = reference.release, read_receipt(reference.folder)
-    report, settings = (
-        _Format1Report.read(reference.folder / release.test_name),
-        receipt.recipe["eval"],
-    )
+    report = _Format1Report.read(reference.folder / release.test_name)
+    settings = receipt.recipe["eval"]
 
     def stored(stage: str) -> Path:
-        if entry := store.get(stage, release.entries[stage]):
+        key = release.entries[stage]
+        if entry := store.get(stage, key):
             return entry.path
-        raise MissingEvidenceError(
-            f"its items are gone from {store.root / stage / release.entries[stage]}"
-        )
+        raise MissingEvidenceError(f"its items are gone from {store.root / stage / key}")
 
     tests = []
     for task in (each.task for each in report.tasks):
         if settings["regression"]["per_task"].get(task.name) == "report_only":
             continue
         if task.source == "validation":
-            items = validation_items(stored("dataset_shards"))
+            items = validation_items(stored(DATASET_SHARDS.name))
         else:
             items = read_items(stored("eval_items"))[task.name]
         cap = settings["max_new_tokens"] if task.unit == "points" else None

@@ -14,15 +14,14 @@ def not_excluded(items: Sequence[Item], exclusions: Exclusions) -> list[Item]:
     """The rows themselves, and their near copies. One turn of an excluded chat goes by its id."""
     if not exclusions.known:
         return list(items)
-    exchanges = exclusions.by_exchange()
-    ids = {each for entry, known in exclusions.known.items() for each in (entry, *known.ids)}
+    exchanges, ids = exclusions.by_exchange(), exclusions.by_id()
 
     def is_listed(item: Item) -> bool:
         pairs = {(n, fingerprint(item.label)) for n in (item.origin, fingerprint(item.question))}
         return item.id.partition(":")[0] in ids or bool(pairs & exchanges.keys())
 
     texts = [normalise(f"{item.question} {item.reference}") for item in items]
-    alike = {number for number, _ in exclusions.near_copies(lambda: signatures(texts))}
+    alike = {number for number, _ in exclusions.near_copies(signatures(texts))}
     holding = {*holders(texts, exclusions.by_passage())}
     counts = Counter(passage for _, passage in holding)
     alike |= {number for number, passage in holding if counts[passage] <= COMMON_ROWS}

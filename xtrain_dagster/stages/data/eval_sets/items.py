@@ -10,7 +10,7 @@ from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 from xtrain_dagster.stages.data.eval_sets.answers import final_answer
 from xtrain_dagster.stages.data.row import Message, Row, with_reply
-from xtrain_dagster.stages.data.wording import fingerprint, normalise, question_text
+from xtrain_dagster.stages.data.wording import fingerprint, joined_text, normalise
 
 ITEMS = "items.jsonl"
 TASKS = "tasks.json"
@@ -41,7 +41,7 @@ class Item(Record):
     @property
     def question(self) -> str:
         """All that comes before the reply, in the form in which rows are compared."""
-        return question_text(self.messages) if self.messages else normalise(self.text)
+        return joined_text(self.messages) if self.messages else normalise(self.text)
 
     @property
     def origin(self) -> int:
@@ -58,7 +58,7 @@ class Item(Record):
 
     @property
     def content(self) -> str:
-        """A hash of all in it that decides its mark."""
+        """A hash of all in it that decides its score."""
         return hash_value([self.messages, self.tools, self.reply or self.text])
 
 

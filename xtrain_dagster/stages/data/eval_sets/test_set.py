@@ -58,7 +58,7 @@ class TestSet(Record):
                 for each in (self, other)
             )
             return ours == theirs
-        if not self.marks_like(other) or other.task.labelled > self.task.labelled:
+        if not self.marks_like(other) or (other.task.labelled and not self.task.labelled):
             return False
         slices = {item.content: item.slices.items() for item in self.items}
         return slices.keys() == {item.content for item in other.items} and all(
@@ -68,9 +68,8 @@ class TestSet(Record):
 
 def has_labels(metric: str, items: Sequence[Item], *, declared: bool) -> bool:
     """`declared` is `data.labels`. Without it, answers that keep recurring are labels too."""
-    if declared:
-        return metric in TEXT_METRICS
-    return metric in TEXT_METRICS and 2 * len({item.reference for item in items}) <= len(items)
+    recurring = 2 * len({item.reference for item in items}) <= len(items)
+    return metric in TEXT_METRICS and (declared or recurring)
 
 
 def fingerprint_of(items: Iterable[Item], *marking: str | None) -> str:

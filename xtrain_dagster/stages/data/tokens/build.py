@@ -16,7 +16,7 @@ from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.releases.release import TRAINED_ROWS
-from xtrain_dagster.stages.data.arrow_files import Gather, Positions
+from xtrain_dagster.stages.data.arrow_files import Gather, Positions, spans
 from xtrain_dagster.stages.data.cache import RowCache
 from xtrain_dagster.stages.data.metrics import TokenMetrics
 from xtrain_dagster.stages.data.pages import histogram
@@ -68,16 +68,14 @@ def build(job: TokenJob, reporter: Reporter) -> Output:
 
     is_kept = pc.field("reason").is_null()
     trained, both = accounts["train"].filter(is_kept), pa.concat_tables(accounts.values())
-    for name, table in (
-        (TRAINED_ROWS, trained.select(["id"])),
-        (DROPPED_FILE, both.filter(~is_kept)),
-    ):
+    left_out = both.filter(~is_kept)
+    for name, table in ((TRAINED_ROWS, trained.select(["id"])), (DROPPED_FILE, left_out)):
         write_parquet(job.out / name, table.schema.with_metadata(FORMAT), [table])
-    notices = save_tokenizer(tokenizer, encoder, kind, folder, job.out / "tokenizer")
+    notices = save_tokenizer(encoder.template, kind, folder, job.out / "tokenizer")
     identity = {
         path.name: hash_file(path)
         for path in files_under(job.out)
-        if path.name != DROPPED_FILE and path.name != "tokenizer_config.json"
+        if path.name not in (DROPPED_FILE, "tokenizer_config.json")
     }
     lengths = trained["length"].to_numpy()
     (job.out / PAGE).write_text(histogram(lengths, "Tokens") + "\n", "utf-8")
@@ -95,7 +93,7 @@ def build(job: TokenJob, reporter: Reporter) -> Output:
             truncated=truncated,
             dropped=dict(dropped.most_common()),
         ).as_json(),
-        notices=(*notices, *_notices(both.filter(~is_kept), truncated, kind, limits)),
+        notices=(*notices, *_notices(left_out, truncated, kind, limits)),
     )
 
 
@@ -114,12 +112,12 @@ def _filled_cache(job: TokenJob, encoder: Encoder, limits: Limits, reporter: Rep
     is_new = {split: cache.find(_ids(folder, split)) < 0 for split in SPLITS}
 
     def tasks() -> Iterator[tuple[list[str], list[str]]]:
-        for split in SPLITS:
+        for split in (each for each in SPLITS if is_new[each].any()):
             start = 0
-            for group in read_groups(folder, split) if is_new[split].any() else ():
+            for group in read_groups(folder, split):
                 new = group.filter(is_new[split][start : start + group.num_rows])
                 start += group.num_rows
-                for span in _spans(np.asarray(pc.binary_length(new["row"])), TASK_BYTES):
+                for span in spans(np.asarray(pc.binary_length(new["row"])), TASK_BYTES):
                     yield new["id"][span].to_pylist(), new["row"][span].to_pylist()
 
     def tokenise(task: tuple[list[str], list[str]]) -> pa.RecordBatch:
@@ -131,19 +129,13 @@ def _filled_cache(job: TokenJob, encoder: Encoder, limits: Limits, reporter: Rep
     return cache
 
 
-def _spans(sizes: Positions, budget: int) -> list[slice]:
-    cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // budget)) + 1
-    bounds = [0, *cuts.tolist(), len(sizes)]
-    return [*map(slice, bounds, bounds[1:])] if len(sizes) else []
-
-
 def _write(
     path: Path, gather: Gather, found: Positions, lengths: Positions, kind: Kind, limits: Limits
 ) -> None:
     schema = pa.schema({"id": pa.string(), **COLUMNS[kind]}, FORMAT)
 
     def groups() -> Iterator[pa.Table]:
-        for span in _spans(lengths, GROUP_TOKENS):
+        for span in spans(lengths, GROUP_TOKENS):
             table = gather.take(found[span]).select(schema.names)
             yield split_documents(table, limits.seq_len) if kind == "text" else table
 

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.row import Message
-from xtrain_dagster.stages.data.tokens.template import Span, Template, Tools
+from xtrain_dagster.stages.data.tokens.template import Span, Template, Tools, any_of
 
 # A Unicode noncharacter. It stands in for the first character of a special token that a row
 # spells, so that the row keeps its length and only the template's own tokens are special.
@@ -25,21 +26,16 @@ class Encoder:
             raise UsageError(f"model.name: {model.name} has no fast tokenizer (tokenizer.json).")
         self.definition: str = tokenizer.backend_tokenizer.to_str()
         self._backend = _plain_copy(self.definition)
-        self._literal: Any = None
         added = self._backend.get_added_tokens_decoder().values()
-        specials = sorted((t.content for t in added if t.special), key=lambda t: (-len(t), t))
-        self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        specials = sorted(token.content for token in added if token.special)
+        self._special = any_of(specials)
         self._revealed = {DISGUISE + token[1:]: token for token in specials}
-        self._disguised = re.compile("|".join(map(re.escape, self._revealed)) or "(?!)")
+        self._disguised = any_of(self._revealed)
         self.template = Template(tokenizer, model.chat_template_kwargs, specials)
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         adds_bos = bos is not None and self._backend.encode("a").ids[0] == bos
-        self._around_document = [bos] * adds_bos, [eos] * (eos is not None)
-
-    @property
-    def end_of_turn(self) -> str:
-        """The text that closes an assistant's turn. Generation should stop there."""
-        return self.template.end_of_turn
+        self._opening = [bos] if adds_bos else []
+        self._closing = [] if eos is None else [eos]
 
     def conversation(
         self, messages: Sequence[Message], tools: Tools = ()
@@ -74,8 +70,14 @@ class Encoder:
         return ids[first:]
 
     def document(self, text: str) -> list[int]:
-        before, after = self._around_document
-        return [*before, *self._encode(self._disguise(text))[0], *after]
+        return [*self._opening, *self._encode(self._disguise(text))[0], *self._closing]
+
+    @cached_property
+    def _literal(self) -> Any:
+        """Encodes a special token's text as ordinary text."""
+        backend = _plain_copy(self.definition)
+        backend.encode_special_tokens = True
+        return backend
 
     def _rendered(self, messages: Sequence[Message], tools: Tools) -> tuple[str, list[Span]]:
         messages, tools = self._disguise(messages), self._disguise(tools)
@@ -93,9 +95,6 @@ class Encoder:
         if DISGUISE not in text:
             encoding = self._backend.encode(text, add_special_tokens=False)
             return encoding.ids, encoding.offsets
-        if self._literal is None:
-            self._literal = _plain_copy(self.definition)
-            self._literal.encode_special_tokens = True
         ids, offsets, at = [], [], 0
         for number, piece in enumerate(re.split(f"({self._special.pattern})", text)):
             revealed = self._disguised.sub(lambda found: self._revealed[found[0]], piece)

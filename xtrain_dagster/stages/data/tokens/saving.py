@@ -1,14 +1,13 @@
 """The tokenizer that goes with the checkpoint, so that it renders and stops as in training."""
 
 from pathlib import Path
-from typing import Any
 
 import pyarrow.compute as pc
 
 from xtrain_dagster.models.tokenizer import CHATML, CHATML_WITH_EOS
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.shards import read_groups
-from xtrain_dagster.stages.data.tokens.encoder import Encoder
+from xtrain_dagster.stages.data.tokens.template import Template
 
 # Inside a JSON string these quotes would be escaped, so they match only the row's own structure.
 FEATURES = {
@@ -18,11 +17,9 @@ FEATURES = {
 }
 
 
-def save_tokenizer(
-    tokenizer: Any, encoder: Encoder, kind: Kind, dataset: Path, target: Path
-) -> list[str]:
+def save_tokenizer(template: Template, kind: Kind, dataset: Path, target: Path) -> list[str]:
     """Returns notices about where the template and the rows do not fit."""
-    template, notices = encoder.template, []
+    tokenizer, notices = template.tokenizer, []
     has = _features(dataset)
     if "tools" in has and template.lacks_tools:
         notices.append(
@@ -53,9 +50,9 @@ def save_tokenizer(
             "The model has no chat template and no <|im_end|> token, so it is trained on ChatML "
             f"with {tokenizer.eos_token} ending each turn."
         )
-    is_fallback = template.own == CHATML and encoder.end_of_turn in tokenizer.get_vocab()
+    is_fallback = template.own == CHATML and template.end_of_turn in tokenizer.get_vocab()
     if kind != "text" and is_fallback:
-        tokenizer.eos_token = encoder.end_of_turn  # A base model's own is never trained on.
+        tokenizer.eos_token = template.end_of_turn  # A base model's own is never trained on.
     tokenizer.save_pretrained(target)
     return notices
 

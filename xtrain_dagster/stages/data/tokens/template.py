@@ -1,7 +1,7 @@
 """A chat template, and what rendering a few made-up turns shows about it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -30,6 +30,9 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+_MARKED = turn("assistant", "\ufdd1")
+_TOOLS_PREAMBLE = files(__package__).joinpath("tools.jinja").read_text("utf-8")
+_SYSTEM_PREAMBLE = files(__package__).joinpath("system.jinja").read_text("utf-8")
 
 
 class Template:
@@ -59,20 +62,22 @@ class Template:
 
         closing, after_call = self.sample.rpartition("REPLIED")[2], calling.rpartition("CALLED")[2]
         self.end_of_turn: str = _first(specials, closing) or closing.strip()
+        """The text that closes an assistant's turn. Generation should stop there."""
         endings = [self.end_of_turn]
         if self.end_of_turn:  # Some close the last turn with one token, and the rest with another.
             endings.append(_first(specials, earlier.partition("REPLIED")[2].partition("ASKED")[0]))
         if not self.lacks_tools and not (self.end_of_turn and self.end_of_turn in after_call):
             endings.append(_first(specials, after_call, last=True))
-        self._ending = re.compile(_either([*filter(None, endings)]))
+        self._ending = any_of(filter(None, endings))
 
     def source(self, *, has_tools: bool, has_system: bool) -> str:
         """The model's own template, after what fills in the parts it lacks and the rows need."""
         fills_tools = has_tools and self.lacks_tools
         fills_system = (has_system or fills_tools) and self.lacks_system
-        fills = ["tools"] * fills_tools + ["system"] * fills_system
-        own = self.own_for_tools if has_tools and not fills_tools else self.own
-        return "".join(_PREAMBLES[name] for name in fills) + own
+        source = self.own_for_tools if has_tools and not fills_tools else self.own
+        if fills_system:
+            source = _SYSTEM_PREAMBLE + source
+        return _TOOLS_PREAMBLE + source if fills_tools else source
 
     def render(self, messages: Sequence[Message], tools: Tools = (), generate: bool = False) -> str:
         has_tools = bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in messages)
@@ -134,17 +139,11 @@ class Template:
             return ""
 
 
-_MARKED = turn("assistant", "\ufdd1")
-_PREAMBLES = {
-    name: files(__package__).joinpath(f"{name}.jinja").read_text("utf-8")
-    for name in ("tools", "system")
-}
-
-
-def _either(tokens: Sequence[str]) -> str:
-    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Of two that begin at one place, it matches the longer."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _first(tokens: Sequence[str], text: str, *, last: bool = False) -> str:
-    found = re.findall(_either(tokens), text)
+    found = any_of(tokens).findall(text)
     return found[-1 if last else 0] if found else ""
