@@ -1,8 +1,5 @@
 """Which refusals an operator has answered: by an override, or by accepting data or a test."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.releases.decision import Objection, Override
 from xtrain_dagster.releases.findings import FINDINGS, Finding, Findings, objection_to
@@ -13,20 +10,16 @@ from xtrain_dagster.store.entry import Entry
 ACCEPTING = "accept_data"
 
 
-@dataclass
 class Consent:
     """What an operator has agreed to in this run.
 
     The launchpad remembers its last entries. One that comes from there counts only for what a run
-    without it has refused, or it would wave through whatever comes next.
+    without it has refused, or it would also accept whatever comes next.
     """
 
-    invocation: Invocation
-    history: Snapshot
-    earlier: Mapping[str, str] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.refusals = Refusals(self.invocation.home, self.invocation.file.name)
+    def __init__(self, invocation: Invocation, history: Snapshot) -> None:
+        self.invocation, self.history = invocation, history
+        self.refusals = Refusals(invocation.home, invocation.file.name)
         self.earlier = self.refusals.noted()
 
     @property
@@ -67,7 +60,6 @@ class Consent:
         return [each for each in found if each.id not in accepted]
 
     def _refused_without(self, entry: str) -> frozenset[str]:
-        is_stale = self.invocation.remembered
-        return frozenset(
-            name for name, given in self.earlier.items() if not is_stale or given != entry
-        )
+        if not self.invocation.remembered:
+            return frozenset(self.earlier)
+        return frozenset(name for name, given in self.earlier.items() if given != entry)

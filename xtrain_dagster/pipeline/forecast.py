@@ -93,7 +93,9 @@ def _seconds(recipe: Recipe, steps: Steps, step: float, validation: float) -> fl
     once = min(steps.total, steps.per_epoch) * step + validation
     if isinstance(method, Kto):
         return trained + forward * (trained + 2 * validated + 2 * once)
-    return trained + forward * (validated + once * isinstance(method, Dpo))
+    if isinstance(method, Dpo):
+        return trained + forward * (validated + once)
+    return trained + forward * validated
 
 
 def _micro_batch_tokens(rows: list[TokenRow], limit: int) -> list[int]:

@@ -60,16 +60,16 @@ def _step(run: Run, stage: Stage[Pins], earlier: dict[str, PlannedStage]) -> Pla
     if reason := _objection(run, settled):
         return PlannedStage(action="blocked", reason=reason)
     # A check that has yet to run changes no key before the receipt's.
-    open_ = [e for e in before if e not in settled and (not e.checks or e.name in keyed)]
+    unsettled = [e for e in before if e not in settled and (not e.checks or e.name in keyed)]
     if stage.name in run.force:
         return PlannedStage(action="build", reason="forced")
-    if not open_ and stage.releases:
+    if not unsettled and stage.releases:
         return _release_step(run)
-    if not open_ and run.find(stage):
+    if not unsettled and run.find(stage):
         return PlannedStage(action="reuse", reason="nothing it reads has changed")
-    if not stage.releases and (changes := _changes(run, stage, settled=not open_)):
+    if not stage.releases and (changes := _changes(run, stage, settled=not unsettled)):
         return PlannedStage(action="build", reason=changes)
-    nearest = [each.name for each in open_ if not each.internal] or ["the evaluation's items"]
+    nearest = [each.name for each in unsettled if not each.internal] or ["the evaluation's items"]
     return PlannedStage(action="depends", reason=f"only if {nearest[-1]} comes out different")
 
 
@@ -92,12 +92,10 @@ def _release(run: Run) -> Release | None:
 
 def _release_step(run: Run) -> PlannedStage:
     if release := _release(run):
-        return PlannedStage(
-            action="reuse", reason=f"these weights and bundle are release {release.number}"
-        )
-    return PlannedStage(
-        action="build", reason=f"would be release {run.gates.releases.state.latest + 1}"
-    )
+        reason = f"these weights and bundle are release {release.number}"
+        return PlannedStage(action="reuse", reason=reason)
+    number = run.gates.releases.state.latest + 1
+    return PlannedStage(action="build", reason=f"would be release {number}")
 
 
 def _changes(run: Run, stage: Stage[Pins], *, settled: bool) -> str:

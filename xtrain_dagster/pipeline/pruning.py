@@ -15,7 +15,7 @@ FEWEST_RIVALS = 2
 
 @dataclass(frozen=True)
 class Pruner:
-    """A Launch's `on_validation`."""
+    """An Invocation's `on_validation`."""
 
     record: Path
 

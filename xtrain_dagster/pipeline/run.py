@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from pkgutil import resolve_name
 
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.core.builder import Builder
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.replay import Replay
 from xtrain_dagster.core.stage import AnyJob, Execute, Pins, Result, Silence, Stage, run_build
-from xtrain_dagster.pipeline.copies import write_copy
 from xtrain_dagster.pipeline.gates import Gates
 from xtrain_dagster.pipeline.graph import STAGES
-from xtrain_dagster.pipeline.warm_start import Start, choose_start, note_refusal
+from xtrain_dagster.pipeline.warm_start import Start, StartChoice, note_refusal
 from xtrain_dagster.releases.release import Parent
 from xtrain_dagster.stages.publish.assembly import ReleaseDraft
 from xtrain_dagster.stages.publish.sender import Sender
@@ -43,7 +45,7 @@ class Run(Builder):
             self.gates.accept_new_test(stage, execute)
         entry, built = self.obtain(stage, execute)
         if stage.copy:
-            write_copy(entry, recipe, *stage.copy)
+            self._write_copy(entry, *stage.copy)
         output, notices = entry.manifest.output, []
         if built and name in self.repaired:
             notices.append("The stored result was damaged, and was built again.")
@@ -75,7 +77,7 @@ class Run(Builder):
         if (asked := super().ingredients(stage)) is None:
             return None
         if stage.trains:
-            self.start = self.start or choose_start(self, self.gates, asked)
+            self.start = self.start or StartChoice(self, self.gates, asked).choose()
             return self.start.ingredients
         if stage.records_run and (reason := self.gates.override_reason(stage)):
             return asked.also_pinning({"the reason for the override": reason})
@@ -99,6 +101,14 @@ class Run(Builder):
         if stage.checks and is_first:
             self.gates.consent.answer_findings(entry)
         return entry, built
+
+    def _write_copy(self, entry: Entry, name: str, field: str) -> None:
+        target = attrgetter(field)(self.invocation.recipe)
+        try:
+            write_atomically(target.expanduser(), (entry.path / name).read_bytes())
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or "it names no file"
+            raise UsageError(f"{field}: cannot write {target}: {cause}.") from None
 
     def _draft(self, stage: Stage[Pins], execute: Execute) -> ReleaseDraft:
         def build_again(name: str) -> None:

@@ -35,7 +35,8 @@ def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
         )
     elif attempt.ending == "refused":
         text = str(attempt.error)
-        text += "\nA full retrain follows this warm start." * wants_full_retrain(attempt)
+        if wants_full_retrain(attempt):
+            text += "\nA full retrain follows this warm start."
     elif attempt.ending in ("failed", "interrupted") and not (again and attempt.retries):
         text = f"the run failed. {attempt.error}"
         if again:
@@ -67,15 +68,14 @@ def tell_if_stale(home: Home, recipe: str, automation: Automation, now: datetime
         return
     releases = Registry.of(home, recipe).snapshot().releases
     watched = home.recipes / recipe / "watched_since"
-    if not releases and not watched.exists():
-        write_atomically(watched, now.isoformat())
-    since = (
-        releases[-1].created_at
-        if releases
-        else datetime.fromisoformat(watched.read_text(encoding="utf-8"))
-    )
+    if releases:
+        since = releases[-1].created_at
+    else:
+        if not watched.exists():
+            write_atomically(watched, now.isoformat())
+        since = datetime.fromisoformat(watched.read_text(encoding="utf-8"))
     periods = (now - since) // timedelta(hours=automation.stale_after_hours)
-    if periods >= 1 and _is_news(home, recipe, "stale", [since.isoformat(), periods]):
+    if periods >= 1 and _note_told(home, recipe, "stale", [since.isoformat(), periods]):
         last = Attempts(home, recipe).last(whole=False)
         text = f"{recipe}: no release for {(now - since) / timedelta(hours=1):.1f} hours. "
         text += f"Its last run: {last.ending}. {last.error or ''}" if last else "It has never run."
@@ -83,7 +83,7 @@ def tell_if_stale(home: Home, recipe: str, automation: Automation, now: datetime
 
 
 def tell_broken(home: Home, recipe: BrokenRecipe, automation: Automation, log: Log) -> None:
-    if _is_news(home, recipe.name, "broken", recipe.error):
+    if _note_told(home, recipe.name, "broken", recipe.error):
         text = f"{recipe.name}: the recipe cannot be read, so nothing runs.\n{recipe.error}"
         alert(home, automation, text, f"/assets/{recipe.name}/broken_recipe", log)
 
@@ -92,7 +92,8 @@ def forget_broken(home: Home, recipe: str) -> None:
     (home.recipes / recipe / "told_broken").unlink(missing_ok=True)
 
 
-def _is_news(home: Home, recipe: str, topic: str, facts: object) -> bool:
+def _note_told(home: Home, recipe: str, topic: str, facts: object) -> bool:
+    """False if these are the facts that were told last."""
     note, digest = home.recipes / recipe / f"told_{topic}", hash_value(facts)
     if note.exists() and note.read_text(encoding="utf-8") == digest:
         return False

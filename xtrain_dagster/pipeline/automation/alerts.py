@@ -23,6 +23,7 @@ from xtrain_dagster.recipe.automation import Automation
 
 TIMEOUT_SECONDS = 10
 KEPT_SECONDS = 7 * 86400
+OUTBOX_FOLDER = "outbox"
 Log = Callable[[str], None]
 
 
@@ -55,20 +56,20 @@ def alert(home: Home, automation: Automation, text: str, page: str, log: Log) ->
     text = f"{html.escape(text[:2500], quote=False)}\n<{ui_address(home)}{page}|Open in Dagster>"
     message = Alert(variable=automation.webhook_env, text=text)
     try:
-        message.write(_outbox(home) / f"{time.time_ns()}.json")
+        message.write(home.root / OUTBOX_FOLDER / f"{time.time_ns()}.json")
     except OSError:  # The full disk may be the very thing to tell of.
-        _call(message.variable, json.dumps({"text": text}).encode(), log)
+        _call(message.variable, text, log)
     else:
         deliver(home, log)
 
 
 def deliver(home: Home, log: Log) -> None:
     """Oldest first. What meets a transient fault is tried again for a week, and keeps its turn."""
-    if not any(_outbox(home).glob("*.json")):
+    if not _queued(home):
         return
     down = set()
     with FileLock(home.locks / "outbox.lock"):
-        for path in sorted(_outbox(home).glob("*.json")):
+        for path in _queued(home):
             try:
                 left: Alert | None = Alert.read(path)
             except ValueError:
@@ -83,10 +84,9 @@ def deliver(home: Home, log: Log) -> None:
 
 def _send(message: Alert, path: Path, log: Log) -> Alert | None:
     """What stays in the outbox."""
-    now = datetime.now(UTC)
-    if message.not_before and now < message.not_before:
+    if message.not_before and datetime.now(UTC) < message.not_before:
         return message
-    failure = _call(message.variable, json.dumps({"text": message.text}).encode(), log)
+    failure = _call(message.variable, message.text, log)
     if failure is None:
         return None
     if address_problem(message.variable):  # Another process may have the variable.
@@ -116,7 +116,7 @@ def heartbeat(automation: Automation, log: Log) -> None:
 def unsent(home: Home) -> list[Alert]:
     """Those that wait, and those that were refused within a week. Oldest first."""
     found = []
-    for path in sorted(_outbox(home).glob("*.json")):
+    for path in _queued(home):
         with suppress(OSError, ValueError):  # It may have just been delivered.
             found.append(Alert.read(path))
     return found
@@ -124,11 +124,9 @@ def unsent(home: Home) -> list[Alert]:
 
 def ui_address(home: Home) -> str:
     """XTRAIN_URL, or else where `xtrain up` last listened."""
-    last = (
-        home.ui_address.read_text(encoding="utf-8")
-        if home.ui_address.exists()
-        else "http://127.0.0.1:3000"
-    )
+    last = "http://127.0.0.1:3000"
+    if home.ui_address.exists():
+        last = home.ui_address.read_text(encoding="utf-8")
     return (os.environ.get("XTRAIN_URL") or last).rstrip("/")
 
 
@@ -139,7 +137,9 @@ def address_problem(variable: str) -> str | None:
     return None if is_web else f"{variable} does not hold an http or https address"
 
 
-def _call(variable: str, body: bytes | None, log: Log) -> _Failure | None:
+def _call(variable: str, text: str | None, log: Log) -> _Failure | None:
+    """Without a text it is a heartbeat."""
+    body = None if text is None else json.dumps({"text": text}).encode()
     problem = address_problem(variable)
     failure = _Failure(problem) if problem else _request(variable, body)
     if failure:
@@ -178,5 +178,5 @@ def _described(error: Exception) -> str:
     return f"answered {error.code}"
 
 
-def _outbox(home: Home) -> Path:
-    return home.root / "outbox"
+def _queued(home: Home) -> list[Path]:
+    return sorted(home.root.glob(f"{OUTBOX_FOLDER}/*.json"))

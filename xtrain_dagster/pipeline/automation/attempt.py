@@ -31,8 +31,7 @@ class Attempt(Stored):
     ending: Ending = "running"
     error: str | None = None
     transient: bool = Field(default=False, validation_alias=AliasChoices("transient", "passing"))
-    """Homes of 0.2.0 and before have it under the second name."""
-    """Whether the error may go away by itself."""
+    """Whether the error may go away by itself. Homes up to 0.2.0 have it under the second name."""
     retry_after: float = 0
     """The seconds for which the service behind the error wanted no request."""
     retries: int = 0

@@ -14,7 +14,7 @@ def schedule_skip(invocation: Invocation, last: Attempt | None) -> str | None:
         return None
     if last.watched != watched(invocation) or _more_has_changed(invocation, last):
         return None
-    return _standstill(last)
+    return _nothing_changed(last)
 
 
 def sensor_skip(invocation: Invocation, last: Attempt | None, now: Watched) -> str | None:
@@ -25,7 +25,7 @@ def sensor_skip(invocation: Invocation, last: Attempt | None, now: Watched) -> s
         return "No new data."
     if last.origin != "automation" and last.is_retryable:
         return None  # Nothing else will take up the data that this run left.
-    return None if _more_has_changed(invocation, last) else _standstill(last)
+    return None if _more_has_changed(invocation, last) else _nothing_changed(last)
 
 
 def wants_full_retrain(last: Attempt) -> bool:
@@ -49,7 +49,7 @@ def _more_has_changed(invocation: Invocation, last: Attempt) -> bool:
     return rejudged or last.settings != settings_stamp(invocation)
 
 
-def _standstill(last: Attempt) -> str:
+def _nothing_changed(last: Attempt) -> str:
     since = f"Nothing has changed since run {last.run_id[:8]}"
     if last.succeeded:
         return f"{since}."

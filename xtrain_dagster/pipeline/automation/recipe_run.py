@@ -1,4 +1,4 @@
-"""One recipe's part in one run, from its first step to the word on how it ended."""
+"""One recipe's part in one run, from its first step to the alert on how it ended."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -36,15 +36,14 @@ class RecipeRun:
         self.error: XtrainError | None = None
         self.ending: Ending = "done"
         self.not_live: int | None = None
-        last = self.attempts.read(whole=True)
-        is_retry = (
-            last and origin == "automation" and (last.is_retryable or last.ending == "running")
-        )
+        last, retries = self.attempts.read(whole=True), 0
+        if last and origin == "automation" and (last.is_retryable or last.ending == "running"):
+            retries = last.retries + 1
         self.attempt = Attempt(
             run_id=run_id,
             origin=origin,
             started_at=datetime.now(UTC),
-            retries=last.retries + 1 if last and is_retry else 0,
+            retries=retries,
             watched=watched(invocation) if whole else None,
             automation=invocation.recipe.automation,
         )
@@ -53,9 +52,8 @@ class RecipeRun:
     def freeze(self, stages: list[str], force: list[str], log: Log) -> Run:
         variable = self.invocation.recipe.automation.webhook_env
         if variable and (problem := address_problem(variable)):
-            log(
-                f"automation.webhook_env: {problem} here, so alerts wait for a process that has it."
-            )
+            consequence = "so alerts wait for a process that has it"
+            log(f"automation.webhook_env: {problem} here, {consequence}.")
         self.run = Run(self.invocation, stages, force)
         self._stamp_settings()
         return self.run

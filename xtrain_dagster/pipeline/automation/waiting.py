@@ -10,9 +10,10 @@ from xtrain_dagster.base.processes import output_of, python_module
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.watch import aged_out_files
 from xtrain_dagster.store.store import Store
 
-PATIENCE_SECONDS = 40
+TIMEOUT_SECONDS = 40
 """Dagster gives a sensor's tick 60."""
 
 
@@ -27,32 +28,29 @@ def rows_waiting(file: RecipeFile, home: Home, since: str | None) -> Waiting | N
     """`since` is the key of a `source_rows`. None if they cannot be counted, or not in time."""
     command = python_module(__name__, str(file.path), str(home.root), since or "")
     try:
-        return Waiting.model_validate_json(output_of(command, PATIENCE_SECONDS) or "")
+        return Waiting.model_validate_json(output_of(command, TIMEOUT_SECONDS) or "")
     except ValueError:
         return None
 
 
 def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     """What this parses stays in the cache, so the run that follows does not parse it again."""
-    from xtrain_dagster.stages.data.arrow_files import map_table
     from xtrain_dagster.stages.data.ingest import read_now
-    from xtrain_dagster.stages.data.parts import INDEX, Parts
-    from xtrain_dagster.stages.data.watch import aged_out_files
+    from xtrain_dagster.stages.data.parts import read_parts
 
     def ids(table: Any) -> set[str]:
         return set(table["id"].filter(table["reason"].is_null()).to_pylist())
 
-    store = Store(home.store)
     pins, read = read_now(file, home)
     now = set().union(*(ids(each.table) for each in read))
     if not since:
         return Waiting(new=len(now), withdrawn=0)
-    if (entry := store.get(SOURCE_ROWS.name, since)) is None:
+    if (entry := Store(home.store).get(SOURCE_ROWS.name, since)) is None:
         return None
     had, due = set[str](), set[str]()
     aged = aged_out_files(file, pins)
-    for part in Parts.read(entry.path / INDEX).parts:
-        rows = ids(map_table(entry.path / part.stored))
+    for part, table in read_parts(entry.path).items():
+        rows = ids(table)
         had |= rows
         if part.name not in aged:
             due |= rows

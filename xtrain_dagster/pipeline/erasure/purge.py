@@ -1,7 +1,7 @@
 """`xtrain gc --purge-excluded`, but for Dagster's own records."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -10,11 +10,12 @@ from pathlib import Path
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.erasure.releases import erase_from_releases
-from xtrain_dagster.pipeline.erasure.rows import holders_of, rewrite, stored_ids
+from xtrain_dagster.pipeline.erasure.rows import holders_of, stored_ids
 from xtrain_dagster.pipeline.erasure.texts import Eraser
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.release import ACCEPTED
+from xtrain_dagster.stages.data.arrow_files import write_batches
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
 from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, Item, read_items
@@ -48,11 +49,12 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     lists = [each for each in lists if each.known]
     if not lists:
         return Purge(0, (), Quotes(()))
-    held, doomed, caches = holders_of(store, stored_ids(store, lists, keep=not dry_run))
+    held, paths, caches = holders_of(store, stored_ids(store, lists, keep=not dry_run))
     _learn_from_tests(home, lists)
     eraser = Eraser(lists)
-    doomed |= {*_quoting_entries(store, eraser), *store.root.glob("scratch/*/")}
-    doomed |= {*store.root.glob("trash/*/")}
+    for kind in QUOTING_KINDS:
+        paths.update(filter(eraser.from_folder, store.root.glob(f"{kind}/*/")))
+    paths.update(store.root.glob("scratch/*/"), store.root.glob("trash/*/"))
     notes = {
         path: content
         for pattern in NOTES
@@ -61,15 +63,15 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     }
     released = [*erase_from_releases(home, eraser, dry_run=dry_run)]
     if not dry_run:
-        rewrite(caches)
+        for path, table in caches.items():
+            write_batches(path, table.schema, table.to_batches())
         for path, content in notes.items():
             write_atomically(path, content)
         # Parsed rows go last: should this be cut short, they tell the next try whose rows to find.
-        for path in sorted(
-            doomed, key=lambda p: bool({"parsed", SOURCE_ROWS.name} & {*p.parts[-3:]})
-        ):
+        parsed = {path for path in paths if {"parsed", SOURCE_ROWS.name} & {*path.parts[-3:]}}
+        for path in (*(paths - parsed), *parsed):
             _remove(path)
-    return Purge(len(held), (*sorted(doomed), *caches, *notes, *released), eraser.quotes)
+    return Purge(len(held), (*sorted(paths), *caches, *notes, *released), eraser.quotes)
 
 
 def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> None:
@@ -89,16 +91,10 @@ def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> None:
     for exclusions, items in product(lists, groups):
         kept = {*map(id, not_excluded(items, exclusions))}
         if gone := [as_row(item) for item in items if id(item) not in kept]:
-            others = [
-                text for item in items[:TEMPLATE_SAMPLE] for text, _ in turns_of(as_row(item))
-            ]
+            sample = map(as_row, items[:TEMPLATE_SAMPLE])
+            others = [text for row in sample for text, _ in turns_of(row)]
             openings = frozenset(each for row in gone for each in openings_of(row, others))
             exclusions.learn(min(exclusions.known), Excluded(openings=openings), keep=False)
-
-
-def _quoting_entries(store: Store, eraser: Eraser) -> Iterator[Path]:
-    for kind in QUOTING_KINDS:
-        yield from filter(eraser.from_folder, store.root.glob(f"{kind}/*/"))
 
 
 def _remove(path: Path) -> None:

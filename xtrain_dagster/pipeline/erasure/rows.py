@@ -1,15 +1,16 @@
 """Erasing rows from the data stages and their caches. What goes is built again without them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
+from xtrain_dagster.stages.data.arrow_files import readable_tables
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import excluded_rows, stored_tables
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, TOKEN_SHARDS
@@ -26,11 +27,10 @@ def stored_ids(store: Store, lists: Sequence[Exclusions], *, keep: bool) -> set[
         groups[path.parent].append(table)
     tables, ids = [pa.concat_tables(group) for group in groups.values()], set[str]()
     # Twice, because what one entry teaches may be needed for an earlier one.
-    for table, exclusions in [(table, each) for table in tables for each in lists] * 2:
+    for table, exclusions in product([*tables, *tables], lists):
         positions = pa.array([*excluded_rows(table, exclusions, keep=keep)], pa.int64())
         ids.update(table["id"].take(positions).to_pylist())
-        ids.update(each for known in exclusions.known.values() for each in known.ids)
-    return ids | {entry for each in lists for entry in each.known}
+    return ids.union(*(each.by_id() for each in lists))
 
 
 def holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[Path, pa.Table]]:
@@ -42,7 +42,7 @@ def holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[
         held.update(found)
         return bool(found)
 
-    doomed = {
+    to_remove = {
         path if path.is_relative_to(cache) else path.parent
         for path, table in stored_tables(store)
         if holds(table.select(["id"]).filter(table["row"].is_valid()))
@@ -53,24 +53,13 @@ def holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[
             listed = pc.field("reason") != "excluded" if path.stem == "dropped" else None
             with suppress(pa.ArrowInvalid):
                 if holds(pq.read_table(path, columns=["id"], filters=listed)):
-                    doomed.add(path.parent)
+                    to_remove.add(path.parent)
     segments = [path for name in ROW_CACHES for path in cache.glob(f"{name}/*/*.arrow")]
     rest = {
         path: table.filter(pc.invert(pc.is_in(table["id"], ids)))
-        for path, table in _readable(segments)
+        for path, table in readable_tables(segments)
         if holds(table)
     }
-    # These go by a hash of a part of the text, so whose they are cannot be told.
-    doomed.update(cache.glob("part-embeddings/*/*.arrow") if held else ())
-    return held, doomed, rest
-
-
-def rewrite(caches: dict[Path, pa.Table]) -> None:
-    for path, table in caches.items():
-        write_batches(path, table.schema, table.to_batches())
-
-
-def _readable(paths: list[Path]) -> Iterator[tuple[Path, pa.Table]]:
-    for path in paths:
-        with suppress(FileNotFoundError, pa.ArrowInvalid):
-            yield path, map_table(path)
+    if held:  # These go by a hash of a part of the text, so whose they are cannot be told.
+        to_remove.update(cache.glob("part-embeddings/*/*.arrow"))
+    return held, to_remove, rest

@@ -34,7 +34,6 @@ FREE_TEXT = (
     "value",
 )
 """The other fields hold xtrain's own words, which a short prompt may happen to be."""
-PAGES = (HTML, PAGE)
 
 
 @dataclass(frozen=True)
@@ -55,14 +54,13 @@ class Eraser:
         """The new content of each file directly in it that has to change."""
         files = [path for path in sorted(folder.glob("*")) if path.suffix in TEXT_SUFFIXES]
         if (folder / REPORT).exists():  # Its pages are written from it.
-            files = [path for path in files if path.name not in PAGES]
+            files = [path for path in files if path.name not in (HTML, PAGE)]
         changed = {path: new for path in files if (new := self.from_file(path)) is not None}
         if report := changed.get(folder / REPORT):
             with tempfile.TemporaryDirectory() as scratch:
                 write_pages(Report.model_validate_json(report), Path(scratch))
-                changed |= {
-                    folder / page.name: page.read_bytes() for page in Path(scratch).iterdir()
-                }
+                for page in Path(scratch).iterdir():
+                    changed[folder / page.name] = page.read_bytes()
         return changed
 
     def from_file(self, path: Path) -> bytes | None:

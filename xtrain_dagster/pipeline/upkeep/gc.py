@@ -6,17 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from xtrain_dagster.base.errors import XtrainError, cause_of
 from xtrain_dagster.base.files import discard, files_under
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.pipeline.upkeep.doubts import read_registries
 from xtrain_dagster.pipeline.upkeep.holds import active_holds
 from xtrain_dagster.pipeline.upkeep.idle import folders_in, idle_paths
-from xtrain_dagster.pipeline.upkeep.kept import dropped_releases, kept_by_recipe, needed_entries
+from xtrain_dagster.pipeline.upkeep.kept import Kept
 from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.registry import SCRATCH, Registry
 from xtrain_dagster.releases.release import TENSORS
@@ -40,47 +38,40 @@ def collect_garbage(
     store, trash = Store(home.store), home.store / "trash"
     with store.sweep_lock():
         holds = active_holds(home)
+        running = {name for hold in holds for name in hold.recipes}
         registries = {path.name: Registry(path) for path in folders_in(home.releases)}
-        snapshots, doubts = read_registries(home, registries)
-        spared = {name for hold in holds for name in hold.recipes} | doubts.recipes
-        keep = {name: count for name, count in keep.items() if name not in spared}
-        served = {(name, n) for name, each in registries.items() for n in each.held()}
-        kept = kept_by_recipe(home, snapshots, keep, served | doubts.releases)
-        needed = needed_entries(home, snapshots, kept) | doubts.entries
+        kept = Kept(home, registries, {name: keep[name] for name in keep.keys() - running})
         idle = [
             path
             for path in idle_paths(home, days, holds)
-            if path.with_name(path.name.removesuffix(SEALED)) not in needed
-            and path.parent not in [home.releases / name for name in doubts.recipes]
+            if path.with_name(path.name.removesuffix(SEALED)) not in kept.entries
+            and path.parent not in [home.releases / name for name in kept.unreadable]
         ]
-        idle += [p for p in home.releases.glob(f"*/{SCRATCH}") if p.parent.name not in spared]
-        names = sorted(registries.keys() - spared)
-        choices = {name: partial(dropped_releases, kept[name], keep.get(name)) for name in names}
-        dropped = {name: choices[name](snapshots[name]) for name in names}
-        tensors = {
-            name: _tensors(registries[name], {*numbers, *snapshots[name].state.pruned})
-            for name, numbers in dropped.items()
-        }
-        files = _files(chain(idle, *tensors.values()))
+        dropped, tensors = {}, []
+        for name in sorted(registries.keys() - running - kept.unreadable):
+            registry, snapshot = registries[name], kept.snapshots[name]
+            idle += registry.root.glob(SCRATCH)
+            dropped[name] = kept.dropped(name, snapshot)
+            tensors += _tensors(registry, {*dropped[name], *snapshot.state.pruned})
+        files, left = _files([*idle, *tensors]), set()
         if not dry_run:
             for path in idle:
                 discard(path, trash)
-            for name in dropped:
-                problem = _prune(registries[name], choices[name], trash)
-                doubts.notices += [problem] if problem else []
-                left = {path for path in tensors[name] if path.exists()}
-                tensors[name] = [path for path in tensors[name] if path not in left]
-                files = {path: stat for path, stat in files.items() if path not in left}
-                dropped[name] = {n for n in dropped[name] if not _tensors(registries[name], {n})}
-            for lock in (store.root / "locks").glob("*.lock") if not holds else ():
+            for name, numbers in dropped.items():
+                if problem := _prune(registries[name], partial(kept.dropped, name), trash):
+                    kept.notices.append(problem)
+                dropped[name] = {n for n in numbers if not _tensors(registries[name], {n})}
+            left = {path for path in tensors if path.exists()}
+        if not dry_run and not holds:
+            for lock in (store.root / "locks").glob("*.lock"):
                 lock.unlink(missing_ok=True)
     if not dry_run:
         _empty(trash)
     return Garbage(
-        bytes=_freed(files.values()),
-        paths=tuple(chain(idle, *tensors.values())),
+        bytes=_freed([stat for path, stat in files.items() if path not in left]),
+        paths=tuple(path for path in (*idle, *tensors) if path not in left),
         releases={name: sorted(numbers) for name, numbers in dropped.items() if numbers},
-        notices=tuple(doubts.notices),
+        notices=tuple(kept.notices),
     )
 
 

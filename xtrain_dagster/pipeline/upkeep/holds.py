@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.core.model_names import parent_recipe
 from xtrain_dagster.pipeline.automation.attempt import Attempts
@@ -28,40 +25,31 @@ class Hold(Stored):
 
 def place_hold(file: RecipeFile, home: Home) -> None:
     """It counts for as long as the recipe's lock is held."""
-    recipe = file.recipe
-    named = [
-        parent_recipe(name or "") for name in (recipe.model.name, recipe.eval.regression.baseline)
-    ]
-    hold = Hold(since=time.time() - CLOCK_SLACK_SECONDS, recipes=(file.name, *filter(None, named)))
-    with Store(home.store).sweep_lock():
-        hold.write(home.recipes / file.name / "hold.json")
+    models = (file.recipe.model.name, file.recipe.eval.regression.baseline or "")
+    _write_hold(home, file.name, *filter(None, map(parent_recipe, models)))
 
 
 @contextmanager
 def holding_store(home: Home, name: str) -> Iterator[None]:
     """A hold for work that is no recipe's. The name is this work's alone."""
-    store, folder, lock = Store(home.store), home.recipes / name, Attempts(home, name).lock()
+    lock = Attempts(home, name).lock()
     with lock:
-        with store.sweep_lock():
-            hold = Hold(since=time.time() - CLOCK_SLACK_SECONDS, recipes=(name,))
-            hold.write(folder / "hold.json")
+        _write_hold(home, name)
         try:
             yield
         finally:
-            with store.sweep_lock():
-                shutil.rmtree(folder)
+            with Store(home.store).sweep_lock():
+                shutil.rmtree(home.recipes / name)
                 Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def active_holds(home: Home) -> list[Hold]:
     """Ask with the store's sweep lock held, so that none begins meanwhile."""
-    return [
-        Hold.read(path)
-        for path in home.recipes.glob("*/hold.json")
-        if is_taken(Attempts(home, path.parent.name).lock())
-    ]
+    paths = home.recipes.glob("*/hold.json")
+    return [Hold.read(path) for path in paths if Attempts(home, path.parent.name).is_running()]
 
 
-def is_taken(lock: FileLock) -> bool:
-    """Without making the lock's file, for which a full disk may have no room."""
-    return Path(lock.lock_file).exists() and is_held(lock)
+def _write_hold(home: Home, name: str, *parents: str) -> None:
+    hold = Hold(since=time.time() - CLOCK_SLACK_SECONDS, recipes=(name, *parents))
+    with Store(home.store).sweep_lock():
+        hold.write(home.recipes / name / "hold.json")

@@ -1,7 +1,6 @@
 """Whether the disk can hold what a run is about to make."""
 
 import errno
-import os
 import shutil
 from pathlib import Path
 
@@ -37,7 +36,7 @@ def nearest_existing(folder: Path) -> Path:
 
 def require_history_room(home: Home) -> None:
     if free_bytes(home.dagster) < HISTORY_BYTES:
-        raise as_expected(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+        raise as_expected(OSError(errno.ENOSPC, "no room for Dagster's records"))
 
 
 def require_room(invocation: Invocation) -> None:
