@@ -57,7 +57,7 @@ def ask_model(guard, headers, path=ROUTES[0], paid=None):
     text = {k: v.decode() if isinstance(v, bytes) else v for k, v in headers.items()}
 
     async def ask():
-        async with AiohttpClient(AiohttpServer(YesFront(None, None, paid).application(guard))) as c:
+        async with AiohttpClient(AiohttpServer(YesFront(None, paid).application(guard))) as c:
             method = "POST" if path in ROUTES else "GET"
             reply = await c.request(method, path, headers={"host": "127.0.0.1:3000", **text})
             return reply.status

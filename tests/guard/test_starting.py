@@ -19,7 +19,7 @@ from xtrain_dagster.base.ports import free_port
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.guard.variables import API_KEY, API_TOKEN
-from xtrain_dagster.inference.process import ServerProcess, open_client
+from xtrain_dagster.inference.process import ServerProcess
 from xtrain_dagster.launching.ui import only_one_up
 
 
@@ -149,12 +149,8 @@ def test_a_models_server_that_does_not_take_up_its_key_is_not_used(tmp_path, mon
         folder / "vllm", lambda port: ["vllm", "serve", "m", "--port", str(port)], tmp_path / "log"
     )
 
-    async def wait():
-        async with open_client() as client:
-            await server.wait_until_up(client, "release 1")
-
     try:
         with pytest.raises(StageError, match="answers without its key"):
-            asyncio.run(wait())
+            asyncio.run(server.wait_until_up("release 1"))
     finally:
         server.stop()

@@ -9,7 +9,7 @@ import pytest
 from tests.bench import CPU
 from tests.product import built, run_here, xtrain_json
 from tests.releases.rig import GATE, TENSORS, add
-from xtrain_dagster.apps.serving import model_server as engine
+from xtrain_dagster.apps.serving import model_server
 from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.releases import release_folder
@@ -140,10 +140,12 @@ def test_gc_spares_a_release_for_as_long_as_it_is_served(released, monkeypatch):
         real.bundle,
         real.probes,
     )
-    monkeypatch.setattr(engine, "ServerProcess", lambda *_: SimpleNamespace(stop=lambda: None))
-    running = engine.start_engine(served, CPU, home.logs, share_cards=False)
+    monkeypatch.setattr(
+        model_server, "ServerProcess", lambda *_: SimpleNamespace(stop=lambda: None)
+    )
+    running = model_server.start_server(served, CPU, home.logs, share_cards=False)
     assert collect_garbage(home, {"support": 1}, 0, dry_run=False).releases == {"support": [3]}
     asyncio.run(running.stop())
     assert collect_garbage(home, {"support": 1}, 0, dry_run=False).releases == {"support": [2]}
     with pytest.raises(UsageError, match="release 2 were removed"):
-        engine.start_engine(served, CPU, home.logs, share_cards=False)
+        model_server.start_server(served, CPU, home.logs, share_cards=False)

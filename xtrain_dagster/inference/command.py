@@ -1,15 +1,19 @@
-"""The command line that starts vLLM or SGLang on a release."""
+"""The command line that starts vLLM or SGLang on a release, and has it ask for a key."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from pydantic import JsonValue
 
 from xtrain_dagster.base.record import Stored
+from xtrain_dagster.inference.standalone import xtrain_key
 from xtrain_dagster.recipe.release import Serve
 
 BUNDLE = "bundle.json"
+MIDDLEWARE = Path(xtrain_key.__file__)
+KEY_VARIABLE = xtrain_key.VARIABLE
 
 
 class Bundle(Stored):
@@ -46,6 +50,18 @@ def server_command(bundle: Bundle, model: str, host: str, port: int) -> list[str
         defaults = json.dumps(bundle.chat_template_kwargs, sort_keys=True)
         command += ["--default-chat-template-kwargs", defaults]
     return command
+
+
+def keyed(command: list[str], key: str) -> list[str]:
+    """With a server that asks for `key`, since any web page can reach a port on loopback.
+
+    Run it with `key` in KEY_VARIABLE, and with the folder of MIDDLEWARE on PYTHONPATH.
+    """
+    if command[0] == "vllm":
+        return [*command, "--middleware", f"{MIDDLEWARE.stem}.{xtrain_key.RequireKey.__name__}"]
+    if "sglang.launch_server" in command:
+        return [*command, "--api-key", key]
+    return command  # keyed_transformers always asks for it.
 
 
 def _vllm(serve: Serve, model: str) -> list[str]:

@@ -1,12 +1,13 @@
 """An inference server as a child process on a private port. It never outlives its parent."""
 
 import asyncio
-import contextlib
 import os
 import secrets
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 
@@ -14,15 +15,19 @@ from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.ports import free_port
 from xtrain_dagster.base.processes import WatchedProcess, ends_within, last_line
 from xtrain_dagster.guard.variables import without_port_secrets
-from xtrain_dagster.inference.keyed import KEY_VARIABLE, MIDDLEWARE, keyed
+from xtrain_dagster.inference.command import KEY_VARIABLE, MIDDLEWARE, keyed
 from xtrain_dagster.inference.programs import environment_of
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 1800
 STOP_SECONDS = 20
+CHECK_SECONDS = 30
 LOG_TAIL_BYTES = 4096
 _KEY = secrets.token_hex(32)
-"""What this process's servers ask for, and its clients send."""
+"""What this process's servers ask for, and its requests send."""
+
+Json = dict[str, Any]
+Reply = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
 class ServerProcess:
@@ -51,21 +56,21 @@ class ServerProcess:
             f"{what} (exit code {self._server.returncode}): {last[-300:]}\nSee {self.log}"
         )
 
-    async def wait_until_up(self, client: aiohttp.ClientSession, name: str) -> None:
+    async def wait_until_up(self, name: str) -> None:
         clock = asyncio.get_running_loop().time
-        deadline, patience = clock() + START_SECONDS, aiohttp.ClientTimeout(total=30)
+        deadline = clock() + START_SECONDS
         while self.is_running and clock() < deadline:
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with client.get(f"{self.url}/health", timeout=patience) as reply:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with request("GET", f"{self.url}/health", seconds=CHECK_SECONDS) as reply:
                     if reply.ok:
-                        return await self._require_keyed(client, name)
+                        return await self._require_keyed(name)
             await asyncio.sleep(0.25)
         raise self.failure(f"The server for {name} did not start")
 
-    async def _require_keyed(self, client: aiohttp.ClientSession, name: str) -> None:
+    async def _require_keyed(self, name: str) -> None:
         """Another version of the server might not take up the key, and would say nothing."""
-        wrong, patience = {"Authorization": "Bearer wrong"}, aiohttp.ClientTimeout(total=30)
-        async with client.get(f"{self.url}/v1/models", headers=wrong, timeout=patience) as reply:
+        url = f"{self.url}/v1/models"
+        async with request("GET", url, key="wrong", seconds=CHECK_SECONDS) as reply:
             if reply.status != HTTPStatus.UNAUTHORIZED:
                 raise self.failure(
                     f"The server for {name} answers without its key, so any web page could call it"
@@ -83,13 +88,22 @@ def _environment(program: Path) -> dict[str, str]:
     return environment | {KEY_VARIABLE: _KEY, "PYTHONPATH": os.pathsep.join(imports)}
 
 
-def open_client() -> aiohttp.ClientSession:
-    """For this process's own servers. It has no time limit, for an answer may take minutes."""
-    # A kept connection can be closed by the server just as a request is sent down it.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(
-        connector=connector,
-        headers={"Authorization": f"Bearer {_KEY}"},
-        timeout=aiohttp.ClientTimeout(),
-        read_bufsize=1 << 22,
+def request(
+    method: str, url: str, body: Json | None = None, key: str = _KEY, seconds: float | None = None
+) -> Reply:
+    """To one of this process's servers. By default it has no time limit: answers can take minutes.
+
+    Each has its own connection, for the server may close a kept one just as it is used.
+    """
+    headers, limit = {"Authorization": f"Bearer {key}"}, aiohttp.ClientTimeout(total=seconds)
+    return aiohttp.request(
+        method, url, json=body, headers=headers, timeout=limit, read_bufsize=1 << 22
     )
+
+
+async def first_choice(url: str, body: Json) -> Json:
+    """Of a completion. Raises aiohttp.ClientError, with the server's words if it refused."""
+    async with request("POST", url, body) as reply:
+        if not reply.ok:
+            raise aiohttp.ClientError(f"{reply.status} {await reply.text()}")
+        return (await reply.json())["choices"][0]

@@ -2,11 +2,11 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import aiohttp
 
@@ -18,7 +18,7 @@ from xtrain_dagster.inference.engine import (
     Passage,
     Tokens,
 )
-from xtrain_dagster.inference.process import LOOPBACK, ServerProcess, open_client
+from xtrain_dagster.inference.process import LOOPBACK, Json, ServerProcess, first_choice
 
 MODEL = "scored"
 SAMPLING_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -28,7 +28,7 @@ RESERVED_TOKENS = 2
 """vLLM counts a passage's last token against the context, and one more that it must generate."""
 NAN_IN_REPLY = "not JSON compliant"
 
-Json = dict[str, Any]
+Question = TypeVar("Question")
 Result = TypeVar("Result")
 
 
@@ -47,7 +47,9 @@ class VllmSettings:
         command += ["--dtype", self.dtype, "--max-model-len", str(self.context)]
         command += ["--tensor-parallel-size", str(self.cards_per_copy)]
         command += ["--data-parallel-size", str(self.cards // self.cards_per_copy)]
-        return command + ["--trust-remote-code"] * self.trust_remote_code
+        if self.trust_remote_code:
+            command.append("--trust-remote-code")
+        return command
 
 
 @dataclass(frozen=True)
@@ -58,62 +60,45 @@ class VllmEngine:
     def generate(
         self, prompts: Sequence[Tokens], decoding: Decoding, advance: Advance
     ) -> list[str]:
-        def request(n: int) -> Json:
-            return generation_request(prompts[n], decoding, self.stop_tokens)
-
-        def answer(_: int, choice: Json) -> str:
+        async def answer(prompt: Tokens) -> str:
+            choice = await self._complete(generation_request(prompt, decoding, self.stop_tokens))
             _total(choice["logprobs"]["token_logprobs"])
             return decoding.answer(choice["text"], ended=choice["finish_reason"] == "stop")
 
-        return asyncio.run(self._complete(len(prompts), request, answer, advance))
+        return asyncio.run(_ask_all(prompts, answer, advance))
 
     def likelihoods(self, passages: Sequence[Passage], advance: Advance) -> list[Likelihood]:
-        def request(n: int) -> Json:
-            return likelihood_request(passages[n].tokens)
-
-        def likelihood(n: int, choice: Json) -> Likelihood:
-            tokens, targets = passages[n]
+        async def likelihood(passage: Passage) -> Likelihood:
+            tokens, targets = passage
+            choice = await self._complete(likelihood_request(tokens))
             scored = [choice["prompt_logprobs"][target][str(tokens[target])] for target in targets]
             total = _total([each["logprob"] for each in scored])
             return Likelihood(total, all(each["rank"] == 1 for each in scored))
 
-        return asyncio.run(self._complete(len(passages), request, likelihood, advance))
+        return asyncio.run(_ask_all(passages, likelihood, advance))
 
-    async def _complete(
-        self,
-        count: int,
-        request: Callable[[int], Json],
-        read: Callable[[int, Json], Result],
-        advance: Advance,
-    ) -> list[Result]:
-        """Many requests at once, for vLLM to batch as it sees fit."""
-        waiting, results = iter(range(count)), dict[int, Result]()
-
-        async def work(client: aiohttp.ClientSession) -> None:
-            for n in waiting:
-                results[n] = read(n, await self._choice(client, request(n)))
-                advance(1)
-
-        async with open_client() as client:
-            try:
-                async with asyncio.TaskGroup() as workers:
-                    for _ in range(min(count, REQUESTS_AT_ONCE)):
-                        workers.create_task(work(client))
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
-        return [results[n] for n in range(count)]
-
-    async def _choice(self, client: aiohttp.ClientSession, request: Json) -> Json:
+    async def _complete(self, request: Json) -> Json:
         try:
-            async with client.post(f"{self.server.url}/v1/completions", json=request) as reply:
-                if reply.ok:
-                    return (await reply.json())["choices"][0]
-                cause = await reply.text()
+            return await first_choice(f"{self.server.url}/v1/completions", request)
         except aiohttp.ClientError as error:
-            cause = str(error)
-        if NAN_IN_REPLY in cause:
-            raise NotANumberError
-        raise self.server.failure(f"vLLM failed a request: {cause[:300]}")
+            if NAN_IN_REPLY in str(error):
+                raise NotANumberError from None
+            raise self.server.failure(f"vLLM failed a request: {error!s:.300}") from None
+
+
+async def _ask_all(
+    questions: Sequence[Question], ask: Callable[[Question], Awaitable[Result]], advance: Advance
+) -> list[Result]:
+    """Many at once, for vLLM to batch as it sees fit. After a failure, asyncio.run cancels all."""
+    waiting, results = enumerate(questions), dict[int, Result]()
+
+    async def work() -> None:
+        for n, question in waiting:
+            results[n] = await ask(question)
+            advance(1)
+
+    await asyncio.gather(*(work() for _ in range(REQUESTS_AT_ONCE)))
+    return [results[n] for n in range(len(questions))]
 
 
 @contextmanager
@@ -121,13 +106,8 @@ def running_vllm(
     program: Path, settings: VllmSettings, stop_tokens: list[int], log: Path
 ) -> Iterator[VllmEngine]:
     server = ServerProcess(program, settings.command, log)
-
-    async def wait() -> None:
-        async with open_client() as client:
-            await server.wait_until_up(client, "scoring with vLLM")
-
     try:
-        asyncio.run(wait())
+        asyncio.run(server.wait_until_up("scoring with vLLM"))
         yield VllmEngine(server, stop_tokens)
     finally:
         server.stop()

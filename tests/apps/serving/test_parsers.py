@@ -11,9 +11,8 @@ import pytest
 
 from tests.apps.serving.test_readiness import WITH_TOOLS
 from xtrain_dagster.apps.serving.readiness import probe_request
-from xtrain_dagster.inference.command import SERVERS, Bundle, server_command
+from xtrain_dagster.inference.command import SERVERS, Bundle, keyed, server_command
 from xtrain_dagster.inference.engine import Decoding
-from xtrain_dagster.inference.keyed import keyed
 from xtrain_dagster.inference.programs import environment_of
 from xtrain_dagster.inference.vllm_engine import (
     VllmSettings,

@@ -1,10 +1,9 @@
-"""The public port. It passes each request to whichever engine is current when it arrives."""
+"""The public port. It passes each request to the model's server that is current then."""
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import aiohttp
 from aiohttp import web
@@ -13,29 +12,22 @@ from starlette.datastructures import Headers
 
 from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.inference.process import Json
 
 RELEASE_HEADER = "X-Xtrain-Release"
 MAX_REQUEST_BYTES = 64 << 20
-# Only these reach the engine, whose other routes can load models and change its state.
+# Only these reach the model's server, whose other routes can load models and change its state.
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 EVENTS = "text/event-stream"
 
-Ask = Callable[[dict[str, Any]], contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]]
-
-
-class Seller(Protocol):
-    """Answers a request once it is paid for."""
-
-    async def sell(
-        self, request: web.Request, body: dict[str, Any], engine: ModelServer, ask: Ask
-    ) -> web.StreamResponse: ...
+Answerer = Callable[[web.Request, Json, ModelServer], Awaitable[web.StreamResponse]]
 
 
 @dataclass
 class Front:
-    client: aiohttp.ClientSession
-    engine: ModelServer
-    paid: Seller | None = None
+    server: ModelServer
+    paid: Answerer | None = None
+    """If the port charges, what answers a request once it is paid for."""
 
     def application(self, guard: Guard) -> web.Application:
         # On a paid route the payment stands in for the key, and nothing is generated without it.
@@ -56,12 +48,12 @@ class Front:
         return app
 
     async def health(self, _: web.Request) -> web.Response:
-        if not self.engine.process.is_running:
+        if not self.server.process.is_running:
             return error_response(503, "The model's server has stopped.")
-        return web.json_response({"status": "ok", "release": self.engine.release.listing.number})
+        return web.json_response({"status": "ok", "release": self.server.release.listing.number})
 
     async def models(self, _: web.Request) -> web.Response:
-        release = self.engine.release
+        release = self.server.release
         model = {
             "id": release.bundle.served_name,
             "object": "model",
@@ -75,45 +67,35 @@ class Front:
             body = {**json.loads(await request.read())}
         except (ValueError, TypeError):
             return error_response(400, "The body must be a JSON object.")
-        engine = self.engine
-
-        def ask(question: dict[str, Any]) -> Any:
-            # One model is served here, so any name means it. A rename then breaks no client.
-            named = question | {"model": engine.model}
-            return self.client.post(engine.process.url + request.path, json=named)
-
-        engine.in_flight += 1
+        server, answer = self.server, self.paid or _relay
+        server.in_flight += 1
         try:
-            if self.paid:
-                return await self.paid.sell(request, body, engine, ask)
-            async with ask(body) as reply:
-                return await _relay(request, reply, engine)
+            return await answer(request, body, server)
         except aiohttp.ClientError as error:
             return error_response(502, f"The model's server failed: {error}")
         finally:
-            engine.in_flight -= 1
+            server.in_flight -= 1
 
 
-async def _relay(
-    request: web.Request, reply: aiohttp.ClientResponse, engine: ModelServer
-) -> web.StreamResponse:
-    name, headers = engine.release.bundle.served_name, headers_of(reply, engine)
-    if reply.content_type != EVENTS:
-        body = renamed(await reply.read(), name)
-        return web.Response(status=reply.status, headers=headers, body=body)
-    stream = web.StreamResponse(status=reply.status, headers=headers)
-    await stream.prepare(request)
-    try:
-        async for line in reply.content:
-            await stream.write(renamed_line(line, name))
-    except (aiohttp.ClientError, ConnectionError):
-        if request.transport:  # A stream that was cut short must not look complete.
-            request.transport.abort()
-    return stream
+async def _relay(request: web.Request, body: Json, server: ModelServer) -> web.StreamResponse:
+    async with server.post(request.path, body) as reply:
+        name, headers = server.release.bundle.served_name, headers_of(reply, server)
+        if reply.content_type != EVENTS:
+            content = renamed(await reply.read(), name)
+            return web.Response(status=reply.status, headers=headers, body=content)
+        stream = web.StreamResponse(status=reply.status, headers=headers)
+        await stream.prepare(request)
+        try:
+            async for line in reply.content:
+                await stream.write(renamed_line(line, name))
+        except (aiohttp.ClientError, ConnectionError):
+            if request.transport:  # A stream that was cut short must not look complete.
+                request.transport.abort()
+        return stream
 
 
-def headers_of(reply: aiohttp.ClientResponse, engine: ModelServer) -> dict[str, str]:
-    return {"Content-Type": reply.content_type, RELEASE_HEADER: str(engine.release.listing.number)}
+def headers_of(reply: aiohttp.ClientResponse, server: ModelServer) -> dict[str, str]:
+    return {"Content-Type": reply.content_type, RELEASE_HEADER: str(server.release.listing.number)}
 
 
 def renamed_line(line: bytes, name: str) -> bytes:
@@ -122,12 +104,13 @@ def renamed_line(line: bytes, name: str) -> bytes:
 
 
 def renamed(content: bytes, name: str) -> bytes:
-    """The reply with the public name in place of the engine's, which may be a local path."""
+    """The reply with the public name in place of the server's, which may be a local path."""
     with contextlib.suppress(ValueError):
         reply = json.loads(content)
-        for part in (reply, reply.get("response")) if isinstance(reply, dict) else ():
-            if isinstance(part, dict) and "model" in part:
-                part["model"] = name
+        if isinstance(reply, dict):
+            for part in (reply, reply.get("response")):
+                if isinstance(part, dict) and "model" in part:
+                    part["model"] = name
         return json.dumps(reply).encode()
     return content
 

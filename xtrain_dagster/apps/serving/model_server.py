@@ -12,7 +12,7 @@ from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.processes import python_module
 from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.inference.command import SERVERS, server_command
-from xtrain_dagster.inference.process import LOOPBACK, ServerProcess
+from xtrain_dagster.inference.process import LOOPBACK, Json, Reply, ServerProcess, request
 from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.released import Released
@@ -28,6 +28,10 @@ class ModelServer:
     hold: FileLock | None = None
     """It keeps the weights from `xtrain gc`."""
 
+    def post(self, route: str, body: Json) -> Reply:
+        # One model is served here, so any name means it. A rename then breaks no client.
+        return request("POST", self.process.url + route, body | {"model": self.model})
+
     async def stop(self) -> None:
         await asyncio.to_thread(self.process.stop)
         if self.hold:
@@ -42,7 +46,7 @@ def why_not_own_server(release: Released, device: Device) -> str | None:
     return None if find_program(program) else f"{program} is not on PATH"
 
 
-def start_engine(
+def start_server(
     release: Released, device: Device, logs: Path, *, share_cards: bool
 ) -> ModelServer:
     """`share_cards` leaves room for the next release to start beside this one."""
@@ -70,7 +74,7 @@ def start_engine(
 
 def _transformers_command(release: Released, device: Device, port: int) -> list[str]:
     bundle = release.bundle
-    command = python_module("transformers.cli.transformers", "serve")
+    command = python_module("xtrain_dagster.inference.keyed_transformers", "serve")
     command += [str(release.weights.folder), "--host", LOOPBACK, "--port", str(port)]
     command += ["--device", device.torch_name, "--max-model-len", str(bundle.serve.max_model_len)]
     command += ["--dtype", "auto" if device.torch_name == "cuda" else "float32"]

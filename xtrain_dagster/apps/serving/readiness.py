@@ -9,6 +9,7 @@ import aiohttp
 
 from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.inference.probes import Probe
+from xtrain_dagster.inference.process import first_choice
 from xtrain_dagster.stages.data.eval_sets.answers import (
     CALL,
     THINK,
@@ -25,20 +26,20 @@ CHARACTERS_COMPARED = 40
 GREETING = Probe(messages=({"role": "user", "content": "Hello"},), max_new_tokens=1, answer="")
 
 
-async def check_answers(engine: ModelServer, client: aiohttp.ClientSession) -> str:
+async def check_answers(server: ModelServer) -> str:
     """Raises unless most probes get the evaluated answer. Says what was checked."""
-    probes, number = engine.release.probes.items, engine.release.listing.number
+    probes, number = server.release.probes.items, server.release.listing.number
     if not probes:
-        await _ask(engine, client, GREETING)
+        await _ask(server, GREETING)
         return "it answers, but its evaluation left no answers to compare with"
     wrong = []
     for probe in probes:
-        reply = await _ask(engine, client, probe)
+        reply = await _ask(server, probe)
         if not agrees(probe, reply):
             said = _text(reply) or json.dumps(reply.get("tool_calls") or "")
             wrong.append(f"expected {probe.answer[:80]!r}, got {said[:80]!r}")
     if 2 * len(wrong) >= len(probes):
-        raise engine.process.failure(
+        raise server.process.failure(
             f"The server does not answer as release {number} did in its evaluation, on "
             f"{len(wrong)} of {len(probes)} prompts: {wrong[0]}"
         )
@@ -62,26 +63,22 @@ def agrees(probe: Probe, reply: Message) -> bool:
 def probe_request(probe: Probe, model: str) -> dict[str, Any]:
     return {
         "model": model,
-        "messages": list(_on_the_wire(probe.messages)),
+        "messages": list(_in_openai_form(probe.messages)),
         "max_tokens": probe.max_new_tokens,
         "temperature": 0,
         **({"tools": probe.tools} if probe.tools else {}),
     }
 
 
-async def _ask(engine: ModelServer, client: aiohttp.ClientSession, probe: Probe) -> Message:
-    url = f"{engine.process.url}/v1/chat/completions"
+async def _ask(server: ModelServer, probe: Probe) -> Message:
+    url = f"{server.process.url}/v1/chat/completions"
     try:
-        async with client.post(url, json=probe_request(probe, engine.model)) as reply:
-            if reply.ok:
-                return (await reply.json())["choices"][0]["message"]
-            cause = f"{reply.status} {(await reply.text())[:300]}"
+        return (await first_choice(url, probe_request(probe, server.model)))["message"]
     except aiohttp.ClientError as error:
-        cause = str(error)
-    raise engine.process.failure(f"The server failed a test prompt: {cause}")
+        raise server.process.failure(f"The server failed a test prompt: {error!s:.300}") from None
 
 
-def _on_the_wire(messages: Sequence[Message]) -> Iterator[Message]:
+def _in_openai_form(messages: Sequence[Message]) -> Iterator[Message]:
     """OpenAI's API wants arguments as text, and ids that tie each result to its call."""
     unanswered: list[str] = []
     for turn, message in enumerate(messages):

@@ -3,28 +3,22 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import aiohttp
 from aiohttp import web
 
 from xtrain_dagster.apps.serving.billing.terms import Terms
 from xtrain_dagster.apps.serving.front import Front
-from xtrain_dagster.apps.serving.model_server import ModelServer, start_engine, why_not_own_server
+from xtrain_dagster.apps.serving.model_server import ModelServer, start_server, why_not_own_server
 from xtrain_dagster.apps.serving.readiness import check_answers
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.ports import require_free_port
 from xtrain_dagster.guard.rules import Guard
-from xtrain_dagster.inference.process import open_client
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.released import Released, open_release
-
-if TYPE_CHECKING:
-    from xtrain_dagster.apps.serving.paid import PaidRoutes
 
 POLL_SECONDS = 0.5
 DRAIN_SECONDS = 600
@@ -51,75 +45,61 @@ class Service:
         assert task is not None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with open_client() as client, self._paid_routes(release) as paid:
-            front = Front(client, await self._start(release, client), paid)
-            runner = web.AppRunner(
-                front.application(guard), access_log=None, handler_cancellation=True
-            )
-            try:
-                await runner.setup()
-                require_free_port(host, port)  # again, for loading can take minutes
-                site = web.TCPSite(runner, host, port)
-                await site.start()
-                self.say(f"Serving {release.bundle.served_name} at {site.name}/v1")
-                if prompt := release.system_prompt:
-                    self.say(f"It was tested with this system prompt, so send it too: {prompt}")
-                await self._watch(front)
-            finally:
-                await runner.cleanup()
-                await front.engine.stop()
+        async with contextlib.AsyncExitStack() as stack:
+            paid = None
+            if self.terms:  # Before the model's server, which takes minutes to start.
+                from xtrain_dagster.apps.serving.paid import charging  # It loads x402, an extra.
 
-    @contextlib.asynccontextmanager
-    async def _paid_routes(self, release: Released) -> "AsyncIterator[PaidRoutes | None]":
-        """Before the engine, which takes minutes to start."""
-        if self.terms is None:
-            yield None
-            return
-        from xtrain_dagster.apps.serving.paid import PaidRoutes  # It loads x402, which is an extra.
+                paid = await stack.enter_async_context(charging(self.terms, release, self.say))
+            front = Front(await self._start(release), paid)
+            stack.push_async_callback(lambda: front.server.stop())  # Whichever is current then.
+            app = front.application(guard)
+            runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+            stack.push_async_callback(runner.cleanup)
+            await runner.setup()
+            require_free_port(host, port)  # again, for loading can take minutes
+            site = web.TCPSite(runner, host, port)
+            await site.start()
+            self.say(f"Serving {release.bundle.served_name} at {site.name}/v1")
+            if prompt := release.system_prompt:
+                self.say(f"It was tested with this system prompt, so send it too: {prompt}")
+            await self._watch(front)
 
-        paid = await PaidRoutes.open(self.terms, self.say)
-        try:
-            await paid.pricer(release)
-            self.say(f"Charging {self.terms}.")
-            yield paid
-        finally:
-            await paid.close()
-
-    async def _start(self, release: Released, client: aiohttp.ClientSession) -> ModelServer:
+    async def _start(self, release: Released) -> ModelServer:
         number, backend = release.listing.number, release.bundle.serve.backend
         reason = why_not_own_server(release, self.device)
-        server = f"transformers serve, not {backend}, because {reason}" if reason else backend
-        self.say(f"Starting release {number} on {server}.")
+        program = f"transformers serve, not {backend}, because {reason}" if reason else backend
+        self.say(f"Starting release {number} on {program}.")
         if release.listing.verdict == "ungated":
             self.say(f"Release {number} is ungated: no task or validation set judged it.")
-        engine = start_engine(release, self.device, self.logs, share_cards=self.follow)
+        server = start_server(release, self.device, self.logs, share_cards=self.follow)
         try:
-            await engine.process.wait_until_up(client, f"release {number}")
-            self.say(f"Release {number} is ready: {await check_answers(engine, client)}.")
+            await server.process.wait_until_up(f"release {number}")
+            self.say(f"Release {number} is ready: {await check_answers(server)}.")
         except BaseException:
-            await engine.stop()
+            await server.stop()
             raise
-        return engine
+        return server
 
     async def _watch(self, front: Front) -> None:
         clock, retry_at = asyncio.get_running_loop().time, dict[int, float]()
-        while front.engine.process.is_running:
+        while front.server.process.is_running:
             await asyncio.sleep(POLL_SECONDS)
-            current = front.engine.release.listing.number
+            current = front.server.release.listing.number
             live = (self.registry.live_number() if self.follow else None) or current
             if live == current or clock() < retry_at.get(live, 0):
                 continue
             try:
-                engine = await self._start(open_release(self.registry.folder(live)), front.client)
+                server = await self._start(open_release(self.registry.folder(live)))
             except XtrainError as error:
                 retry_at[live] = clock() + RETRY_SECONDS
                 self.say(f"Staying on release {current}. {error}")
                 continue
             if self.registry.live_number() not in (live, None):
                 self.say(f"Staying on release {current}, since release {live} is no longer live.")
-                await engine.stop()
+                await server.stop()
                 continue
-            old, front.engine = front.engine, engine
+            old, front.server = front.server, server
             self.say(f"Moved from release {current} to release {live}.")
             try:
                 deadline = clock() + DRAIN_SECONDS
@@ -127,4 +107,4 @@ class Service:
                     await asyncio.sleep(0.1)
             finally:
                 await old.stop()
-        raise front.engine.process.failure("The model's server stopped by itself")
+        raise front.server.process.failure("The model's server stopped by itself")

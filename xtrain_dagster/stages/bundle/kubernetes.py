@@ -6,8 +6,14 @@ from typing import Any
 import yaml
 
 from xtrain_dagster.guard.variables import API_KEY
-from xtrain_dagster.inference.command import SERVERS, Bundle, server_command
-from xtrain_dagster.inference.keyed import KEY_VARIABLE, MIDDLEWARE, keyed
+from xtrain_dagster.inference.command import (
+    KEY_VARIABLE,
+    MIDDLEWARE,
+    SERVERS,
+    Bundle,
+    keyed,
+    server_command,
+)
 from xtrain_dagster.inference.programs import NO_USAGE_REPORTS
 
 MOUNT = "/releases"

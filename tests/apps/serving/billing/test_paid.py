@@ -6,7 +6,7 @@ import json
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -32,7 +32,6 @@ from xtrain_dagster.apps.serving.front import Front
 from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.guard.variables import API_KEY
-from xtrain_dagster.inference.process import open_client
 from xtrain_dagster.recipe.release import X402
 from xtrain_dagster.releases.released import open_release
 
@@ -70,28 +69,28 @@ class Model(StandIn):
 
 @contextmanager
 def paid_port(release, terms, model):
-    from xtrain_dagster.apps.serving.paid import PaidRoutes
+    from xtrain_dagster.apps.serving.paid import charging
+
+    stack = AsyncExitStack()
 
     async def start():
-        paid = await PaidRoutes.open(terms, print)
-        front = Front(
-            open_client(), ModelServer(release, SimpleNamespace(url=model.address), "m"), paid
-        )
+        paid = await stack.enter_async_context(charging(terms, release, print))
+        front = Front(ModelServer(release, SimpleNamespace(url=model.address), "m"), paid)
         app = front.application(Guard(API_KEY, on_loopback=False))
         await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        return front, runner
+        return runner
 
     def finish(work):
         return asyncio.run_coroutine_threadsafe(work, loop).result()
 
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    front, runner = finish(start())
+    runner = finish(start())
     try:
         yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1/chat/completions"
     finally:
-        for work in (runner.cleanup(), front.client.close(), front.paid.close()):
+        for work in (runner.cleanup(), stack.aclose()):
             finish(work)
         loop.call_soon_threadsafe(loop.stop)
 
@@ -197,7 +196,7 @@ def test_a_buyer_who_hangs_up_during_the_generation_is_not_charged(shop):
 
 def test_what_a_template_might_skip_is_priced_too(shop):
     result = {"type": "function_call_output", "role": "user", "output": "apple " * 100}
-    order = Pricer(shop.release).order("/v1/responses", {"input": [result]}, 1)
+    order = Pricer(shop.release).price("/v1/responses", {"input": [result]}, 1)
     assert order.most_tokens > 100
 
 

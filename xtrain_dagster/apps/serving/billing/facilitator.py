@@ -1,8 +1,8 @@
 """The facilitator, which verifies and settles payments, and what it lets this server offer."""
 
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -67,31 +67,6 @@ class Facilitator:
     schemes: tuple[PaymentRequirements, ...]
     """Without an amount. `upto` comes first, since it charges only what was used."""
 
-    @classmethod
-    async def meet(cls, terms: Terms) -> "Facilitator":
-        url = terms.x402.facilitator_url
-        assert url, "without one the SDK would turn to a public facilitator"
-        client = _Client(url, terms.facilitator_key)
-        try:
-            supported = await replace(LOOKUP, when=is_busy).call_async(client.supported, url)
-        except Exception as error:
-            await client.aclose()
-            raise _no_verdict(error, terms) from None
-        kinds = {
-            kind.scheme: kind
-            for kind in supported.kinds
-            if (kind.x402_version, kind.network) == (2, terms.network)
-        }
-        offers = (_offer(kinds[name], terms) for name in ("upto", "exact") if name in kinds)
-        if not (schemes := tuple(filter(None, offers))):
-            await client.aclose()
-            raise UsageError(
-                "publish.billing.x402.facilitator_url: that facilitator settles nothing on "
-                f"{terms.x402.network} ({terms.network}) by version 2 of x402. Choose another, or "
-                "another network."
-            )
-        return cls(terms, client, schemes)
-
     def offers(self, units: int) -> list[PaymentRequirements]:
         return [each.model_copy(update={"amount": str(units)}) for each in self.schemes]
 
@@ -147,6 +122,30 @@ class Facilitator:
                     if is_verdict or is_retryable_settlement_pending(settlement):
                         return settlement
             raise _refusal(error) or _no_verdict(error, self.terms) from None
+
+
+@asynccontextmanager
+async def connect(terms: Terms) -> AsyncIterator[Facilitator]:
+    url = terms.x402.facilitator_url
+    assert url, "without one the SDK would turn to a public facilitator"
+    async with aclosing(_Client(url, terms.facilitator_key)) as client:
+        try:
+            supported = await replace(LOOKUP, when=is_busy).call_async(client.supported, url)
+        except Exception as error:
+            raise _no_verdict(error, terms) from None
+        kinds = {
+            kind.scheme: kind
+            for kind in supported.kinds
+            if (kind.x402_version, kind.network) == (2, terms.network)
+        }
+        offers = (_offer(kinds[name], terms) for name in ("upto", "exact") if name in kinds)
+        if not (schemes := tuple(filter(None, offers))):
+            raise UsageError(
+                "publish.billing.x402.facilitator_url: that facilitator settles nothing on "
+                f"{terms.x402.network} ({terms.network}) by version 2 of x402. Choose another, or "
+                "another network."
+            )
+        yield Facilitator(terms, client, schemes)
 
 
 async def _raise_for_error(response: httpx.Response) -> None:

@@ -39,7 +39,7 @@ class Pricer:
             release.weights.folder, trust_remote_code=self.bundle.trust_remote_code
         )
 
-    def order(self, route: str, request: dict[str, Any], default_limit: int) -> PricedRequest:
+    def price(self, route: str, request: dict[str, Any], default_limit: int) -> PricedRequest:
         body = {name: value for name, value in request.items() if value is not None}
         if unknown := sorted(body.keys() - {*PROMPT_FIELDS, *LIMIT_FIELDS, *OTHER_FIELDS}):
             raise UnpricedError(f"A paid request cannot use {unknown[0][:80]}.")
@@ -92,7 +92,7 @@ def _messages(route: str, body: dict[str, Any]) -> list[dict[str, Any]]:
     if route == RESPONSES:
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         system = body.get("instructions")
-        messages = [*([{"role": "system", "content": system}] if system else []), *turns]
+        messages = [{"role": "system", "content": system}, *turns] if system else [*turns]
     for message in messages:
         is_turn = message["role"] and message.get("type") in (None, "message")
         if not is_turn or not isinstance(message.get("content") or "", str):
