@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 from xtrain_dagster import run
+from xtrain_dagster.base.numbers import interval_text
 from xtrain_dagster.releases.verdict import REPORT
-from xtrain_dagster.stages.evaluate.report import Report, interval_text
+from xtrain_dagster.stages.evaluate.report import Report
 
 RECIPE = Path(__file__).resolve().parents[1] / "recipes" / "clinc-banking.yaml"
 SCHEMES: dict[str, dict[str, object]] = {

@@ -32,7 +32,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
     read_accepted,
 )
 from xtrain_dagster.stages.data.eval_sets.items import Item
-from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, weigh
+from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess
 from xtrain_dagster.stages.evaluate.scores import TaskScores
 from xtrain_dagster.stages.evaluate.suites import own_task
 from xtrain_dagster.store.store import Store
@@ -193,7 +193,7 @@ class Nights(RuleBasedStateMachine):
                 except MissingEvidenceError as error:
                     missing.append(str(error))
         weights, today = Weights(name="new", identity=self.model), as_test(self.name, self.test)
-        found = weigh(Case(FILE, weights, today, (), releases, missing), scripted)
+        found = score_and_assess(Case(FILE, weights, today, (), releases, missing), scripted)
         self.saw_all = not missing
         asked = candidate(
             self.model,

@@ -22,8 +22,15 @@ def score_text(task: HasUnit | None, score: float | None) -> str:
     return f"{score:.1f}" if task and task.unit == "points" else loss_text(score)
 
 
-def delta_text(task: HasUnit, delta: float, sign: str = "+") -> str:
+def delta_text(task: HasUnit, delta: float | None, sign: str = "+") -> str:
+    if delta is None:
+        return "none"
     return f"{delta + 0.0:{sign}.1f}{' points' if task.unit == 'points' else '%'}"
+
+
+def change_text(task: HasUnit, delta: float) -> str:
+    """In words, because a loss that falls is a gain, which a sign alone would not say."""
+    return f"{delta_text(task, abs(delta), '')} {'worse' if delta < 0 else 'better'}"
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:

@@ -1,6 +1,6 @@
 """The summary that a run ends on."""
 
-from xtrain_dagster.base.numbers import delta_text, score_text, seconds_text
+from xtrain_dagster.base.numbers import change_text, delta_text, score_text, seconds_text
 from xtrain_dagster.cli.output import print_lines, print_table
 from xtrain_dagster.launching.outcome import Outcome, StageOutcome
 from xtrain_dagster.pipeline.graph import STAGES
@@ -65,9 +65,6 @@ def _print_scores(tasks: dict[str, TaskFigures], quantized: dict[str, TaskFigure
 
 
 def _change(task: TaskFigures, delta: float | None) -> str:
-    """A loss that falls is a gain, which a sign alone would not say."""
-    if delta is None:
-        return "none"
-    if task.unit == "points":
+    if delta is None or task.unit == "points":
         return delta_text(task, delta)
-    return f"{delta_text(task, abs(delta), sign='')} {'worse' if delta < 0 else 'better'}"
+    return change_text(task, delta)

@@ -134,7 +134,7 @@ def scripted(bench, changes, answers=lambda items: ()):
     loaded = load_task(pin_items(invocation).harness[0], invocation.recipe.eval.harness)
     model, engine = invocation.recipe.model, Scripted(answers(loaded.items))
     tokenizer = load_tokenizer(invocation.base_model(), model)
-    options = {"context": 8192, "chat": True, "max_new_tokens": None, "reporter": Transcript()}
+    options = {"context": 8192, "chat": True, "reporter": Transcript()}
     scores = score_harness(Subject(engine, tokenizer, model, **options), loaded)
     return loaded, scores, tokenizer.decode(engine.asked[0])
 

@@ -79,8 +79,10 @@ def engine(request, folder):
 def subject(engine, folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.chat_template = ECHO
-    options = {"context": 512, "chat": True, "max_new_tokens": 4, "reporter": Silence()}
-    return Subject(engine, tokenizer, Model(name=str(folder)), **options)
+    options = {"context": 512, "chat": True, "reporter": Silence()}
+    subject = Subject(engine, tokenizer, Model(name=str(folder)), **options)
+    subject.cap = 4
+    return subject
 
 
 def scored(subject, metric="exact_match", references=ANSWERS):
@@ -123,7 +125,7 @@ def test_reasoning_that_never_ends_is_flagged_and_not_shown(subject):
 
 def test_lm_evals_tasks_and_the_probes_get_the_text_as_the_cap_left_it(subject):
     subject.cap = 1
-    requests = [SimpleNamespace(doc={}, args=(prompt, {"until": []})) for prompt in ANSWERS]
+    requests = [SimpleNamespace(args=(prompt, {"until": []})) for prompt in ANSWERS]
     assert subject.generate_until(requests) == ["tool", "red"]
     prompts = [tuple(subject.tok_encode(prompt)) for prompt in ANSWERS]
     assert subject.generate(prompts, Decoding(1), lambda _: None) == ["tool", "red"]

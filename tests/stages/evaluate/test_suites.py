@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.models.tokenizer import CHATML
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.evaluate.pins import pin_items
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
 from xtrain_dagster.stages.evaluate.suite_scores import windows
@@ -25,7 +26,11 @@ def suite(bench, rows, metric="exact_match"):
 
 def read(bench, changes):
     invocation = bench.invocation(changes)
-    return read_suite(pin_items(invocation).suites[0], invocation.recipe.data)
+    return read_suite(
+        pin_items(invocation).suites[0],
+        invocation.recipe.data,
+        Exclusions.of(invocation.home, "tiny", ()),
+    )
 
 
 def scores(bench, changes):
@@ -121,4 +126,4 @@ def test_a_suite_that_changes_during_the_run_is_not_kept_under_its_old_hash(benc
     pin = pin_items(invocation).suites[0]
     suite(bench, topic_rows(6))
     with pytest.raises(TransientError, match="changed during the run"):
-        read_suite(pin, invocation.recipe.data)
+        read_suite(pin, invocation.recipe.data, Exclusions.of(invocation.home, "tiny", ()))

@@ -53,8 +53,9 @@ class PaidRoutes:
     async def pricer(self, release: Released) -> Pricer:
         number = release.listing.number
         if (pricer := self.pricers.get(number)) is None:
-            pricer = await asyncio.to_thread(Pricer, release)
-            self.pricers = {**dict([*self.pricers.items()][-1:]), number: pricer}
+            pricer = self.pricers[number] = await asyncio.to_thread(Pricer, release)
+            for old in list(self.pricers)[:-2]:
+                del self.pricers[old]
         return pricer
 
     async def sell(

@@ -1,1 +1,1 @@
-"""Serving a release."""
+"""The command and the manifest that serve a release."""

@@ -34,7 +34,8 @@ def _pin(invocation: Invocation) -> ServePins:
     if heads:
         shared = config.get("num_key_value_heads") or heads
         # Both servers split the key-value heads among the cards, or copy each to several.
-        fits = [n for n in range(1, heads + 1) if not heads % n and not (shared % n and n % shared)]
+        divisors = [n for n in range(1, heads + 1) if heads % n == 0]
+        fits = [n for n in divisors if shared % n == 0 or n % shared == 0]
         if cards not in fits:
             raise UsageError(
                 f"serve.tensor_parallel: {cards} cards cannot share the {heads} attention heads "

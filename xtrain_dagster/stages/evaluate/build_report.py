@@ -1,8 +1,6 @@
-"""Builds `eval_report`, and puts quantized weights through the same gate."""
+"""Builds `baseline_report` and `eval_report`, and puts quantized weights through the same gate."""
 
-from collections.abc import Iterator
-
-from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.inference.probes import PROBES
@@ -11,22 +9,33 @@ from xtrain_dagster.releases.findings import FINDINGS, Findings
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
+from xtrain_dagster.stages.data.eval_sets.items import TASKS, Tasks
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
-from xtrain_dagster.stages.evaluate.baseline import weak_baselines
-from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, weigh
-from xtrain_dagster.stages.evaluate.figures import Export
+from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess
+from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore
 from xtrain_dagster.stages.evaluate.gate import Rival
-from xtrain_dagster.stages.evaluate.pages import write_pages
+from xtrain_dagster.stages.evaluate.pages import baseline_page, write_pages
 from xtrain_dagster.stages.evaluate.report import TITLES, PastRelease, Report
 from xtrain_dagster.stages.evaluate.scorer import Scorer
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
-from xtrain_dagster.stages.evaluate.stages import GateJob
-from xtrain_dagster.stages.evaluate.trained import trained_by_both
-from xtrain_dagster.stages.evaluate.wording import advice, against_live, caveats
-from xtrain_dagster.store.entry import Entry, Output
+from xtrain_dagster.stages.evaluate.stages import GateJob, ScoreJob
+from xtrain_dagster.stages.evaluate.today import trained_by_both
+from xtrain_dagster.stages.evaluate.wording import advice, against_live, caveats, weak_baselines
+from xtrain_dagster.store.entry import PAGE, Entry, Output
 
 RELEASES_SHOWN = 60
+
+
+def build_baseline(job: ScoreJob, reporter: Reporter) -> Output:
+    baseline = job.pins.baseline
+    with Scorer(job, reporter) as scorer:
+        scores = {test.task.name: scorer.score(baseline, test) for test in scorer.tests}
+    ModelScores(weights=baseline.identity, tasks=scores).write(job.out / SCORES)
+    results = [(test.task, scores[test.task.name].score(test.task)) for test in scorer.tests]
+    (job.out / PAGE).write_text(baseline_page(baseline.name, results), encoding="utf-8")
+    metrics = BaselineMetrics(tasks={task.name: TaskScore(score=score) for task, score in results})
+    return Output(identity=hash_file(job.out / SCORES), metrics=metrics.as_json())
 
 
 def build(job: GateJob, reporter: Reporter) -> Output:
@@ -61,11 +70,17 @@ def judge(
         shards = job.inputs.dataset_shards.path
         trained = trained_by_both(shards, live.folder, scorer.tests) if live else None
         case = Case(job.invocation.file, weights, scorer.tests, scored, releases, missing, trained)
-        found = weigh(case, scorer.score)
+        found = score_and_assess(case, scorer.score)
     report = found.report
-    notices = [*scorer.notices, *_new_tests(job), *caveats(job.recipe, report, found.scores)]
+    notices = list(Tasks.read(job.inputs.eval_items.path / TASKS).notices)
+    notices += [
+        f"An operator replaced the test that {each.weights.name} was accepted on: {reason}"
+        for each in job.references
+        if each.role == "live" and (reason := each.new_test_reason)
+    ]
+    notices += caveats(job.recipe, report, found.scores)
     if not any(each.accepted.tests for each in releases):
-        notices += weak_baselines(scorer.tasks, baseline)
+        notices += weak_baselines([test.task for test in scorer.tests], baseline)
     lost_live = bool(job.references) and not any(each.role == "live" for each in releases)
     extras = {
         "recipe": job.invocation.file.name,
@@ -88,33 +103,23 @@ def _earlier(job: GateJob) -> tuple[list[Earlier], list[str]]:
     """The releases that can be compared with, and why any other cannot."""
     releases, missing = [], []
     unreadable = set()
-    exclusions = Exclusions.of(
-        job.invocation.home, job.invocation.file.name, job.pins.items.excluded
-    )
+    invocation = job.invocation
+    exclusions = Exclusions.of(invocation.home, invocation.file.name, job.pins.items.excluded)
     for reference in job.references:
         if reference.release.number in unreadable:
             continue
         try:
-            accepted = read_accepted(reference, job.invocation.store).without(exclusions)
+            accepted = read_accepted(reference, invocation.store).without(exclusions)
         except MissingEvidenceError as error:
             unreadable.add(reference.release.number)
             title = f"{TITLES[reference.role]} ({reference.weights.name})"
             missing.append(f"Nothing can be compared with {title}: {error}.")
             continue
-        rows = read_trained_rows(reference, job.invocation.store, job.inputs.source_rows)
+        rows = read_trained_rows(reference, invocation.store, job.inputs.source_rows)
         seen = {*rows["prompt"].to_pylist(), *rows["origin"].to_pylist()}
         is_new = reference.new_test_reason is not None
         releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new))
     return releases, missing
-
-
-def _new_tests(job: GateJob) -> Iterator[str]:
-    for each in job.references:
-        if each.role == "live" and each.new_test_reason:
-            yield (
-                f"An operator replaced the test that {each.weights.name} was accepted on: "
-                f"{each.new_test_reason}"
-            )
 
 
 def _trend(invocation: Invocation) -> tuple[PastRelease, ...]:

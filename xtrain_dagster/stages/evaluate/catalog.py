@@ -31,6 +31,10 @@ class Definition(Record):
     dataset: str | None = None
     data_files: tuple[str, ...] = ()
 
+    @property
+    def is_own(self) -> bool:
+        return Path(self.file or "").is_absolute()
+
 
 class _TaskLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     pass
@@ -83,8 +87,9 @@ def read_catalog(folder: Path) -> Catalog:
             dataset=None if "custom_dataset" in config else config.get("dataset_path"),
             data_files=tuple(strings_in((config.get("dataset_kwargs") or {}).get("data_files"))),
         ).model_dump(mode="json", exclude_defaults=True)
-        for tag in () if is_group else strings_in(config.get("tag")):
-            catalog.setdefault(tag, {}).setdefault("members", []).append(name)
+        if not is_group:
+            for tag in strings_in(config.get("tag")):
+                catalog.setdefault(tag, {}).setdefault("members", []).append(name)
     return catalog
 
 

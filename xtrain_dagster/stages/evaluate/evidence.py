@@ -53,23 +53,21 @@ class Case:
 
 
 @dataclass(frozen=True)
-class TestResult:
+class GateResult:
     report: Report
     scores: ModelScores
     accepted: Accepted
     """What the candidate keeps, should it be released."""
 
 
-def weigh(case: Case, score: Score) -> TestResult:
+def score_and_assess(case: Case, score: Score) -> GateResult:
     """Asks for one model's scores after another's, since only one is loaded at a time."""
     recipe, missing = case.file.recipe, list(case.missing)
-    prompt, live = (
-        recipe.data.system_prompt,
-        next((e for e in case.releases if e.role == "live"), None),
-    )
+    live = next((each for each in case.releases if each.role == "live"), None)
     own = {test.task.name: score(case.candidate, test) for test in case.today}
     tests = list(case.today)
-    missing += _thinned(case)
+    if live:
+        missing += _too_few_left(live)
     for test, as_today in _earlier_tests(case):
         try:
             scores = score(case.candidate, as_today)
@@ -89,21 +87,18 @@ def weigh(case: Case, score: Score) -> TestResult:
     report = assess(rules, scores_now, rivals, items)
     changes: dict[str, object] = {"live_fails": tuple(_live_fails(case, rules, [*rivals, trivial]))}
     if missing:
-        changes |= {
-            "verdict": "fail",
-            "reasons": (*missing, *report.reasons),
-            "beats_champion": False,
-        }
+        reasons = (*missing, *report.reasons)
+        changes |= {"verdict": "fail", "reasons": reasons, "beats_champion": False}
     counted = [test for test in case.today if rules.counts(test.task)]
-    accepted = accepted_on(counted, prompt, live.accepted if live else None)
-    return TestResult(report.model_copy(update=changes), scores_now, accepted)
+    accepted = accepted_on(counted, recipe.data.system_prompt, live.accepted if live else None)
+    return GateResult(report.model_copy(update=changes), scores_now, accepted)
 
 
-def _thinned(case: Case) -> Iterator[str]:
-    for release in (each for each in case.releases if each.role == "live"):
-        for test in (each for each in release.accepted.tests if each.erased > each.task.items):
+def _too_few_left(live: Earlier) -> Iterator[str]:
+    for test in live.accepted.tests:
+        if test.erased > test.task.items:
             yield (
-                f"{test.task.name}: {test.erased:,} of the items that {release.weights.name} was "
+                f"{test.task.name}: {test.erased:,} of the items that {live.weights.name} was "
                 f"accepted on are excluded, and {test.task.items:,} are too few to judge by."
             )
 
@@ -122,11 +117,10 @@ def _earlier_tests(case: Case) -> Iterator[tuple[TestSet, TestSet]]:
                 continue
             name = f"{test.task.name} of {release.weights.name}"
             names[name] += 1
-            name += f" ({names[name]})" if names[name] > 1 else ""
-            yield (
-                test.with_task(name=name, of=test.task.of or test.task.name, basis=release.role),
-                as_today,
-            )
+            if names[name] > 1:
+                name += f" ({names[name]})"
+            of = test.task.of or test.task.name
+            yield test.with_task(name=name, of=of, basis=release.role), as_today
     if case.trained:
         yield case.trained, case.trained
 
@@ -139,7 +133,7 @@ def _rival(release: Earlier, tests: Sequence[TestSet], rules: Rules, score: Scor
             fresh = [
                 n for n, item in enumerate(test.items) if item.origin not in release.trained_on
             ]
-            # What it has learnt by heart flatters it. With too little else, that is the safe error.
+            # Items that it was trained on raise its score. If few others are left, that is safer.
             if min(FEWEST_UNSEEN, len(test.items)) <= len(fresh) < len(test.items):
                 unseen[test.task.name] = fresh
     scored = ModelScores(weights=release.weights.identity, tasks=scores)
@@ -153,11 +147,8 @@ def _trivial(case: Case) -> Rival:
         if test.task.source == "suite" and test.task.unit == "points":
             answer = Counter(item.reference for item in test.items).most_common(1)[0][0]
             mark = marker_of(test, case.file)
-            scores[test.task.name] = TaskScores(
-                fingerprint=test.task.fingerprint,
-                values=tuple(100 * mark(answer, item) for item in test.items),
-                weights=(1.0,) * len(test.items),
-            )
+            points = [100 * mark(answer, item) for item in test.items]
+            scores[test.task.name] = TaskScores.of_marks(test.task, points)
     return Rival("trivial", "the same for every item", ModelScores(weights="", tasks=scores))
 
 

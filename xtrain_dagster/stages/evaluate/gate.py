@@ -7,15 +7,7 @@ from itertools import islice
 from xtrain_dagster.base.numbers import delta_text, interval_text, score_text
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
 from xtrain_dagster.stages.evaluate.paired import Difference, compare, score_interval
-from xtrain_dagster.stages.evaluate.report import (
-    TITLES,
-    Collapse,
-    Comparison,
-    Flip,
-    Report,
-    Role,
-    TaskReport,
-)
+from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Flip, Report, Role, TaskReport
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
 from xtrain_dagster.stages.evaluate.slices import collapses, confusions_of, slices_of
@@ -56,7 +48,7 @@ def assess(
             reports.append(TaskReport(task=task, score=None))
             continue
         comparisons: list[Comparison] = []
-        for rival in (each for each in rivals if _meets(rules, task, each)):
+        for rival in (each for each in rivals if _is_compared(rules, task, each)):
             if fault := _fault(task, rival.scores.tasks.get(task.name), own):
                 said = f"{task.name}: {rival} {fault}, so nothing can be compared."
                 reasons.append((rival.role, said))
@@ -90,7 +82,7 @@ def assess(
     )
 
 
-def _meets(rules: Rules, task: Task, rival: Rival) -> bool:
+def _is_compared(rules: Rules, task: Task, rival: Rival) -> bool:
     has_answer = rival.role != "trivial" or task.name in rival.scores.tasks
     return has_answer and rules.applies(task, rival.role)
 
@@ -112,11 +104,8 @@ def _comparison(
     theirs, threshold = rival.scores.tasks[task.name], rules.threshold(task, rival.role)
     if unseen := rival.unseen.get(task.name):
         own, theirs, items = own.only(unseen), theirs.only(unseen), [items[n] for n in unseen]
-    found, score, own_score = (
-        compare(task, own, theirs, rules.alpha),
-        theirs.score(task),
-        own.score(task),
-    )
+    found = compare(task, own, theirs, rules.alpha)
+    score, own_score = theirs.score(task), own.score(task)
     assert score is not None
     assert own_score is not None
     dropped, rose = found.p_drop < rules.alpha, found.p_gain < rules.alpha
@@ -127,8 +116,7 @@ def _comparison(
         fell = found.delta < threshold - ROUNDING
     elif threshold is not None:
         widest = rules.margin(task, threshold, score)
-        parts = collapses(task, items, own, theirs, widest, rules.alpha)
-        collapsed = [Collapse(**dict(part), before=before) for part, before in parts]
+        collapsed = list(collapses(task, items, own, theirs, widest, rules.alpha))
         # Both models have learnt the trained rows by heart, so only a collapse tells anything.
         if task.basis != "trained":
             margin = widest if rival.role == "live" else None
@@ -165,8 +153,10 @@ def _is_lucky_tie(task: Task, found: Difference, items: int, margin: float | Non
 
 
 def _flips(task: Task, items: Sequence[Item], old: TaskScores, new: TaskScores) -> Iterator[Flip]:
+    if not old.answers or not new.answers:
+        return
     sign = 1 if task.higher_is_better else -1
-    for n, item in enumerate(items if old.answers and new.answers else ()):
+    for n, item in enumerate(items):
         if sign * new.values[n] < sign * old.values[n]:
             texts = (item.prompt, item.reference, old.answers[n], new.answers[n])
             prompt, reference, before, after = (
@@ -176,11 +166,15 @@ def _flips(task: Task, items: Sequence[Item], old: TaskScores, new: TaskScores) 
             yield Flip(id=item.id, prompt=prompt, reference=reference, before=before, after=after)
 
 
-def _reasons(task: Task, rival: Rival, found: Comparison) -> Iterator[str]:
-    scores = (
+def score_against(task: Task, found: Comparison, rival: str) -> str:
+    return (
         f"{task.name}: {score_text(task, found.own_score)} against "
-        f"{score_text(task, found.score)} for {rival} on {found.items} items."
+        f"{score_text(task, found.score)} for {rival} on {found.items} items"
     )
+
+
+def _reasons(task: Task, rival: Rival, found: Comparison) -> Iterator[str]:
+    scores = f"{score_against(task, found, str(rival))}."
     difference = (
         f"The difference of {delta_text(task, found.delta)} "
         f"(95% interval {interval_text(found.interval)})"

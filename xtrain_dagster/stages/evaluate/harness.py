@@ -15,10 +15,13 @@ from lm_eval.tasks import TaskManager
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.recipe.evaluation import Harness
+from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, Unit
+from xtrain_dagster.stages.data.eval_sets.test_set import TestSet, digest_of
 from xtrain_dagster.stages.evaluate.catalog import FIELD
-from xtrain_dagster.stages.evaluate.pins import HarnessPin
+from xtrain_dagster.stages.evaluate.pins import HarnessPin, pin_tasks
 from xtrain_dagster.stages.evaluate.sandbox import code_eval_in_sandbox
+from xtrain_dagster.stages.evaluate.stages import ScoreJob
 
 MEANS = ("mean", "nanmean")
 UNITS: dict[str, Unit] = {
@@ -54,21 +57,28 @@ class Leaf:
     def scale(self) -> float:
         return 1 if IN_PERCENT.search(self.metric) else 100
 
+    @property
+    def generates(self) -> bool:
+        return self.task.OUTPUT_TYPE == "generate_until"
+
+    def choices(self, document: dict[str, Any]) -> list[str]:
+        has_choices = self.task.config.doc_to_choice is not None
+        return list(self.task.doc_to_choice(document)) if has_choices else []
+
 
 @dataclass(frozen=True)
-class Loaded:
+class HarnessTask:
     task: Task
     items: list[Item]
     leaves: list[Leaf]
     limit: int | None
 
 
-def load_task(pin: HarnessPin, harness: Harness) -> Loaded:
+def load_task(pin: HarnessPin, harness: Harness) -> HarnessTask:
     try:
-        with _surroundings(pin):
-            found = TaskManager(include_path=list(pin.folders), include_defaults=False).load(
-                pin.name
-            )
+        with _loading(pin):
+            manager = TaskManager(include_path=list(pin.folders), include_defaults=False)
+            found = manager.load(pin.name)
             group = found["groups"].get(pin.name)
             aggregate = next(iter(getattr(group, "aggregate_metric_list", None) or ()), None)
             tasks = sorted(found["tasks"].items())
@@ -105,16 +115,38 @@ def load_task(pin: HarnessPin, harness: Harness) -> Loaded:
         chance=_chance(leaves),
         of=pin.asked_as if pin.asked_as != pin.name else None,
     )
-    return Loaded(task, items, leaves, harness.limit)
+    return HarnessTask(task, items, leaves, harness.limit)
 
 
-def choices_of(leaf: Leaf, document: dict[str, Any]) -> list[str]:
-    has_choices = leaf.task.config.doc_to_choice is not None
-    return list(leaf.task.doc_to_choice(document)) if has_choices else []
+def load_todays(test: TestSet, job: ScoreJob) -> HarnessTask:
+    pin = next(each for each in job.pins.items.harness if each.name == test.task.name)
+    loaded = load_task(pin, job.recipe.eval.harness)
+    if loaded.task.fingerprint != test.task.fingerprint:
+        raise UsageError(
+            f"The items of {test.task.name} have changed since they were listed. "
+            "Run again with --force eval_items."
+        )
+    return loaded
+
+
+def load_earlier(test: TestSet, job: ScoreJob) -> HarnessTask:
+    """A task that a release was accepted on, with the settings of that day."""
+    assert test.marking.harness is not None, "an lm-eval task keeps its settings"
+    name = test.task.of or test.task.name
+    harness = test.marking.harness.model_copy(update={"tasks": (name,)})
+    try:
+        (pin,), _ = pin_tasks(job.invocation, harness)  # A task that is named is never left out.
+        loaded = load_task(pin, harness)
+    except UsageError as error:
+        raise MissingEvidenceError(str(error).rstrip(".")) from None
+    is_same = (digest_of(loaded.items), loaded.task.metric) == (test.digest, test.task.metric)
+    if not is_same and pin.name == pin.asked_as:
+        raise MissingEvidenceError(f"lm-eval's {name} has other items or another metric now")
+    return loaded
 
 
 @contextmanager
-def _surroundings(pin: HarnessPin) -> Iterator[None]:
+def _loading(pin: HarnessPin) -> Iterator[None]:
     # `datasets` would otherwise report each use of its JSON or CSV reader to its makers.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     if pin.data_dir and any(folder.name == "ifeval" for folder in pin.folders):
@@ -164,7 +196,7 @@ def _leaf(name: str, task: Any, aggregate: Any, harness: Harness) -> Leaf:
 def _items(task: str, leaf: Leaf) -> Iterator[Item]:
     for n, document in enumerate(leaf.documents):
         question, target = leaf.task.doc_to_text(document), leaf.task.doc_to_target(document)
-        choices = choices_of(leaf, document)
+        choices = leaf.choices(document)
         if isinstance(question, int):  # The choices are beginnings, and the target ends them all.
             question = choices[question]
         target = next(iter(target), "") if isinstance(target, list) else target
@@ -195,5 +227,5 @@ def _chance(leaves: list[Leaf]) -> float | None:
     ):
         return None
     pairs = [(leaf, document) for leaf in leaves for document in leaf.documents]
-    guesses = [100 / max(1, len(choices_of(leaf, document))) for leaf, document in pairs]
+    guesses = [100 / max(1, len(leaf.choices(document))) for leaf, document in pairs]
     return fmean(guesses, [leaf.weight for leaf, _ in pairs])

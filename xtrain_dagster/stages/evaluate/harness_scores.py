@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from lm_eval.evaluator import evaluate
 
-from xtrain_dagster.stages.evaluate.harness import MEANS, Leaf, Loaded, choices_of
+from xtrain_dagster.stages.evaluate.harness import MEANS, HarnessTask, Leaf
 from xtrain_dagster.stages.evaluate.scores import TaskScores
 from xtrain_dagster.stages.evaluate.subject import Subject
 
@@ -20,14 +20,10 @@ JACKKNIFE_BLOCKS = 40
 Sample = dict[str, Any]
 
 
-def score_harness(subject: Subject, loaded: Loaded) -> TaskScores:
+def score_harness(subject: Subject, loaded: HarnessTask) -> TaskScores:
     samples: dict[str, list[Sample]] = {}
     for generates in (True, False):
-        tasks = {
-            leaf.name: leaf.task
-            for leaf in loaded.leaves
-            if (leaf.task.OUTPUT_TYPE == "generate_until") == generates
-        }
+        tasks = {leaf.name: leaf.task for leaf in loaded.leaves if leaf.generates == generates}
         if tasks:
             subject.for_likelihood = not generates
             samples |= _run(subject, tasks, loaded.limit)
@@ -100,9 +96,9 @@ def _values(leaf: Leaf, samples: list[Sample]) -> list[tuple[float, float]]:
 
 def _answer(leaf: Leaf, sample: Sample) -> str:
     responses = [repeats[0] for repeats in sample["resps"]]
-    if leaf.task.OUTPUT_TYPE == "generate_until":
+    if leaf.generates:
         return str(responses[0])
-    if choices := choices_of(leaf, sample["doc"]):
+    if choices := leaf.choices(sample["doc"]):
         lengths = [len(choice) if leaf.metric == "acc_norm" else 1 for choice in choices]
         scores = [each[0] / (length or 1) for each, length in zip(responses, lengths, strict=False)]
         return str(choices[scores.index(max(scores))])

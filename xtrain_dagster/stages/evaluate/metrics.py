@@ -43,9 +43,9 @@ def tool_call(answer: str, item: Item) -> float:
 
 
 def expected_calls(item: Item) -> list[Call]:
-    calls = [call["function"] for call in (item.reply or {}).get("tool_calls") or ()]
-    written_out = [] if calls else read_calls(item.reference, item.tools) or []
-    return [(call["name"], call["arguments"]) for call in calls] or written_out
+    if calls := (item.reply or {}).get("tool_calls"):
+        return [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+    return read_calls(item.reference, item.tools) or []
 
 
 BUILT_IN: dict[str, Metric] = {

@@ -39,15 +39,8 @@ def open_subject(
             context -= RESERVED_TOKENS
         else:
             engine = _transformers(job, weights, tokenizer)
-        subject = Subject(
-            engine,
-            tokenizer,
-            model,
-            context=context,
-            chat=job.pins.chat,
-            max_new_tokens=job.recipe.eval.max_new_tokens,
-            reporter=reporter,
-        )
+        chat = job.pins.chat
+        subject = Subject(engine, tokenizer, model, context=context, chat=chat, reporter=reporter)
         try:
             yield subject
         finally:  # The next model needs the memory, whoever still holds the subject.
@@ -76,10 +69,8 @@ def _vllm(
     tokenizer: PreTrainedTokenizerBase,
     context: int,
 ) -> Iterator[Engine]:
-    cards, heads = (
-        max(1, torch.cuda.device_count()),
-        read_config(weights).get("num_attention_heads"),
-    )
+    cards = max(1, torch.cuda.device_count())
+    heads = read_config(weights).get("num_attention_heads")
     with tempfile.TemporaryDirectory(dir=job.out.parent) as scratch:
         if weights.base:
             model = load_model(weights, getattr(torch, job.pins.dtype))

@@ -1,6 +1,6 @@
-"""A report for people: report.html, and the same in Markdown for the asset's page."""
+"""A report for people: report.html, and the same tables in Markdown for the asset's page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,13 +8,49 @@ import jinja2
 
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.numbers import delta_text, file_size_text, interval_text, score_text
-from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Report, Slice, TaskReport
+from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Report, TaskReport
 from xtrain_dagster.store.entry import PAGE
 
 HTML = "report.html"
 HEADLINES = {"pass": "Passed", "fail": "Refused", "ungated": "Ungated"}
 FLIPS_ON_ASSET_PAGE = 10
 SLICES_SHOWN, SLICES_ON_ASSET_PAGE = 200, 20
+COMPARISON_COLUMNS = {
+    "Against": "",
+    "Its score": "number",
+    "Difference": "number",
+    "95% interval": "",
+    "Threshold": "number",
+    "Detectable drop": "number",
+    "Result": "",
+}
+FLIP_COLUMNS = {"Question": "question", "Reference": "quote", "Before": "before", "Now": "after"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A cell that holds more than a text."""
+
+    text: str
+    note: str = ""
+    refused: bool = False
+    bar: Comparison | None = None
+    """In HTML its interval is drawn too."""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.note})" if self.note else self.text
+
+
+@dataclass(frozen=True)
+class PageTable:
+    title: str
+    columns: dict[str, str]
+    """Each heading, with the CSS class of its column."""
+    rows: Sequence[Sequence[object]]
+
+    def as_markdown(self) -> str:
+        return f"{markdown.escape(self.title)}\n\n{markdown.table(list(self.columns), self.rows)}"
 
 
 @dataclass(frozen=True)
@@ -36,19 +72,20 @@ def write_pages(report: Report, folder: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    wording = (score_text, delta_text, interval_text, outcome, size_text)
-    parts = (trend, flipped, reach, worst_slices, shown_tasks)
-    pages.globals |= {function.__name__: function for function in (*wording, *parts)}
-    html = pages.get_template(HTML).render(report=report, titles=TITLES, headlines=HEADLINES)
+    texts = (score_text, size_text, task_text)
+    parts = (shown_tasks, score_tables, reach, trend, flip_tables)
+    pages.globals |= {function.__name__: function for function in (*texts, *parts)}
+    html = pages.get_template(HTML).render(report=report, headlines=HEADLINES)
     (folder / HTML).write_text(html, encoding="utf-8", errors="replace")
     (folder / PAGE).write_text("\n\n".join(_summary(report)), encoding="utf-8", errors="replace")
 
 
-def outcome(found: Comparison) -> str:
-    if found.refused:
-        return "refused"
-    change = f"clear {found.clear}" if found.clear else "no clear change"
-    return change if found.threshold is not None else f"{change}; report only"
+def baseline_page(name: str, scores: Sequence[tuple[Task, float | None]]) -> str:
+    rows = [(task.name, task.metric, task.items, score_text(task, s)) for task, s in scores]
+    table = markdown.table(["Task", "Metric", "Items", "Score"], rows)
+    return (
+        f"### {markdown.escape(name)}\n\n{table if rows else 'The recipe has nothing to score.'}\n"
+    )
 
 
 def size_text(report: Report) -> str:
@@ -61,6 +98,18 @@ def size_text(report: Report) -> str:
     )
 
 
+def task_text(each: TaskReport) -> str:
+    task, better = each.task, "higher" if each.task.higher_is_better else "lower"
+    facts = [f"{task.metric}, {better} is better", f"{task.items:,} items"]
+    if task.source == "harness":
+        facts.append(f"{task.fewshot or 'zero'}-shot")
+    if task.basis in ("live", "champion"):
+        facts.append("what that release was accepted on")
+    if each.interval:
+        facts.append("95% interval " + " to ".join(score_text(task, end) for end in each.interval))
+    return " · ".join(facts)
+
+
 def reach(each: TaskReport) -> float:
     """How far either side of zero a task's interval bars must reach."""
     ends = [
@@ -69,28 +118,36 @@ def reach(each: TaskReport) -> float:
     return 1.1 * max([1.0, *map(abs, ends)])
 
 
-def worst_slices(each: TaskReport) -> list[tuple[Slice, float | None]]:
-    """With the score before, for one that collapsed. Those come first."""
-    before = {(s.column, s.value): s.before for c in each.comparisons[::-1] for s in c.collapsed}
-    sign = 1 if each.task.higher_is_better else -1
-    pairs = [(part, before.get((part.column, part.value))) for part in each.slices]
-    return sorted(pairs, key=lambda pair: (pair[1] is None, sign * pair[0].score))[:SLICES_SHOWN]
-
-
 def shown_tasks(report: Report) -> list[TaskReport]:
     """The trained rows say something only when they refuse."""
     return [
         each
-        for each in (*report.tasks, *report.earlier)
+        for each in report.all_tasks
         if each.task.basis != "trained" or any(found.refused for found in each.comparisons)
     ]
 
 
-def flipped(each: TaskReport) -> list[Comparison]:
-    """Comparisons with items to show: refusals first, and a release in two roles once."""
-    ordered = sorted(each.comparisons, key=lambda found: not found.refused)
-    first = {found.name: found for found in reversed(ordered)}
-    return [found for found in ordered if found.flips and first[found.name] is found]
+def score_tables(each: TaskReport, most_slices: int = SLICES_SHOWN) -> Iterator[PageTable]:
+    if each.comparisons:
+        rows = [_comparison_row(each.task, found) for found in each.comparisons]
+        yield PageTable("", COMPARISON_COLUMNS, rows)
+    if each.slices:
+        yield _worst_slices(each, most_slices)
+    if each.confusions:
+        columns = {"Label": "quote", "Taken for": "quote", "Items": "number"}
+        confused = [(one.label, one.answer, one.items) for one in each.confusions]
+        yield PageTable("Commonest confusions", columns, confused)
+
+
+def flip_tables(each: TaskReport, most: int | None = None) -> Iterator[PageTable]:
+    """The items that got worse: refusals first, and a release in two roles once."""
+    by_name: dict[str, Comparison] = {}
+    for found in sorted(each.comparisons, key=lambda found: not found.refused):
+        by_name.setdefault(found.name, found)
+    for found in by_name.values():
+        if rows := [(f.prompt, f.reference, f.before, f.after) for f in found.flips[:most]]:
+            title = f"Worse than {TITLES[found.role]}: {len(rows)} of {found.lost} items"
+            yield PageTable(title, FLIP_COLUMNS, rows)
 
 
 def trend(report: Report, each: TaskReport) -> list[TrendPoint]:
@@ -115,49 +172,51 @@ def _summary(report: Report) -> Iterator[str]:
     sentences += [*report.advice, *([size_text(report)] if report.export else []), *report.notices]
     yield "\n".join(f"- {markdown.escape(sentence, 600)}" for sentence in sentences)
     for each in shown_tasks(report):
-        task = each.task
-        interval = " to ".join(score_text(task, end) for end in each.interval or ())
-        yield f"#### {markdown.escape(task.name)}: {score_text(task, each.score)}"
-        yield markdown.escape(
-            f"{task.metric}, {task.items} items, 95% interval {interval or 'none'}"
-        )
-        header = ["Against", "Its score", "Difference", "95% interval", "Detectable drop", "Result"]
-        yield markdown.table(header, (_row(each, found) for found in each.comparisons))
-        if parts := worst_slices(each)[:SLICES_ON_ASSET_PAGE]:
-            yield markdown.table(
-                ["Slice", "Items", "Score", "Collapsed from"],
-                (
-                    (
-                        f"{part.column}: {part.value}",
-                        part.items,
-                        score_text(task, part.score),
-                        "" if before is None else score_text(task, before),
-                    )
-                    for part, before in parts
-                ),
-            )
-        if each.confusions:
-            rows = ((one.label, one.answer, one.items) for one in each.confusions)
-            yield markdown.table(["Label", "Taken for", "Items"], rows)
+        yield f"#### {markdown.escape(each.task.name)}: {score_text(each.task, each.score)}"
+        yield markdown.escape(task_text(each))
+        for table in score_tables(each, SLICES_ON_ASSET_PAGE):
+            yield table.as_markdown()
         if points := trend(report, each)[-12:]:
-            scores = ["Score", *(score_text(task, point.score) for point in points)]
+            scores = ["Score", *(score_text(each.task, point.score) for point in points)]
             yield markdown.table(["Release", *(point.label for point in points)], [scores])
-        for found in flipped(each)[:1]:
-            shown = found.flips[:FLIPS_ON_ASSET_PAGE]
-            yield f"Worse than {TITLES[found.role]}: {len(shown)} of {found.lost} items"
-            yield markdown.table(
-                ["Question", "Reference", "Before", "Now"],
-                ((flip.prompt, flip.reference, flip.before, flip.after) for flip in shown),
-            )
+        if flips := next(flip_tables(each, FLIPS_ON_ASSET_PAGE), None):
+            yield flips.as_markdown()
 
 
-def _row(each: TaskReport, found: Comparison) -> list[str]:
-    visible = found.detectable_drop
+def _comparison_row(task: Task, found: Comparison) -> list[object]:
+    margin = "" if found.margin is None else f"margin {delta_text(task, found.margin)}"
+    result = f"clear {found.clear}" if found.clear else "no clear change"
+    if found.threshold is None:
+        result += "; report only"
     return [
-        f"{TITLES[found.role]} ({found.name})",
-        score_text(each.task, found.score),
-        delta_text(each.task, found.delta),
-        interval_text(found.interval),
-        "none" if visible is None else delta_text(each.task, visible, ""),
-        outcome(found),
+        Cell(TITLES[found.role].capitalize(), found.name),
+        score_text(task, found.score),
+        Cell(delta_text(task, found.delta), f"{found.gained} better, {found.lost} worse"),
+        Cell(interval_text(found.interval), refused=found.refused, bar=found),
+        Cell(delta_text(task, found.threshold), margin),
+        delta_text(task, found.detectable_drop, ""),
+        Cell("refused", refused=True) if found.refused else result,
     ]
+
+
+def _worst_slices(each: TaskReport, most: int) -> PageTable:
+    """Those that collapsed come first."""
+    task, sign = each.task, 1 if each.task.higher_is_better else -1
+    before = {
+        (part.column, part.value): score_text(task, part.before)
+        for found in reversed(each.comparisons)
+        for part in found.collapsed
+    }
+    worst = sorted(each.slices, key=lambda s: ((s.column, s.value) not in before, sign * s.score))
+    rows = []
+    for part in worst[:most]:
+        collapse = Cell(before.get((part.column, part.value), ""), refused=True)
+        rows.append(
+            (Cell(part.value, part.column), part.items, score_text(task, part.score), collapse)
+        )
+    title = "By " + " and ".join(dict.fromkeys(part.column for part in each.slices))
+    if len(worst) > most:
+        title += f": the worst {most} of {len(worst)}"
+    score = "Recall" if task.labelled else "Score"
+    columns = {"Slice": "", "Items": "number", score: "number", "Collapsed from": "number"}
+    return PageTable(title, columns, rows)

@@ -2,7 +2,6 @@
 
 import glob
 import re
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.evaluation import Harness, Suite
 from xtrain_dagster.recipe.functions import code_of, function_file
+from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.user_code import UserCode
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.sources.pinned import Code
@@ -46,8 +46,8 @@ class SuitePin(Record):
     metric_sha256: str | None = None
 
     def content(self) -> JsonValue:
-        transform = [self.transform.reference, self.transform.digest] if self.transform else None
-        return [self.sha256, self.metric, self.metric_sha256, [*self.slices], [*(transform or ())]]
+        transform = [self.transform.reference, self.transform.digest] if self.transform else []
+        return [self.sha256, self.metric, self.metric_sha256, [*self.slices], [*transform]]
 
 
 class HarnessPin(Record):
@@ -105,22 +105,14 @@ class ScorePins(Pins):
 
 
 def pin_items(invocation: Invocation) -> ItemPins:
-    harness = invocation.recipe.eval.harness
-    tasks, left_out = [], []
-    for task in pin_tasks(invocation, harness) if harness.tasks else ():
-        if isinstance(task, str):
-            left_out.append(task)
-        else:
-            tasks.append(task)
+    tasks, left_out = pin_tasks(invocation, invocation.recipe.eval.harness)
     suites = tuple(_pin_suite(invocation, suite) for suite in invocation.recipe.eval.suites)
     excluded = tuple(sorted(read_exclusions(invocation.file)))
-    return ItemPins(
-        suites=suites, harness=tuple(tasks), left_out=tuple(left_out), excluded=excluded
-    )
+    return ItemPins(suites=suites, harness=tasks, left_out=left_out, excluded=excluded)
 
 
 def pin_scoring(invocation: Invocation) -> ScorePins:
-    recipe, on_gpu = invocation.recipe, invocation.device.kind in ("rocm", "cuda")
+    recipe, on_gpu = invocation.recipe, invocation.device.torch_name == "cuda"
     named = recipe.eval.regression.baseline
     base = invocation.base_model()
     is_base = named in ("", recipe.model.name)
@@ -137,10 +129,12 @@ def pin_scoring(invocation: Invocation) -> ScorePins:
 
 
 def scoring_dtype(invocation: Invocation) -> str:
-    if invocation.device.kind not in ("rocm", "cuda"):
-        return "float32"
-    held_in = invocation.recipe.model.torch_dtype
-    return held_in if "float" in held_in else "bfloat16"
+    return float_dtype(invocation.recipe) if invocation.device.torch_name == "cuda" else "float32"
+
+
+def float_dtype(recipe: Recipe) -> str:
+    """The model's own type, unless that is a quantized one."""
+    return recipe.model.torch_dtype if "float" in recipe.model.torch_dtype else "bfloat16"
 
 
 def metric_place(metric: str, suite: str) -> str:
@@ -160,36 +154,40 @@ def _is_chat(invocation: Invocation) -> bool:
 
 
 def _pin_suite(invocation: Invocation, suite: Suite) -> SuitePin:
-    def digest(path: Path | None) -> str | None:
-        try:
-            return invocation.store.digests([path])[0] if path else None
-        except OSError as error:
-            raise UsageError(f"eval.suites: cannot read {path}: {error.strerror}.") from None
-
     path = suite.path and invocation.file.resolve(suite.path)
+    sha256 = transform = module = code = None
     if path and not path.is_file():
         raise UsageError(f"eval.suites: suite {suite.name} has no file {path}. Check its path.")
-    place, transform = metric_place(suite.metric, suite.name), invocation.recipe.data.transform
-    module = function_file(suite.metric, invocation.file, place) if ":" in suite.metric else None
-    code = code_of(suite.metric, module, place) if module else None
-    transforms = path and suite.transform
+    if ":" in suite.metric:
+        place = metric_place(suite.metric, suite.name)
+        module = function_file(suite.metric, invocation.file, place)
+        code = code_of(suite.metric, module, place)
+    if path:
+        try:
+            (sha256,) = invocation.store.digests([path])
+        except OSError as error:
+            raise UsageError(f"eval.suites: cannot read {path}: {error.strerror}.") from None
+        if suite.transform and (name := invocation.recipe.data.transform):
+            transform = pin_transform(name, "data.transform", invocation.file)
     return SuitePin(
         name=suite.name,
         metric=suite.metric,
         path=path,
-        sha256=digest(path),
+        sha256=sha256,
         slices=suite.slices,
-        transform=pin_transform(transform, "data.transform", invocation.file)
-        if transform and transforms
-        else None,
+        transform=transform,
         metric_file=module,
         metric_code=code,
         metric_sha256=code.digest if code else None,
     )
 
 
-def pin_tasks(invocation: Invocation, harness: Harness) -> Iterator[HarnessPin | str]:
-    """Each task's pin, or only its name if it is left out."""
+def pin_tasks(
+    invocation: Invocation, harness: Harness
+) -> tuple[tuple[HarnessPin, ...], tuple[str, ...]]:
+    """The tasks' pins, and the names of those that are left out."""
+    if not harness.tasks:
+        return (), ()
     code_allowed = (
         invocation.recipe.eval.harness.allow_code_execution or invocation.allow_code_execution
     )
@@ -198,8 +196,9 @@ def pin_tasks(invocation: Invocation, harness: Harness) -> Iterator[HarnessPin |
     known = catalog.stock_catalog(invocation.store.cache_folder("tasks"))
     if own_folder:
         known = known | catalog.read_catalog(own_folder)
-    for name in harness.tasks:
-        parts = catalog.definitions(name, known)
+    pins, left_out = [], []
+    for asked_as in harness.tasks:
+        name, parts = asked_as, catalog.definitions(asked_as, known)
         runs_code = any(part.runs_code for part in parts)
         if runs_code and not code_allowed:
             if "tasks" in harness.model_fields_set:
@@ -207,30 +206,24 @@ def pin_tasks(invocation: Invocation, harness: Harness) -> Iterator[HarnessPin |
                     f"{catalog.FIELD}: {name} runs the code that a model writes. To consent, set "
                     "eval.harness.allow_code_execution: true or pass --allow-code-execution."
                 )
-            yield name
+            left_out.append(name)
             continue
-        asked_as = name
-        if (
-            name in CHAT_FORMS
-            and not Path(parts[0].file or "").is_absolute()
-            and _is_chat(invocation)
-        ):
+        if name in CHAT_FORMS and not parts[0].is_own and _is_chat(invocation):
             name = CHAT_FORMS[name]
             parts = catalog.definitions(name, known)
-        named = [Path(part.file) for part in parts if part.file]
-        folders = sorted({catalog.stock_folder() / f.parent for f in named if not f.is_absolute()})
-        if unboxed := [p for p in parts if p.runs_code and _runs_code_itself(p)]:
+        if unsafe := [part for part in parts if _runs_code_itself(part)]:
             raise UsageError(
                 f"{catalog.FIELD}: {name} would run generated code outside xtrain's sandbox, "
-                f"with the run's secrets ({unboxed[0].file}). Use humaneval or mbpp."
+                f"with the run's secrets ({unsafe[0].file}). Use humaneval or mbpp."
             )
-        files = []
-        if own_folder and any(file.is_absolute() for file in named):
+        stock = {Path(part.file).parent for part in parts if part.file and not part.is_own}
+        folders, files = [catalog.stock_folder() / each for each in sorted(stock)], []
+        if own_folder and any(part.is_own for part in parts):
             folders.append(own_folder)
             files += [file for file in files_under(own_folder) if file.suffix != ".pyc"]
         for dataset, patterns in dict.fromkeys((p.dataset, p.data_files) for p in parts):
             files += _data_files(name, dataset, patterns, data_dir)
-        yield HarnessPin(
+        pin = HarnessPin(
             name=name,
             asked_as=asked_as,
             folders=tuple(folders),
@@ -238,12 +231,14 @@ def pin_tasks(invocation: Invocation, harness: Harness) -> Iterator[HarnessPin |
             runs_code=runs_code,
             digest=hash_value([version("lm_eval"), invocation.store.digests(files)]),
         )
+        pins.append(pin)
+    return tuple(pins), tuple(left_out)
 
 
 def _runs_code_itself(task: catalog.Definition) -> bool:
     """Among stock tasks. A user's own task files are code that the user chose to run."""
-    file = Path(task.file or "")
-    return not file.is_absolute() and file.parts[0] not in CODE_EVAL_TASKS
+    is_stock_code = task.runs_code and not task.is_own
+    return is_stock_code and Path(task.file or "").parts[0] not in CODE_EVAL_TASKS
 
 
 def _folder(invocation: Invocation, path: Path | None, field: str) -> Path | None:

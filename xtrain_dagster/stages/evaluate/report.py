@@ -121,6 +121,10 @@ class Report(Verdict):
     trend: tuple[PastRelease, ...] = ()
     export: Export | None = None
 
+    @property
+    def all_tasks(self) -> tuple[TaskReport, ...]:
+        return (*self.tasks, *self.earlier)
+
     def metrics(self) -> GateMetrics:
         tasks = {each.task.name: each.figures() for each in self.tasks}
         return GateMetrics(verdict=self.verdict, against_live=self.against_live, tasks=tasks)

@@ -64,9 +64,8 @@ def run_program(
         if process.returncode == -signal.SIGXCPU:
             return "timed out"
         written = Path(folder, "proof")
-        return (
-            "passed" if written.is_file() and written.read_bytes() == proof.encode() else "failed"
-        )
+        has_passed = written.is_file() and written.read_bytes() == proof.encode()
+        return "passed" if has_passed else "failed"
 
 
 class CodeEval:

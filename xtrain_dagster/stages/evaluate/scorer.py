@@ -1,6 +1,6 @@
 """Scores by content: a model is loaded only for what no run or recipe has scored it on yet."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -20,18 +20,17 @@ from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.recipe.user_code import UserCode
 from xtrain_dagster.releases.released import read_bundle
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
-from xtrain_dagster.stages.data.eval_sets.items import TASKS, Item, Task, Tasks
-from xtrain_dagster.stages.data.eval_sets.test_set import TestSet, digest_of
+from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.data.values import BadRowError
 from xtrain_dagster.stages.evaluate.metrics import Metric, marker_of
-from xtrain_dagster.stages.evaluate.pins import metric_place, pin_tasks
+from xtrain_dagster.stages.evaluate.pins import metric_place
 from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
 from xtrain_dagster.stages.evaluate.stages import PROBES, SCORES, ScoreJob
 from xtrain_dagster.stages.evaluate.today import todays_tests
 from xtrain_dagster.store.entry import Ingredients, Output
 
 if TYPE_CHECKING:
-    from xtrain_dagster.stages.evaluate.harness import Loaded
+    from xtrain_dagster.stages.evaluate.harness import HarnessTask
     from xtrain_dagster.stages.evaluate.subject import Subject
 
 SCORING_VERSION = 2
@@ -48,9 +47,7 @@ class Scorer:
     def __init__(self, job: ScoreJob, reporter: Reporter) -> None:
         self.job, self.reporter = job, reporter
         self.tests = list(todays_tests(job.recipe, job.pins, job.inputs))
-        self.tasks = [test.task for test in self.tests]
-        self.notices = Tasks.read(job.inputs.eval_items.path / TASKS).notices
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded: dict[tuple[str, str | None], HarnessTask] = {}
         self._open: tuple[Weights, Subject] | None = None
         self._stack = ExitStack()
 
@@ -60,15 +57,10 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def scores(self, weights: Weights) -> ModelScores:
-        """On today's tests."""
-        results = {test.task.name: self.score(weights, test) for test in self.tests}
-        return ModelScores(weights=weights.identity, tasks=results)
-
     def score(self, weights: Weights, test: TestSet) -> TaskScores:
         """Items that one of today's tests has too take their marks from there."""
         if test.task.source == "harness":
-            scores = self._stored(weights, test, self._harness_task(test))
+            scores = self._stored(weights, test)
             return scores.model_copy(update={"fingerprint": test.task.fingerprint})
         alike = [each for each in self.tests if each.marks_like(test)]
         if any(each.task.fingerprint == test.task.fingerprint for each in alike):
@@ -90,26 +82,24 @@ class Scorer:
         )
         return together.only([places[content] for content in wanted])
 
-    def _stored(
-        self, weights: Weights, test: TestSet, load: "Callable[[], Loaded] | None" = None
-    ) -> TaskScores:
+    def _stored(self, weights: Weights, test: TestSet) -> TaskScores:
         fingerprint = test.task.fingerprint
-        if load and test not in self.tests:
-            fingerprint = load().task.fingerprint  # lm-eval may have been upgraded since.
+        if test.task.source == "harness" and test not in self.tests:
+            # lm-eval may have been upgraded since.
+            fingerprint = self._harness_task(test).task.fingerprint
         question: dict[str, JsonValue] = {
             "items": fingerprint,
             "cap": test.marking.max_new_tokens,
             "chat": self.job.pins.chat,
         }
-        if (
-            test.task.source == "suite" and ":" in test.task.metric
-        ):  # The packages under it may be newer than the test.
+        if test.task.source == "suite" and ":" in test.task.metric:
+            # The packages under it may be newer than the test.
             question["marked by"] = self._code(test).digest
-        work = partial(self._score, weights, test, load)
+        work = partial(self._score, weights, test)
         return self._kept(SCORES, weights, question, ModelScores, work).tasks[""]
 
     def probes(self, weights: Weights) -> Probes:
-        asked = _probe_questions(self.tasks, {t.task.name: t.items for t in self.tests})
+        asked = _probe_questions(self.tests)
         if not asked:
             return Probes(weights=weights.identity)
         question: dict[str, JsonValue] = {"prompts": hash_value([q.model_dump() for q in asked])}
@@ -162,9 +152,7 @@ class Scorer:
         subject.note, subject.cut_prompts = note, 0
         return subject
 
-    def _score(
-        self, weights: Weights, test: TestSet, load: "Callable[[], Loaded] | None"
-    ) -> ModelScores:
+    def _score(self, weights: Weights, test: TestSet) -> ModelScores:
         from xtrain_dagster.stages.evaluate.suite_scores import score_answers, score_loss
 
         task, items = test.task, list(test.items)
@@ -172,10 +160,10 @@ class Scorer:
         subject = self._subject(weights, task.name)
         subject.cap = test.marking.max_new_tokens
         try:
-            if load:
+            if task.source == "harness":
                 from xtrain_dagster.stages.evaluate.harness_scores import score_harness
 
-                scores = score_harness(subject, load())
+                scores = score_harness(subject, self._harness_task(test))
             elif task.metric == "loss":
                 scores = score_loss(subject, task, items)
             else:
@@ -208,46 +196,15 @@ class Scorer:
                 raise
             raise MissingEvidenceError(str(error).rstrip(".")) from None
 
-    def _harness_task(self, test: TestSet) -> "Callable[[], Loaded]":
+    def _harness_task(self, test: TestSet) -> "HarnessTask":
         """Loading takes long, and today's tasks need it only if they have not been scored."""
+        from xtrain_dagster.stages.evaluate.harness import load_earlier, load_todays
 
-        def load() -> "Loaded":
-            key = hash_value([test.task.fingerprint, test.digest])
-            if key not in self._loaded:
-                is_today = test in self.tests
-                self._loaded[key] = self._todays(test) if is_today else self._earlier(test)
-            return self._loaded[key]
-
-        return load
-
-    def _todays(self, test: TestSet) -> "Loaded":
-        from xtrain_dagster.stages.evaluate.harness import load_task
-
-        pin = next(each for each in self.job.pins.items.harness if each.name == test.task.name)
-        loaded = load_task(pin, self.job.recipe.eval.harness)
-        if loaded.task.fingerprint != test.task.fingerprint:
-            raise UsageError(
-                f"The items of {test.task.name} have changed since they were listed. "
-                "Run again with --force eval_items."
-            )
-        return loaded
-
-    def _earlier(self, test: TestSet) -> "Loaded":
-        from xtrain_dagster.stages.evaluate.harness import load_task
-
-        assert test.marking.harness is not None, "an lm-eval task keeps its settings"
-        name = test.task.of or test.task.name
-        harness = test.marking.harness.model_copy(update={"tasks": (name,)})
-        try:
-            (pin,) = pin_tasks(self.job.invocation, harness)
-            assert not isinstance(pin, str), "a task that is named is never left out"
-            loaded = load_task(pin, harness)
-        except UsageError as error:
-            raise MissingEvidenceError(str(error).rstrip(".")) from None
-        is_same = (digest_of(loaded.items), loaded.task.metric) == (test.digest, test.task.metric)
-        if not is_same and pin.name == pin.asked_as:
-            raise MissingEvidenceError(f"lm-eval's {name} has other items or another metric now")
-        return loaded
+        key = (test.task.fingerprint, test.digest)
+        if key not in self._loaded:
+            load = load_todays if test in self.tests else load_earlier
+            self._loaded[key] = load(test, self.job)
+        return self._loaded[key]
 
     def _probe(self, weights: Weights, asked: list[Probe]) -> Probes:
         subject = self._subject(weights, "probes")
@@ -260,23 +217,18 @@ class Scorer:
         return Probes(weights=weights.identity, items=tuple(probes))
 
 
-def _probe_questions(tasks: list[Task], items: Mapping[str, Sequence[Item]]) -> list[Probe]:
+def _probe_questions(tests: list[TestSet]) -> list[Probe]:
     """From all over the first suite; failing that, from the validation set or lm-eval's tasks."""
-    if not tasks:
+    if not tests:
         return []
-    first = min(tasks, key=lambda task: (task.source == "harness", task.metric == "loss"))
+    first = min(tests, key=lambda test: (test.task.source == "harness", test.task.metric == "loss"))
+    tokens = CALL_PROBE_TOKENS if first.task.metric == "tool_call" else PROBE_TOKENS
     # With different answers, so that a server that always says the same fails.
-    pool = list({item.reference or item.id: item for item in items[first.name]}.values())
-    count = min(PROBE_COUNT, len(pool))
-    return [
-        Probe(
-            messages=tuple(
-                {k: v for k, v in turn.items() if k != "weight"} for turn in item.messages
-            )
-            or ({"role": "user", "content": item.prompt[:1000]},),
-            tools=item.tools,
-            max_new_tokens=CALL_PROBE_TOKENS if first.metric == "tool_call" else PROBE_TOKENS,
-            answer="",
-        )
-        for item in (pool[n * len(pool) // count] for n in range(count))
-    ]
+    pool = list({item.reference or item.id: item for item in first.items}.values())
+    count, probes = min(PROBE_COUNT, len(pool)), []
+    for n in range(count):
+        item = pool[n * len(pool) // count]
+        turns = tuple({k: v for k, v in turn.items() if k != "weight"} for turn in item.messages)
+        messages = turns or ({"role": "user", "content": item.prompt[:1000]},)
+        probes.append(Probe(messages=messages, tools=item.tools, max_new_tokens=tokens, answer=""))
+    return probes

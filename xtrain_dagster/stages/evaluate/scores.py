@@ -29,8 +29,14 @@ class TaskScores(Record):
     """Requests that lost their beginning to the model's context length."""
 
     @classmethod
+    def of_marks(cls, task: Task, points: Sequence[float], answers: tuple[str, ...] = ()) -> Self:
+        """Every item counts the same."""
+        values, weights = tuple(points), (1.0,) * len(points)
+        return cls(fingerprint=task.fingerprint, values=values, weights=weights, answers=answers)
+
+    @classmethod
     def not_a_number(cls, task: Task) -> Self:
-        return cls(fingerprint=task.fingerprint, values=(math.nan,), weights=(1.0,))
+        return cls.of_marks(task, [math.nan])
 
     @property
     def is_finite(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
 from xtrain_dagster.stages.evaluate.paired import compare
-from xtrain_dagster.stages.evaluate.report import Confusion, Slice
+from xtrain_dagster.stages.evaluate.report import Collapse, Confusion, Slice
 from xtrain_dagster.stages.evaluate.scores import TaskScores
 
 LABEL = "label"
@@ -19,7 +19,10 @@ def groups_of(task: Task, items: Sequence[Item]) -> dict[tuple[str, str], list[i
     """The positions of the items, by column and value."""
     groups: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for n, item in enumerate(items):
-        for group in {*item.slices.items(), *([(LABEL, item.label)] if task.labelled else [])}:
+        own = set(item.slices.items())
+        if task.labelled:
+            own.add((LABEL, item.label))
+        for group in own:
             groups[group].append(n)
     return dict(sorted(groups.items()))
 
@@ -37,8 +40,8 @@ def collapses(
     theirs: TaskScores,
     margin: float,
     alpha: float,
-) -> Iterator[tuple[Slice, float]]:
-    """Each slice that has collapsed, with its score before.
+) -> Iterator[Collapse]:
+    """Each slice that has collapsed.
 
     That is a fall of more than `MARGINS` margins which is clear, or else takes most of the right
     answers. Among more slices chance finds more to take, so more items must be lost.
@@ -55,7 +58,9 @@ def collapses(
             task.unit == "points" and after < before / 2 and found.lost - found.gained >= fewest
         )
         if found.delta < MARGINS * margin and (halved or found.p_drop < alpha / len(groups)):
-            yield Slice(column=column, value=value, items=len(members), score=after), before
+            yield Collapse(
+                column=column, value=value, items=len(members), score=after, before=before
+            )
 
 
 def confusions_of(task: Task, items: Sequence[Item], own: TaskScores) -> Iterator[Confusion]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from threading import Lock
 from typing import Any
 
@@ -19,10 +20,6 @@ from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END, final
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 
 REASONING_TOKENS = 4096
-PROMPT_TOKENS = "xtrain_prompt_tokens"
-"""A suite's documents hold their prompt under this name, encoded exactly as for training."""
-MUST_END = "xtrain_must_end"
-"""Among a suite's generation settings, asks that an answer with no stop token be flagged."""
 
 
 class Subject(TemplateLM):
@@ -34,12 +31,13 @@ class Subject(TemplateLM):
         *,
         context: int,
         chat: bool,
-        max_new_tokens: int | None,
         reporter: Reporter,
     ) -> None:
         super().__init__()
         self.engine, self.tokenizer, self.encoder = engine, tokenizer, Encoder(tokenizer, model)
-        self.context, self.chat, self.cap = context, chat, max_new_tokens
+        self.context, self.chat = context, chat
+        self.cap: int | None = None
+        """The most tokens of an answer, in place of a task's own limit."""
         self.variables: dict[str, Any] = dict(model.chat_template_kwargs)
         self.reporter, self.note = reporter, ""
         self.for_likelihood = False
@@ -95,14 +93,25 @@ class Subject(TemplateLM):
             alike[repr(request.args[1])].append(n)
         answers, advance = [""] * len(requests), self.progress(len(requests))
         for group in alike.values():
-            prompts = [
-                tuple(requests[n].doc.get(PROMPT_TOKENS) or self.tok_encode(requests[n].args[0]))
-                for n in group
-            ]
-            texts = self._answers(prompts, requests[group[0]].args[1], advance)
+            prompts = [tuple(self.tok_encode(requests[n].args[0])) for n in group]
+            texts = self.answers(prompts, _decoding(requests[group[0]].args[1]), advance)
             for n, text in zip(group, texts, strict=True):
                 answers[n] = text
         return answers
+
+    def answers(self, prompts: list[Tokens], asked: Decoding, advance: Advance) -> Iterator[str]:
+        """Without the reasoning, for which there are tokens beyond those `asked` for."""
+        own_cap = asked.max_new_tokens + (REASONING_TOKENS if self.thinks else 0)
+        cap = min(self.cap or own_cap, self.context * 3 // 4)
+        if asked.must_end:
+            cap += 1  # The stop token is no part of the answer.
+        # Reasoning often holds a task's stop strings, so only the answer after it is cut.
+        decoding = replace(asked, max_new_tokens=cap, until=() if self.thinks else asked.until)
+        for prompt, text in zip(prompts, self.generate(prompts, decoding, advance), strict=True):
+            opened = self.tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK)
+            said = text.removeprefix(UNENDED) if asked.must_end else text
+            answer = final_answer(THINK + said if opened else said, asked.until)
+            yield decoding.answer(answer, ended=said == text)
 
     def generate(self, prompts: list[Tokens], decoding: Decoding, advance: Advance) -> list[str]:
         room = self.context - decoding.max_new_tokens
@@ -146,31 +155,20 @@ class Subject(TemplateLM):
         self, requests: list[tuple[object, list[int], list[int]]], **_: object
     ) -> list[tuple[float, bool]]:
         passages = [self._passage(context, ending) for _, context, ending in requests]
-        return [
-            (*each,) for each in self.engine.likelihoods(passages, self.progress(len(passages)))
-        ]
+        return list(self.engine.likelihoods(passages, self.progress(len(passages))))
 
     def _passage(self, context: list[int], ending: list[int]) -> Passage:
         tokens = (*context, *ending)[-(self.context + 1) :]
-        self.cut_prompts += len(tokens) < len(context) + len(ending)
+        if len(tokens) < len(context) + len(ending):
+            self.cut_prompts += 1
         return Passage(tokens, range(max(1, len(tokens) - len(ending)), len(tokens)))
 
-    def _answers(
-        self, prompts: list[Tokens], settings: Mapping[str, Any], advance: Advance
-    ) -> Iterator[str]:
-        options = dict(normalize_gen_kwargs(settings))
-        until = tuple(stop for stop in options.pop("until") if stop)
-        must_end = bool(options.pop(MUST_END, False))
-        own_cap = options.pop("max_gen_toks") + (REASONING_TOKENS if self.thinks else 0)
-        if not options["do_sample"]:
-            options = {k: v for k, v in options.items() if k not in ("do_sample", "temperature")}
-        # Reasoning often holds a task's stop strings, so only the answer after it is cut.
-        cap = min(self.cap or own_cap, self.context * 3 // 4)
-        if must_end:
-            cap += 1  # The stop token is no part of the answer.
-        decoding = Decoding(cap, () if self.thinks else until, options, must_end)
-        for prompt, text in zip(prompts, self.generate(prompts, decoding, advance), strict=True):
-            opened = self.tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK)
-            said = text.removeprefix(UNENDED) if must_end else text
-            answer = final_answer(THINK + said if opened else said, until)
-            yield decoding.answer(answer, ended=said == text)
+
+def _decoding(settings: Mapping[str, Any]) -> Decoding:
+    """From the generation settings of an lm-eval task."""
+    options = dict(normalize_gen_kwargs(settings))
+    until = tuple(stop for stop in options.pop("until") if stop)
+    most = options.pop("max_gen_toks")
+    if not options["do_sample"]:
+        options = {k: v for k, v in options.items() if k not in ("do_sample", "temperature")}
+    return Decoding(most, until, options)

@@ -1,23 +1,23 @@
 """The user's own rows as tests: a suite's file, the held-out rows and the validation set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
+from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, turn_items
 from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
-from xtrain_dagster.stages.data.row import Message, load_row
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.transform import load_transform
 from xtrain_dagster.stages.evaluate.metrics import metric_of
 from xtrain_dagster.stages.evaluate.pins import SuitePin
 
 
-def read_suite(
-    suite: SuitePin, data: Data, keep: Callable[[list[Item]], list[Item]] = list
-) -> tuple[Task, list[Item]]:
+def read_suite(suite: SuitePin, data: Data, exclusions: Exclusions) -> tuple[Task, list[Item]]:
     from xtrain_dagster.stages.data.rows_file import read_parsed  # It loads pyarrow.
 
     assert suite.path is not None, "the rows of data.test_split are not read here"
@@ -32,9 +32,9 @@ def read_suite(
     if hash_file(suite.path) != suite.sha256:
         raise TransientError(f"{suite.path} changed during the run. Run it again.")
     place = f"{suite.path}: suite {suite.name}"
-    items = scorable(suite, keep(items), place)
-    for item in items if suite.metric == "json_match" else ():
-        if read_json(item.reference) is UNREADABLE:
+    items = scorable(suite, not_excluded(items, exclusions), place)
+    for item in items:
+        if suite.metric == "json_match" and read_json(item.reference) is UNREADABLE:
             raise UsageError(
                 f"{place} uses json_match, but the answer to {item.prompt[:60]!r} is not JSON."
             )
@@ -49,7 +49,7 @@ def scorable(suite: SuitePin, items: list[Item], place: str) -> list[Item]:
         metric_of(suite)
     if suite.metric in TEXT_METRICS:
         # A turn that only calls a tool has no text to compare; it stays in later turns' history.
-        items = [item for item in items if item.reply and _has_text(item.reply)]
+        items = [one for one in items if one.reply and final_answer(one.reply["content"]).strip()]
     if not items:
         raise UsageError(f"{place} has no reference answer that {suite.metric} can score.")
     for column in suite.slices:
@@ -74,7 +74,3 @@ def own_task(
         items=len(items),
         fingerprint=fingerprint_of(items, metric, metric_sha256),
     )
-
-
-def _has_text(reply: Message) -> bool:
-    return bool(final_answer(reply["content"]).strip())

@@ -1,12 +1,18 @@
-"""The recipe's tests as they are in this run."""
+"""This run's tests: the recipe's, and rows that the live release was trained on too."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import read_receipt
+from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, accepted_on
 from xtrain_dagster.stages.data.eval_sets.items import (
     HELD_OUT,
@@ -15,13 +21,19 @@ from xtrain_dagster.stages.data.eval_sets.items import (
     Item,
     Tasks,
     read_items,
+    turn_items,
     validation_items,
 )
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, digest_of, has_labels
+from xtrain_dagster.stages.data.row import load_row
+from xtrain_dagster.stages.data.shards import read_groups
 from xtrain_dagster.stages.evaluate.pins import ScorePins, SuitePin
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.stages import ScoreInputs
 from xtrain_dagster.stages.evaluate.suites import own_task, scorable
+
+TRAINED = "rows that both were trained on"
+ROWS_A_LABEL, MOST_ROWS, MOST_READ = 10, 1000, 200_000
 
 
 def todays_tests(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs) -> Iterator[TestSet]:
@@ -30,8 +42,9 @@ def todays_tests(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs) -> Iterat
     reworded = {item.id: item for item in from_data.get(REWORDED, ())}
     for suite in pins.items.suites:
         if suite.path:
-            items = [reworded.get(item.id, item) if suite.transform else item
-                     for item in from_files[suite.name]]  # fmt: skip
+            items = from_files[suite.name]
+            if suite.transform:
+                items = [reworded.get(item.id, item) for item in items]
         else:
             place = f"data.test_split: suite {suite.name}"
             items = scorable(suite, from_data.get(HELD_OUT, []), place)
@@ -39,10 +52,8 @@ def todays_tests(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs) -> Iterat
     for task in Tasks.read(listed / TASKS).tasks:
         if task.source == "harness":
             cap = recipe.eval.max_new_tokens if task.unit == "points" else None
-            marking, items = (
-                Marking(max_new_tokens=cap, harness=recipe.eval.harness),
-                from_files[task.name],
-            )
+            marking = Marking(max_new_tokens=cap, harness=recipe.eval.harness)
+            items = from_files[task.name]
             yield TestSet(task=task, items=tuple(items), marking=marking, digest=digest_of(items))
     # Where it is only reported, the trainer's own rows do.
     if pins.supervised and (items := from_data.get(VALIDATION_LOSS) or validation_items(shards)):
@@ -61,6 +72,32 @@ def accepted_today(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs, live: P
     return Accepted(system_prompt=own, tests=tuple(tests))
 
 
+def trained_by_both(shards: Path, release: Path, today: Sequence[TestSet]) -> TestSet | None:
+    """A few rows of each label, unchanged since the release.
+
+    A small test has too few items of one label to show that new rows have overwritten it.
+    """
+    test = next((each for each in today if each.task.labelled), None)
+    if test is None:
+        return None
+    labels, taken = {item.label for item in test.items}, Counter[str]()
+    most = max(ROWS_A_LABEL // 2, min(ROWS_A_LABEL, MOST_ROWS // len(labels)))
+    before = pq.read_table(release / TRAINED_ROWS, columns=["id"])["id"].combine_chunks()
+    groups = (group.filter(pc.is_in(group["id"], before)) for group in read_groups(shards, "train"))
+    rows = (row for g in groups for row in map(load_row, g["id"].to_pylist(), g["row"].to_pylist()))
+    items: list[Item] = []
+    for row in islice(rows, MOST_READ):
+        for item in turn_items(TRAINED, row):
+            if item.label in labels and taken[item.label] < most:
+                taken[item.label] += 1
+                items.append(item)
+        if len(items) == most * len(labels):
+            break
+    if not items:
+        return None
+    return test.with_items(items).with_task(name=TRAINED, of=test.task.name, basis="trained")
+
+
 def _suite(suite: SuitePin, items: list[Item], recipe: Recipe) -> TestSet:
     task = own_task(suite.name, "suite", suite.metric, items, suite.metric_sha256)
     cap = recipe.eval.max_new_tokens if task.unit == "points" else None
@@ -70,6 +107,5 @@ def _suite(suite: SuitePin, items: list[Item], recipe: Recipe) -> TestSet:
         marking=Marking(max_new_tokens=cap, metric_sha256=suite.metric_sha256),
         metric_code=suite.metric_code,
     )
-    return test.with_task(
-        labelled=has_labels(suite.metric, items, declared=bool(recipe.data.labels))
-    )
+    labelled = has_labels(suite.metric, items, declared=bool(recipe.data.labels))
+    return test.with_task(labelled=labelled)

@@ -2,31 +2,29 @@
 
 from collections.abc import Iterator
 
-from xtrain_dagster.base.numbers import delta_text, score_text
+from xtrain_dagster.base.numbers import change_text, score_text
 from xtrain_dagster.recipe.evaluation import Regression
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.evaluate.gate import score_against
+from xtrain_dagster.stages.evaluate.paired import score_interval
 from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.stages.evaluate.scores import ModelScores
 
 
 def against_live(report: Report) -> Iterator[str]:
-    for each in (*report.tasks, *report.earlier):
+    for each in report.all_tasks:
         task, found = each.task, each.against("live")
         if found and task.basis != "trained":
-            change = delta_text(task, abs(found.delta), "")
-            change += " worse" if found.delta < 0 else " better"
-            yield (
-                f"{task.name}: {score_text(task, found.own_score)} against "
-                f"{score_text(task, found.score)} for {found.name} on {found.items} items, "
-                f"{change if found.delta else 'no change'}."
-            )
+            change = change_text(task, found.delta) if found.delta else "no change"
+            yield f"{score_against(task, found, found.name)}, {change}."
 
 
 def advice(recipe: str, report: Report, *, lost_live: bool) -> Iterator[str]:
     """`lost_live`: the live release could not be compared with."""
     if report.verdict != "fail":
         return
-    tasks = (*report.tasks, *report.earlier)
+    tasks = report.all_tasks
     refusals = [(each.task, found) for each in tasks for found in each.comparisons if found.refused]
     if lost_live:
         yield f"Restore what is missing, or make a sound release live: xtrain rollback {recipe}"
@@ -63,8 +61,27 @@ def caveats(recipe: Recipe, report: Report, own: ModelScores) -> Iterator[str]:
             yield f"{name}: with {each.task.items} items, chance decides much. Add items."
 
 
+def weak_baselines(tasks: list[Task], scores: ModelScores) -> Iterator[str]:
+    """Where the baseline is so poor that any candidate would pass against it."""
+    for task in tasks:
+        own = scores.tasks.get(task.name)
+        if own is None or not own.is_finite or task.unit != "points" or not task.higher_is_better:
+            continue
+        score, interval = own.score(task), score_interval(task, own)
+        if task.chance is not None and (interval is None or interval[0] <= task.chance):
+            yield (
+                f"{task.name}: the baseline's {score_text(task, score)} cannot be told from "
+                f"guessing ({score_text(task, task.chance)}), so passing against it says little."
+            )
+        elif score == 0:
+            yield (
+                f"{task.name}: the baseline scores 0, so no candidate can fall below it. "
+                "A positive threshold would demand a gain."
+            )
+
+
 def _own_rules(regression: Regression, report: Report) -> Iterator[str]:
-    listed = {each.task.of or each.task.name for each in (*report.tasks, *report.earlier)}
+    listed = {each.task.of or each.task.name for each in report.all_tasks}
     for name, own in sorted(regression.per_task.items()):
         field = f"eval.regression.per_task.{name}"
         if name not in listed:

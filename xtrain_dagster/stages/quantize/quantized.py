@@ -15,6 +15,7 @@ from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.models.weights import entry_weights, weights_in
 from xtrain_dagster.recipe.evaluation import Quantize
 from xtrain_dagster.stages.evaluate.build_report import judge
+from xtrain_dagster.stages.evaluate.pins import float_dtype
 from xtrain_dagster.stages.quantize.calibration import calibration_rows
 from xtrain_dagster.stages.quantize.export import export
 from xtrain_dagster.stages.quantize.schemes import Scheme, choose_scheme
@@ -51,8 +52,7 @@ def _exported(job: QuantizeJob, scheme: Scheme, reporter: Reporter) -> Entry:
     weights = entry_weights(job.inputs.checkpoint, job.pins.base)
     count = job.recipe.quantize.calibration_rows
     rows = calibration_rows(job.inputs.token_shards.path, count) if scheme.calibrated else []
-    held_in = job.recipe.model.torch_dtype
-    other_dtype = held_in if "float" in held_in else "bfloat16"
+    other_dtype = float_dtype(job.recipe)
     ingredients = Ingredients(
         version=EXPORT_VERSION,
         settings={"scheme": str(scheme), "dtypes": [job.pins.dtype, other_dtype]},

@@ -77,7 +77,7 @@ def _why_not_quantized(recipe: Recipe) -> str | None:
     return None
 
 
-def _pin(invocation: Invocation) -> ScorePins:
+def _pin_quantized(invocation: Invocation) -> ScorePins:
     settings = invocation.recipe.quantize
     require_extra("quark", "quantize", f"quantize.scheme {settings.scheme}")
     if not has_compiler():
@@ -89,7 +89,7 @@ def _pin(invocation: Invocation) -> ScorePins:
     return pin_scoring(invocation)
 
 
-def _pin_merge(invocation: Invocation) -> MergePins:
+def _pin_merged(invocation: Invocation) -> MergePins:
     return MergePins(base=invocation.base_model(), dtype=scoring_dtype(invocation))
 
 
@@ -101,7 +101,7 @@ QUANTIZED_WEIGHTS = Stage(
     description="Merged and quantized weights, reloaded from disk and put through the gate.",
     version=2,
     build="xtrain_dagster.stages.quantize.quantized:build",
-    pin=_pin,
+    pin=_pin_quantized,
     inputs=QuantizeInputs,
     metrics=QuantizedMetrics,
     reads=("quantize", "model.torch_dtype", *SCORING, *THRESHOLDS),
@@ -119,7 +119,7 @@ MERGED_WEIGHTS = Stage(
     description="The checkpoint as a standalone model, with any adapter merged in.",
     version=1,
     build="xtrain_dagster.stages.quantize.merged:build",
-    pin=_pin_merge,
+    pin=_pin_merged,
     inputs=MergeInputs,
     metrics=MergedMetrics,
     placement=lambda _: "worker",

@@ -1,10 +1,7 @@
 """Builds `eval_items`."""
 
-from functools import partial
-
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.core.stage import Job, Reporter
-from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, TASKS, Item, Task, Tasks, write_items
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.evaluate.figures import ItemMetrics
@@ -20,10 +17,9 @@ def build(job: Job[ItemPins, ItemInputs], reporter: Reporter) -> Output:
     notices = []
     exclusions = Exclusions.of(job.invocation.home, job.invocation.file.name, job.pins.excluded)
     for suite in (suite for suite in job.pins.suites if suite.path):
-        read.append(
-            read_suite(suite, job.recipe.data, partial(not_excluded, exclusions=exclusions))
-        )
-        as_written = sum(item.raw_prompt is None for item in read[-1][1])
+        task, items = read_suite(suite, job.recipe.data, exclusions)
+        read.append((task, items))
+        as_written = sum(item.raw_prompt is None for item in items)
         if suite.transform and as_written:
             notices.append(
                 f"data.transform drops or cannot read {as_written} items of {suite.name}. Those "
@@ -56,15 +52,9 @@ def build(job: Job[ItemPins, ItemInputs], reporter: Reporter) -> Output:
     own = [(suite.name, suite.content()) for suite in job.pins.suites if not suite.path]
     write_items(job.out, (item for _, items in read for item in items))
     Tasks(tasks=tasks, notices=tuple(notices)).write(job.out / TASKS)
+    fingerprints = [(task.name, task.fingerprint) for task in tasks]
     return Output(
-        identity=hash_value(
-            [
-                [(t.name, t.fingerprint) for t in tasks],
-                hash_file(job.out / ITEMS),
-                own,
-                job.pins.excluded,
-            ]
-        ),
+        identity=hash_value([fingerprints, hash_file(job.out / ITEMS), own, job.pins.excluded]),
         metrics=ItemMetrics(items={task.name: task.items for task in tasks}).as_json(),
         notices=tuple(notices),
     )
