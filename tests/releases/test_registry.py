@@ -169,5 +169,6 @@ def test_only_weights_that_could_go_live_face_todays_releases(
     registry, question, packaging, stands
 ):
     add(registry), add(registry), add(registry)
-    found = already_judged(registry.snapshot(), GATE, question, Packaging(packaging, False))
+    unquantized = Packaging(packaging, gates_off=frozenset({"quantized_weights"}))
+    found = already_judged(registry.snapshot(), GATE, question, unquantized)
     assert (found and found.number) == stands

@@ -23,7 +23,9 @@ class Sender:
 
     def deliver(self, invocation: Invocation, number: int, *, again: bool) -> SendResult:
         """One destination's failure holds up only those that need its answer."""
-        done, failures = SendResult(), {}
+        from xtrain_dagster.stages.publish.wire import SendError  # It loads httpx.
+
+        done, failures = SendResult(), dict[str, SendError]()
         for publisher in publishers_of(invocation.recipe):
             name, outgoing = publisher.name, Outgoing.of(invocation.registry, number)
             why_not = why_not_sent(invocation, outgoing)  # A rollback may have come meanwhile.
@@ -31,10 +33,9 @@ class Sender:
                 why_not = f"it waits for {' and '.join(waiting)}"
             standing = standing_of(publisher, outgoing, why_not, again=again)
             if standing.status == "due":
-                # These load httpx and cryptography, which an idle run does without.
+                # These load cryptography, which an idle run does without.
                 from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
                 from xtrain_dagster.stages.publish.transfer import Transfer
-                from xtrain_dagster.stages.publish.wire import SendError
 
                 log = DeliveryLog(invocation.home, invocation.registry, number)
                 if not done.sent and not failures:
