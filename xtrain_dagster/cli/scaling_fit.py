@@ -69,11 +69,8 @@ def fit(
     path, count = Path(runs).expanduser(), RESAMPLES if resamples is None else resamples
     if not is_study(home := Home.from_environment(), path):
         points, warnings = read_points(path)
-        fitted, template, name = (
-            fit_points(points, AS_GIVEN, count, warnings),
-            ConfigTemplate(),
-            path.stem,
-        )
+        fitted = fit_points(points, AS_GIVEN, count, warnings)
+        template, name = ConfigTemplate(), path.stem
     else:
         from xtrain_dagster.launching.scaling import open_study
 

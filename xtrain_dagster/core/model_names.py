@@ -8,7 +8,7 @@ from xtrain_dagster.base.files import files_under
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.models.hub import resolve_commit
-from xtrain_dagster.models.weights import Weights, weights_in
+from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.load import RecipeFile, recipe_name
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.store.store import Store
@@ -42,9 +42,7 @@ def pin_model(
         live = registry.snapshot().live
         if live is None:
             raise UsageError(f"{field}: recipe {parent} has no live release. Run it first.")
-        folder = registry.folder(live.number) / "checkpoint"
-        label = f"{RELEASE_PREFIX}{parent}@{live.number}"
-        return weights_in(folder, label, live.checkpoint, live.base_model)
+        return registry.checkpoint(live, f"{RELEASE_PREFIX}{parent}@{live.number}")
     if name and not name.startswith(HUB_PREFIX) and (folder := file.resolve(name)).is_dir():
         identity, base = _folder_identity(folder, field, store), None
         if not (folder / "config.json").is_file():

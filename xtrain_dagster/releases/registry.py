@@ -22,23 +22,23 @@ from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
-from xtrain_dagster.models.weights import weights_in
+from xtrain_dagster.models.weights import Weights, weights_in
 from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import Candidate, Existing, decide
 from xtrain_dagster.releases.history import NewTest, Snapshot, State
-from xtrain_dagster.releases.listings import read_listings
-from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
-from xtrain_dagster.releases.state_file import (
+from xtrain_dagster.releases.registry_files import (
     LostStateError,
     finish_link,
     folder_name,
     folder_numbers,
     linked_number,
     live_number,
+    read_listings,
     read_state,
     write_state,
 )
+from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
 from xtrain_dagster.store.store import Store
 
 SCRATCH = ".scratch"
@@ -135,10 +135,13 @@ class Registry:
             damage=damage,
         )
 
+    def checkpoint(self, release: Release, name: str) -> Weights:
+        folder = self.folder(release.number) / "checkpoint"
+        return weights_in(folder, name, release.checkpoint, release.base_model)
+
     def parent(self, release: Release, settings: WarmStart) -> Parent:
-        folder, name = self.folder(release.number), f"release {release.number}"
-        weights = weights_in(folder / "checkpoint", name, release.checkpoint, release.base_model)
-        rows = folder / TRAINED_ROWS
+        weights = self.checkpoint(release, f"release {release.number}")
+        rows = self.folder(release.number) / TRAINED_ROWS
         return Parent(release=release.number, weights=weights, trained_rows=rows, settings=settings)
 
     def add(

@@ -96,11 +96,10 @@ class JobFolder:
         except FileNotFoundError:
             return JobState()
 
-    def update(self, **changes: object) -> JobState:
+    def update(self, **changes: object) -> None:
         old = self.state()
         if (new := old.model_copy(update=changes)) != old:
             new.write(self.path / "state.json")
-        return new
 
     def weights(self) -> Path | None:
         if not (self.state().has_ended and self.made.exists()):

@@ -89,15 +89,12 @@ class V1Sft(V1Submission):
         field = "model" if self.checkpoint_dir in NO_FOLDER else "checkpoint_dir"
         if not (model := self.model if field == "model" else self.checkpoint_dir):
             raise UsageError("Give model or checkpoint_dir: the weights to start from.")
-        request, config = (
-            self._common(model, field, settings, supervised=True),
-            self.algorithm_config,
-        )
+        request = self._common(model, field, settings, supervised=True)
         if self.model and field != "model":
             request.ignored["model"] = "the weights come from checkpoint_dir"
-        request.set("train.method.kind", _method(config), "algorithm_config.type")
-        if config:
-            request.adapter(config)
+        request.set("train.method.kind", _method(self.algorithm_config), "algorithm_config.type")
+        if self.algorithm_config:
+            request.adapter(self.algorithm_config)
         return request
 
 

@@ -23,9 +23,8 @@ from xtrain_dagster.base.files import link_file
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import memory_text
-from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.stage import Job, Reporter, Silence
+from xtrain_dagster.core.stage import Inputs, Job, Reporter, Silence
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions

@@ -3,9 +3,8 @@
 from pydantic import JsonValue
 
 from xtrain_dagster.base.hashing import hash_value
-from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.stage import Job, Pins, Stage
+from xtrain_dagster.core.stage import Inputs, Job, Pins, Stage
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.releases.release import Reference

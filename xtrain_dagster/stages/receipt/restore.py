@@ -11,7 +11,7 @@ from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.model_names import RELEASE_PREFIX, parent_recipe
 from xtrain_dagster.core.replay import Replay
-from xtrain_dagster.models.weights import Weights, weights_in
+from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.overrides import with_value
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.history import State
@@ -131,8 +131,7 @@ def _base(invocation: Invocation, receipt: Receipt, home: Home) -> Weights:
     if parent_recipe(recorded.name):
         recipe, _, number = recorded.name.removeprefix(RELEASE_PREFIX).rpartition("@")
         registry, release = _release(home, recipe, int(number), recorded.identity)
-        folder = registry.folder(release.number) / "checkpoint"
-        return weights_in(folder, recorded.name, release.checkpoint, release.base_model)
+        return registry.checkpoint(release, recorded.name)
     if (base := invocation.base_model()).identity != recorded.identity:
         raise UsageError(f"model.name: {base.name} has changed since the release was made.")
     return base
