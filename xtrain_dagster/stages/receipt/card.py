@@ -18,8 +18,7 @@ from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics
 from xtrain_dagster.stages.evaluate.figures import GateMetrics
 from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
 from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS, QuantizedMetrics
-from xtrain_dagster.stages.receipt.licences import licence_fields
-from xtrain_dagster.stages.receipt.lineage import DataOrigin, data_origins
+from xtrain_dagster.stages.receipt.lineage import DataOrigin, data_origins, licence_fields
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 
