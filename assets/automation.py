@@ -9,9 +9,8 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.alerts import heartbeat
-from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts
-from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip
-from xtrain_dagster.pipeline.automation.stamp import Watched, watched
+from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts, Watched
+from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip, watched
 from xtrain_dagster.pipeline.automation.waiting import rows_waiting
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 from xtrain_dagster.resources.gpu import RocmGpu

@@ -9,7 +9,8 @@ from tests.stages.data.rig import Shards, qa
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe import user_code
-from xtrain_dagster.recipe.functions import code_of, load_function
+from xtrain_dagster.recipe.functions import load_function
+from xtrain_dagster.recipe.user_code import read_code
 from xtrain_dagster.stages.train.rewards import pin_rewards
 
 
@@ -55,12 +56,12 @@ def test_an_edit_at_any_depth_changes_the_digest_and_the_result(tmp_path, body):
     seen = []
     for value in (1, 2):
         write(tmp_path, leaf=f"VALUE = {value}")
-        code = code_of("own:f", tmp_path / "own.py", "here")
+        code = read_code("own:f", tmp_path / "own.py", "here")
         seen.append((code.digest, load_function("own:f", tmp_path / "own.py", "here")))
     assert seen[0][0] != seen[1][0]
     assert [function() for _, function in seen] == [1, 2], "each keeps its own version"
     write(tmp_path, unused="x = 1")
-    assert code_of("own:f", tmp_path / "own.py", "here").digest == seen[1][0]
+    assert read_code("own:f", tmp_path / "own.py", "here").digest == seen[1][0]
     assert "leaf" not in sys.modules
 
 
@@ -69,7 +70,7 @@ def test_a_module_in_a_folder_that_the_code_adds_to_the_path_counts(tmp_path):
     digests = set()
     for value in (1, 2):
         write(tmp_path, lib__near=f"VALUE = {value}")
-        digests.add(code_of("own:f", tmp_path / "own.py", "here").digest)
+        digests.add(read_code("own:f", tmp_path / "own.py", "here").digest)
     assert len(digests) == 2
 
 
@@ -82,7 +83,7 @@ def test_a_package_can_read_its_own_files(tmp_path):
 
 def test_the_versions_of_packages_count_and_the_standard_library_does_not(tmp_path, monkeypatch):
     write(tmp_path, own="import json, yaml\nfrom numpy.linalg import norm")
-    code = code_of("own:f", tmp_path / "own.py", "here")
+    code = read_code("own:f", tmp_path / "own.py", "here")
     assert ([*code.sources], code.installed) == (["own"], ("numpy", "yaml"))
     before, real = code.digest, user_code.metadata.version
     monkeypatch.setattr(user_code.metadata, "version", lambda n: "9" if n == "PyYAML" else real(n))
@@ -92,7 +93,7 @@ def test_the_versions_of_packages_count_and_the_standard_library_does_not(tmp_pa
 def test_a_helper_that_does_not_parse_is_named(tmp_path):
     write(tmp_path, own="import helper", helper="def (")
     with pytest.raises(UsageError, match=r"here: .*helper\.py cannot be imported"):
-        code_of("own:f", tmp_path / "own.py", "here")
+        read_code("own:f", tmp_path / "own.py", "here")
 
 
 def test_a_name_added_to_a_transforms_helper_leaves_the_shards(bench):

@@ -12,9 +12,31 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.errors import TransientError, UsageError
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.user_code import UserCode, find_under, read_code, root_of
+
+
+class Code(Record):
+    """A user's function, and the file that defines it."""
+
+    reference: str
+    location: str
+    digest: str
+
+
+def pin_function(name: str, place: str, file: RecipeFile) -> Code:
+    path = function_file(name, file, place)
+    return Code(reference=name, location=str(path), digest=read_code(name, path, place).digest)
+
+
+def load_pinned(code: Code, place: str) -> Callable[..., Any]:
+    path = Path(code.location)
+    found = read_code(code.reference, path, place)
+    if found.digest != code.digest:
+        raise TransientError(f"{path}, or what it imports, changed during the run. Run it again.")
+    return load_function(code.reference, path, place, found)
 
 
 def function_file(name: str, file: RecipeFile, place: str) -> Path:
@@ -30,16 +52,12 @@ def function_file(name: str, file: RecipeFile, place: str) -> Path:
     return Path(spec.origin)
 
 
-def code_of(name: str, path: Path, place: str) -> UserCode:
-    return read_code(name.partition(":")[0], path, place)
-
-
 def load_function(
     name: str, path: Path, place: str, code: UserCode | None = None
 ) -> Callable[..., Any]:
     """It runs from `code`, by default what the files hold now, and from nothing imported before."""
     module, _, function_name = name.partition(":")
-    modules = _Modules(code or code_of(name, path, place), root_of(module, path))
+    modules = _Modules(code or read_code(name, path, place), root_of(module, path))
     try:
         with modules.in_place():
             function = getattr(importlib.import_module(module), function_name, None)

@@ -40,8 +40,9 @@ class UserCode(Record):
         return hash_value([self.sources, versions, self.hashed])
 
 
-def read_code(module: str, path: Path, place: str) -> UserCode:
-    """Imports nothing, for the module may import torch."""
+def read_code(function: str, path: Path, place: str) -> UserCode:
+    """`function` is a `module:function`. Imports nothing, for the module may import torch."""
+    module = function.partition(":")[0]
     root, files = root_of(module, path), dict[str, Path | None]({module: path})
     sources, installed, hashed = dict[str, str](), set[str](), dict[str, str]()
     packages = {module} if path.stem == "__init__" else set()

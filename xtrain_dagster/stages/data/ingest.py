@@ -25,11 +25,11 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Inputs, Job, Reporter, Silence
+from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import excluded_rows, learn_old_ids, without_text
-from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
@@ -39,8 +39,7 @@ from xtrain_dagster.stages.data.refusals import check_rows, unmatched_exclusions
 from xtrain_dagster.stages.data.sample import sample_of, sampled
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
 from xtrain_dagster.stages.data.sources.table import SOURCES, unheeded
-from xtrain_dagster.stages.data.stages import SOURCE_ROWS
-from xtrain_dagster.stages.data.transform import load_transform
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS, SourceMetrics
 from xtrain_dagster.stages.data.values import BadFileError
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.store.store import Store
@@ -185,13 +184,13 @@ class _SourceParser:
         spec, code = source.spec, source.transform
         self.source, self.store, self.cap = source, store, spec.max_samples
         columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
+        self.hints = Hints(spec.split, tuple(columns.values()), spec.sample_by == "document")
         self.rules = ParseRules(
             kind=pins.kind,
             columns=columns,
             system_prompt=spec.system_prompt,
             id_column=spec.id_column,
-            transform=load_transform(code, f"{source.field}.transform") if code else None,
-            hints=Hints(spec.split, tuple(columns.values()), spec.sample_by == "document"),
+            transform=load_pinned(code, f"{source.field}.transform") if code else None,
             slices=pins.slices if source.role == "own" else (),
         )
         fields = spec.model_dump(mode="json", include=PARSING_FIELDS)
@@ -238,7 +237,7 @@ class _SourceParser:
     def _batches(self, item: SourceFile, reporter: Reporter) -> Iterator[pa.RecordBatch]:
         spec, done = self.source.spec, 0
         limit = self.cap if _is_streamed(self.source, item) else None
-        records: Any = SOURCES[spec.source].records(item, spec, self.rules.hints, self.store)
+        records: Any = SOURCES[spec.source].records(item, spec, self.hints, self.store)
         with closing(records):
             for batch in ordered_map(self._parse_batch, _in_batches(islice(records, limit))):
                 yield batch

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from xtrain_dagster.stages.data.columns import named_fields
 from xtrain_dagster.stages.data.formats import WrongKindError, read_row
-from xtrain_dagster.stages.data.readers.record import Hints
 from xtrain_dagster.stages.data.row import Kind, Row, content_id, dump_row, load_row
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
@@ -32,7 +31,6 @@ class ParseRules:
     system_prompt: str | None = None
     id_column: str | None = None
     transform: Transform | None = None
-    hints: Hints = field(default_factory=Hints)
     slices: tuple[str, ...] = ()
     """Columns whose values are kept beside the row."""
 

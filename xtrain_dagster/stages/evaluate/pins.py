@@ -18,12 +18,10 @@ from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.evaluation import Harness, Suite
-from xtrain_dagster.recipe.functions import code_of, function_file
+from xtrain_dagster.recipe.functions import Code, function_file, pin_function
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.recipe.user_code import UserCode
+from xtrain_dagster.recipe.user_code import UserCode, read_code
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
-from xtrain_dagster.stages.data.sources.pinned import Code
-from xtrain_dagster.stages.data.transform import pin_transform
 from xtrain_dagster.stages.evaluate import catalog
 
 FILE_READERS = ("json", "csv", "parquet", "text", "arrow")
@@ -161,14 +159,14 @@ def _pin_suite(invocation: Invocation, suite: Suite) -> SuitePin:
     if ":" in suite.metric:
         place = metric_place(suite.metric, suite.name)
         module = function_file(suite.metric, invocation.file, place)
-        code = code_of(suite.metric, module, place)
+        code = read_code(suite.metric, module, place)
     if path:
         try:
             (sha256,) = invocation.store.digests([path])
         except OSError as error:
             raise UsageError(f"eval.suites: cannot read {path}: {error.strerror}.") from None
         if suite.transform and (name := invocation.recipe.data.transform):
-            transform = pin_transform(name, "data.transform", invocation.file)
+            transform = pin_function(name, "data.transform", invocation.file)
     return SuitePin(
         name=suite.name,
         metric=suite.metric,

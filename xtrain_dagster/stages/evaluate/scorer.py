@@ -15,9 +15,9 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.inference.engine import Decoding, NotANumberError
 from xtrain_dagster.inference.probes import Probe, Probes
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.recipe.functions import code_of, function_file
+from xtrain_dagster.recipe.functions import function_file
 from xtrain_dagster.recipe.schema import Model
-from xtrain_dagster.recipe.user_code import UserCode
+from xtrain_dagster.recipe.user_code import UserCode, read_code
 from xtrain_dagster.releases.released import read_bundle
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
@@ -184,7 +184,7 @@ class Scorer:
             return test.metric_code
         name, place = test.task.metric, metric_place(test.task.metric, test.task.name)
         try:
-            return code_of(name, function_file(name, self.job.invocation.file, place), place)
+            return read_code(name, function_file(name, self.job.invocation.file, place), place)
         except UsageError as error:
             raise MissingEvidenceError(str(error).rstrip(".")) from None
 

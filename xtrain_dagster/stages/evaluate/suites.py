@@ -6,13 +6,12 @@ from typing import Literal
 from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.recipe.data import Data
+from xtrain_dagster.recipe.functions import load_pinned
+from xtrain_dagster.stages.data.eval_sets.accepted import not_excluded
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
-from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, turn_items
 from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
-from xtrain_dagster.stages.data.row import load_row
-from xtrain_dagster.stages.data.transform import load_transform
 from xtrain_dagster.stages.evaluate.metrics import metric_of
 from xtrain_dagster.stages.evaluate.pins import SuitePin
 
@@ -21,13 +20,11 @@ def read_suite(suite: SuitePin, data: Data, exclusions: Exclusions) -> tuple[Tas
     from xtrain_dagster.stages.data.rows_file import read_parsed  # It loads pyarrow.
 
     assert suite.path is not None, "the rows of data.test_split are not read here"
-    transform = load_transform(suite.transform, "data.transform") if suite.transform else None
+    transform = load_pinned(suite.transform, "data.transform") if suite.transform else None
     items = [
         item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})
         for each in read_parsed(suite.path, data.columns, transform, suite.slices)
-        for item in turn_items(
-            suite.name, load_row(str(each.id), str(each.row)), data.system_prompt
-        )
+        for item in turn_items(suite.name, each.as_row(), data.system_prompt)
     ]
     if hash_file(suite.path) != suite.sha256:
         raise TransientError(f"{suite.path} changed during the run. Run it again.")

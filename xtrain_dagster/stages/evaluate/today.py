@@ -25,8 +25,7 @@ from xtrain_dagster.stages.data.eval_sets.items import (
     validation_items,
 )
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, digest_of, has_labels
-from xtrain_dagster.stages.data.row import load_row
-from xtrain_dagster.stages.data.shards import read_groups
+from xtrain_dagster.stages.data.shards import read_groups, rows_in
 from xtrain_dagster.stages.evaluate.pins import ScorePins, SuitePin
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.stages import ScoreInputs
@@ -84,7 +83,7 @@ def trained_by_both(shards: Path, release: Path, today: Sequence[TestSet]) -> Te
     most = max(ROWS_A_LABEL // 2, min(ROWS_A_LABEL, MOST_ROWS // len(labels)))
     before = pq.read_table(release / TRAINED_ROWS, columns=["id"])["id"].combine_chunks()
     groups = (group.filter(pc.is_in(group["id"], before)) for group in read_groups(shards, "train"))
-    rows = (row for g in groups for row in map(load_row, g["id"].to_pylist(), g["row"].to_pylist()))
+    rows = (row for group in groups for row in rows_in(group))
     items: list[Item] = []
     for row in islice(rows, MOST_READ):
         for item in turn_items(TRAINED, row):

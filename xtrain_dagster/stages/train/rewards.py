@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.recipe.functions import code_of, function_file, load_function
+from xtrain_dagster.recipe.functions import function_file, load_function, pin_function
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.methods import Reinforcement, Reward
 
@@ -59,11 +59,8 @@ BUILT_IN: dict[str, Callable[[str, str], bool | None]] = {
 
 def pin_rewards(file: RecipeFile) -> dict[str, str]:
     """A hash of the code behind each of the user's own rewards."""
-    places = {each.name: _place(each) for each in _rewards(file) if each.name not in BUILT_IN}
-    return {
-        name: code_of(name, function_file(name, file, place), place).digest
-        for name, place in places.items()
-    }
+    own = [each for each in _rewards(file) if each.name not in BUILT_IN]
+    return {each.name: pin_function(each.name, _place(each), file).digest for each in own}
 
 
 def load_rewards(file: RecipeFile) -> list[RewardFunction]:

@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.stage import Pins
 from xtrain_dagster.recipe.data import Source
+from xtrain_dagster.recipe.functions import Code
 from xtrain_dagster.stages.data.row import Kind
 
 Role = Literal["own", "validation", "mixed"]
@@ -39,14 +40,6 @@ class SourceFile(Record):
     bytes: int = 0
     group: str = ""
     """`max_samples` is shared evenly among groups."""
-
-
-class Code(Record):
-    """A user's function, and the file that defines it."""
-
-    reference: str
-    location: str
-    digest: str
 
 
 class Listing(Record):
