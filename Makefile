@@ -109,7 +109,7 @@ bench-scaling: install
 
 docs: install
 	$(BIN)/python scripts/recipe_reference.py
-	$(BIN)/python -m xtrain_dagster.stages.train.backends.table docs/backends.md
+	$(BIN)/python scripts/backend_table.py docs/backends.md
 
 # Records the names that the docs show, which tests/compatibility then holds the code to.
 snapshot: install

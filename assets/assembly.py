@@ -7,9 +7,14 @@ from typing import Any
 
 import dagster as dg
 
-from xtrain_dagster.assets.automation import group_job, new_data_sensor, nightly_schedule
-from xtrain_dagster.assets.caretaker import CARETAKER, caretaker
-from xtrain_dagster.assets.groups import adhoc_assets, broken_asset, recipe_assets
+from xtrain_dagster.assets.automation import (
+    CARETAKER,
+    caretaker,
+    group_job,
+    new_data_sensor,
+    nightly_schedule,
+)
+from xtrain_dagster.assets.groups import broken_asset, recipe_assets
 from xtrain_dagster.assets.scaling import corpus, experiment, fit, scaling_jobs
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.model_names import parent_recipe
@@ -46,7 +51,7 @@ def build_definitions(
 ) -> dg.Definitions:
     """`resources` replaces any of the resources by name."""
     project = host or HostProject({}, catalog)
-    assets = [*adhoc_assets(), corpus, experiment, fit] if adhoc else []
+    assets = [*recipe_assets(None, ()), corpus, experiment, fit] if adhoc else []
     jobs = [group_job(ADHOC)] if adhoc else []
     schedules, sensors = [], []
     files = {file.name: file for file in project.recipes if isinstance(file, RecipeFile)}

@@ -22,13 +22,11 @@ from xtrain_dagster.resources.store import StoreResource
 ADHOC_PARTITIONS = dg.DynamicPartitionsDefinition(name=ADHOC)
 
 
-def recipe_assets(file: RecipeFile, after: Sequence[dg.AssetKey]) -> list[dg.AssetsDefinition]:
-    """Its first steps wait for the assets in `after`."""
+def recipe_assets(
+    file: RecipeFile | None, after: Sequence[dg.AssetKey]
+) -> list[dg.AssetsDefinition]:
+    """Its first steps wait for `after`. Without a file, the run's partition names the recipe."""
     return [_asset(stage, file, after) for stage in STAGES.assets]
-
-
-def adhoc_assets() -> list[dg.AssetsDefinition]:
-    return [_asset(stage, None, ()) for stage in STAGES.assets]
 
 
 def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:
@@ -46,7 +44,6 @@ def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:
 def _asset(
     stage: Stage[Pins], file: RecipeFile | None, after: Sequence[dg.AssetKey]
 ) -> dg.AssetsDefinition:
-    """Without a file, the run's partition names the recipe."""
     group = file.name if file else ADHOC
     key = dg.AssetKey([group, stage.name])
     checks = {CHECK: "The weights are not measurably worse."} if stage.judges else {}

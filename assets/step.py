@@ -17,12 +17,12 @@ from xtrain_dagster.pipeline.upkeep.room import require_room
 from xtrain_dagster.releases.decision import Decision
 from xtrain_dagster.resources.dagster_private import assets_in_this_process
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.resources.launcher import Work, WorkerLauncher
+from xtrain_dagster.resources.launcher import WorkerLauncher
 from xtrain_dagster.resources.monitor import Monitor
 from xtrain_dagster.resources.publishers import Publishers
 from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
-from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.runtime.worker import Work
 from xtrain_dagster.store.entry import Output
 
 LOG_PROGRESS_EVERY_SECONDS = 5
@@ -57,7 +57,7 @@ class Step:
 
     def execute(self, stage: Stage[Pins], job: AnyJob) -> Output:
         """Build this step's stage, or an internal one that it needs, where that stage asks."""
-        if (stage.trains or stage is SOURCE_ROWS) and self._will_train():
+        if (stage.trains or stage.ingests) and self._will_train():
             require_room(job.invocation)
         placement = stage.placement(job.recipe)
         if stage.checks and not job.references:
@@ -65,7 +65,9 @@ class Step:
         if placement == "inline":
             return run_build(stage.build, job, self)
         if placement == "worker":
-            work = Work(stage.name, stage.build, job, self.gpu.hidden())
+            work = Work(
+                stage.name, stage.build, job, self.gpu.hidden(), needs_torch=stage.needs_torch
+            )
             return self.launcher.run(self.context, work, self).model_copy(update={"usage": None})
         device = job.invocation.device
         count, nodes = (device.count, job.recipe.hardware.nodes) if stage.trains else (1, 1)

@@ -12,7 +12,7 @@ RUN apt-get update \
     && install --directory --owner xtrain --group xtrain /data /var/lib/xtrain
 
 WORKDIR /opt/xtrain
-COPY pyproject.toml constraints.txt README.md LICENSE dagster.yaml workspace.yaml ./
+COPY pyproject.toml constraints.txt README.md LICENSE dagster.yaml ./
 COPY scripts/install.py scripts/
 COPY assets assets
 COPY resources resources

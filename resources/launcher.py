@@ -10,26 +10,16 @@ from pathlib import Path
 import dagster as dg
 from pydantic import PrivateAttr
 
-from xtrain_dagster.base.errors import StageError, TransientError, error_for
+from xtrain_dagster.base.errors import StageError, TransientError
+from xtrain_dagster.core.messages import MessageReader
 from xtrain_dagster.core.stage import AnyJob, Reporter, run_build
 from xtrain_dagster.runtime.fork_client import ForkServer, preload_for
+from xtrain_dagster.runtime.worker import Work
 from xtrain_dagster.stages.train.environment import worker_environment
 from xtrain_dagster.store.entry import Output
 
 # Dagster warns of its own use of a preview feature, once for each worker.
 warnings.filterwarnings("ignore", message="Function `PipesMessageReader")
-
-
-@dataclass(frozen=True)
-class Work:
-    name: str
-    build: str
-    job: AnyJob
-    lease: dict[str, str]
-    """The variables that say which cards the worker may see."""
-    cards: int | None = None
-    """The cards it needs on each node, 0 on a CPU. None if it does not compute on the device."""
-    nodes: int = 1
 
 
 class WorkerLauncher(dg.ConfigurableResource["WorkerLauncher"]):
@@ -40,7 +30,8 @@ class WorkerLauncher(dg.ConfigurableResource["WorkerLauncher"]):
     def run(self, context: dg.AssetExecutionContext, work: Work, reporter: Reporter) -> Output:
         log = log_file(context, work)
         server = self._server_for(work.job, log)
-        inbox, preload = WorkerMessages(reporter), preload_for(work.name, work.job.invocation)
+        inbox = WorkerMessages(reporter)
+        preload = preload_for(work.job.invocation.device) if work.needs_torch else []
         with (
             tempfile.TemporaryDirectory(prefix="xtrain-") as folder,
             dg.open_pipes_session(
@@ -96,34 +87,22 @@ def log_file(context: dg.AssetExecutionContext, work: Work) -> Path:
 
 
 @dataclass
-class WorkerMessages:
+class WorkerMessages(MessageReader):
     """What a worker has said so far."""
 
-    reporter: Reporter
     seen: int = 0
-    output: str | None = None
-    error: tuple[int, str, bool, bool, float] | None = None
 
     def read(self, session: dg.PipesSession) -> None:
         for message in session.get_custom_messages()[self.seen :]:
             self.seen += 1
-            match message:
-                case {"log": text}:
-                    self.reporter.log(text)
-                case {"progress": [done, total, note]}:
-                    self.reporter.progress(done, total, note)
-                case {"output": output}:
-                    self.output = output
-                case {"error": [exit_code, text, expected, transient, wait]}:
-                    self.error = (exit_code, text, expected, transient, wait)
+            self.take(message)
 
     def result(self, status: int, log: Path) -> Output:
-        if self.output is not None:
-            return Output.model_validate_json(self.output)
-        if self.error:
-            exit_code, text, expected, transient, wait = self.error
-            text += "" if expected else f"\nThe traceback is in {log}"
-            raise error_for(exit_code, text, transient=transient, retry_after=wait)
+        if self.output:
+            return self.output
+        if self.failures:
+            last = self.failures[-1]
+            raise last.as_error("" if last.expected else f"\nThe traceback is in {log}")
         if status >= 0:
             cause = f"exited with status {status} and no result"
         else:

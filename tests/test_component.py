@@ -159,7 +159,7 @@ def test_dg_checks_and_launches_a_project_from_the_built_wheel(bench, tmp_path):
     source, site, shop = tmp_path / "source", tmp_path / "site", tmp_path / "shop"
     for name in ("xtrain_dagster", "assets", "resources", "k8s"):
         shutil.copytree(Path(ROOT, name), source / name, symlinks=True)
-    for name in ("pyproject.toml", "README.md", "LICENSE", "dagster.yaml", "workspace.yaml"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "dagster.yaml"):
         shutil.copy(Path(ROOT, name), source)
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Literal
 
-from xtrain_dagster.base.device import Device
+from xtrain_dagster.base.device import Device, torch_build
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.runtime import detection
 from xtrain_dagster.runtime.cards.card import Card
 from xtrain_dagster.runtime.k8s.settings import read_cluster
 from xtrain_dagster.stages.train.memory import CARD_BYTES, GIB
@@ -35,7 +34,7 @@ class ClusterGpu(RocmGpu):
             name=f"AMD Instinct {cluster.card.upper()}",
             arch=ARCHS[cluster.card],
             memory_bytes=CARD_BYTES[cluster.card],
-            rocm_version=detection.torch_build().get("rocm"),
+            rocm_version=torch_build().get("rocm"),
         )
         return [Card(device, f"card-{at}") for at in range(cluster.cards)]
 
@@ -47,7 +46,7 @@ class ClusterGpu(RocmGpu):
         if not cards:
             return "ok", f"Kubernetes, with no GPU; {cores} cores for each worker"
         text = f"Kubernetes, with {len(cards)} × {cards[0].device.name} on a node"
-        if "hip" not in detection.torch_build():
+        if "hip" not in torch_build():
             return "warning", f"{text}. This image's torch is not a ROCm build."
         return "ok", text
 

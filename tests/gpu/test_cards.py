@@ -13,13 +13,15 @@ from tests.paths import ROOT
 from tests.stages.train.ranks.runs import job_for
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.runtime.cards.card import showing
-from xtrain_dagster.runtime.cards.torch_probe import PROGRAM
+from xtrain_dagster.runtime.detection import TORCH_PROBE
 
 pytestmark = pytest.mark.gpu
 
 
 def seen_by_torch(variables):
-    answer = subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | variables)
+    answer = subprocess.check_output(
+        [sys.executable, "-c", TORCH_PROBE], env=os.environ | variables
+    )
     return json.loads(answer.splitlines()[-1])
 
 

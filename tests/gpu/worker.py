@@ -9,7 +9,8 @@ from tests.bench import Transcript
 from tests.stages.train.rig import Trained
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.resources.launcher import Work, WorkerLauncher
+from xtrain_dagster.resources.launcher import WorkerLauncher
+from xtrain_dagster.runtime.worker import Work
 
 CHECKPOINT = "xtrain_dagster.stages.train.checkpoint:build"
 

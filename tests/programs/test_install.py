@@ -102,14 +102,14 @@ def test_a_folder_that_xtrain_did_not_make_is_left_alone():
 @pytest.mark.parametrize(
     ("name", "build", "ending"),
     [
-        ("primus", "rocm", ["docker", "pull", "rocm/primus:v26.7"]),
+        ("primus", "hip", ["docker", "pull", "rocm/primus:v26.7"]),
         ("sglang", "cuda", ["sglang==1.0.1"]),
-        ("vllm", "rocm", [PROGRAMS["vllm"].rocm_index, "vllm==0.35.0+rocm100"]),
+        ("vllm", "hip", [PROGRAMS["vllm"].rocm_index, "vllm==0.35.0+rocm100"]),
     ],
 )
 def test_an_image_is_pulled_and_a_server_comes_in_its_own_build(monkeypatch, name, build, ending):
     commands = []
-    monkeypatch.setattr(install, "torch_build", lambda: build)
+    monkeypatch.setattr(install, "torch_build", lambda: {build: "1.0"})
     monkeypatch.setattr(install, "_run", lambda command, _: commands.append(command))
     assert install.install(PROGRAMS[name], print) == locate(name)
     assert [command[-len(ending) :] for command in commands] == [ending]

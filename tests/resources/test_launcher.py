@@ -14,7 +14,8 @@ from tests.waiting import has_ended, wait_for
 from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
 from xtrain_dagster.core.stage import Job, Pins
 from xtrain_dagster.resources import launcher as launching
-from xtrain_dagster.resources.launcher import Work, WorkerLauncher
+from xtrain_dagster.resources.launcher import WorkerLauncher
+from xtrain_dagster.runtime.worker import Work
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import pytest
 
 from tests.runtime.machines import APU, MI300X, MI355X, RADEON, write
 from xtrain_dagster.runtime import detection
-from xtrain_dagster.runtime.cards import torch_probe
 from xtrain_dagster.runtime.cards.card import showing
 from xtrain_dagster.telemetry.hardware import peak_tflops
 
@@ -87,13 +86,13 @@ def test_with_no_tool_and_no_driver_the_device_is_the_cpu(machine):
 
 def test_torch_is_asked_last(machine, monkeypatch):
     seen = [["AMD Radeon", "gfx1100:xnack-", 1 << 34, "u1"]]
-    monkeypatch.setattr(torch_probe, "PROGRAM", f"print({json.dumps(seen)!r})")
+    monkeypatch.setattr(detection, "TORCH_PROBE", f"print({json.dumps(seen)!r})")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "3")
     write(machine.root / "dev/dxg", "")
     try:
         (card,) = detection.cards()
     finally:
-        torch_probe._seen_by_torch.cache_clear()
+        detection._seen_by_torch.cache_clear()
     assert (card.device.arch, card.name, card.selector) == ("gfx1100", "GPU-u1", "3")
 
 

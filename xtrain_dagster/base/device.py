@@ -1,6 +1,9 @@
 """The device a stage computes on. Stages see this record and never look for hardware."""
 
 import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from xtrain_dagster.base.record import Record
@@ -42,3 +45,12 @@ def host_memory() -> int:
             return min(total, int(file.read()))
     except (OSError, ValueError):  # no cgroup v2, or a limit of "max"
         return total
+
+
+def torch_build() -> dict[str, str]:
+    """The `hip`, `rocm` and `cuda` versions that torch was built for, read from its source."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return {}
+    text = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
+    return dict(re.findall(r"^(hip|rocm|cuda)\b[^=]*= *['\"](.+)['\"]", text, re.M))

@@ -26,6 +26,7 @@ def install(names: Names, force: Again = False, as_json: Json = False) -> None:
 
     Example: xtrain backend install axolotl
     """
+    from xtrain_dagster.base.device import torch_build
     from xtrain_dagster.programs import install as installing
     from xtrain_dagster.programs.places import setting_of
 
@@ -36,7 +37,7 @@ def install(names: Names, force: Again = False, as_json: Json = False) -> None:
         installing.install(PROGRAMS[name], say, force=force)
         if os.environ.get(setting_of(name)):
             say(f"note: {setting_of(name)} is set, so runs use that and not this environment.")
-        if PROGRAMS[name].is_server and installing.torch_build() == "cpu":
+        if PROGRAMS[name].is_server and not torch_build():
             say(f"note: {name} has no kernels for a CPU. Here xtrain serves with transformers.")
     _show(names, as_json=as_json)
 

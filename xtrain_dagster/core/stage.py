@@ -118,6 +118,8 @@ class Stage(Generic[PinsT]):
     """Fields that enter the key only through the pins. The UI cannot afford to pin, so it shows
     the stage as stale when one of these changes."""
     placement: Callable[[Recipe], Placement] = lambda _: "inline"
+    needs_torch: bool = True
+    """Whether to load torch ahead for a `worker`. On the `device` that is always done."""
     skip: Callable[[Recipe], str | None] = lambda _: None
     """Why this recipe turns the stage off, if it does."""
     internal: bool = False
@@ -125,6 +127,8 @@ class Stage(Generic[PinsT]):
     copy: tuple[str, str] | None = None
     """A file of its result, and the recipe field that says where a copy of it goes."""
 
+    ingests: bool = False
+    """It reads the data in, so a run that will train first checks that the disk has room."""
     trains: bool = False
     """It makes the checkpoint: it takes all the recipe's devices, and may start from a release."""
     judges: str | None = None

@@ -15,6 +15,7 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from xtrain_dagster.base.device import torch_build
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.programs.places import INSTALLED, Installed, Place, folder_of, read_installed
 from xtrain_dagster.programs.shared_torch import link_torch, requirements_of
@@ -59,16 +60,6 @@ def install(program: Program, log: Callable[[str], None], *, force: bool = False
     return place
 
 
-def torch_build() -> str:
-    """`rocm`, `cuda` or `cpu`, without the seconds that importing torch takes."""
-    spec = PathFinder.find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise UsageError("There is no torch beside xtrain to build on. Install it first.")
-    libraries = Path(spec.origin).parent / "lib"
-    builds = {"rocm": "libtorch_hip*", "cuda": "libtorch_cuda*"}
-    return next((name for name, file in builds.items() if any(libraries.glob(file))), "cpu")
-
-
 def _make_environment(program: Program, place: Place, folder: Path) -> None:
     # Not importlib.util's: setuptools takes that to mean that pip is running, and breaks itself.
     if PathFinder.find_spec("pip") is None:
@@ -76,8 +67,8 @@ def _make_environment(program: Program, place: Place, folder: Path) -> None:
     venv.create(folder, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", place.python, "install", "--quiet"]
     pip += ["--no-compile", "--no-warn-conflicts", "--disable-pip-version-check"]
-    if program.is_server and (build := torch_build()) != "cpu":
-        _install_server(program, build, pip, place)
+    if program.is_server and torch_build():
+        _install_server(program, pip, place)
         return
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     pins, constraints = link_torch(packages, Path(place.python)), folder / "constraints.txt"
@@ -107,8 +98,8 @@ def _requirements(program: Program, packages: Path) -> list[Requirement]:
     return needed
 
 
-def _install_server(program: Program, build: str, pip: list[str], place: Place) -> None:
-    if build == "cuda":
+def _install_server(program: Program, pip: list[str], place: Place) -> None:
+    if "hip" not in torch_build():
         _run([*pip, *program.packages], place)
         return
     if program.rocm_index is None:

@@ -1,20 +1,31 @@
 """Finding this machine's accelerators without loading torch or opening a device."""
 
+import json
 import os
 import platform
 import re
-from importlib.util import find_spec
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
-from xtrain_dagster.base.device import Device, host_memory
-from xtrain_dagster.runtime.cards.card import Card
+from xtrain_dagster.base.device import Device, host_memory, torch_build
+from xtrain_dagster.base.processes import PYTHON, last_line
+from xtrain_dagster.runtime.cards.card import Card, ask, hip_variable
 from xtrain_dagster.runtime.cards.nvidia_smi import cuda_cards
 from xtrain_dagster.runtime.cards.rocm import rocm_cards
-from xtrain_dagster.runtime.cards.torch_probe import torch_cards
 
 ROOT = Path("/")
 DRIVERS = {"dev/kfd": "ROCm", "dev/nvidiactl": "CUDA", "dev/dxg": "ROCm or CUDA"}
 INTEGRATED = re.compile(r"gfx(90[2c]|103[3567]|1103|115\d)")
+TORCH_PROBE = """
+import json, torch
+cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([
+    [c.name, c.gcnArchName if torch.version.hip else f"sm_{c.major}{c.minor}", c.total_memory,
+     str(c.uuid)]
+    for c in cards
+]))
+"""
 
 
 def cpu() -> Device:
@@ -73,10 +84,27 @@ def alike(found: list[Card], device: Device) -> list[Card]:
     ]
 
 
-def torch_build() -> dict[str, str]:
-    """The `hip`, `rocm` and `cuda` versions that torch was built for, read from its source."""
-    spec = find_spec("torch")
-    if spec is None or spec.origin is None:
-        return {}
-    text = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
-    return dict(re.findall(r"^(hip|rocm|cuda)\b[^=]*= *['\"](.+)['\"]", text, re.M))
+def torch_cards(kind: Literal["rocm", "cuda"], rocm_version: str | None) -> list[Card]:
+    """The last resort. It asks in another process, because one that has asked cannot fork.
+
+    Torch has applied the visibility variables, so a card keeps its entry there.
+    """
+    variable = hip_variable() if kind == "rocm" else "CUDA_VISIBLE_DEVICES"
+    entries = os.environ[variable].split(",") if variable in os.environ else None
+    if entries and entries[0].strip() in ("", "-1"):
+        return []
+    visibility = tuple(item for item in os.environ.items() if item[0].endswith("_VISIBLE_DEVICES"))
+    found = []
+    for at, (name, target, memory, uuid) in enumerate(_seen_by_torch(visibility)):
+        arch = target.partition(":")[0]
+        device = Device(
+            kind=kind, name=name, arch=arch, memory_bytes=memory, rocm_version=rocm_version
+        )
+        found.append(Card(device, f"GPU-{uuid}", entries[at].strip() if entries else str(at)))
+    return found
+
+
+@cache
+def _seen_by_torch(_visibility: object) -> list[tuple[str, str, int, str]]:
+    answer = last_line(ask(*PYTHON, "-c", TORCH_PROBE))
+    return json.loads(answer) if answer.startswith("[") else []

@@ -10,10 +10,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.processes import ends_within, python_module, signal_group
-from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.runtime.fork_server import GRACE_SECONDS
-from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
 
 QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -22,14 +21,11 @@ QUIET_LIBRARIES = {
 }
 
 
-def preload_for(stage: str, invocation: Invocation) -> list[str]:
+def preload_for(device: Device) -> list[str]:
     """What can be imported before forking. A process that has touched a GPU cannot fork."""
     if sys.platform != "linux":  # macOS's system libraries do not survive a fork.
         return []
-    embeds = invocation.recipe.data.dedupe.semdedup
-    if stage == SOURCE_ROWS.name or (stage == DATASET_SHARDS.name and not embeds):
-        return []
-    if invocation.device.kind != "cpu":  # The deeper imports ask the driver what is installed.
+    if device.kind != "cpu":  # The deeper imports ask the driver what is installed.
         return ["torch"]
     return ["torch", "transformers.modeling_utils", "transformers.generation.utils", "peft"]
 

@@ -21,9 +21,10 @@ from xtrain_dagster.base.errors import StageError, TransientError, UsageError, X
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.stage import Inputs, Job, Pins
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.resources.launcher import Work, WorkerLauncher
+from xtrain_dagster.resources.launcher import WorkerLauncher
 from xtrain_dagster.resources.site import gpu_resource, launcher_resource
 from xtrain_dagster.runtime.k8s.api import Api
+from xtrain_dagster.runtime.worker import Work
 
 pytestmark = pytest.mark.k8s
 SPACE = "jobs"

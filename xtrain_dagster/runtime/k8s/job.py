@@ -3,11 +3,11 @@
 import copy
 import re
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xtrain_dagster.runtime.k8s.settings import Cluster
+from xtrain_dagster.runtime.worker import Work
 
 Manifest = dict[str, Any]
 
@@ -17,32 +17,24 @@ SERVICE = "xtrain-workers"
 RENDEZVOUS_PORT = 29500
 
 
-@dataclass(frozen=True)
-class JobSpec:
-    recipe: str
-    stage: str
-    run_id: str
-    cards: int
-    nodes: int
-    folder: Path
-    """On the shared volume: what the pods are to do, and what they answer."""
-
-
-def worker_job(work: JobSpec, cluster: Cluster, template: Manifest, owner: Manifest) -> Manifest:
-    """`template` is the pod as the operator wants it, and `owner` the pod that asks."""
-    name = f"{_slug(f'{work.recipe}-{work.stage}', 44)}-{uuid.uuid4().hex[:8]}"
+def worker_job(
+    work: Work, run_id: str, folder: Path, cluster: Cluster, template: Manifest, owner: Manifest
+) -> Manifest:
+    """`folder` is the `Exchange`, `template` the operator's pod, and `owner` the pod that asks."""
+    recipe = work.job.invocation.file.name
+    name = f"{_slug(f'{recipe}-{work.name}', 44)}-{uuid.uuid4().hex[:8]}"
     labels = {
-        "xtrain/recipe": _slug(work.recipe, 63),
-        "xtrain/stage": work.stage,
-        "xtrain/run-id": work.run_id,
+        "xtrain/recipe": _slug(recipe, 63),
+        "xtrain/stage": work.name,
+        "xtrain/run-id": run_id,
     }
     pod = copy.deepcopy(template)
     labels = pod.setdefault("metadata", {}).get("labels", {}) | labels
     pod["metadata"]["labels"] = labels
-    container, shares = own_container(pod), max(1, work.cards)
+    container, shares = own_container(pod), work.cards or 1
     # The work is pickled, so it needs the run's own code even if an upgrade has been applied since.
     container["image"] = own_container(owner)["image"]
-    container["args"] = ["python", "-P", "-m", "xtrain_dagster.runtime.k8s.pod", str(work.folder)]
+    container["args"] = ["python", "-P", "-m", "xtrain_dagster.runtime.k8s.pod", str(folder)]
     resources, memory = container.setdefault("resources", {}), f"{cluster.memory_gib * shares}Gi"
     resources.setdefault("requests", {}).update(cpu=str(cluster.cores * shares), memory=memory)
     resources.setdefault("limits", {}).update(memory=memory)

@@ -13,10 +13,10 @@ from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.base.processes import GracefulStop
+from xtrain_dagster.core.messages import MessageWriter
 from xtrain_dagster.runtime import detection
 from xtrain_dagster.runtime.fork_client import ForkServer
 from xtrain_dagster.runtime.k8s.exchange import Exchange, Request, Tail
-from xtrain_dagster.runtime.worker import report_failure
 from xtrain_dagster.stages.train.environment import worker_environment
 
 GRACE_SECONDS = 120
@@ -32,7 +32,7 @@ def main(exchange: Exchange) -> int:
     if problem := _lock_problem(exchange) or _card_problem(job.invocation.device, request.cards):
         print(problem, file=sys.stderr)
         with open_dagster_pipes() as pipes:
-            report_failure(pipes, UsageError(problem))
+            MessageWriter(pipes.report_custom_message).failed(UsageError(problem))
         return 1
     # torchrun would give up on a pod that is still waiting for a node, and blame something else.
     while exchange.arrive(node) < request.nodes:

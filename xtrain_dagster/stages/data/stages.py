@@ -157,6 +157,8 @@ SOURCE_ROWS = Stage(
     ignores=("data.path", "data.hf_id", "data.cid", "data.gateway"),
     stale_after=("data.path", "data.hf_id", "data.revision", "data.cid", "data.eval_path"),
     placement=lambda _: "worker",
+    needs_torch=False,
+    ingests=True,
 )
 
 DATASET_SHARDS = Stage(
@@ -177,6 +179,7 @@ DATASET_SHARDS = Stage(
     ),
     ignores=("data.dedupe.semdedup.model",),
     placement=lambda recipe: "device" if recipe.data.dedupe.semdedup else "worker",
+    needs_torch=False,
     consults=("live",),
     takes_from=_test_of,
     quotes_rows=True,

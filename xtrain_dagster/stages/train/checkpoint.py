@@ -11,7 +11,6 @@ from pathlib import Path
 import pyarrow.compute as pc
 import torch
 from pydantic import TypeAdapter
-from transformers import AutoTokenizer
 
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.core.invocation import Invocation
@@ -23,12 +22,16 @@ from xtrain_dagster.stages.train.batches import Steps, read_shards
 from xtrain_dagster.stages.train.devices import world_size
 from xtrain_dagster.stages.train.environment import prepare_process
 from xtrain_dagster.stages.train.export import export
-from xtrain_dagster.stages.train.fast.choice import choose_path
-from xtrain_dagster.stages.train.fast.forward import FastPath
+from xtrain_dagster.stages.train.fast.forward import FastPath, choose_path
 from xtrain_dagster.stages.train.gemms import GEMMS, use_gemms
 from xtrain_dagster.stages.train.group import ALONE, Group
 from xtrain_dagster.stages.train.history import History
-from xtrain_dagster.stages.train.learner import Learner, attention_implementation, load_learner
+from xtrain_dagster.stages.train.learner import (
+    Learner,
+    attention_implementation,
+    load_learner,
+    load_tokenizer,
+)
 from xtrain_dagster.stages.train.loop import Loop
 from xtrain_dagster.stages.train.memory import estimate_on
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
@@ -101,9 +104,7 @@ def _set_up(
     with telemetry.span("data_loader_initialization"):
         table = training_rows(job)
         steps, validation = Steps(table, recipe, group.size), read_shards(shards, "eval")
-        tokenizer = AutoTokenizer.from_pretrained(
-            shards / "tokenizer", trust_remote_code=job.pins.model.trust_remote_code
-        )
+        tokenizer = load_tokenizer(job)
     for warning in notices.short_run(recipe, steps):
         reporter.log(warning)
     with telemetry.span("model_initialization"):

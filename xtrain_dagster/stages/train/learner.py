@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft import PeftModel, get_peft_model
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoTokenizer, BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import is_flash_attn_2_available
 
 from xtrain_dagster.base.device import Device
@@ -21,6 +21,7 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.train.adapters import lora_config
 from xtrain_dagster.stages.train.environment import keep_freed_memory
 from xtrain_dagster.stages.train.group import ALONE, Group
+from xtrain_dagster.stages.train.pins import CheckpointJob
 from xtrain_dagster.stages.train.plan import Tuning
 from xtrain_dagster.stages.train.precision import Dtype, held_dtype
 from xtrain_dagster.stages.train.spread import Spread
@@ -117,6 +118,11 @@ def load_learner(
     if not placed and not (group.size > 1 and recipe.train.fsdp.enabled):
         model.to(target)  # After PEFT has wrapped it, as MPS needs.
     return Learner(model.train(), target, dtype, tuning, notices)
+
+
+def load_tokenizer(job: CheckpointJob) -> PreTrainedTokenizerBase:
+    folder = job.inputs.token_shards.path / "tokenizer"
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=job.pins.model.trust_remote_code)
 
 
 def prepare_cpu(device: Device, tuning: Tuning) -> None:

@@ -43,6 +43,11 @@ def make_optimizer(
             return Lion32bit(groups, lr, betas)
 
 
+def warmup_steps(train: Train, total: int) -> int:
+    steps = train.schedule.warmup_steps
+    return math.ceil(total * train.schedule.warmup_ratio) if steps is None else steps
+
+
 def learning_rate(train: Train, step: int, total: int) -> float:
     """For a step counted from 0.
 
@@ -50,9 +55,7 @@ def learning_rate(train: Train, step: int, total: int) -> float:
     of 0 and so wastes a step, which a short run cannot spare; this one starts a notch higher.
     """
     schedule, peak, floor = train.schedule, train.optimizer.lr, train.optimizer.lr_min
-    warmup = schedule.warmup_steps
-    if warmup is None:
-        warmup = math.ceil(total * schedule.warmup_ratio)
+    warmup = warmup_steps(train, total)
     if step < warmup:
         return peak * (step + 1) / (warmup + 1)
     if schedule.type == "constant":

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from xtrain_dagster.base.processes import signal_group
 from xtrain_dagster.base.table import Table
-from xtrain_dagster.telemetry.exporters.settings import ExportSettings, Sink
+from xtrain_dagster.telemetry.exporters.sink import ExportSettings, Sink
 from xtrain_dagster.telemetry.journal import Line, parse
 from xtrain_dagster.telemetry.redaction import describe
 from xtrain_dagster.telemetry.trace import APPLICATION

@@ -8,8 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, RunTag
 
 from xtrain_dagster.recipe.telemetry import Mlflow
-from xtrain_dagster.telemetry.exporters.scalars import scalars, settings_in
-from xtrain_dagster.telemetry.exporters.settings import ExportSettings
+from xtrain_dagster.telemetry.exporters.sink import ExportSettings, scalars, settings_in
 from xtrain_dagster.telemetry.journal import Line
 
 

@@ -15,8 +15,7 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from xtrain_dagster.base.version import VERSION
 from xtrain_dagster.recipe.telemetry import Otlp
-from xtrain_dagster.telemetry.exporters.scalars import scalars
-from xtrain_dagster.telemetry.exporters.settings import ExportSettings
+from xtrain_dagster.telemetry.exporters.sink import ExportSettings, scalars
 from xtrain_dagster.telemetry.journal import Attributes, Line
 from xtrain_dagster.telemetry.requirements import otlp_address
 

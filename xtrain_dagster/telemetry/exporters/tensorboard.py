@@ -7,8 +7,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from xtrain_dagster.recipe.telemetry import TensorBoard
-from xtrain_dagster.telemetry.exporters.scalars import scalars
-from xtrain_dagster.telemetry.exporters.settings import ExportSettings
+from xtrain_dagster.telemetry.exporters.sink import ExportSettings, scalars
 from xtrain_dagster.telemetry.journal import Line
 
 

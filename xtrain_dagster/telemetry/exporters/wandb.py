@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import wandb
 
 from xtrain_dagster.recipe.telemetry import Wandb
-from xtrain_dagster.telemetry.exporters.scalars import scalars, settings_in
-from xtrain_dagster.telemetry.exporters.settings import ExportSettings
+from xtrain_dagster.telemetry.exporters.sink import ExportSettings, scalars, settings_in
 from xtrain_dagster.telemetry.journal import Line
 
 

@@ -11,8 +11,8 @@ import pytest
 from tests.stages.train.rig import checkpoint_job
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.programs.places import locate, setting_of
-from xtrain_dagster.stages.train.backends.build import plan
 from xtrain_dagster.stages.train.backends.capabilities import with_whole_groups
+from xtrain_dagster.stages.train.backends.workplace import plan
 
 MI300X = Device(kind="rocm", name="AMD Instinct MI300X", arch="gfx942", memory_bytes=192 * 2**30)
 METHODS = {

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from scripts.backend_table import markdown
 from tests.paths import ROOT
 from tests.product import xtrain_json
 from tests.stages.train.backends.rig import MI300X, empty_environment, job_on
@@ -11,7 +12,6 @@ from xtrain_dagster.cli.main import main
 from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.stages.train.backends import capabilities
-from xtrain_dagster.stages.train.backends.table import markdown
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 
 ON_A_CARD = {"hardware.gpus": 1, "train.precision": "bfloat16"}

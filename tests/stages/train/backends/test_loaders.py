@@ -10,7 +10,7 @@ import pytest
 from tests.stages.train.backends.rig import METHODS, MI300X, installed, task_for
 from tests.tiny import build_model
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.stages.train.backends.build import SILENT
+from xtrain_dagster.stages.train.backends.process import SILENT
 
 pytestmark = pytest.mark.backends
 

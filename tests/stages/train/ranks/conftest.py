@@ -11,8 +11,7 @@ from tests.paths import ROOT
 from tests.stages.train.ranks.runs import BUILD
 from tests.stages.train.rig import stored
 from xtrain_dagster.stages.train.ranks.agent import loopback_store
-from xtrain_dagster.stages.train.ranks.messages import RankReader
-from xtrain_dagster.store.entry import Output
+from xtrain_dagster.stages.train.ranks.torchrun import RankReader
 
 
 @pytest.fixture(scope="session")
@@ -36,7 +35,7 @@ def on_ranks(tiny_model):
             messages.read()
             if messages.output is None:
                 raise messages.failure(stopped=False)
-            return stored(job, Output.model_validate_json(messages.output))
+            return stored(job, messages.output)
 
         yield run
         nursery.kill()

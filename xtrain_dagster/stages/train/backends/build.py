@@ -1,53 +1,29 @@
-"""Building `checkpoint` with another trainer: set its folder up, run it, and take its weights."""
+"""Building `checkpoint` with another trainer: run it, take its weights, and report on it."""
 
-import json
-import os
-import signal
-import subprocess
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 
-from xtrain_dagster.base.errors import NO_ROOM_WORDS, StageError, TransientError
-from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.numbers import loss_text
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.models.config import read_config
-from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.stages.train.backends import workplace
-from xtrain_dagster.stages.train.backends.capabilities import with_whole_groups
-from xtrain_dagster.stages.train.backends.checks import require_place
-from xtrain_dagster.stages.train.backends.collect import collect
-from xtrain_dagster.stages.train.backends.container import in_container, removal
-from xtrain_dagster.stages.train.backends.feed import plan_feed
-from xtrain_dagster.stages.train.backends.inside.orders import BASE, QUESTION
-from xtrain_dagster.stages.train.backends.process import Ending, run_program
-from xtrain_dagster.stages.train.backends.progress import ProgressReader, resume
-from xtrain_dagster.stages.train.backends.report import report
+from xtrain_dagster.stages.train import notices
+from xtrain_dagster.stages.train.backends.capabilities import unapplied, with_whole_groups
+from xtrain_dagster.stages.train.backends.collect import Collected, collect
+from xtrain_dagster.stages.train.backends.process import train
+from xtrain_dagster.stages.train.backends.progress import ProgressReader, SavedProgress, resume
 from xtrain_dagster.stages.train.backends.task import TrainingTask
-from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
-from xtrain_dagster.stages.train.batches import Steps, read_shards
-from xtrain_dagster.stages.train.environment import (
-    THREAD_VARIABLES,
-    VISIBILITY,
-    prepare_process,
-    worker_environment,
-)
-from xtrain_dagster.stages.train.notices import short_run
-from xtrain_dagster.stages.train.pins import CheckpointJob, starting_weights
-from xtrain_dagster.stages.train.rewards import RewardFunction, load_rewards
-from xtrain_dagster.stages.train.warm_start import at_lower_rate, training_rows
+from xtrain_dagster.stages.train.backends.trainers.axolotl import AxolotlTask
+from xtrain_dagster.stages.train.backends.workplace import plan
+from xtrain_dagster.stages.train.environment import prepare_process
+from xtrain_dagster.stages.train.metrics import CheckpointMetrics
+from xtrain_dagster.stages.train.pins import CheckpointJob
+from xtrain_dagster.stages.train.summary import shared_figures, write_records
+from xtrain_dagster.stages.train.warm_start import at_lower_rate
 from xtrain_dagster.store.entry import Output
 from xtrain_dagster.telemetry.flops import flops_per_token
 from xtrain_dagster.telemetry.recorder import Recorder
 from xtrain_dagster.telemetry.run import JOURNAL, open_telemetry, training_config
+from xtrain_dagster.telemetry.summary import Summary
 
-SILENT = {
-    **dict.fromkeys(("AXOLOTL_DO_NOT_TRACK", "DO_NOT_TRACK", "UNSLOTH_DISABLE_STATISTICS"), "1"),
-    **dict.fromkeys(("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"), "1"),
-    "UNSLOTH_AUTO_INSTALL": "0",
-    "WANDB_MODE": "disabled",
-}
-"""Nothing is reported to anyone, and nothing fetched: all that a program needs is in its folder."""
+FIRST_LOSS_TOLERANCE = 0.02
 
 
 def build(job: CheckpointJob, reporter: Reporter) -> Output:
@@ -62,7 +38,7 @@ def build(job: CheckpointJob, reporter: Reporter) -> Output:
         task = plan(job, work)
         progress = resume(task, reporter)
         task = replace(task, start=progress.history.step)
-        for warning in short_run(recipe, task.steps):
+        for warning in notices.short_run(recipe, task.steps):
             reporter.log(warning)
         with open_telemetry(
             recipe,
@@ -74,34 +50,11 @@ def build(job: CheckpointJob, reporter: Reporter) -> Output:
         ) as telemetry:
             _configure(telemetry, task)
             if not progress.finished:
-                _train(job, ProgressReader(task, progress, telemetry, reporter))
+                train(job, ProgressReader(task, progress, telemetry, reporter))
             collected = collect(job, task, progress.history, telemetry, reporter)
         replace(task, start=0).write_config(job.out)
-        output = report(job, task, progress, collected, telemetry.summary())
+        output = _report(job, task, progress, collected, telemetry.summary())
     return output.model_copy(update={"notices": (*widened, *output.notices)})
-
-
-def plan(job: CheckpointJob, work: Path) -> TrainingTask:
-    """Puts the model and the tokenizer into `work`."""
-    recipe, device, shards = job.recipe, job.invocation.device, job.inputs.token_shards.path
-    steps, start = Steps(training_rows(job), recipe, device.count), starting_weights(job)
-    place, skeleton = require_place(recipe.train.backend), workplace.skeleton_of(start)
-    workplace.place_model(start, skeleton, job.pins.dtype, work)
-    task = BACKENDS[recipe.train.backend](
-        recipe=recipe,
-        device=device,
-        dtype=job.pins.dtype,
-        place=place,
-        versions=place.versions(),
-        work=work,
-        model_config=read_config(Weights(name="", identity="", folder=work / BASE)),
-        skeleton=skeleton,
-        steps=steps,
-        feed=plan_feed(steps, recipe, device.count),
-        pad_id=workplace.place_tokenizer(shards, work, trust_remote_code=start.trust_remote_code),
-        validation=read_shards(shards, "eval"),
-    )
-    return workplace.adapt(task)
 
 
 def _configure(telemetry: Recorder, task: TrainingTask) -> None:
@@ -120,72 +73,71 @@ def _configure(telemetry: Recorder, task: TrainingTask) -> None:
     telemetry.configure(config)
 
 
-def _train(job: CheckpointJob, reader: ProgressReader) -> None:
-    task, history = reader.task, reader.progress.history
-    task.prepare(job.parent, history.seconds)
-    command = task.command(task.write_config(task.work))
-    variables = _variables(task, job.pins.threads) | task.variables() | SILENT
-    clean_up: list[str] = []
-    if task.place.image:
-        command, clean_up = in_container(command, task, variables), removal(task)
-        subprocess.run(clean_up, capture_output=True)  # One may be left from a power cut.
-    rewards = load_rewards(job.invocation.file)
-
-    def read(line: str) -> None:
-        if line.startswith(QUESTION):
-            question = task.work / line.removeprefix(QUESTION).strip()
-            _score_replies(question, rewards, history.step, task.total)
-        reader.read(line)
-
-    reader.reporter.log(f"Starting {task.name} from {task.place}.")
-    ending = run_program(command, task.work, task.place.environment() | variables, read, clean_up)
-    may_end = history.step == task.total or (history.step and job.recipe.train.max_runtime_seconds)
-    if ending.status or not may_end or not task.snapshot_folder(history.step).exists():
-        raise _failure(ending, reader)
-    reader.finish()
-
-
-def _score_replies(question: Path, rewards: list[RewardFunction], step: int, total: int) -> None:
-    """Answers `inside/rewards.py`, which waits for the file."""
-    asked = json.loads(question.read_bytes())
-    state = SimpleNamespace(global_step=step, max_steps=total)
-    # TRL gives these to a reward, for tables that xtrain does not keep.
-    loggers = dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
-    scores = rewards[asked["reward"]](**asked["columns"], trainer_state=state, **loggers)
-    write_atomically(question.with_suffix(".answer"), json.dumps(scores))
-
-
-def _variables(task: TrainingTask, threads: int) -> dict[str, str]:
-    # The worker has these already, with the lease. A container gets only what is named.
-    names = worker_environment(task.recipe, task.device)
-    variables = {name: os.environ.get(name, value) for name, value in names.items()}
-    if task.device.kind == "cpu":
-        variables |= dict.fromkeys(VISIBILITY, "")
-        variables |= dict.fromkeys(THREAD_VARIABLES, str(max(1, threads // task.device.count)))
-    if task.device.count > 1:
-        variables["OMP_PROC_BIND"] = "false"  # Or every rank would be bound to the same cores.
-        variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
-    return variables | {"PYTHONUNBUFFERED": "1"}
-
-
-def _failure(ending: Ending, reader: ProgressReader) -> StageError:
-    task, name, said = reader.task, reader.task.name, ending.last_lines
-    saved = reader.saved_step if task.resumes else 0
-    onward = f"Run again to continue from step {saved} of {task.total}."
-    if ending.was_stopped or abs(ending.status) % 128 == signal.SIGTERM:
-        return TransientError(f"Training was stopped. {onward}")
-    if abs(ending.status) % 128 == signal.SIGKILL:
-        return TransientError(
-            f"{name} was killed, which most often means that memory ran out. {onward}"
-        )
-    if any(words in said for words in NO_ROOM_WORDS):
-        return TransientError(f"The disk is full. Free some space, as with xtrain gc. {onward}")
-    if "out of memory" in said:
-        return StageError(
-            f"{task.device.name} ran out of memory in {name}. Lower train.batch.per_device and "
-            "raise grad_accum to match, or lower data.seq_len."
-        )
-    return StageError(
-        f"{name} ended with status {ending.status} after step {reader.progress.history.step} of "
-        f"{task.total}. Its folder is {task.work}, and its output ends:\n{said}"
+def _report(
+    job: CheckpointJob,
+    task: TrainingTask,
+    progress: SavedProgress,
+    collected: Collected,
+    timing: Summary,
+) -> Output:
+    history = progress.history
+    # Primus's log has no figure that means the same.
+    timing = timing.model_copy(update={"peak_memory_bytes": progress.peak_memory})
+    metrics = CheckpointMetrics(
+        **shared_figures(job, task.steps, history, timing),
+        backend_version=task.versions.get(task.name) or task.place.image,
+        backend_libraries=dict(task.versions),
+        backend_image=task.place.image,
+        device=task.device.kind,
+        devices=task.device.count,
+        dtype="fp8_e4m3" if task.recipe.train.precision == "fp8_e4m3" else task.dtype,
+        gradient_checkpointing=task.recomputes,
+        trained_parameters=collected.trained_parameters,
+        eval_rows=len(task.validation or ()),
+        first_loss=progress.first_loss,
+        built_in_first_loss=collected.first_loss,
     )
+    write_records(job.out, task.work, history, metrics, timing)
+    said = (
+        *_disagreement(task.name, progress.first_loss, collected.first_loss),
+        *notices.short_run(task.recipe, task.steps),
+        *notices.outcome(task.recipe, history, task.total),
+        *collected.notices,
+        *_unapplied(task),
+        *timing.notices,
+    )
+    return Output(identity=collected.identity, metrics=metrics.as_json(), notices=said)
+
+
+def _disagreement(name: str, theirs: float | None, ours: float | None) -> list[str]:
+    if theirs is None or ours is None or abs(theirs - ours) <= FIRST_LOSS_TOLERANCE * ours:
+        return []
+    return [
+        f"{name}'s first loss was {loss_text(theirs)}, and the built-in trainer's on the same rows "
+        f"is {loss_text(ours)}. If rounding does not explain that, {name} did not start from this "
+        "model."
+    ]
+
+
+def _unapplied(task: TrainingTask) -> list[str]:
+    recipe, name = task.recipe, task.name
+    said = unapplied(recipe)
+    if recipe.train.precision not in (task.dtype, "fp8_e4m3"):
+        said.append(
+            f"train.precision: {recipe.train.precision} did not apply, because {task.dtype} is "
+            "faster on this CPU."
+        )
+    if "torch_dtype" in recipe.model.model_fields_set and recipe.model.torch_dtype != task.dtype:
+        said.append(
+            f"model.torch_dtype: {recipe.model.torch_dtype} did not apply to training, because "
+            f"{name} holds the weights in the type that it computes in."
+        )
+    if isinstance(task, AxolotlTask) and task.attention() != recipe.model.attn_implementation:
+        said.append(
+            f"model.attn_implementation: {recipe.model.attn_implementation} did not apply, because "
+            "it needs a GPU, half precision and flash-attn. The run used sdpa."
+        )
+    # With global_size, per_device is still the micro-batch here.
+    named = {"train.batch.per_device", *(notice.partition(" ")[0] for notice in said)}
+    general = notices.unapplied(recipe, task.device, task.total)
+    return said + [notice for notice in general if notice.partition(" ")[0] not in named]

@@ -70,7 +70,7 @@ def _check_memory(invocation: Invocation, config: dict[str, Any]) -> None:
     capacity = estimate_for(invocation.recipe, shape, device, dtype).capacity_bytes
     if capacity is None or train.method.kind == "qlora":
         return
-    weights = (shape.layer_weights + shape.embedding_weights) * (4 if dtype == "float32" else 2)
+    weights = shape.weights * (4 if dtype == "float32" else 2)
     has = f"{device.name} has {memory_text(capacity)}"
     if weights > capacity:
         raise UsageError(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
-from transformers import AutoTokenizer
 
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.numbers import loss_text
@@ -16,7 +15,7 @@ from xtrain_dagster.stages.train.batches import Steps, in_batches, rows_at, unit
 from xtrain_dagster.stages.train.export import export
 from xtrain_dagster.stages.train.forward import PlainPath
 from xtrain_dagster.stages.train.history import History
-from xtrain_dagster.stages.train.learner import Learner, load_learner
+from xtrain_dagster.stages.train.learner import Learner, load_learner, load_tokenizer
 from xtrain_dagster.stages.train.objectives.objective import Objective, Setup, make_objective
 from xtrain_dagster.stages.train.pins import CheckpointJob, starting_weights
 from xtrain_dagster.stages.train.plan import Tuning
@@ -44,24 +43,13 @@ def collect(
     telemetry: Recorder,
     reporter: Reporter,
 ) -> Collected:
-    recipe, learner = task.recipe, _starting_model(job, task)
-    tokenizer = AutoTokenizer.from_pretrained(
-        job.inputs.token_shards.path / "tokenizer",
-        trust_remote_code=job.pins.model.trust_remote_code,
-    )
+    recipe, learner, tokenizer = task.recipe, _starting_model(job, task), load_tokenizer(job)
     first_loss, history.validations = None, []
     if task.validation or recipe.train.is_supervised:
         # An objective scores its steps' rows with the starting model, so it gets only these.
         steps = Steps(task.validation or task.feed.table, recipe)
-        setup = Setup(
-            PlainPath(learner),
-            job.invocation.file,
-            tokenizer,
-            steps,
-            task.validation,
-            task.work,
-            reporter,
-        )
+        path, file = PlainPath(learner), job.invocation.file
+        setup = Setup(path, file, tokenizer, steps, task.validation, task.work, reporter)
         objective = make_objective(setup)
         learner.model.eval()
     if recipe.train.is_supervised:

@@ -29,6 +29,7 @@ from xtrain_dagster.stages.train.backends.inside.orders import (
     Orders,
 )
 from xtrain_dagster.stages.train.batches import FEWEST_VALIDATIONS, Steps
+from xtrain_dagster.stages.train.optimizer import warmup_steps
 from xtrain_dagster.stages.train.precision import Dtype
 
 INSIDE = "xtrain_dagster.stages.train.backends.inside"
@@ -72,10 +73,7 @@ class TrainingTask(ABC):
 
     @property
     def warmup(self) -> int:
-        schedule = self.recipe.train.schedule
-        if schedule.warmup_steps is not None:
-            return schedule.warmup_steps
-        return math.ceil(self.total * schedule.warmup_ratio)
+        return warmup_steps(self.recipe.train, self.total)
 
     @property
     def recomputes(self) -> bool:

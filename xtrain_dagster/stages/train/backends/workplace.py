@@ -1,4 +1,4 @@
-"""Puts the model and the tokenizer into a program's work folder."""
+"""Plans a program's task, and puts the model and the tokenizer into its work folder."""
 
 import shutil
 from dataclasses import replace
@@ -6,19 +6,48 @@ from pathlib import Path
 
 import torch
 from peft import get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.load import load_model
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.stages.train.adapters import lora_config
+from xtrain_dagster.stages.train.backends.checks import require_place
+from xtrain_dagster.stages.train.backends.feed import plan_feed
 from xtrain_dagster.stages.train.backends.inside.orders import BASE, TOKENIZER
 from xtrain_dagster.stages.train.backends.task import TrainingTask, symlink
+from xtrain_dagster.stages.train.backends.trainers.table import BACKENDS
+from xtrain_dagster.stages.train.batches import Steps, read_shards
+from xtrain_dagster.stages.train.learner import load_tokenizer
+from xtrain_dagster.stages.train.pins import CheckpointJob, starting_weights
 from xtrain_dagster.stages.train.precision import Dtype
+from xtrain_dagster.stages.train.warm_start import training_rows
 
 
-def skeleton_of(weights: Weights) -> torch.nn.Module:
+def plan(job: CheckpointJob, work: Path) -> TrainingTask:
+    recipe, device, shards = job.recipe, job.invocation.device, job.inputs.token_shards.path
+    steps, start = Steps(training_rows(job), recipe, device.count), starting_weights(job)
+    place, skeleton = require_place(recipe.train.backend), _skeleton_of(start)
+    _place_model(start, skeleton, job.pins.dtype, work)
+    task = BACKENDS[recipe.train.backend](
+        recipe=recipe,
+        device=device,
+        dtype=job.pins.dtype,
+        place=place,
+        versions=place.versions(),
+        work=work,
+        model_config=read_config(Weights(name="", identity="", folder=work / BASE)),
+        skeleton=skeleton,
+        steps=steps,
+        feed=plan_feed(steps, recipe, device.count),
+        pad_id=_place_tokenizer(job, work),
+        validation=read_shards(shards, "eval"),
+    )
+    return _adapt(task)
+
+
+def _skeleton_of(weights: Weights) -> torch.nn.Module:
     """The model's layers, with no memory behind them."""
     while weights.base:
         weights = weights.base
@@ -28,7 +57,7 @@ def skeleton_of(weights: Weights) -> torch.nn.Module:
         return AutoModelForCausalLM.from_config(config, **trust)
 
 
-def adapt(task: TrainingTask) -> TrainingTask:
+def _adapt(task: TrainingTask) -> TrainingTask:
     """Give the skeleton its adapter, and the task the layers that the adapter found there."""
     skeleton = task.skeleton
     present = {type(module).__name__ for module in skeleton.modules()}
@@ -42,7 +71,7 @@ def adapt(task: TrainingTask) -> TrainingTask:
     return replace(task, modules=tuple(modules), parameters=tuple(experts))
 
 
-def place_model(weights: Weights, skeleton: torch.nn.Module, dtype: Dtype, work: Path) -> None:
+def _place_model(weights: Weights, skeleton: torch.nn.Module, dtype: Dtype, work: Path) -> None:
     """A link where the files are just what xtrain itself would load, and otherwise a copy."""
     folder, copy = local_folder(weights), work / "merged"
     is_whole = type(skeleton).__name__ in (read_config(weights).get("architectures") or ())
@@ -54,11 +83,9 @@ def place_model(weights: Weights, skeleton: torch.nn.Module, dtype: Dtype, work:
     symlink(work / BASE, folder)
 
 
-def place_tokenizer(shards: Path, work: Path, *, trust_remote_code: bool) -> int:
+def _place_tokenizer(job: CheckpointJob, work: Path) -> int:
     """Returns the pad token's id. Without one, the program would add it and grow the embeddings."""
-    tokenizer = AutoTokenizer.from_pretrained(
-        shards / "tokenizer", trust_remote_code=trust_remote_code
-    )
+    tokenizer = load_tokenizer(job)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     shutil.rmtree(work / TOKENIZER, ignore_errors=True)
     tokenizer.save_pretrained(work / TOKENIZER)

@@ -8,16 +8,16 @@ import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NoReturn
 
 from xtrain_dagster.base.device import Device
-from xtrain_dagster.base.errors import as_expected, is_disk_full
+from xtrain_dagster.core.messages import MessageWriter
 from xtrain_dagster.core.stage import Silence
 from xtrain_dagster.stages.train.environment import prepare_process
-from xtrain_dagster.stages.train.ranks.messages import RankWriter
-from xtrain_dagster.stages.train.ranks.torchrun import PATIENCE_SECONDS
+from xtrain_dagster.stages.train.ranks.torchrun import PATIENCE_SECONDS, append_message
 
 if TYPE_CHECKING:
     from xtrain_dagster.stages.train.group import Group
@@ -27,25 +27,18 @@ def main(job_file: Path) -> NoReturn:
     # torchrun gives each rank a session of its own, which a signal to the worker does not reach.
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     rank, status = int(os.environ["RANK"]), 0
-    writer = RankWriter(job_file.with_name(f"rank-{rank}.jsonl"))
+    writer = MessageWriter(partial(append_message, job_file.with_name(f"rank-{rank}.jsonl")))
     try:
         build, job = pickle.loads(job_file.read_bytes())
         prepare_process(job.invocation)
         group = _join(job.invocation.device)
         output = resolve_name(build)(job, writer if group.leads else Silence(), group)
         if group.leads:
-            writer.send(output=output.model_dump_json())
+            writer.finished(output)
     except Exception as error:
-        failure, status = as_expected(error), 1
-        expected = failure is error or is_disk_full(error)
+        status = 1
         with suppress(OSError):
-            writer.send(
-                error=str(failure) if expected else f"Rank {rank}: {failure}",
-                exit_code=failure.exit_code,
-                expected=expected,
-                transient=failure.transient,
-                at=time.time(),
-            )
+            writer.failed(error, f"Rank {rank}: ")
             traceback.print_exc()
     with suppress(OSError):
         sys.stdout.flush()

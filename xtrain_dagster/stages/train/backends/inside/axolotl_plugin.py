@@ -11,8 +11,12 @@ from axolotl.integrations.base import BasePlugin
 from datasets import Dataset
 
 from xtrain_dagster.stages.train.backends.inside.orders import Orders
-from xtrain_dagster.stages.train.backends.inside.rewards import reward
-from xtrain_dagster.stages.train.backends.inside.steering import Tokenized, continue_adapter, steer
+from xtrain_dagster.stages.train.backends.inside.steering import (
+    Tokenized,
+    continue_adapter,
+    reward,
+    steer,
+)
 
 TRAINERS = {
     "dpo": "dpo.trainer:AxolotlDPOTrainer",

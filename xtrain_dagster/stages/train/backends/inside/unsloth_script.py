@@ -14,8 +14,12 @@ import yaml
 from datasets import Dataset
 
 from xtrain_dagster.stages.train.backends.inside.orders import ROWS, Orders
-from xtrain_dagster.stages.train.backends.inside.rewards import reward
-from xtrain_dagster.stages.train.backends.inside.steering import Tokenized, continue_adapter, steer
+from xtrain_dagster.stages.train.backends.inside.steering import (
+    Tokenized,
+    continue_adapter,
+    reward,
+    steer,
+)
 
 
 def make_trainer(config: dict[str, Any], orders: Orders) -> Any:

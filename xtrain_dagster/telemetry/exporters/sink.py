@@ -1,7 +1,12 @@
-"""The journal's lines as the named numbers and settings that dashboards take."""
+"""What an exporter is told and provides, and the journal's lines as dashboards take them."""
 
 import re
+from collections.abc import Sequence
+from typing import Protocol
 
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.recipe.telemetry import Exporter
 from xtrain_dagster.telemetry.journal import Attributes, Line
 
 _GROUPS = {
@@ -17,6 +22,30 @@ _GROUPS = {
 }
 # JSON has no such numbers, and a diverging loss is the last thing a chart should hide.
 _NOT_FINITE = ("nan", "inf", "-inf")
+
+
+class ExportSettings(Record):
+    """It travels on a command line, so it holds no secret."""
+
+    exporter: Exporter
+    job: str
+    application_name: str
+    run_name: str
+    session_tag: str
+    flush_seconds: float
+
+    @property
+    def session_name(self) -> str:
+        """The same for all jobs of a run, and safe in a path or a query."""
+        name = re.sub(r"[^\w-]+", "_", self.run_name, flags=re.ASCII)[:64]
+        return f"{name}-{hash_value(self.session_tag)[:8]}"
+
+
+class Sink(Protocol):
+    def send(self, lines: Sequence[Line]) -> None: ...
+
+    def close(self, succeeded: bool) -> None:
+        """`succeeded` is false when the job failed, was stopped or was killed."""
 
 
 def scalars(line: Line) -> dict[str, float]:
