@@ -1,32 +1,26 @@
-"""Each recipe's job, schedule and sensor on new data, and the sensor that follows runs up."""
+"""Each recipe's job, its nightly schedule and its sensor on new data."""
 
 import time
-from collections.abc import Sequence
-from datetime import UTC, datetime
 
 import dagster as dg
 
-from xtrain_dagster.base.errors import UsageError, XtrainError
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_value
-from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.pipeline.automation import alert_texts
-from xtrain_dagster.pipeline.automation.alerts import Log, deliver, heartbeat
-from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts, Watched
-from xtrain_dagster.pipeline.automation.due import follow_up_at, schedule_skip, sensor_skip, watched
+from xtrain_dagster.pipeline.automation.alerts import heartbeat
+from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts
+from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip
+from xtrain_dagster.pipeline.automation.stamp import Watched, watched
 from xtrain_dagster.pipeline.automation.waiting import rows_waiting
-from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 from xtrain_dagster.resources.gpu import RocmGpu
-from xtrain_dagster.resources.run_history import is_starting, job_name, reap_killed_runs
+from xtrain_dagster.resources.run_history import is_starting, job_name
 from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
 
 ASK_AGAIN_SECONDS = 300
 """A run that was asked for and left no trace, having died at its start, is asked for again."""
-CARETAKER = "caretaker"
-CARETAKER_SECONDS = 15
 
 
 class Cursor(Record):
@@ -70,7 +64,7 @@ def nightly_schedule(file: RecipeFile) -> dg.ScheduleDefinition:
     ) -> dg.RunRequest | dg.SkipReason:
         heartbeat(automation, context.log.warning)
         attempts = Attempts(store.home, file.name)
-        if _is_busy(context.instance, attempts):
+        if is_busy(context.instance, attempts):
             return dg.SkipReason("The recipe is running already.")
         reason = schedule_skip(_as_it_is_now(file, store, gpu), attempts.last(whole=True))
         return dg.SkipReason(reason) if reason else dg.RunRequest()
@@ -97,7 +91,7 @@ def new_data_sensor(file: RecipeFile) -> dg.SensorDefinition:
         if now != cursor.seen:
             cursor = Cursor(seen=now, seen_at=time.time())
             context.update_cursor(cursor.model_dump_json())
-        if _is_busy(context.instance, attempts):
+        if is_busy(context.instance, attempts):
             return dg.SkipReason("Waiting for the current run to end.")
         last = attempts.last(whole=True)
         if reason := sensor_skip(invocation, last, now):
@@ -116,7 +110,7 @@ def new_data_sensor(file: RecipeFile) -> dg.SensorDefinition:
     return sensor
 
 
-def _is_busy(instance: dg.DagsterInstance, attempts: Attempts) -> bool:
+def is_busy(instance: dg.DagsterInstance, attempts: Attempts) -> bool:
     return is_starting(instance, job_name(attempts.recipe)) or attempts.is_running()
 
 
@@ -139,61 +133,3 @@ def _too_few(invocation: Invocation, last: Attempt | None, now: Watched) -> str 
     if waiting is None or waiting.withdrawn or waiting.new >= least:
         return None
     return f"{waiting.new:,} new rows are waiting. automation.min_new_rows is {least:,}."
-
-
-def caretaker(
-    name: str,
-    catalog: Sequence[RecipeFile | BrokenRecipe],
-    jobs: Sequence[dg.JobDefinition],
-    *,
-    shared: bool,
-) -> dg.SensorDefinition:
-    @dg.sensor(
-        name=name,
-        jobs=jobs or None,
-        minimum_interval_seconds=CARETAKER_SECONDS,
-        default_status=dg.DefaultSensorStatus.RUNNING,
-        description="Retries transient faults, starts the full retrain after a refused warm start, "
-        "and sends the alerts that no run is there to send.",
-    )
-    def sensor(
-        context: dg.SensorEvaluationContext, store: StoreResource
-    ) -> list[dg.RunRequest] | dg.SkipReason:
-        home, log, requests = store.home, context.log.warning, []
-        reap_killed_runs(context.instance, home, shared=shared)
-        for recipe in catalog:
-            try:
-                _queue_alerts(recipe, home, log)
-                if isinstance(recipe, RecipeFile):
-                    requests += _follow_up(recipe, home, context.instance)
-            except XtrainError as error:  # One damaged registry must not silence the others.
-                log(str(error))
-        deliver(home, log)
-        return requests or dg.SkipReason("No run needs following up.")
-
-    return sensor
-
-
-def _queue_alerts(recipe: RecipeFile | BrokenRecipe, home: Home, log: Log) -> None:
-    attempts = Attempts(home, recipe.name)
-    alert_texts.tell_if_killed(attempts, log)
-    if isinstance(recipe, RecipeFile):
-        automation = recipe.recipe.automation
-        alert_texts.forget_broken(home, recipe.name)
-    elif last := attempts.read(whole=False):
-        automation = last.automation
-        alert_texts.tell_broken(home, recipe, automation, log)
-    else:
-        return
-    alert_texts.tell_if_stale(home, recipe.name, automation, datetime.now(UTC), log)
-
-
-def _follow_up(file: RecipeFile, home: Home, instance: dg.DagsterInstance) -> list[dg.RunRequest]:
-    attempts = Attempts(home, file.name)
-    last = attempts.last(whole=True)
-    due = last and follow_up_at(last, file.recipe.automation)
-    if not last or not due or due > datetime.now(UTC) or _is_busy(instance, attempts):
-        return []
-    late = (datetime.now(UTC) - due).total_seconds() // ASK_AGAIN_SECONDS
-    tags = {"xtrain/follows": last.run_id}
-    return [dg.RunRequest(f"{last.run_id}-{late:.0f}", job_name=job_name(file.name), tags=tags)]

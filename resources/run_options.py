@@ -17,8 +17,8 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.attempt import Attempts, StartedBy
 from xtrain_dagster.pipeline.automation.recipe_run import RecipeRun
 from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.pruning import Pruner
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.pipeline.trial import Pruner
 from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.pipeline.upkeep.holds import place_hold
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe, recipe_name

@@ -16,9 +16,9 @@ from typing import Any
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.stages.scaling.config import RESAMPLES
-from xtrain_dagster.stages.scaling.export import draw
 from xtrain_dagster.stages.scaling.fit import ALL_PARAMETERS, fit_points
 from xtrain_dagster.stages.scaling.ledger import Ledger
+from xtrain_dagster.stages.scaling.plot import draw
 from xtrain_dagster.stages.scaling.runs import study_points
 from xtrain_dagster.stages.scaling.status import Completed
 from xtrain_dagster.stages.scaling.target import Target

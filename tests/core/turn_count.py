@@ -1,6 +1,7 @@
 """A stage from outside the project. test_new_stage.py copies this file into the package."""
 
-from xtrain_dagster.core.stage import Inputs, Stage
+from xtrain_dagster.core.inputs import Inputs
+from xtrain_dagster.core.stage import Stage
 from xtrain_dagster.stages.data.shards import read_split
 from xtrain_dagster.store.entry import Entry, Metrics, Output
 

@@ -10,7 +10,7 @@ from tests.stages.data.rig import Shards, pairs
 from tests.stages.data.servers import serving
 from tests.tiny import topic_rows
 from xtrain_dagster.base.errors import XtrainError
-from xtrain_dagster.stages.data.sources.table import source_stamp
+from xtrain_dagster.stages.data.watch import source_stamp
 
 ROWS = topic_rows(30)
 CONTENT = forms.table([*ROWS, ROWS[0]], ",").encode()

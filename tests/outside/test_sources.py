@@ -11,7 +11,7 @@ from tests.stages.data.servers import serving
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.cid import file_cid
 from xtrain_dagster.base.errors import TransientError, XtrainError
-from xtrain_dagster.stages.data.sources.table import source_stamp
+from xtrain_dagster.stages.data.watch import source_stamp
 
 ROWS = topic_rows(30)
 CONTENT = forms.jsonl(ROWS).encode()

@@ -14,8 +14,8 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.alerts import address_problem, unsent
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.room import free_bytes, nearest_existing, require_room
-from xtrain_dagster.stages.data.sources.table import source_stamp
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.watch import source_stamp
 
 EXTRAS = {
     "quantize": "quark",

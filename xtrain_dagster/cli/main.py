@@ -40,7 +40,7 @@ for place, summary in (
     ("gc:gc", "Free disk space."),
     ("new_key:new_key", "Start a new signing key after one is lost."),
     ("sweep:sweep", "Search for the best settings."),
-    ("up:api", "Take fine-tuning jobs over HTTP."),
+    ("api:api", "Take fine-tuning jobs over HTTP."),
     ("k8s:k8s", "Write the Kubernetes manifests."),
     ("check:schema", "Print the recipe's JSON Schema, for editors."),
 ):

@@ -15,6 +15,7 @@ from xtrain_dagster.cli.options import AllowCode, Force, Json, RecipeArgument, S
 from xtrain_dagster.cli.output import print_json, print_lines, print_table, say
 
 if TYPE_CHECKING:
+    from xtrain_dagster.core.invocation import Invocation
     from xtrain_dagster.pipeline.forecast import Forecast
 
 Send = Annotated[bool, typer.Option("--send", help="Say what would go where. Nothing is sent.")]
@@ -40,7 +41,7 @@ def plan(
     from xtrain_dagster.resources.run_options import RunOptions
     from xtrain_dagster.resources.site import gpu_resource
     from xtrain_dagster.resources.store import StoreResource
-    from xtrain_dagster.stages.publish.stages import PUBLISHED_LISTING, check_sending
+    from xtrain_dagster.stages.publish.stages import PUBLISHED_LISTING
     from xtrain_dagster.stages.train.stages import CHECKPOINT
 
     file = open_recipe(recipe, assignments)
@@ -56,11 +57,7 @@ def plan(
     steps = planning.plan(run, selected[-1])
     costs = forecast(run) if CHECKPOINT.name in steps else None
     send = (send or os.environ.get("XTRAIN_SEND") == "1") and PUBLISHED_LISTING.name in steps
-    problem = None
-    try:
-        check_sending(replace(run.invocation, send=send))
-    except UsageError as error:
-        problem = error
+    problem = _sending_problem(replace(run.invocation, send=send))
     destinations = planning.plan_sending(run, steps, send=send) if send else {}
     if as_json:
         facts = {
@@ -87,6 +84,16 @@ def plan(
     if problem:
         say(f"error: {problem}")
         raise typer.Exit(problem.exit_code)
+
+
+def _sending_problem(invocation: "Invocation") -> UsageError | None:
+    from xtrain_dagster.stages.publish.stages import check_sending
+
+    try:
+        check_sending(invocation)
+    except UsageError as error:
+        return error
+    return None
 
 
 def _sentences(costs: "Forecast") -> Iterator[str]:

@@ -117,7 +117,7 @@ def confirm(
 
     Example: xtrain confirm demo agenticplace --lost
     """
-    from xtrain_dagster.stages.publish.transfer import DeliveryLog
+    from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
 
     number = int(release_folder(recipe, release).name)
     log = DeliveryLog(Home.from_environment(), registry_of(recipe), number)

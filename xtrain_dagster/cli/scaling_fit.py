@@ -69,8 +69,11 @@ def fit(
     path, count = Path(runs).expanduser(), RESAMPLES if resamples is None else resamples
     if not is_study(home := Home.from_environment(), path):
         points, warnings = read_points(path)
-        fitted = fit_points(points, AS_GIVEN, count, warnings)
-        template, name = ConfigTemplate(), path.stem
+        fitted, template, name = (
+            fit_points(points, AS_GIVEN, count, warnings),
+            ConfigTemplate(),
+            path.stem,
+        )
     else:
         from xtrain_dagster.launching.scaling import open_study
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from xtrain_dagster.base.errors import GateRefusedError, UsageError
 from xtrain_dagster.base.origin import current_origin
+from xtrain_dagster.core.forcing import ForcedStore
 from xtrain_dagster.core.graph import Graph
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.last_used import note_begun, note_used
@@ -94,7 +95,7 @@ class Builder:
     def job(self, stage: Stage[Pins], inputs: Mapping[str, Entry], key: str, out: Path) -> AnyJob:
         invocation = self.invocation
         if stage.name in self.force:
-            store = replace(invocation.store, forced_at_ns=out.stat().st_mtime_ns)
+            store = ForcedStore(invocation.store.root, out.stat().st_mtime_ns)
             invocation = replace(invocation, store=store)
         metrics = {name: self.graph[name].metrics for name in inputs}
         return Job(invocation, self.pins[stage.name], stage.inputs(inputs), key, out, metrics)

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_value
-from xtrain_dagster.core.stage import Awaited, Pins, Stage
+from xtrain_dagster.core.inputs import Awaited
+from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.schema import Recipe
 

@@ -2,41 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar, cast, get_type_hints
+from typing import Generic, Literal, Protocol, TypeVar, cast
 
 from pydantic import JsonValue
 
 from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Parent, Reference, Role
-from xtrain_dagster.store.entry import Entry, Metrics, Output
+from xtrain_dagster.store.entry import Metrics, Output
 
-Awaited = Annotated[Entry, "not in the key"]
-"""An input that must be there, and that does not enter the key."""
 Placement = Literal["inline", "worker", "device"]
 """In the run's own process (no torch); in a worker; or in a worker that leases the device."""
-
-
-class Inputs:
-    """Subclass it with one annotation for each stage that is read, under that stage's name.
-
-    The type is `Entry`, `Awaited`, or `Entry | None` for a stage that a recipe may skip.
-    """
-
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
-        self.entries = dict(entries)
-        for name, kind in self.declared().items():
-            setattr(self, name, entries.get(name) if kind == Entry | None else entries[name])
-
-    @classmethod
-    @cache
-    def declared(cls) -> dict[str, Any]:
-        return get_type_hints(cls, include_extras=True)
 
 
 class Pins(Record):

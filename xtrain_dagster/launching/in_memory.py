@@ -13,7 +13,8 @@ import yaml
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.launching.run import run
 from xtrain_dagster.recipe.evaluation import NO_GATE
-from xtrain_dagster.stages.data.stages import TOKEN_SHARDS, TokenMetrics
+from xtrain_dagster.stages.data.metrics import TokenMetrics
+from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 

@@ -1,28 +1,17 @@
-"""Asking the Hub: names resolved to commits, their files, and why it did not give one."""
+"""Hub names resolved to commits, and their files."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from xtrain_dagster.base.errors import StageError, UsageError, cause_of, service_failure
+from xtrain_dagster.base.errors import StageError, cause_of, service_failure
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.hashing import hash_value
-from xtrain_dagster.base.retrying import (
-    LOOKUP,
-    TRANSFER,
-    Backoff,
-    is_busy,
-    is_transient,
-    wait_asked,
-)
+from xtrain_dagster.base.retrying import TRANSFER, is_transient
+from xtrain_dagster.models.hub_errors import ask_hub, not_given, refusal
 from xtrain_dagster.models.weights import Weights
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "original/*"]
-
-T = TypeVar("T")
 
 
 def resolve_commit(name: str, revision: str | None, field: str, memory: Path) -> str:
@@ -56,6 +45,17 @@ def resolve_commit(name: str, revision: str | None, field: str, memory: Path) ->
     )
 
 
+def config_file(weights: Weights) -> Path:
+    """Every run reads it several times, so one that has been downloaded costs no request."""
+    if not weights.folder:
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(weights.name, "config.json", revision=weights.commit)
+        if isinstance(cached, str):
+            return Path(cached)
+    return local_folder(weights, with_tensors=False) / "config.json"
+
+
 def local_folder(weights: Weights, *, with_tensors: bool = True) -> Path:
     """The folder of these weights, downloaded if need be."""
     if weights.folder:
@@ -82,37 +82,3 @@ def local_folder(weights: Weights, *, with_tensors: bool = True) -> Path:
             raise
         what = f"Could not download {weights.name}: {cause_of(error)}."
         raise service_failure(error, what, lasting=StageError) from None
-
-
-def ask_hub(request: Callable[[], T], service: str, backoff: Backoff = LOOKUP) -> T:
-    """Only a busy Hub is asked again: with no network, what was last seen serves at once."""
-    return replace(backoff, when=is_busy).call(request, service)
-
-
-class NotGivenError(UsageError):
-    """With no answer, a mistyped folder and a Hub that is out of reach look the same."""
-
-
-def not_given(error: Exception, message: str) -> NotGivenError:
-    failure = NotGivenError(message)
-    failure.transient, failure.retry_after = is_transient(error), wait_asked(error)
-    return failure
-
-
-def refusal(
-    error: Exception, field: str, what: str, name: str, revision: str | None
-) -> UsageError | None:
-    """None if the Hub did not refuse, and was out of reach."""
-    from huggingface_hub import errors
-
-    unknown = f"{name} is neither a folder nor a {what} on the Hugging Face Hub. Check the spelling"
-    # In this order, because a gated repository's error is also one of a missing repository.
-    messages = {
-        errors.HFValidationError: f"{unknown}.",
-        errors.GatedRepoError: f"{name} is gated. Accept its terms and set HF_TOKEN.",
-        errors.RevisionNotFoundError: f"{name} has no revision {revision}.",
-        errors.RepositoryNotFoundError: f"{unknown}; a private one needs HF_TOKEN.",
-        errors.EntryNotFoundError: f"{unknown}; a private one needs HF_TOKEN.",
-    }
-    message = next((text for kind, text in messages.items() if isinstance(error, kind)), None)
-    return UsageError(f"{field}: {message}") if message else None

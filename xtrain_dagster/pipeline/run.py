@@ -16,7 +16,7 @@ from xtrain_dagster.pipeline.gates import Gates
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.warm_start import Start, StartChoice, note_refusal
 from xtrain_dagster.releases.release import Parent
-from xtrain_dagster.stages.publish.listing import ReleaseDraft
+from xtrain_dagster.stages.publish.assembly import ReleaseDraft
 from xtrain_dagster.stages.publish.sender import Sender
 from xtrain_dagster.store.entry import Entry, Ingredients, Output
 

@@ -16,8 +16,8 @@ from xtrain_dagster.releases.damage import damage_of
 from xtrain_dagster.releases.decision import Existing, Objection, decide
 from xtrain_dagster.releases.release import TRAINED_ROWS, Release, Training
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
-from xtrain_dagster.stages.data.sources.table import aged_out_files
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS, DataInputs
+from xtrain_dagster.stages.data.watch import aged_out_files
 from xtrain_dagster.stages.train.stages import AUTOTUNE_PLAN, CHECKPOINT
 from xtrain_dagster.store.entry import Ingredients
 

@@ -27,18 +27,18 @@ from xtrain_dagster.recipe.train import WarmStart
 from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import Candidate, Existing, decide
 from xtrain_dagster.releases.history import NewTest, Snapshot, State
-from xtrain_dagster.releases.registry_files import (
+from xtrain_dagster.releases.listings import read_listings
+from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
+from xtrain_dagster.releases.state_file import (
     LostStateError,
     finish_link,
     folder_name,
     folder_numbers,
     linked_number,
     live_number,
-    read_listings,
     read_state,
     write_state,
 )
-from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
 from xtrain_dagster.store.store import Store
 
 SCRATCH = ".scratch"

@@ -23,8 +23,6 @@ SEALED = ".sealed"
 @dataclass(frozen=True)
 class Store:
     root: Path
-    forced_at_ns: int = 0
-    """For `--force`: what was kept before then is built again. By the file system's clock."""
 
     def get(self, kind: str, key: str) -> Entry | None:
         """The entry, unless it is absent or damaged."""
@@ -65,8 +63,6 @@ class Store:
     ) -> Entry:
         """The entry, made by `build(folder)` unless some run has made it or is making it."""
         key = ingredients.key
-        if self.forced_at_ns and (entry := self.get(kind, key)):
-            force = force or self._predates_force(entry.path / MANIFEST)
         if not force and (entry := self.get(kind, key)):
             return entry
         with self.lock(f"{kind}-{key}"):
@@ -111,19 +107,11 @@ class Store:
         folder = self.root / "cache" / name
         self.mark_used(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        if self.forced_at_ns:
-            for path in filter(self._predates_force, folder.glob("*.arrow")):
-                path.unlink(missing_ok=True)
         return folder
 
     def digests(self, paths: list[Path]) -> list[str]:
         """SHA-256 of files, reading only those that may have changed."""
         return cached_digests(paths, self.cache_folder("digests") / "v1.sqlite")
-
-    def _predates_force(self, path: Path) -> bool:
-        with suppress(FileNotFoundError):
-            return path.stat().st_mtime_ns < self.forced_at_ns
-        return False
 
     def _put_in_place(self, path: Path) -> None:
         """The old entry and the unfinished work go only here, where a sealed entry is at hand."""

@@ -14,7 +14,7 @@ import pytest
 from tests.apps.api.bodies import classic_sft, rows_dataset, uri_dataset, v1_sft
 from tests.apps.api.rig import CLASSIC_SFT, SFT, V1
 from tests.waiting import wait_for
-from xtrain_dagster.apps.api.settings import allowed_host
+from xtrain_dagster.apps.api.guards import allowed_host
 from xtrain_dagster.recipe.fields import flatten
 
 ROW = b'{"prompt": "a", "completion": "b"}\n'

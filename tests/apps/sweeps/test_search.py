@@ -10,7 +10,8 @@ from xtrain_dagster.apps.sweeps.sweep import Sweep
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.sweep import _search
-from xtrain_dagster.pipeline.trial import CurvePoint, Pruner, Trial
+from xtrain_dagster.pipeline.pruning import Pruner
+from xtrain_dagster.pipeline.trial import CurvePoint, Trial
 
 LR, RANK = "train.optimizer.lr", "train.method.r"
 RECIPE = {

@@ -18,7 +18,7 @@ from tests.tiny import write_jsonl
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.automation.alert_texts import tell_ending
 from xtrain_dagster.pipeline.automation.attempt import Attempts
-from xtrain_dagster.pipeline.automation.due import watched
+from xtrain_dagster.pipeline.automation.stamp import watched
 from xtrain_dagster.resources.launcher import InProcessLauncher
 
 

@@ -19,7 +19,8 @@ from tests.runtime.k8s.kubelet import Kubelet
 from tests.waiting import wait_for
 from xtrain_dagster.base.errors import StageError, TransientError, UsageError, XtrainError
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.core.stage import Inputs, Job, Pins
+from xtrain_dagster.core.inputs import Inputs
+from xtrain_dagster.core.stage import Job, Pins
 from xtrain_dagster.launching.instance import open_instance
 from xtrain_dagster.resources.launcher import WorkerLauncher
 from xtrain_dagster.resources.site import gpu_resource, launcher_resource

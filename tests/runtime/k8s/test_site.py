@@ -4,7 +4,7 @@ import pytest
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.pipeline.automation.due import settings_stamp
+from xtrain_dagster.pipeline.automation.stamp import settings_stamp
 from xtrain_dagster.resources.site import gpu_resource
 from xtrain_dagster.runtime import detection
 

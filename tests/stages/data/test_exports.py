@@ -11,7 +11,7 @@ from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.files import files_under
 from xtrain_dagster.pipeline.erasure.purge import purge_excluded
 from xtrain_dagster.stages.data import ingest
-from xtrain_dagster.stages.data.sources.table import source_stamp
+from xtrain_dagster.stages.data.watch import source_stamp
 
 ROWS = topic_rows(200)
 NUMBERED = [row | {"Ticket": number} for number, row in enumerate(ROWS)]

@@ -17,7 +17,7 @@ from tests.stages.data.servers import serving
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.recipe.load import load_recipe
-from xtrain_dagster.stages.data.sources.table import source_stamp
+from xtrain_dagster.stages.data.watch import source_stamp
 
 ROWS = topic_rows(90)
 SOURCE = {"data.source": "hf", "data.hf_id": "acme/rows"}

@@ -12,7 +12,7 @@ from tests.stages.data.rig import Shards, pairs, refusal
 from tests.stages.data.servers import program, running
 from tests.tiny import topic_rows
 from tests.waiting import wait_for
-from xtrain_dagster.stages.data.sources.table import source_stamp
+from xtrain_dagster.stages.data.watch import source_stamp
 
 pytestmark = pytest.mark.services
 

@@ -11,7 +11,7 @@ import pytest
 from tests.bench import CPU, Bench
 from tests.stages.data.rig import Shards, prose, qa
 from tests.tiny import shared_data, topic_rows, write_jsonl
-from xtrain_dagster.stages.data.dedupe.semantic import Embedder
+from xtrain_dagster.stages.data.dedupe.embedder import Embedder
 from xtrain_dagster.stages.data.dedupe.vectors import rounded, similar_rows
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -6,7 +6,7 @@ from tests.pipeline.automation.ticks import Daemon
 from tests.product import MORE, ROWS, TRAIN, gated_recipe, run_here, xtrain_json
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.launching.instance import open_instance
-from xtrain_dagster.stages.data_check import disputes
+from xtrain_dagster.stages.data_check import asking
 
 NEW = [row for row in topic_rows(400, seed=3) if row not in ROWS][:90]
 
@@ -140,7 +140,7 @@ def test_a_label_outside_the_recipes_list_is_named(bench):
 
 
 def test_of_a_large_export_a_sample_is_asked(released, monkeypatch):
-    monkeypatch.setattr(disputes, "LABELLED_ROWS", 60)
+    monkeypatch.setattr(asking, "LABELLED_ROWS", 60)
     write_jsonl(released.data / "week.jsonl", shifted(topic_rows(1000, seed=9)))
     assert "of 60 new rows" in checked(released).error
 

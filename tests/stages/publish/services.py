@@ -5,7 +5,7 @@ import json
 import httpx2
 
 from tests.stages.publish.stand_in import StandIn, json_body
-from xtrain_dagster.stages.publish.destinations.bankon import namehash
+from xtrain_dagster.stages.publish.ens import namehash
 
 US, ANOTHER = "0x" + "1a" * 20, "0x" + "2b" * 20
 REGISTRY = "0x00000000000C2E074eC69A0dFb2997BA6C7d2e1e".lower()

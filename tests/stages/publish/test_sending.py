@@ -14,9 +14,9 @@ from xtrain_dagster.base.cid import folder_cid
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.retrying import retry_after
 from xtrain_dagster.recipe.load import load_recipe
-from xtrain_dagster.stages.publish.destinations.bankon import namehash
 from xtrain_dagster.stages.publish.destinations.lighthouse import upload_form
 from xtrain_dagster.stages.publish.destinations.table import publishers_of
+from xtrain_dagster.stages.publish.ens import namehash
 from xtrain_dagster.stages.publish.stages import check_sending
 from xtrain_dagster.stages.publish.wire import status_error
 

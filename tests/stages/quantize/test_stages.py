@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 from tests.product import GATED, built, gated_recipe, run_here
 from xtrain_dagster.inference.probes import PROBES, Probes
 from xtrain_dagster.stages.evaluate.report import Report
-from xtrain_dagster.stages.quantize.export import calibration_rows, equal_blocks
+from xtrain_dagster.stages.quantize.calibration import calibration_rows, equal_blocks
 
 FP8 = GATED | {"quantize.enabled": True}
 

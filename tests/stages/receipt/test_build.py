@@ -17,7 +17,7 @@ from xtrain_dagster.base.files import files_under
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.stages.receipt.keys import new_signing_key, trusted_keys
-from xtrain_dagster.stages.receipt.lineage import licence_fields
+from xtrain_dagster.stages.receipt.licences import licence_fields
 from xtrain_dagster.stages.receipt.verify import verify_folder
 
 

@@ -9,7 +9,8 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.stages.scaling.catalog import find_study, is_study
 from xtrain_dagster.stages.scaling.config import Experiment
-from xtrain_dagster.stages.scaling.study import Family, Study
+from xtrain_dagster.stages.scaling.family import Family
+from xtrain_dagster.stages.scaling.study import Study
 
 STUDY = {"data": "text", "compute_budgets": [1e19, 1e18, "1e20"]}
 

@@ -4,7 +4,8 @@ import torch
 
 from tests.stages.scaling.configs import example, tiny
 from xtrain_dagster.stages.scaling.config import AdamW, Experiment, Sgd
-from xtrain_dagster.stages.scaling.model import build_model, make_optimizer
+from xtrain_dagster.stages.scaling.model import build_model
+from xtrain_dagster.stages.scaling.optimizer import make_optimizer
 from xtrain_dagster.stages.scaling.sequences import cut
 
 

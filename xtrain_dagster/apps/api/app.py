@@ -1,21 +1,16 @@
-"""The application: its routes, a request's body, and failures in the shape the clients know."""
+"""The application: its routes, and every failure in the one shape that the clients know."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from pydantic_core import from_json
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xtrain_dagster.apps.api import dataset_routes, job_routes
+from xtrain_dagster.apps.api.body import HEALTH, JsonBody
 from xtrain_dagster.apps.api.settings import ApiSettings
-from xtrain_dagster.base.charsets import decode
 from xtrain_dagster.base.errors import UsageError, as_expected, is_disk_full
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.base.version import VERSION
@@ -23,8 +18,6 @@ from xtrain_dagster.guard.middleware import Guarded, error_reply
 from xtrain_dagster.guard.rules import Guard
 
 PROBLEMS_SHOWN = 8
-HEALTH = ("/health", "/v1/health")
-SMALL_BODY_BYTES = 1 << 16
 
 
 class Detail(Record):
@@ -81,56 +74,3 @@ def _problem(detail: Mapping[str, Any]) -> str:
     """Without the value, which may be a whole data set."""
     place = ".".join(map(str, detail["loc"][1:])) or detail["loc"][0]
     return f"{place:.200}: {detail['msg'].removeprefix('Value error, '):.300}."
-
-
-@dataclass
-class JsonBody:
-    """Reads a request's body before a route sees it: JSON, and not too large."""
-
-    app: ASGIApp
-    max_body_bytes: int
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        try:
-            body = await _read(Request(scope, receive), self.max_body_bytes)
-        except ClientDisconnect:
-            return None
-        except HTTPException as error:
-            return await error_reply(error.status_code, error.detail)(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        # `curl -d` calls JSON a form. A browser's form does not get this far.
-        headers = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
-        headers.append((b"content-type", b"application/json"))
-        return await self.app({**scope, "headers": headers}, again, send)
-
-
-async def _read(request: Request, limit: int) -> bytes:
-    if request.scope["path"] in HEALTH:
-        limit = min(limit, SMALL_BODY_BYTES)
-    too_large = f"A request may hold {limit / 2**20:,.4g} MiB. Give a large data set by URL."
-    if (size := request.headers.get("content-length", "")).isdecimal() and int(size) > limit:
-        raise HTTPException(413, too_large)
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > limit:
-            raise HTTPException(413, too_large)
-    if len(content) > SMALL_BODY_BYTES:
-        return await run_in_threadpool(_as_json, bytes(content))
-    return _as_json(bytes(content)) if content else b""
-
-
-def _as_json(content: bytes) -> bytes:
-    """As UTF-8, and known to be JSON that can be stored and sent back."""
-    try:
-        body = decode(content).encode()
-        from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise HTTPException(400, f"The body is not JSON: {error}.") from None
-    return body

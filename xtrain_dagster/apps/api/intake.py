@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 
 from xtrain_dagster.apps.api import logs
 from xtrain_dagster.apps.api.classic import ClassicDpo, ClassicSft
+from xtrain_dagster.apps.api.exporters import choose_exporters
 from xtrain_dagster.apps.api.jobs import ApiJob, Download, JobFolder, Jobs
 from xtrain_dagster.apps.api.models import find_model
-from xtrain_dagster.apps.api.recipes import SEARCH, choose_exporters, recipe_for, search_in
+from xtrain_dagster.apps.api.recipes import SEARCH, recipe_for, search_in
 from xtrain_dagster.apps.api.replies import Submitted
 from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.apps.api.training_request import TrainingRequest

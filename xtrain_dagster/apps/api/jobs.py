@@ -96,10 +96,11 @@ class JobFolder:
         except FileNotFoundError:
             return JobState()
 
-    def update(self, **changes: object) -> None:
+    def update(self, **changes: object) -> JobState:
         old = self.state()
         if (new := old.model_copy(update=changes)) != old:
             new.write(self.path / "state.json")
+        return new
 
     def weights(self) -> Path | None:
         if not (self.state().has_ended and self.made.exists()):

@@ -7,15 +7,9 @@ from pathlib import Path
 
 import httpx2
 
+from xtrain_dagster.apps.api import guards
 from xtrain_dagster.apps.api.jobs import CHECKPOINT_PREFIX, JobFolder, Jobs
-from xtrain_dagster.apps.api.settings import (
-    ApiSettings,
-    check_path,
-    is_allowed,
-    is_allowed_url,
-    path_in_url,
-    real_path,
-)
+from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.model_names import ADAPTER_CONFIG, HUB_PREFIX, MOST_ADAPTERS, adapter_base
 
@@ -35,12 +29,12 @@ def find_model(given: str, field: str, settings: ApiSettings, depth: int = 0) ->
     if given.startswith(CHECKPOINT_PREFIX):
         return _artifact(jobs.find(given.removeprefix(CHECKPOINT_PREFIX)), field)
     if given.lower().startswith("file://"):
-        return _folder(path_in_url(given, field), field, settings, depth)
+        return _folder(guards.path_in_url(given, field), field, settings, depth)
     if given.startswith("/"):
         return _folder(Path(given), field, settings, depth)
     for root in settings.roots:
-        real = real_path(root / given, field)
-        if given and is_allowed(real, settings) and os.path.isdir(real):
+        real = guards.real_path(root / given, field)
+        if given and guards.is_allowed(real, settings) and os.path.isdir(real):
             return _folder(real, field, settings, depth)
     if (job := jobs.folder(given)).exists():
         return _artifact(job, field)
@@ -59,12 +53,12 @@ def _artifact(job: JobFolder, field: str) -> StartingModel:
 
 
 def _folder(path: Path, field: str, settings: ApiSettings, depth: int) -> StartingModel:
-    real, jobs = real_path(path, field), Jobs(settings.home).root
+    real, jobs = guards.real_path(path, field), Jobs(settings.home).root
     if real.is_relative_to(jobs) and real != jobs:
         job = JobFolder(jobs / real.relative_to(jobs).parts[0])
         if job.exists() and real == job.weights():
             return _artifact(job, field)
-    real = check_path(path, field, settings)
+    real = guards.check_path(path, field, settings)
     if os.path.isfile(real / ADAPTER_CONFIG):
         # The run will load the base that the adapter names, so that must be allowed too.
         base, _ = adapter_base(real, field)
@@ -82,7 +76,7 @@ def _folder(path: Path, field: str, settings: ApiSettings, depth: int) -> Starti
 def _on_the_hub(name: str, field: str, settings: ApiSettings) -> StartingModel:
     from huggingface_hub import constants, try_to_load_from_cache
 
-    if is_allowed_url(hub := httpx2.URL(constants.ENDPOINT), settings):
+    if guards.is_allowed_url(hub := httpx2.URL(constants.ENDPOINT), settings):
         return StartingModel(HUB_PREFIX + name)
     # As a folder, so that no request is made, not even for its newest commit.
     main = try_to_load_from_cache(name, "config.json")

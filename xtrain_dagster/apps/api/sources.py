@@ -14,7 +14,8 @@ from urllib.parse import unquote_to_bytes
 
 import httpx2
 
-from xtrain_dagster.apps.api.settings import ApiSettings, check_path, check_url, path_in_url
+from xtrain_dagster.apps.api.guards import check_path, check_url, path_in_url
+from xtrain_dagster.apps.api.settings import ApiSettings
 from xtrain_dagster.base.errors import UsageError, service_failure
 from xtrain_dagster.base.files import link_file, replacing
 from xtrain_dagster.stages.data.readers.suffixes import READERS, type_suffix

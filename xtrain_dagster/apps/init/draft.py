@@ -9,7 +9,8 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from xtrain_dagster.apps.init.settings import METHODS, choose, choose_test, model_for
+from xtrain_dagster.apps.init.held_out import choose_test
+from xtrain_dagster.apps.init.settings import METHODS, choose, model_for
 from xtrain_dagster.apps.init.survey import Columns, survey
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError

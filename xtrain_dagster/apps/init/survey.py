@@ -12,7 +12,7 @@ from xtrain_dagster.recipe.data import Column
 from xtrain_dagster.stages.data.kinds import USUAL_COLUMNS
 from xtrain_dagster.stages.data.parse import Parsed, ParseRules, as_object, parse_record
 from xtrain_dagster.stages.data.readers.record import Hints
-from xtrain_dagster.stages.data.row import Kind, Row
+from xtrain_dagster.stages.data.row import Kind, Row, load_row
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field
 from xtrain_dagster.stages.data.values import BadFileError, BadRowError
 
@@ -71,7 +71,7 @@ def survey(invocation: Invocation, place: str, kind: Kind | None, columns: Colum
             f"{len(invalid) / len(parsed):.0%} of {place} cannot be read as {kind} data. "
             f"{file}:{first.line}: {first.detail}."
         )
-    rows = [each.as_row() for _, each in parsed if each.row]
+    rows = [load_row(each.id, each.row) for _, each in parsed if each.id and each.row]
     total = round(sample.total * len(rows) / len(sample.records))
     notices = sample.notices
     if columns and any(turn["role"] == "system" for row in rows for turn in row.messages):

@@ -10,14 +10,9 @@ from x402.http import encode_payment_required_header, encode_payment_response_he
 from x402.schemas import PaymentRequired, PaymentRequirements, ResourceInfo
 
 from xtrain_dagster.apps.serving.billing.facilitator import Facilitator, FacilitatorError, connect
+from xtrain_dagster.apps.serving.billing.meter import is_usage_alone, tokens_used
 from xtrain_dagster.apps.serving.billing.payments import Payments
-from xtrain_dagster.apps.serving.billing.pricing import (
-    PricedRequest,
-    Pricer,
-    UnpricedError,
-    is_usage_alone,
-    tokens_used,
-)
+from xtrain_dagster.apps.serving.billing.pricing import PricedRequest, Pricer, UnpricedError
 from xtrain_dagster.apps.serving.billing.proof import Proof, UnpaidError, read_proof
 from xtrain_dagster.apps.serving.billing.terms import Terms
 from xtrain_dagster.apps.serving.front import (

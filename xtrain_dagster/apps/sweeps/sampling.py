@@ -11,7 +11,8 @@ from pydantic import JsonValue
 
 from xtrain_dagster.apps.sweeps.space import Range, Search
 from xtrain_dagster.base.hashing import hash_value
-from xtrain_dagster.pipeline.trial import Trial, Values, by_quarter
+from xtrain_dagster.pipeline.pruning import by_quarter
+from xtrain_dagster.pipeline.trial import Trial, Values
 
 RANDOM_BEFORE_TPE = 4
 """Optuna's own ten would be the whole budget of most fine-tuning searches."""

@@ -12,7 +12,8 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.last_used import last_entry, let_go
 from xtrain_dagster.pipeline.trial import CurvePoint, Trial, Values, read_trials
-from xtrain_dagster.stages.data.stages import DATASET_SHARDS, TOKEN_SHARDS, DatasetMetrics
+from xtrain_dagster.stages.data.metrics import DatasetMetrics
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, TOKEN_SHARDS
 from xtrain_dagster.stages.train.history import HISTORY, History
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.stages import CHECKPOINT

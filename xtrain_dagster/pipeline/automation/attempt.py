@@ -9,7 +9,8 @@ from pydantic import AliasChoices, Field
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
-from xtrain_dagster.base.record import Record, Stored
+from xtrain_dagster.base.record import Stored
+from xtrain_dagster.pipeline.automation.stamp import Watched
 from xtrain_dagster.recipe.automation import Automation
 
 Ending = Literal[
@@ -18,14 +19,6 @@ Ending = Literal[
 """`done`: a run of some stages only. A person asked for `cancelled`, but not `interrupted`."""
 
 StartedBy = Literal["command", "ui", "automation"]
-
-
-class Watched(Record):
-    """What the sensor watches."""
-
-    data: str
-    model: str
-    """A Hub commit, a folder's content or a parent recipe's live release."""
 
 
 class Attempt(Stored):

@@ -9,7 +9,7 @@ from xtrain_dagster.core.stage import Result
 from xtrain_dagster.pipeline.automation.alert_texts import tell_ending
 from xtrain_dagster.pipeline.automation.alerts import Log, address_problem
 from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts, Ending, StartedBy
-from xtrain_dagster.pipeline.automation.due import settings_stamp, watched
+from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS

@@ -9,8 +9,8 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.processes import output_of, python_module
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
-from xtrain_dagster.stages.data.sources.table import aged_out_files
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.watch import aged_out_files
 from xtrain_dagster.store.store import Store
 
 TIMEOUT_SECONDS = 40

@@ -1,41 +1,36 @@
-"""`xtrain gc --purge-excluded`, but for Dagster's own records. What goes is built again."""
+"""`xtrain gc --purge-excluded`, but for Dagster's own records."""
 
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.erasure.releases import erase_from_releases
+from xtrain_dagster.pipeline.erasure.rows import holders_of, stored_ids
 from xtrain_dagster.pipeline.erasure.texts import Eraser
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.release import ACCEPTED
-from xtrain_dagster.stages.data.arrow_files import readable_tables, write_batches
-from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, not_excluded
+from xtrain_dagster.stages.data.arrow_files import write_batches
+from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
+from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, Item, read_items
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.excluded_hashes import Excluded, Exclusions
-from xtrain_dagster.stages.data.excluded_rows import TEMPLATE_SAMPLE, excluded_rows, stored_tables
+from xtrain_dagster.stages.data.excluded_rows import TEMPLATE_SAMPLE
 from xtrain_dagster.stages.data.quotes import Quotes, openings_of, turns_of
 from xtrain_dagster.stages.data.row import Row
-from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.evaluate.stages import EVAL_ITEMS, PROBES, SCORES
-from xtrain_dagster.stages.scaling.stages import SEQUENCES
 from xtrain_dagster.store.entry import MANIFEST
 from xtrain_dagster.store.store import Store
 
 QUOTING_KINDS = (*(stage.name for stage in STAGES if stage.quotes_rows), SCORES, PROBES)
 NOTES = ("recipes/*/", "outbox/", "logs/", "logs/*/", "jobs/*/artifacts/evaluation/")
-ROW_CACHES = ("signatures", "embeddings", "tokens")
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     lists = [each for each in lists if each.known]
     if not lists:
         return Purge(0, (), Quotes(()))
-    held, paths, caches = _holders_of(store, _stored_ids(store, lists, keep=not dry_run))
+    held, paths, caches = holders_of(store, stored_ids(store, lists, keep=not dry_run))
     _learn_from_tests(home, lists)
     eraser = Eraser(lists)
     for kind in QUOTING_KINDS:
@@ -108,48 +103,3 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
-
-
-def _stored_ids(store: Store, lists: Sequence[Exclusions], *, keep: bool) -> set[str]:
-    """Of every excluded row that the store has, or once had."""
-    groups: defaultdict[Path, list[pa.Table]] = defaultdict(list)
-    for path, table in stored_tables(store):
-        groups[path.parent].append(table)
-    tables, ids = [pa.concat_tables(group) for group in groups.values()], set[str]()
-    # Twice, because what one entry teaches may be needed for an earlier one.
-    for table, exclusions in product([*tables, *tables], lists):
-        positions = pa.array([*excluded_rows(table, exclusions, keep=keep)], pa.int64())
-        ids.update(table["id"].take(positions).to_pylist())
-    return ids.union(*(each.by_id() for each in lists))
-
-
-def _holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[Path, pa.Table]]:
-    """The rows that are held, what has to go for them, and the caches as they are without them."""
-    cache, ids, held = store.root / "cache", pa.array(rows, pa.string()), set[str]()
-
-    def holds(table: pa.Table) -> bool:
-        found = table["id"].filter(pc.is_in(table["id"], ids)).to_pylist()
-        held.update(found)
-        return bool(found)
-
-    to_remove = {
-        path if path.is_relative_to(cache) else path.parent
-        for path, table in stored_tables(store)
-        if holds(table.select(["id"]).filter(table["row"].is_valid()))
-    }
-    for stage in (DATASET_SHARDS, TOKEN_SHARDS, SEQUENCES):
-        for path in store.root.glob(f"{stage.name}/*/*.parquet"):
-            # The page beside dropped.parquet quotes dropped rows, but never excluded ones.
-            listed = pc.field("reason") != "excluded" if path.stem == "dropped" else None
-            with suppress(pa.ArrowInvalid):
-                if holds(pq.read_table(path, columns=["id"], filters=listed)):
-                    to_remove.add(path.parent)
-    segments = [path for name in ROW_CACHES for path in cache.glob(f"{name}/*/*.arrow")]
-    rest = {
-        path: table.filter(pc.invert(pc.is_in(table["id"], ids)))
-        for path, table in readable_tables(segments)
-        if holds(table)
-    }
-    if held:  # These go by a hash of a part of the text, so whose they are cannot be told.
-        to_remove.update(cache.glob("part-embeddings/*/*.arrow"))
-    return held, to_remove, rest

@@ -21,8 +21,8 @@ from xtrain_dagster.releases.erasures import (
 )
 from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.releases.registry_files import LostStateError
 from xtrain_dagster.releases.release import ACCEPTED, RECEIPT, Reference
+from xtrain_dagster.releases.state_file import LostStateError
 from xtrain_dagster.stages.data.eval_sets.accepted import (
     Accepted,
     MissingEvidenceError,

@@ -2,9 +2,8 @@
 
 import os
 import shutil
-import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,23 +11,14 @@ from pathlib import Path
 from xtrain_dagster.base.errors import XtrainError, cause_of
 from xtrain_dagster.base.files import discard, files_under
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.pipeline.graph import STAGES
-from xtrain_dagster.pipeline.upkeep.holds import Hold, active_holds
+from xtrain_dagster.pipeline.upkeep.holds import active_holds
+from xtrain_dagster.pipeline.upkeep.idle import folders_in, idle_paths
 from xtrain_dagster.pipeline.upkeep.kept import Kept
 from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.registry import SCRATCH, Registry
 from xtrain_dagster.releases.release import TENSORS
-from xtrain_dagster.stages.quantize.stages import EXPORT
-from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.store import SEALED, Store
-
-DEFAULT_DAYS = 14
-"""For what no release needs but a later run may reuse: caches, scores, states and logs."""
-RESULTS = (*STAGES.stages, EXPORT)
-# Small, and what lets a run go on while the Hub is out of reach.
-LASTING_CACHES = ("digests", "hub", "hub-commits", "ipfs", "tasks")
 
 
 class Garbage(Record):
@@ -49,11 +39,11 @@ def collect_garbage(
     with store.sweep_lock():
         holds = active_holds(home)
         running = {name for hold in holds for name in hold.recipes}
-        registries = {path.name: Registry(path) for path in _folders_in(home.releases)}
+        registries = {path.name: Registry(path) for path in folders_in(home.releases)}
         kept = Kept(home, registries, {name: keep[name] for name in keep.keys() - running})
         idle = [
             path
-            for path in _idle_paths(home, days, holds)
+            for path in idle_paths(home, days, holds)
             if path.with_name(path.name.removesuffix(SEALED)) not in kept.entries
             and path.parent not in [home.releases / name for name in kept.unreadable]
         ]
@@ -110,7 +100,7 @@ def _tensors(registry: Registry, numbers: Iterable[int]) -> list[Path]:
 
 
 def _empty(trash: Path) -> None:
-    for path in _folders_in(trash):
+    for path in folders_in(trash):
         shutil.rmtree(path, ignore_errors=True)
 
 
@@ -126,37 +116,3 @@ def _freed(stats: Collection[os.stat_result]) -> int:
     links = Counter(stat.st_ino for stat in stats)
     gone = {stat.st_ino: stat.st_size for stat in stats if links[stat.st_ino] >= stat.st_nlink}
     return sum(gone.values())
-
-
-def _idle_paths(home: Home, days: float | None, holds: Sequence[Hold]) -> Iterator[Path]:
-    """What has gone unused for long enough, and since before any running run began."""
-    store = Store(home.store)
-    results = [path for kind in RESULTS for path in _folders_in(store.root / kind)]
-    for paths, default_days in ((results, 0), (_caches_and_logs(home), DEFAULT_DAYS)):
-        age = (default_days if days is None else days) * 86400
-        before = min([time.time() - age, *(hold.since for hold in holds)])
-        yield from (path for path in paths if _unused(path, before))
-    yield from (p for p in _folders_in(store.root / "scratch") if not is_held(store.lock(p.name)))
-
-
-def _caches_and_logs(home: Home) -> Iterator[Path]:
-    others = {*RESULTS, "cache", "locks", "scratch", "trash"}
-    kinds = [path for path in _folders_in(home.store) if path.name not in others]
-    caches = [path for path in _folders_in(home.store / "cache") if path.name not in LASTING_CACHES]
-    for folder in (*kinds, *caches, home.logs):
-        yield from _folders_in(folder)
-    for note in home.recipes.glob("*/refused_warm_starts/*"):
-        if not (home.store / CHECKPOINT.name / note.name).exists():
-            yield note
-    yield from home.releases.glob("*/.uncounted-*")
-
-
-def _unused(path: Path, since: float) -> bool:
-    try:
-        return path.stat().st_mtime < since
-    except FileNotFoundError:
-        return False
-
-
-def _folders_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if path.is_dir())

@@ -9,17 +9,19 @@ import pyarrow as pa
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.dedupe.embedder import Embedder
 from xtrain_dagster.stages.data.dedupe.exact import drop_exact, drop_superseded
 from xtrain_dagster.stages.data.dedupe.near import drop_near
-from xtrain_dagster.stages.data.dedupe.semantic import Embedder, drop_semantic
+from xtrain_dagster.stages.data.dedupe.semantic import drop_semantic
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, write_items
 from xtrain_dagster.stages.data.held_out import hold_out, keep_out
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics
 from xtrain_dagster.stages.data.pages import dataset_page
 from xtrain_dagster.stages.data.refusals import CAUSES_SHOWN, MIN_TRAINING_ROWS
 from xtrain_dagster.stages.data.row_table import DROPPED, RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, FORMAT, SCHEMA, Split, write_parquet
 from xtrain_dagster.stages.data.split import apply_weights, shuffled
-from xtrain_dagster.stages.data.stages import DatasetJob, DatasetMetrics, SourceMetrics
+from xtrain_dagster.stages.data.stages import DatasetJob
 from xtrain_dagster.stages.data.wording import answers
 from xtrain_dagster.store.entry import PAGE, Output
 

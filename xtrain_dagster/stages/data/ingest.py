@@ -23,13 +23,15 @@ from xtrain_dagster.base.files import link_file
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import memory_text
+from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.stage import Inputs, Job, Reporter, Silence
+from xtrain_dagster.core.stage import Job, Reporter, Silence
 from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import excluded_rows, learn_old_ids, without_text
+from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
@@ -39,7 +41,7 @@ from xtrain_dagster.stages.data.refusals import check_rows, unmatched_exclusions
 from xtrain_dagster.stages.data.sample import sample_of, sampled
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
 from xtrain_dagster.stages.data.sources.table import SOURCES, unheeded
-from xtrain_dagster.stages.data.stages import SOURCE_ROWS, SourceMetrics
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.values import BadFileError
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.store.store import Store

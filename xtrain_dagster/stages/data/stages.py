@@ -1,61 +1,22 @@
 """The `source_rows`, `dataset_shards` and `token_shards` stages."""
 
-from collections.abc import Mapping
-
 from pydantic import JsonValue
 
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.stage import Inputs, Job, Pins, Stage
+from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.functions import pin_function
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of
-from xtrain_dagster.store.entry import Entry, Metrics
-
-
-class RowCounts(Metrics):
-    rows_read: int
-    rows_kept: int
-    dropped: dict[str, int]
-    """By reason."""
-
-
-class SourceMetrics(RowCounts):
-    files: int
-    kind: Kind
-
-
-class DatasetMetrics(RowCounts):
-    train_rows: int
-    eval_rows: int
-    test_rows: int = 0
-    """The stage's first version held out none."""
-    conflicting_prompts: int
-
-    def headline(self) -> str:
-        kept = f"{self.rows_kept:,} of {self.rows_read:,} rows kept"
-        dropped = drops_text(self.dropped)
-        return f"{kept} ({dropped})" if dropped else kept
-
-
-class TokenMetrics(Metrics):
-    kind: Kind
-    train_rows: int
-    eval_rows: int
-    tokens: int
-    longest: int
-    truncated: int
-    dropped: dict[str, int]
-
-
-def drops_text(dropped: Mapping[str, int]) -> str:
-    return ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in dropped.items() if n)
+from xtrain_dagster.store.entry import Entry
 
 
 class DatasetPins(Pins):

@@ -16,12 +16,14 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
     read_accepted,
 )
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.sample import draws, draws_of
-from xtrain_dagster.stages.data.sources.table import aged_out_files, sources_of
-from xtrain_dagster.stages.data.stages import SOURCE_ROWS, SourceMetrics
+from xtrain_dagster.stages.data.sources.table import sources_of
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.watch import aged_out_files
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint
 from xtrain_dagster.stages.data_check import labels, losses
-from xtrain_dagster.stages.data_check.disputes import disputed_rows
+from xtrain_dagster.stages.data_check.asking import disputed_rows
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
 from xtrain_dagster.stages.data_check.stages import CheckJob, CheckMetrics
 from xtrain_dagster.store.entry import PAGE, Output

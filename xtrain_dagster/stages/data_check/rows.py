@@ -15,16 +15,11 @@ from xtrain_dagster.releases.findings import ROWS_SHOWN
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
 from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.metrics import SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
 from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
-from xtrain_dagster.stages.data.stages import (
-    SOURCE_ROWS,
-    TOKEN_SHARDS,
-    DataInputs,
-    SourceMetrics,
-    TokenMetrics,
-)
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS, TOKEN_SHARDS, DataInputs
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
 from xtrain_dagster.stages.data.wording import answer_text, prompt_text
 from xtrain_dagster.store.entry import Entry, Ingredients

@@ -2,7 +2,8 @@
 
 from pydantic import JsonValue
 
-from xtrain_dagster.core.stage import Awaited, Inputs, Job, Placement, Stage
+from xtrain_dagster.core.inputs import Awaited, Inputs
+from xtrain_dagster.core.stage import Job, Placement, Stage
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.releases.released import read_bundle

@@ -7,8 +7,8 @@ from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.functions import load_pinned
-from xtrain_dagster.stages.data.eval_sets.accepted import not_excluded
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
+from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, turn_items
 from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions

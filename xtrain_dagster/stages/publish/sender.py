@@ -33,8 +33,9 @@ class Sender:
                 why_not = f"it waits for {' and '.join(waiting)}"
             standing = standing_of(publisher, outgoing, why_not, again=again)
             if standing.status == "due":
-                # It loads cryptography, which an idle run does without.
-                from xtrain_dagster.stages.publish.transfer import DeliveryLog, Transfer
+                # These load cryptography, which an idle run does without.
+                from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
+                from xtrain_dagster.stages.publish.transfer import Transfer
 
                 log = DeliveryLog(invocation.home, invocation.registry, number)
                 if not done.sent and not failures:

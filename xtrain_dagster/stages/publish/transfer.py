@@ -1,4 +1,4 @@
-"""Getting one release to one destination exactly once, and recording what became of each try."""
+"""Getting one release to one destination exactly once."""
 
 import json
 import time
@@ -6,69 +6,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from xtrain_dagster.base.errors import StageError, UsageError
-from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.redaction import text_without_secrets
 from xtrain_dagster.base.retrying import Backoff
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.releases.release import LISTING, Delivery, Release
+from xtrain_dagster.releases.release import Delivery
+from xtrain_dagster.stages.publish.delivery_log import CONFIRMABLE, DeliveryLog
 from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Outgoing, Publisher
 from xtrain_dagster.stages.publish.wire import SendError
-from xtrain_dagster.stages.receipt.keys import signing_key, trusted_keys
-from xtrain_dagster.stages.receipt.verify import listing_problem, verify_folder
 
-CONFIRMABLE = ("mindx", "agenticplace")
-"""The others can be asked, or sent to again without harm."""
 MAX_ANSWER_CHARACTERS = 20_000
-
-
-@dataclass(frozen=True)
-class DeliveryLog:
-    """The `destinations` in a release's `listing.json`."""
-
-    home: Home
-    registry: Registry
-    number: int
-
-    def outgoing(self) -> Outgoing:
-        return Outgoing.of(self.registry, self.number)
-
-    def require_intact(self) -> None:
-        signing_key(self.home)  # An operator's own key is trusted once it has been seen.
-        folder = self.registry.folder(self.number)
-        if differences := verify_folder(folder, trusted_keys(self.home)).differences:
-            found = "".join(f"\n  {each}" for each in differences[:5])
-            raise StageError(f"Nothing was sent, because {folder} is not as it was signed:{found}")
-
-    def record(self, destination: str, delivery: Delivery) -> None:
-        key, folder = signing_key(self.home), self.registry.folder(self.number)
-
-        def with_delivery(release: Release) -> Release:
-            # Signing it anew would vouch for whatever has been done to it.
-            if problem := listing_problem(folder, trusted_keys(self.home)):
-                raise StageError(f"{folder / LISTING}: {problem}. Restore it from a backup.")
-            destinations = {**release.destinations, destination: delivery}
-            return release.model_copy(update={"destinations": destinations}).signed(key.sign)
-
-        self.registry.amend(self.number, with_delivery)
-
-    def confirm(self, destination: str, *, arrived: bool) -> None:
-        """Take an operator's word on a request that got no clear answer."""
-        sent = self.outgoing().release.destinations.get(destination)
-        if destination not in CONFIRMABLE:
-            raise UsageError(f"Only {' and '.join(CONFIRMABLE)} need confirming. Run with --send.")
-        if sent is None or sent.status == "published":
-            raise UsageError(f"No request of release {self.number} to {destination} is in doubt.")
-        word = f"An operator confirmed that it {'arrived' if arrived else 'was lost'}."
-        changes = {
-            "status": "published" if arrived else "failed",
-            "at": datetime.now(UTC),
-            "answer": word,
-            "error": None,
-            "http_status": None,
-        }
-        self.record(destination, sent.model_copy(update=changes))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from xtrain_dagster.models.weights import entry_weights, weights_in
 from xtrain_dagster.recipe.evaluation import Quantize
 from xtrain_dagster.stages.evaluate.build_report import judge
 from xtrain_dagster.stages.evaluate.pins import float_dtype
-from xtrain_dagster.stages.quantize.export import calibration_rows, export
+from xtrain_dagster.stages.quantize.calibration import calibration_rows
+from xtrain_dagster.stages.quantize.export import export
 from xtrain_dagster.stages.quantize.schemes import Scheme, choose_scheme
 from xtrain_dagster.stages.quantize.stages import (
     EXPORT,

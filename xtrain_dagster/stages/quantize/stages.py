@@ -5,8 +5,9 @@ from pydantic import JsonValue
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.numbers import file_size_text
 from xtrain_dagster.base.requirements import has_compiler, require_extra
+from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.stage import Inputs, Job, Pins, Stage
+from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Recipe

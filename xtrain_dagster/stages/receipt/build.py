@@ -1,21 +1,14 @@
 """Builds `receipt`: the signed record, the model card and the model signature."""
 
 import json
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from fnmatch import fnmatch
 from pathlib import Path
 
-from pydantic import JsonValue
-
-from xtrain_dagster.base.cid import file_cid
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.files import files_under
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.markdown import table
-from xtrain_dagster.base.origin import Origin, commit_of
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.recipe.release import ReceiptItem
 from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.release import RECEIPT
@@ -28,10 +21,10 @@ from xtrain_dagster.stages.receipt.contents import (
     release_files,
     write_public_configs,
 )
+from xtrain_dagster.stages.receipt.items import Unmeasured, measure
 from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
 from xtrain_dagster.stages.receipt.keys import signing_key
-from xtrain_dagster.stages.receipt.lineage import base_record, data_origins, parent_record
-from xtrain_dagster.stages.receipt.listed import declared
+from xtrain_dagster.stages.receipt.lineage import base_record, parent_record
 from xtrain_dagster.stages.receipt.listed_recipe import listed_recipe
 from xtrain_dagster.stages.receipt.listed_stages import listed_tuning, stage_record
 from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, local_paths
@@ -40,11 +33,6 @@ from xtrain_dagster.stages.receipt.stages import ReceiptJob, ReceiptMetrics
 from xtrain_dagster.stages.train.plan import TUNING
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import PAGE, Output
-
-
-@dataclass(frozen=True)
-class Unmeasured:
-    reason: str
 
 
 def build(job: ReceiptJob, reporter: Reporter) -> Output:
@@ -78,7 +66,7 @@ def _describe(job: ReceiptJob, key_id: str) -> Receipt:
     }
     if (trained := stages[CHECKPOINT.name].origin) is None:
         raise StageError("The checkpoint does not say what built it. Run with --force checkpoint.")
-    items = {name: _measure(name, job, trained) for name in job.recipe.receipt.include}
+    items = {name: measure(name, job, trained) for name in job.recipe.receipt.include}
     tuning = job.inputs.checkpoint.path / TUNING
     return Receipt(
         recipe_name=job.invocation.file.name,
@@ -109,50 +97,3 @@ def _page(receipt: Receipt) -> str:
     facts += [(name, f"not measured: {why}") for name, why in receipt.not_measured.items()]
     facts += [(name, record.identity[:16]) for name, record in receipt.stages.items()]
     return table(["Made from", ""], facts)
-
-
-def _measure(item: ReceiptItem, job: ReceiptJob, trained: Origin) -> JsonValue | Unmeasured:
-    """An item of `receipt.include`. An earlier run may have `trained` on other hardware."""
-    device = trained.device
-    match item:
-        case "rocm_version":
-            return device.rocm_version or Unmeasured(f"trained on {device.name}, not ROCm")
-        case "gfx_arch":
-            arch = device.arch if device.kind == "rocm" else None
-            return arch or Unmeasured(f"trained on {device.name}, not an AMD GPU")
-        case "container_digest":
-            return trained.container_digest or Unmeasured("XTRAIN_CONTAINER_DIGEST was not set")
-        case "all_git_shas":
-            return _git_shas(job, trained)
-        case "yaml_hash":
-            return job.invocation.file.sha256
-        case "dataset_cids":
-            shards = job.inputs.dataset_shards
-            names = [name for name in shards.manifest.files if fnmatch(name, "*-*.parquet")]
-            return {name: file_cid(shards.path / name) for name in names}
-        case "eval_report":
-            gates = job.inputs.gates.items()
-            return {name: declared(job.input_metrics[name])(gate.metrics) for name, gate in gates}
-        case "energy_kwh":
-            return _energy(job)
-
-
-def _git_shas(job: ReceiptJob, trained: Origin) -> JsonValue | Unmeasured:
-    commits = {**trained.commits, "recipe": commit_of(job.invocation.file.path)}
-    shas: dict[str, JsonValue] = {name: each.model_dump() for name, each in commits.items() if each}
-    if commit := job.invocation.base_model().commit:
-        shas["base_model"] = {"sha": commit, "dirty": False}
-    for data in data_origins(job.recipe, job.inputs.source_rows.manifest.ingredients):
-        if data.commit:
-            shas[data.field] = {"sha": data.commit, "dirty": False}
-    return shas or Unmeasured("none of xtrain, recipe, model and data came from a repository")
-
-
-def _energy(job: ReceiptJob) -> JsonValue | Unmeasured:
-    """Of all stages that were metered. Each one's record has its own share, and names the meter."""
-    usages = [entry.manifest.output.usage for entry in job.inputs.entries.values()]
-    if (training := job.inputs.checkpoint.manifest.output.usage) is None:
-        return Unmeasured("nothing metered the training")
-    if training.no_energy_because:
-        return Unmeasured(training.no_energy_because)
-    return sum(usage.energy_kwh or 0.0 for usage in usages if usage)

@@ -12,19 +12,14 @@ from xtrain_dagster.base.numbers import score_text
 from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import Receipt
-from xtrain_dagster.stages.data.stages import (
-    DATASET_SHARDS,
-    SOURCE_ROWS,
-    TOKEN_SHARDS,
-    DatasetMetrics,
-    TokenMetrics,
-    drops_text,
-)
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, TokenMetrics, drops_text
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics
 from xtrain_dagster.stages.evaluate.figures import GateMetrics
 from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
 from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS, QuantizedMetrics
-from xtrain_dagster.stages.receipt.lineage import DataOrigin, data_origins, licence_fields
+from xtrain_dagster.stages.receipt.licences import licence_fields
+from xtrain_dagster.stages.receipt.lineage import DataOrigin, data_origins
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 

@@ -1,7 +1,7 @@
 """The law L(N, D) = E + A/N^alpha + B/D^beta, by the Huber loss of its logarithm."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.stages.scaling.bootstrap import Floats, Interval, interval
+from xtrain_dagster.stages.scaling.lbfgs import descend
 from xtrain_dagster.stages.scaling.runs import Point
 
 DELTA = 1e-3
@@ -25,13 +26,6 @@ CELLS = 2**15
 """Starts times runs at a time: what stays in a core's cache."""
 NEGLIGIBLE = -40
 """The logarithm of a term that cannot matter. Far below it, floats turn subnormal and slow."""
-MEMORY = 6
-LONGEST_MOVE = 5.0
-SUFFICIENT_DECREASE = 1e-4
-TINY = 1e-12
-
-Objective = Callable[[Floats], tuple[Floats, Floats]]
-"""From a point in each row to each row's value and gradient."""
 
 
 class Law(Record):
@@ -110,7 +104,7 @@ def fit_parametric(points: Sequence[Point], resamples: int) -> Parametric:
     starts = GRID.copy()
     starts[:, :2] -= starts[:, 3:] * middle
     rough = _Problem(*np.ascontiguousarray(logs.T, np.float32))
-    reached, values = _descend(rough.at_many, starts, GRID_EVALUATIONS)
+    reached, values = descend(rough.at_many, starts, GRID_EVALUATIONS)
     finalists = map(_Problem(*logs.T).converge, reached[np.argsort(values)[:FINALISTS]])
     value, best = min(finalists, key=lambda pair: pair[0])
 
@@ -128,49 +122,3 @@ def fit_parametric(points: Sequence[Point], resamples: int) -> Parametric:
         largest_error=max(abs(law.loss(p.parameters, p.tokens) / p.final_loss - 1) for p in points),
         draws=draws,
     )
-
-
-def _descend(objective: Objective, starts: Floats, evaluations: int) -> tuple[Floats, Floats]:
-    """L-BFGS from thousands of starts at once. Gives where each has got to, and its value there.
-
-    SciPy's takes one start at a time, which makes a fit nine times slower: see docs/benchmarks.md.
-    """
-    points = starts.copy()
-    values, gradients = objective(points)
-    moves, changes = np.zeros((2, MEMORY, *points.shape))
-    inverses = np.zeros((MEMORY, len(points), 1))
-    scale, step = 1 / (_length(gradients) + TINY), np.ones((len(points), 1))
-    for _ in range(evaluations):
-        direction, shares = -gradients, []
-        for move, change, inverse in zip(moves, changes, inverses, strict=True):
-            shares.append(inverse * _dot(move, direction))
-            direction = direction - shares[-1] * change
-        direction = direction * scale
-        for past in reversed(range(MEMORY)):
-            share = shares[past] - inverses[past] * _dot(changes[past], direction)
-            direction = direction + share * moves[past]
-        step = np.minimum(step, LONGEST_MOVE / (_length(direction) + TINY))
-        move = step * direction
-        tried, slopes = objective(points + move)
-        taken = tried <= values + SUFFICIENT_DECREASE * _dot(gradients, move)[:, 0]
-        change = slopes - gradients
-        curvature = _dot(move, change)
-        curved = taken & (curvature[:, 0] > TINY)
-        for past_values, newest in ((moves, move), (changes, change), (inverses, curvature)):
-            past_values[1:, curved] = past_values[:-1, curved]
-            past_values[0, curved] = newest[curved]
-        inverses[0, curved] = 1 / curvature[curved]
-        scale[curved] = curvature[curved] / _dot(change, change)[curved]
-        # Where the slope has not changed, as on Huber's straight part, a longer step is safe.
-        step = np.where(curved[:, None], 1.0, step * np.where(taken, 3.0, 0.3)[:, None])
-        points[taken] += move[taken]
-        values[taken], gradients[taken] = tried[taken], slopes[taken]
-    return points, values
-
-
-def _dot(left: Floats, right: Floats) -> Floats:
-    return np.einsum("ij,ij->i", left, right)[:, None]
-
-
-def _length(rows: Floats) -> Floats:
-    return np.sqrt(_dot(rows, rows))

@@ -7,8 +7,9 @@ from pydantic import JsonValue
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.builder import Builder
 from xtrain_dagster.core.graph import Graph
+from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.stage import Inputs, Job, Pins, Stage
+from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.evaluation import NO_GATE
 from xtrain_dagster.recipe.load import RecipeFile

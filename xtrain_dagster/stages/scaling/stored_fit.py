@@ -6,14 +6,15 @@ from pydantic import JsonValue
 
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.stage import Execute, Inputs, Job, Pins, Reporter, Stage
+from xtrain_dagster.core.stage import Execute, Job, Pins, Reporter, Stage
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.scaling.catalog import StudyFile
-from xtrain_dagster.stages.scaling.export import draw
 from xtrain_dagster.stages.scaling.fit import ALL_PARAMETERS, FIT, fit_points
 from xtrain_dagster.stages.scaling.ledger import StudyRecord
 from xtrain_dagster.stages.scaling.parametric import Law
+from xtrain_dagster.stages.scaling.plot import draw
 from xtrain_dagster.stages.scaling.runs import Point, study_points
 from xtrain_dagster.stages.scaling.stages import builder_for, recipe_for
 from xtrain_dagster.stages.scaling.study import Study

@@ -11,11 +11,12 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.stages.scaling.bootstrap import Interval, interval
 from xtrain_dagster.stages.scaling.config import SEQ_LEN, Experiment
+from xtrain_dagster.stages.scaling.family import ROUNDING, Family, SharedTraining
 from xtrain_dagster.stages.scaling.fit import Fit
 from xtrain_dagster.stages.scaling.isoflop import LARGEST_LOG
 from xtrain_dagster.stages.scaling.ledger import StudyRecord
 from xtrain_dagster.stages.scaling.runs import comparable
-from xtrain_dagster.stages.scaling.study import ROUNDING, Family, SharedTraining, Study
+from xtrain_dagster.stages.scaling.study import Study
 from xtrain_dagster.telemetry.hardware import peak_tflops
 
 Method = Literal["parametric", "parabola", "min_point"]

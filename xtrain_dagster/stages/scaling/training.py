@@ -13,7 +13,8 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.stages.scaling.clock import Clock
 from xtrain_dagster.stages.scaling.config import N_VAL_TOKENS, SEQ_LEN
-from xtrain_dagster.stages.scaling.model import build_model, make_optimizer
+from xtrain_dagster.stages.scaling.model import build_model
+from xtrain_dagster.stages.scaling.optimizer import make_optimizer
 from xtrain_dagster.stages.scaling.sequences import first_sequences
 from xtrain_dagster.stages.scaling.stages import TOKENIZER_FOLDER, ExperimentJob, ExperimentMetrics
 from xtrain_dagster.stages.train.batches import Steps, TokenRow

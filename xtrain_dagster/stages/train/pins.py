@@ -3,7 +3,8 @@
 from pydantic import JsonValue
 
 from xtrain_dagster.base.device import Device
-from xtrain_dagster.core.stage import Awaited, Inputs, Job, Pins
+from xtrain_dagster.core.inputs import Awaited, Inputs
+from xtrain_dagster.core.stage import Job, Pins
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.stages.train.precision import Dtype
 from xtrain_dagster.store.entry import Entry

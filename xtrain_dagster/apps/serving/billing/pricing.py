@@ -1,4 +1,4 @@
-"""The tokens that are paid for: a bound before a request is answered, and the count after."""
+"""A request with a bound on its tokens, so that it can be priced before it is answered."""
 
 import inspect
 import json
@@ -16,7 +16,6 @@ OTHER_FIELDS = """model stream stream_options n temperature top_p top_k min_p se
     response_format text tool_choice parallel_tool_calls reasoning reasoning_effort
     chat_template_kwargs metadata store""".split()  # noqa: SIM905
 MOST_CHARACTERS_IN_A_TOKEN = 64
-FAILED = ("error", "abort", "failed", "cancelled")
 
 
 class UnpricedError(Exception):
@@ -99,34 +98,3 @@ def _messages(route: str, body: dict[str, Any]) -> list[dict[str, Any]]:
         if not is_turn or not isinstance(message.get("content") or "", str):
             raise TypeError("it is not a plain turn")
     return list(messages)
-
-
-def tokens_used(content: bytes, *, streamed: bool) -> int | None:
-    """By the server's own count, of prompt and answer. None if the generation failed."""
-    try:
-        parts = _events(content) if streamed else [json.loads(content)]
-        # The Responses API wraps the reply in its last event.
-        replies = [part.get("response") or part for part in parts]
-        endings = [
-            choice.get("finish_reason") for each in replies for choice in each.get("choices") or ()
-        ] + [each.get("status") for each in replies]
-        if any(each.get("error") or each.get("type") == "error" for each in replies):
-            return None
-        if any(ending in FAILED for ending in endings):
-            return None
-        if all(ending in (None, "queued", "in_progress") for ending in endings):
-            return None
-        total = [each["usage"] for each in replies if each.get("usage")][-1]["total_tokens"]
-    except (ValueError, AttributeError, LookupError, TypeError):
-        return None
-    return total if type(total) is int and total > 0 else None
-
-
-def is_usage_alone(line: bytes) -> bool:
-    """Whether it is a stream's extra event, which a client that did not ask for it may trip on."""
-    return any(event.get("usage") and not event.get("choices") for event in _events(line))
-
-
-def _events(content: bytes) -> list[dict[str, Any]]:
-    data = (line[5:].strip() for line in content.splitlines() if line.startswith(b"data:"))
-    return [json.loads(each) for each in data if each != b"[DONE]"]

@@ -1,6 +1,5 @@
 """What a release was accepted on. Every later candidate must hold up on it too."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,11 @@ from xtrain_dagster.base.errors import cause_of
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import Reference
-from xtrain_dagster.stages.data.dedupe.minhash import signatures
-from xtrain_dagster.stages.data.eval_sets.items import Item, Task, read_items, validation_items
+from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
+from xtrain_dagster.stages.data.eval_sets.items import Task, read_items, validation_items
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, digest_of, has_labels
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
-from xtrain_dagster.stages.data.quotes import COMMON_ROWS, holders
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS
-from xtrain_dagster.stages.data.wording import fingerprint, normalise
 from xtrain_dagster.store.store import Store
 
 
@@ -123,21 +120,3 @@ def _from_format_1(reference: Reference, store: Store) -> Accepted:
         test = TestSet(task=task, items=tuple(items), marking=marking)
         tests.append(test.with_task(labelled=has_labels(task.metric, items, declared=False)))
     return Accepted(system_prompt=receipt.recipe["data"]["system_prompt"], tests=tuple(tests))
-
-
-def not_excluded(items: Sequence[Item], exclusions: Exclusions) -> list[Item]:
-    """Without what `data.exclude` names, and its near copies. A chat's turn goes by its id."""
-    if not exclusions.known:
-        return list(items)
-    exchanges, ids = exclusions.by_exchange(), exclusions.by_id()
-
-    def is_listed(item: Item) -> bool:
-        pairs = {(n, fingerprint(item.label)) for n in (item.origin, fingerprint(item.question))}
-        return item.id.partition(":")[0] in ids or bool(pairs & exchanges.keys())
-
-    texts = [normalise(f"{item.question} {item.reference}") for item in items]
-    alike = {number for number, _ in exclusions.near_copies(signatures(texts))}
-    holding = {*holders(texts, exclusions.by_passage())}
-    counts = Counter(passage for _, passage in holding)
-    alike |= {number for number, passage in holding if counts[passage] <= COMMON_ROWS}
-    return [item for n, item in enumerate(items) if n not in alike and not is_listed(item)]

@@ -5,8 +5,8 @@ import json
 import re
 from typing import IO, Any
 
+from xtrain_dagster.stages.data.readers.lines import FENCE, open_text, read_lines
 from xtrain_dagster.stages.data.readers.record import Hints, Records
-from xtrain_dagster.stages.data.readers.text import FENCE, open_text, read_lines
 from xtrain_dagster.stages.data.values import (
     DECODER,
     MAX_ROW_BYTES,

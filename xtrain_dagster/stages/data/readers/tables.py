@@ -9,8 +9,8 @@ from itertools import chain, islice
 from typing import Any
 
 from xtrain_dagster.stages.data.columns import KNOWN
+from xtrain_dagster.stages.data.readers.lines import FENCE, read_lines
 from xtrain_dagster.stages.data.readers.record import Hints, Records
-from xtrain_dagster.stages.data.readers.text import FENCE, read_lines
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
     BadFileError,

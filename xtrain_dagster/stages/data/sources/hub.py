@@ -9,7 +9,7 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.base.redaction import text_without_secrets
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.models.hub import NotGivenError, ask_hub, not_given, refusal
+from xtrain_dagster.models.hub_errors import NotGivenError, ask_hub, not_given, refusal
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.readers.record import Hints, Records

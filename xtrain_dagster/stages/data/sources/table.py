@@ -1,18 +1,15 @@
-"""The table of sources, all that one recipe reads, and whether that may have changed."""
+"""The table of sources, and all that one recipe reads."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
-from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.table import Table
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.data import Data, Source
 from xtrain_dagster.recipe.load import RecipeFile
-from xtrain_dagster.stages.data.exclude_file import read_exclusions
-from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.row import Kind
-from xtrain_dagster.stages.data.sources.pinned import Listing, Role, SourceFile, SourcePins
+from xtrain_dagster.stages.data.sources.pinned import Listing, Role, SourceFile
 from xtrain_dagster.store.store import Store
 
 
@@ -62,28 +59,3 @@ def unheeded(field: str, spec: Source) -> list[str]:
         for name in sorted(others - set(SOURCES[spec.source].FIELDS))
         if getattr(spec, name) != Source.model_fields[name].default
     ]
-
-
-def source_stamp(file: RecipeFile) -> str:
-    """Reads no data. Raises UsageError while a source is missing, empty or out of reach."""
-    kind = kind_for(file.recipe)
-    stamps = [
-        SOURCES[spec.source].stamp(spec, address_field(field, role, spec), file, kind)
-        for field, role, spec in sources_of(file.recipe.data)
-    ]
-    return hash_value([stamps, sorted(read_exclusions(file))])
-
-
-def aged_out_files(file: RecipeFile, pins: SourcePins) -> set[str]:
-    """Files that are still there and lie outside `window_days`, as `source_rows` names them."""
-    aged = set()
-    for source in pins.sources:
-        has_window = "window_days" in SOURCES[source.spec.source].FIELDS
-        if not has_window or source.spec.window_days is None:
-            continue
-        spec = source.spec.model_copy(update={"window_days": None})
-        field = address_field(source.field, source.role, spec)
-        stamps: Any = SOURCES[spec.source].stamp(spec, field, file, pins.kind)
-        names = {name for name, _ in stamps} - {item.name for item in source.listing.items}
-        aged |= {name if source.role == "own" else f"{source.field}:{name}" for name in names}
-    return aged

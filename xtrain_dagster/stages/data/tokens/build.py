@@ -18,6 +18,7 @@ from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions, spans
 from xtrain_dagster.stages.data.cache import RowCache
+from xtrain_dagster.stages.data.metrics import TokenMetrics
 from xtrain_dagster.stages.data.pages import histogram
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.refusals import MIN_TRAINING_ROWS
@@ -29,7 +30,7 @@ from xtrain_dagster.stages.data.shards import (
     read_groups,
     write_parquet,
 )
-from xtrain_dagster.stages.data.stages import TokenJob, TokenMetrics
+from xtrain_dagster.stages.data.stages import TokenJob
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 from xtrain_dagster.stages.data.tokens.examples import (
     ACCOUNTING,

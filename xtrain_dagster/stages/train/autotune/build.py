@@ -5,7 +5,8 @@ import gc
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.hashing import hash_value
-from xtrain_dagster.core.stage import Inputs, Job, Reporter
+from xtrain_dagster.core.inputs import Inputs
+from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.stages.train.autotune.search import FEWEST_TOKENS, PlanSearch
 from xtrain_dagster.stages.train.autotune.timing import StepTimer
 from xtrain_dagster.stages.train.environment import prepare_process

@@ -1,15 +1,10 @@
-"""Reading a registry's files, of which any may be damaged, and writing its state.
-
-`state.json` and the `live` link must agree through any kill.
-"""
+"""A registry's `state.json` and its `live` link, which must agree through any kill."""
 
 from contextlib import suppress
 from pathlib import Path
 
-from xtrain_dagster.base.errors import StageError, UsageError, XtrainError, cause_of
-from xtrain_dagster.releases.history import Damaged, Snapshot, State
-from xtrain_dagster.releases.receipt import read_receipt
-from xtrain_dagster.releases.release import LISTING, Release
+from xtrain_dagster.base.errors import StageError, UsageError, cause_of
+from xtrain_dagster.releases.history import State
 
 STATE = "state.json"
 READINGS = 3
@@ -82,37 +77,3 @@ def finish_link(root: Path, state: State) -> None:
     _prepare_link(root, state)
     if state.live:
         (root / ".live").replace(root / "live")
-
-
-def read_listings(root: Path, state: State) -> Snapshot:
-    """Those of the releases that `state` counts."""
-    releases, damaged = [], {}
-    for number in sorted(n for n in folder_numbers(root) if 0 < n <= state.latest):
-        folder = root / folder_name(number)
-        try:
-            release = Release.read(folder / LISTING)
-            if release.number != number:
-                raise ValueError(f"it is that of release {release.number}")
-            releases.append(release)
-        except UsageError as error:  # A newer xtrain wrote it.
-            damaged[number] = _damaged(folder, str(error))
-        except (OSError, ValueError) as error:
-            if folder.exists():
-                what = f"damaged ({cause_of(error)})" if (folder / LISTING).exists() else "missing"
-                problem = f"{folder / LISTING} is {what}. Restore it from a backup."
-                damaged[number] = _damaged(folder, problem)
-    return Snapshot(releases=tuple(releases), state=state, damaged=damaged)
-
-
-def _damaged(folder: Path, problem: str) -> Damaged:
-    try:
-        receipt = read_receipt(folder)
-    except XtrainError:
-        return Damaged(problem=problem)
-    return Damaged(
-        problem=problem,
-        weights=receipt.weights,
-        checkpoint=receipt.stages["checkpoint"].identity,
-        entries={name: stage.key for name, stage in receipt.stages.items()},
-        parent=(receipt.parent.recipe, receipt.parent.release) if receipt.parent else None,
-    )

@@ -1,0 +1,45 @@
+"""The figures of the three data stages."""
+
+from collections.abc import Mapping
+
+from xtrain_dagster.stages.data.row import Kind
+from xtrain_dagster.store.entry import Metrics
+
+
+class RowCounts(Metrics):
+    rows_read: int
+    rows_kept: int
+    dropped: dict[str, int]
+    """By reason."""
+
+
+class SourceMetrics(RowCounts):
+    files: int
+    kind: Kind
+
+
+class DatasetMetrics(RowCounts):
+    train_rows: int
+    eval_rows: int
+    test_rows: int = 0
+    """The stage's first version held out none."""
+    conflicting_prompts: int
+
+    def headline(self) -> str:
+        kept = f"{self.rows_kept:,} of {self.rows_read:,} rows kept"
+        dropped = drops_text(self.dropped)
+        return f"{kept} ({dropped})" if dropped else kept
+
+
+class TokenMetrics(Metrics):
+    kind: Kind
+    train_rows: int
+    eval_rows: int
+    tokens: int
+    longest: int
+    truncated: int
+    dropped: dict[str, int]
+
+
+def drops_text(dropped: Mapping[str, int]) -> str:
+    return ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in dropped.items() if n)

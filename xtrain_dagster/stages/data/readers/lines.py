@@ -1,0 +1,26 @@
+"""UTF-8 text with any line ending, never more than one row's worth at a time."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from xtrain_dagster.stages.data.values import MAX_ROW_BYTES, too_large
+
+FENCE = re.compile(r"```\w*")
+"""Around rows that were copied from a chat."""
+
+
+def open_text(stream: io.BufferedReader) -> IO[str]:
+    """Damaged bytes become escapes, which cost the row that holds them."""
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+
+
+def read_lines(stream: io.BufferedReader) -> Iterator[str]:
+    text, number = open_text(stream), 0
+    while line := text.readline(MAX_ROW_BYTES + 2):
+        number += 1
+        if len(line) > MAX_ROW_BYTES + 1:
+            raise too_large(number)
+        # Files that were joined end to end keep each one's byte order mark.
+        yield line.lstrip("\ufeff").removesuffix("\x1a")
