@@ -7,13 +7,8 @@ from typing import Any
 
 import dagster as dg
 
-from xtrain_dagster.assets.automation import (
-    CARETAKER,
-    caretaker,
-    group_job,
-    new_data_sensor,
-    nightly_schedule,
-)
+from xtrain_dagster.assets.automation import group_job, new_data_sensor, nightly_schedule
+from xtrain_dagster.assets.caretaker import CARETAKER, caretaker
 from xtrain_dagster.assets.groups import broken_asset, recipe_assets
 from xtrain_dagster.assets.scaling import corpus, experiment, fit, scaling_jobs
 from xtrain_dagster.base.home import Home

@@ -9,7 +9,7 @@ import dagster as dg
 from pydantic import BaseModel, Field
 
 from xtrain_dagster.assets.assembly import Catalog, HostProject, build_definitions
-from xtrain_dagster.assets.automation import CARETAKER
+from xtrain_dagster.assets.caretaker import CARETAKER
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home, recipes_folder
 from xtrain_dagster.recipe.catalog import name_of, read_catalog, recipe_paths

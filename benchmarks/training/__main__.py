@@ -13,10 +13,10 @@ from benchmarks.training.race import race
 from benchmarks.training.results import Results
 from benchmarks.training.score import compare_scores
 from benchmarks.training.workload import ROWS, Workload
-from xtrain_dagster import train
 from xtrain_dagster.base.device import usable_cores
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.runtime.detection import best_device
+from xtrain_dagster.stages import train
 
 PARTS = ("race", "score", "memory", "search", "profile")
 

@@ -16,7 +16,7 @@ from benchmarks.training.results import Results
 from benchmarks.training.workload import Workload
 from xtrain_dagster.stages.train.environment import cpu_threads, prepare_process
 from xtrain_dagster.stages.train.fast.attention import NotServedError
-from xtrain_dagster.stages.train.fast.forward import choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.forward import ModelPath
 from xtrain_dagster.stages.train.learner import load_learner
 from xtrain_dagster.stages.train.memory import DEFAULT_MICRO_BATCH_TOKENS, device_class, estimate_on

@@ -6,13 +6,13 @@ import math
 import pytest
 
 from tests.gpu.worker import in_worker
+from tests.paths import ROOT
 from tests.product import gated_recipe, xtrain
 from tests.stages.train.ranks.runs import (
     ADAM,
     FSDP,
     KIND,
     METHODS,
-    ROOT,
     assert_alike,
     build,
     job_for,

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.apps.serving.serving import serving
-from tests.assets.test_ui import QUIET
+from tests.browser import QUIET
 from tests.daemon import Up, listening_ports, runs
 from tests.product import TEST
 from tests.stages.publish.stand_in import StandIn

@@ -81,11 +81,11 @@ def gc(
 
 def _purge(home: Home, files: list["RecipeFile"], dry_run: bool) -> tuple["Purge", int]:
     """With the number of Dagster runs that quoted a row."""
+    from xtrain_dagster.launching.erase_runs import erase_runs
     from xtrain_dagster.launching.instance import open_instance
     from xtrain_dagster.pipeline.erasure.purge import purge_excluded
     from xtrain_dagster.pipeline.upkeep.holds import active_holds
     from xtrain_dagster.recipe.load import load_recipe
-    from xtrain_dagster.resources.run_history import erase_runs
     from xtrain_dagster.stages.data.ingest import read_now
     from xtrain_dagster.stages.scaling.catalog import remembered, study_names
     from xtrain_dagster.stages.scaling.stages import recipe_for

@@ -18,8 +18,9 @@ def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
     """
     from xtrain_dagster.apps.status import status_of, unsent_alerts
     from xtrain_dagster.base.device import usable_cores
-    from xtrain_dagster.launching.daemon import daemon_is_up, switches
+    from xtrain_dagster.launching.daemon import daemon_is_up
     from xtrain_dagster.launching.instance import open_instance
+    from xtrain_dagster.launching.switches import switches
 
     home, catalog = Home.from_environment(), open_catalog(recipes)
     with open_instance(home) as instance:

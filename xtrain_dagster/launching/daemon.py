@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -11,14 +11,11 @@ import dagster as dg
 import yaml
 from filelock import FileLock
 
-from xtrain_dagster.assets.automation import schedule_name, sensor_name
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.base.processes import WatchedProcess, python_module
 from xtrain_dagster.launching.servers import server_process
-from xtrain_dagster.recipe.catalog import BrokenRecipe
-from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.resources.dagster_private import LOCATION
 from xtrain_dagster.resources.run_history import reap_killed_runs
 
@@ -148,23 +145,3 @@ def stopped(server: WatchedProcess) -> StageError:
 def live_daemons(instance: dg.DagsterInstance) -> set[str | None]:
     beats = instance.get_daemon_heartbeats().values()
     return {beat.daemon_id for beat in beats if time.time() - beat.timestamp < SILENT_SECONDS}
-
-
-def switches(
-    instance: dg.DagsterInstance, catalog: Sequence[RecipeFile | BrokenRecipe]
-) -> dict[str, dict[str, bool]]:
-    """A switch that was flipped in the UI overrules the recipe's."""
-    flipped = {
-        state.instigator_name: state.status.value == "RUNNING"
-        for state in instance.all_instigator_state()
-        if state.status.value in ("RUNNING", "STOPPED")
-    }
-    found = {}
-    for each in catalog:
-        nightly = isinstance(each, RecipeFile) and each.recipe.automation.nightly
-        watching = isinstance(each, RecipeFile) and each.recipe.automation.on_new_data
-        found[each.name] = {
-            "schedule_on": flipped.get(schedule_name(each.name), nightly),
-            "sensor_on": flipped.get(sensor_name(each.name), watching),
-        }
-    return found

@@ -2,8 +2,8 @@
 
 import pytest
 
-from xtrain_dagster.runtime.k8s.attempt import JobProgress, status_of
 from xtrain_dagster.runtime.k8s.job import image_digest
+from xtrain_dagster.runtime.k8s.status import JobProgress, status_of
 
 JOB = {"metadata": {}, "spec": {"completions": 1}, "status": {}}
 FAILED_JOB = JOB | {"status": {"failed": 1}}

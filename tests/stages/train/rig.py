@@ -18,7 +18,7 @@ from tests.tiny import TOPICS, topic_rows
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.stage import Job, run_build
 from xtrain_dagster.stages.train.batches import Steps
-from xtrain_dagster.stages.train.fast.forward import choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.history import History
 from xtrain_dagster.stages.train.learner import load_learner
 from xtrain_dagster.stages.train.objectives.objective import Setup, make_objective

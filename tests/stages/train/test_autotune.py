@@ -14,7 +14,7 @@ from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.stages.train import gemms
 from xtrain_dagster.stages.train.autotune.search import PlanSearch
 from xtrain_dagster.stages.train.autotune.timing import StepTimer
-from xtrain_dagster.stages.train.fast.forward import choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.memory import estimate_on
 from xtrain_dagster.stages.train.plan import Plan
 from xtrain_dagster.stages.train.tuning import choose_tuning

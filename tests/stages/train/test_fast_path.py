@@ -7,7 +7,8 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from tests.stages.train.rig import learner_for, take_gradients, token_rows, train
 from xtrain_dagster.stages.train.environment import prepare_process
-from xtrain_dagster.stages.train.fast.forward import FastPath, choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
+from xtrain_dagster.stages.train.fast.forward import FastPath
 from xtrain_dagster.stages.train.fast.layout import lay_out
 from xtrain_dagster.stages.train.fast.triangle import attend_in_blocks
 from xtrain_dagster.stages.train.forward import PlainPath, Targets

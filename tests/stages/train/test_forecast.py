@@ -12,7 +12,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.pipeline.forecast import forecast
 from xtrain_dagster.pipeline.run import Run
-from xtrain_dagster.stages.train.fast.forward import choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.forward import random_rows
 from xtrain_dagster.stages.train.memory import GIB, HEAP_SLACK, estimate_on, shape_of
 from xtrain_dagster.stages.train.plan import Plan, ProbeTiming

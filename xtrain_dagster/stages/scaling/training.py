@@ -20,7 +20,7 @@ from xtrain_dagster.stages.scaling.stages import TOKENIZER_FOLDER, ExperimentJob
 from xtrain_dagster.stages.train.batches import Steps, TokenRow
 from xtrain_dagster.stages.train.environment import prepare_process
 from xtrain_dagster.stages.train.export import export
-from xtrain_dagster.stages.train.fast.forward import choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.history import HISTORY, History
 from xtrain_dagster.stages.train.learner import Learner, prepare_cpu
 from xtrain_dagster.stages.train.loop import Loop

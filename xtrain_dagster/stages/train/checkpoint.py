@@ -22,7 +22,8 @@ from xtrain_dagster.stages.train.batches import Steps, read_shards
 from xtrain_dagster.stages.train.devices import world_size
 from xtrain_dagster.stages.train.environment import prepare_process
 from xtrain_dagster.stages.train.export import export
-from xtrain_dagster.stages.train.fast.forward import FastPath, choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
+from xtrain_dagster.stages.train.fast.forward import FastPath
 from xtrain_dagster.stages.train.gemms import GEMMS, use_gemms
 from xtrain_dagster.stages.train.group import ALONE, Group
 from xtrain_dagster.stages.train.history import History

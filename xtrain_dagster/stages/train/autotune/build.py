@@ -10,7 +10,7 @@ from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.stages.train.autotune.search import FEWEST_TOKENS, PlanSearch
 from xtrain_dagster.stages.train.autotune.timing import StepTimer
 from xtrain_dagster.stages.train.environment import prepare_process
-from xtrain_dagster.stages.train.fast.forward import choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.forward import ModelPath
 from xtrain_dagster.stages.train.gemms import GEMMS
 from xtrain_dagster.stages.train.learner import load_learner

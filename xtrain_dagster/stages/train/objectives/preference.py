@@ -1,25 +1,23 @@
 """DPO, ORPO and KTO: TRL's losses, on the log-probabilities that the model's path gives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
-from xtrain_dagster.base.files import replacing
 from xtrain_dagster.recipe.methods import Dpo, Kto, Orpo
-from xtrain_dagster.stages.train.batches import TokenRow, in_batches, split_by_cost
+from xtrain_dagster.stages.train.batches import TokenRow, split_by_cost
 from xtrain_dagster.stages.train.forward import ModelPath, Targets, by_row
 from xtrain_dagster.stages.train.objectives.objective import Backward, Measured, Setup, Tally
+from xtrain_dagster.stages.train.objectives.reference import reference_scores
 from xtrain_dagster.stages.train.objectives.trainers import make_trainer, model_on, take_figures
 
 FIGURES = {"margin": "rewards/margins", "accuracy": "rewards/accuracies", "kl": "kl"}
 _SCORED_ALREADY: dict[str, Any] = {"precompute_ref_log_probs": True, "max_length": None}
 
 Turns = Iterator[tuple[list[TokenRow], bool]]
-REFERENCE = "reference-v1.npz"
 
 
 class DirectPreference:
@@ -28,7 +26,7 @@ class DirectPreference:
         assert isinstance(method, Dpo)
         settings = {"beta": method.beta, "loss_type": [method.loss_type]} | _SCORED_ALREADY
         self.path, self.trainer = setup.path, make_trainer(DPOTrainer, DPOConfig, setup, settings)
-        self.reference = _reference_scores(setup, _both_replies)
+        self.reference = reference_scores(setup, _both_replies)
 
     def measure(self, rows: list[TokenRow], step: int, backward: Backward | None) -> Measured:
         names = ("ref_chosen_logps", "ref_rejected_logps")
@@ -49,7 +47,7 @@ class Feedback:
         self.other_replies = _previous_replies(setup.steps.table)
         if setup.validation:
             self.other_replies |= _previous_replies(setup.validation)
-        self.reference = _reference_scores(setup, self._own_and_other_reply)
+        self.reference = reference_scores(setup, self._own_and_other_reply)
 
     def measure(self, rows: list[TokenRow], step: int, backward: Backward | None) -> Measured:
         scored = [
@@ -146,42 +144,3 @@ def _tokens(rows: list[TokenRow]) -> int:
 def _previous_replies(table: pa.Table) -> dict[str, pa.ListScalar]:
     replies = list(table["completion_ids"])
     return dict(zip(table["id"].to_pylist(), replies[-1:] + replies[:-1], strict=True))
-
-
-def _reference_scores(
-    setup: Setup, replies: Callable[[TokenRow], list[Targets]]
-) -> dict[str, list[float]]:
-    """The starting model's log-probability of each row's `replies`, so no second model is kept."""
-    saved, group = setup.state / REFERENCE, setup.path.learner.group
-    if not group.any(not saved.exists()):
-        with np.load(saved) as arrays:
-            return dict(zip(arrays["ids"].tolist(), arrays["scores"].tolist(), strict=True))
-    path, scores = setup.path, dict[str, list[float]]()
-    path.learner.model.eval()
-    for batch in _rows_in_use(setup):
-        rows = [row for row in batch if row["id"] not in scores]
-        if not rows:
-            continue
-        targets = [reply for row in rows for reply in replies(row)]
-        totals = np.zeros(len(targets), dtype=np.float32)
-        with torch.no_grad():
-            for indices, counts in path.learner.spread.turns(path.own_batches(targets), [0]):
-                part = [targets[index] for index in indices]
-                each = by_row(path.log_probabilities(part), part)
-                if counts:
-                    totals[indices] = [reply.sum().item() for reply in each]
-        totals = np.sum(group.gather(totals), axis=0)
-        ids = [row["id"] for row in rows]
-        scores.update(zip(ids, totals.reshape(len(rows), -1).tolist(), strict=True))
-        setup.reporter.progress(len(scores), None, "rows scored by the reference model")
-    path.learner.model.train()
-    if group.leads:
-        with replacing(saved) as file:
-            np.savez(file, ids=list(scores), scores=np.array([*scores.values()], dtype=np.float32))
-    return scores
-
-
-def _rows_in_use(setup: Setup) -> Iterator[list[TokenRow]]:
-    yield from map(setup.steps.rows, range(setup.steps.total))
-    if setup.validation:
-        yield from in_batches(setup.validation, setup.steps.size)

@@ -19,7 +19,7 @@ from trl import GRPOConfig, GRPOTrainer
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.methods import Grpo, Reinforcement
 from xtrain_dagster.stages.train.batches import TokenRow, seed_from
-from xtrain_dagster.stages.train.fast.forward import choose_path
+from xtrain_dagster.stages.train.fast.choice import choose_path
 from xtrain_dagster.stages.train.forward import ModelPath, Targets
 from xtrain_dagster.stages.train.objectives.objective import Backward, Measured, Setup, Tally
 from xtrain_dagster.stages.train.objectives.trainers import (

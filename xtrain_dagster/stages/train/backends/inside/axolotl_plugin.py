@@ -11,12 +11,8 @@ from axolotl.integrations.base import BasePlugin
 from datasets import Dataset
 
 from xtrain_dagster.stages.train.backends.inside.orders import Orders
-from xtrain_dagster.stages.train.backends.inside.steering import (
-    Tokenized,
-    continue_adapter,
-    reward,
-    steer,
-)
+from xtrain_dagster.stages.train.backends.inside.rewards import reward
+from xtrain_dagster.stages.train.backends.inside.steering import Tokenized, continue_adapter, steer
 
 TRAINERS = {
     "dpo": "dpo.trainer:AxolotlDPOTrainer",

@@ -3,21 +3,13 @@
 import json
 import os
 import sys
-import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 
-from xtrain_dagster.stages.train.backends.inside.orders import (
-    QUESTION,
-    SNAPSHOTS,
-    Orders,
-    pair_columns,
-)
+from xtrain_dagster.stages.train.backends.inside.orders import SNAPSHOTS, Orders, pair_columns
 from xtrain_dagster.stages.train.backends.inside.pace import NextAction, Pace
 
 FIGURES = {
@@ -31,7 +23,6 @@ FIGURES = {
     "completions/mean_length": "reply_tokens",
     "completions/clipped_ratio": "cut_replies",
 }
-REWARD_COLUMNS = ("completion_ids", "answer", "tools")
 
 
 class Tokenized:
@@ -114,23 +105,3 @@ class _Callback(TrainerCallback):
     def on_train_end(self, *_: object, **__: object) -> None:
         """The last snapshot holds the weights, which the program would now write again."""
         sys.exit(0)
-
-
-def reward(number: int) -> Callable[..., list[float | None]]:
-    """The worker computes it: a user's function needs xtrain's environment."""
-
-    def score(prompts: list[Any], completions: list[Any], **given: Any) -> list[float | None]:
-        columns = {"prompts": prompts, "completions": completions}
-        columns |= {name: given[name] for name in REWARD_COLUMNS}
-        question = Path(f"reward-{os.environ.get('RANK', 0)}.json")
-        answer = question.with_suffix(".answer")
-        answer.unlink(missing_ok=True)
-        question.write_text(json.dumps({"reward": number, "columns": columns}), encoding="utf-8")
-        os.write(1, f"\n{QUESTION}{question}\n".encode())
-        while not answer.exists():
-            os.write(1, b"\n")  # It fails once the worker has gone.
-            time.sleep(0.02)
-        return json.loads(answer.read_bytes())
-
-    score.__name__ = f"reward_{number}"
-    return score

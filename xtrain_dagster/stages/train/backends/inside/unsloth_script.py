@@ -14,12 +14,8 @@ import yaml
 from datasets import Dataset
 
 from xtrain_dagster.stages.train.backends.inside.orders import ROWS, Orders
-from xtrain_dagster.stages.train.backends.inside.steering import (
-    Tokenized,
-    continue_adapter,
-    reward,
-    steer,
-)
+from xtrain_dagster.stages.train.backends.inside.rewards import reward
+from xtrain_dagster.stages.train.backends.inside.steering import Tokenized, continue_adapter, steer
 
 
 def make_trainer(config: dict[str, Any], orders: Orders) -> Any:
