@@ -9,12 +9,17 @@ from tests.paths import ROOT
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_each_file_and_folder_on_the_architecture_page_exists():
-    folders = [ROOT / name for name in ("xtrain_dagster", "assets", "resources", "tests")]
-    paths = [path.as_posix() for folder in folders for path in [folder, *folder.rglob("*")]]
-    named = re.findall(r"[\w/]+(?:\.py|/(?=`))", (ROOT / "docs" / "architecture.md").read_text())
-    assert len(named) > 50
-    assert [n for n in named if not any(p.endswith(f"/{n.rstrip('/')}") for p in paths)] == []
+def test_each_file_on_the_architecture_page_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    named = [
+        ROOT / "xtrain_dagster" / folder / (name if name.endswith("/") else f"{name}.py")
+        for folder, files in re.findall(r"^\| `(\S+/)` \|(.+)", page, re.MULTILINE)
+        for name in re.findall("`(.+?)`", files)
+    ]
+    tables = re.findall(r"`(\S+\.py)` \|$", page, re.MULTILINE)
+    named += [ROOT / "xtrain_dagster" / name for name in tables]
+    assert len(named) > 100
+    assert [path for path in named if not path.exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
