@@ -18,7 +18,7 @@ class Section(BaseModel):
 def _is_a_name(name: str) -> str:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError(
-            "give the name of a variable, and keep the key or address in that variable"
+            "give the name of a variable, and keep the secret or address in that variable"
         )
     return name
 
