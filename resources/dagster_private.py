@@ -62,6 +62,16 @@ def cancel_run(instance: dg.DagsterInstance, run_id: str) -> None:
         instance.run_coordinator.cancel_run(run_id)
 
 
+def without_scheduler(instance: dg.DagsterInstance) -> list[str]:
+    """Arguments for `dagster-daemon run`, which has no public way to leave the scheduler out.
+
+    A scheduler forgets the last tick of each schedule that it cannot see, so the next daemon
+    would not make up for a missed night.
+    """
+    settings = instance.get_ref()._replace(scheduler_data=None)
+    return ["--instance-ref", dg.serialize_value(settings)]
+
+
 @contextmanager
 def webserver_app(
     instance: dg.DagsterInstance, workspace: Path

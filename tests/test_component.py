@@ -54,6 +54,12 @@ def test_a_project_of_ones_own_runs_before_and_after_a_recipe(released):
     assert said(result) == "llama 1"
 
 
+def test_only_a_component_leaves_out_a_file_called_defs_yaml(bench):
+    recipe = bench.recipe()
+    recipe.with_name("defs.yaml").write_bytes(recipe.read_bytes())
+    assert {job.name for job in load_definitions().jobs} == {"defs_pipeline", "tiny_pipeline"}
+
+
 def test_a_recipes_job_keeps_to_one_process_and_the_projects_executor_is_its_own(bench):
     bench.recipe()
     assert project().resolve_job_def("tiny_pipeline").executor_def.name == "in_process"

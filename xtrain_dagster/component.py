@@ -55,7 +55,7 @@ def load_definitions(
     `recipes` is XTRAIN_RECIPES. State is kept in XTRAIN_HOME.
     """
     path = Path(recipes).expanduser() if recipes else recipes_folder()
-    catalog = _read(path)
+    catalog = _read(path, but=None)
     upstream = {name_of(Path(name)): _keys(keys) for name, keys in (after or {}).items()}
     if unknown := set(upstream) - {recipe.name for recipe in catalog}:
         raise UsageError(f"after: {path} holds no recipe called {min(unknown)}.")
@@ -63,11 +63,11 @@ def load_definitions(
     return build_definitions(catalog, Home.from_environment(), adhoc=False, host=host)
 
 
-def _read(path: Path) -> Catalog:
-    """The recipe in a file, or those in a folder. A `defs.yaml` beside them is Dagster's."""
+def _read(path: Path, but: str | None = "defs.yaml") -> Catalog:
+    """The recipe in a file, or those in a folder. A component's own file may lie among them."""
     if path.is_dir():
         folder = path.resolve()
-        files = [file for file in recipe_paths(folder) if file.name != "defs.yaml"]
+        files = [file for file in recipe_paths(folder) if file.name != but]
     else:
         folder = path.parent.resolve()
         files = [file for file in recipe_paths(folder) if file.name == path.name]

@@ -10,6 +10,7 @@ from tests.apps.api.rig import Api
 from tests.product import built, run_here, xtrain_json
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
+from xtrain_dagster.pipeline.automation.attempt import Attempts
 from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.store.store import Store
 
@@ -33,6 +34,18 @@ def test_every_store_entry_opens_with_its_files_intact(home):
     for path in manifests:
         entry = store.get(*path.parts[-3:-1])
         assert entry.identity == json.loads(path.read_text())["output"]["identity"]
+
+
+def test_how_a_run_ended_is_read_and_written_under_its_stored_names(home):
+    path, attempts = home.recipes / "tiny" / "last_run.json", Attempts(home, "tiny")
+    stored = json.loads(path.read_text()) | {"passing": True}
+    path.write_text(json.dumps(stored))
+    attempt = attempts.read(whole=False)
+    assert attempt.transient
+    attempts.write(attempt, whole=False)
+    written = json.loads(path.read_text())
+    assert written["passing"] is True
+    assert set(stored) <= set(written)
 
 
 def test_the_releases_list_verify_and_roll_back(home, capsys):

@@ -20,7 +20,7 @@ class Stored(Record):
     FORMAT: ClassVar[int] = 1
 
     def as_stored(self) -> dict[str, Any]:
-        return {"format": self.FORMAT, **json.loads(self.model_dump_json())}
+        return {"format": self.FORMAT, **json.loads(self.model_dump_json(by_alias=True))}
 
     def as_text(self) -> str:
         return json.dumps(self.as_stored(), indent=2) + "\n"

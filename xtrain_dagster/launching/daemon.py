@@ -1,6 +1,5 @@
 """Dagster's daemon and code server, as `xtrain up` and `xtrain api` start them."""
 
-import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.base.processes import WatchedProcess, python_module
 from xtrain_dagster.launching.servers import server_process
-from xtrain_dagster.resources.dagster_private import LOCATION
+from xtrain_dagster.resources.dagster_private import LOCATION, without_scheduler
 from xtrain_dagster.resources.run_history import reap_killed_runs
 
 FULL_LOCK = "full-daemon.lock"
@@ -66,10 +65,10 @@ class CodeServer(ExitStack):
         if self.process:
             self.process.begin_stop()
 
-    def daemon(self) -> AbstractContextManager[WatchedProcess]:
+    def daemon(self, *arguments: str) -> AbstractContextManager[WatchedProcess]:
         """Run Dagster's daemon on this server's definitions."""
         command = ["dagster-daemon", "run", "--log-level", "warning", "-w", str(self.workspace)]
-        return server_process(command, self._home)
+        return server_process([*command, *arguments], self._home)
 
 
 class QueueDaemon(ExitStack):
@@ -77,8 +76,6 @@ class QueueDaemon(ExitStack):
 
     def __init__(self, instance: dg.DagsterInstance, home: Home) -> None:
         super().__init__()
-        # Or after half a day the daemon would forget the last ticks of the schedules it cannot see.
-        os.environ["DAGSTER_SCHEDULE_ORPHANED_STATE_RETENTION_SECONDS"] = str(10**9)
         self._instance, self._home = instance, home
         self._code = self.enter_context(CodeServer(instance, home, "without_automation"))
         self._running = self.enter_context(ExitStack())
@@ -111,7 +108,9 @@ class QueueDaemon(ExitStack):
         with ExitStack() as stack:
             stack.enter_context(FileLock(self._home.locks / QUEUE_LOCK))
             stack.callback(self._forget_daemon)
-            self._process = stack.enter_context(self._code.daemon())
+            self._process = stack.enter_context(
+                self._code.daemon(*without_scheduler(self._instance))
+            )
             self._running.push(stack.pop_all())
 
     def _forget_daemon(self) -> None:

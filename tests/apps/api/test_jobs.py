@@ -163,7 +163,7 @@ def test_bad_data_fails_a_job_once_and_a_worse_model_does_not(api, works, real):
 
 
 @pytest.mark.api
-def test_a_passing_fault_gets_two_more_runs_and_no_more(api, works, real, monkeypatch):
+def test_a_transient_fault_gets_two_more_runs_and_no_more(api, works, real, monkeypatch):
     def unreachable(*_):
         raise TimeoutError("no answer")
 

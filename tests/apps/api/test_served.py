@@ -205,27 +205,38 @@ def test_schemathesis_finds_no_server_error(api, tmp_path):
         thread.join(30)
 
 
-def test_the_apis_daemon_ticks_nothing_and_gives_way_to_xtrain_up(bench, root):
+def test_the_apis_daemon_ticks_nothing_forgets_nothing_and_gives_way_to_xtrain_up(bench, root):
     from filelock import FileLock
 
     from xtrain_dagster.base.home import Home
     from xtrain_dagster.base.locks import is_held
     from xtrain_dagster.launching.daemon import (
         QUEUE_LOCK,
+        CodeServer,
         daemon_is_up,
         live_daemons,
         replacing_queue_daemon,
     )
     from xtrain_dagster.launching.instance import open_instance
 
-    bench.recipe({"automation.nightly": True, "automation.on_new_data": True})
+    bench.recipe({"automation": {"nightly": True, "on_new_data": True, "settle_seconds": 3600}})
     home = Home.from_environment()
+
+    def remembered():
+        return {state.instigator_name: state for state in instance.all_instigator_state()}
+
+    with open_instance(home) as instance, CodeServer(instance, home, "defs") as code:
+        code.start()
+        with replacing_queue_daemon(instance, home), code.daemon():
+            wait_for(lambda: {"tiny_nightly", "tiny_on_new_data"} <= set(remembered()), 120)
+        before = remembered()
+
     with Served(bench.folder, root) as served, open_instance(home) as instance:
         served.post(CLASSIC_SFT, classic_sft(root, QUICK))
         served.finish("j1")
         assert live_daemons(instance)
         assert not daemon_is_up(instance, home)
-        assert (list(instance.all_instigator_state()), len(runs())) == ([], 1)
+        assert (remembered(), len(runs())) == (before, 1)
         with replacing_queue_daemon(instance, home):
             assert not is_held(FileLock(home.locks / QUEUE_LOCK))
             assert not live_daemons(instance)

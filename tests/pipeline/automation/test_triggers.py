@@ -81,7 +81,7 @@ def test_a_refusal_is_told_and_not_repeated_until_something_changes(released, da
 
 
 @pytest.mark.parametrize(("fault", "runs"), [(ConnectionResetError, 3), (ZeroDivisionError, 1)])
-def test_only_a_passing_fault_is_tried_again(bench, monkeypatch, webhook, fault, runs):
+def test_only_a_transient_fault_is_tried_again(bench, monkeypatch, webhook, fault, runs):
     class Failing(InProcessLauncher):
         def run(self, context, work, reporter):
             raise fault("<!channel>")

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 from filelock import FileLock
-from pydantic import AliasChoices, Field
+from pydantic import ConfigDict, Field
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
@@ -23,6 +23,7 @@ StartedBy = Literal["command", "ui", "automation"]
 
 class Attempt(Stored):
     FORMAT = 2
+    model_config = ConfigDict(populate_by_name=True)
 
     run_id: str
     origin: StartedBy
@@ -30,8 +31,10 @@ class Attempt(Stored):
     ended_at: datetime | None = None
     ending: Ending = "running"
     error: str | None = None
-    transient: bool = Field(default=False, validation_alias=AliasChoices("transient", "passing"))
-    """Whether the error may go away by itself. Homes up to 0.2.0 have it under the second name."""
+    transient: bool = Field(
+        default=False, validation_alias="passing", serialization_alias="passing"
+    )
+    """Whether the error may go away by itself. The alias is its name in the stored file."""
     retry_after: float = 0
     """The seconds for which the service behind the error wanted no request."""
     retries: int = 0
