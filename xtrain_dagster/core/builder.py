@@ -116,8 +116,7 @@ class Builder:
             job = self.job(stage, inputs, ingredients.key, out)
             if self._is_damaged(stage):
                 self.repaired.add(name)
-            if stage.trains:
-                note_begun(home, recipe, name, ingredients.key)
+            note_begun(home, recipe, name, ingredients.key)
             origin = current_origin(self.invocation.device)
             return execute(stage, job).model_copy(update={"origin": origin})
 

@@ -1,5 +1,6 @@
 """The store entries that a recipe used last, which `plan` compares with and `gc` keeps."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from xtrain_dagster.base.files import write_atomically
@@ -15,7 +16,6 @@ def note_used(home: Home, recipe: str, stage: str, key: str) -> None:
 
 
 def note_begun(home: Home, recipe: str, stage: str, key: str) -> None:
-    """For a stage whose unfinished work outlasts its run."""
     write_atomically(_note(home, recipe, stage, BEGUN), key)
 
 
@@ -27,9 +27,10 @@ def last_entry(home: Home, recipe: str, stage: str) -> Entry | None:
     return Store(home.store).get(stage, key)
 
 
-def in_use(home: Home) -> list[tuple[str, str]]:
-    """The kind and key of what every recipe used last, and of the work that it began."""
-    used, begun = _noted(home, USED), _noted(home, BEGUN)
+def in_use(home: Home, training: Collection[str]) -> list[tuple[str, str]]:
+    """The kind and key of what every recipe used last, and of the `training` that it began."""
+    used = _noted(home, USED)
+    begun = [(stage, key) for stage, key in _noted(home, BEGUN) if stage in training]
     # A run may have been killed after its result was stored, and before that was noted.
     return [*used, *begun, *(("state", key) for _, key in begun)]
 

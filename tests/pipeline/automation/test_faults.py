@@ -127,7 +127,10 @@ def test_killed_runs_end_where_an_undisturbed_one_does(
         assert hits.total() == under_daemon
     stages = STAGES if under_daemon else ["token_shards", "checkpoint", "serving_bundle"]
     for turn, stage in enumerate(stages, 1):
+        tries = 0
         while hits.total() < under_daemon + in_commands * turn // len(stages):
+            tries += 1
+            assert tries <= 20 + 10 * in_commands // len(stages), f"no kill finds {stage} at work"
             victim = ["worker", "run"][hits.total() % 2] if stage in IN_WORKERS else "run"
             if stage == "published_listing" and live():  # The last kill came too late.
                 shutil.rmtree(home.releases)

@@ -10,6 +10,7 @@ from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.last_used import in_use
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.releases.history import Damaged, Snapshot
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import RECEIPT, Release
@@ -28,7 +29,8 @@ class Kept:
         self.unreadable: set[str] = set()
         """The recipes with no live release to choose by. All their releases stay."""
         self.releases: set[tuple[str, int]] = set()
-        self.entries = {home.store / kind / key for kind, key in in_use(home)}
+        training = [stage.name for stage in STAGES if stage.trains]
+        self.entries = {home.store / kind / key for kind, key in in_use(home, training)}
         self.entries |= {home.store / kind / key for kind, key in study_entries(home)}
         self.notices: list[str] = []
         for name, registry in registries.items():
