@@ -51,7 +51,6 @@ def test_the_copied_files_make_a_wheel_whose_command_renders_the_manifests(plane
     bench.recipe()
     script = """
 import sys
-from tests.paths import ROOT
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.apps.kubernetes.render import MANIFESTS
 assert MANIFESTS.is_relative_to(sys.argv[1])
