@@ -74,8 +74,7 @@ def _read(path: Path, but: str | None = "defs.yaml") -> Catalog:
     if not files:
         problem = "holds no recipe" if path.exists() else "does not exist, so it holds no recipe"
         raise UsageError(f"{path} {problem}. Write one with: xtrain init DATA")
-    names = {name_of(file) for file in files}
-    return [recipe for recipe in read_catalog(folder) if recipe.name in names]
+    return read_catalog(folder, only={name_of(file) for file in files})
 
 
 def _keys(keys: Key | Sequence[Key]) -> list[dg.AssetKey]:

@@ -1,6 +1,7 @@
 """The recipes folder."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,10 +27,14 @@ def recipe_paths(folder: Path) -> list[Path]:
     )
 
 
-def read_catalog(folder: Path) -> list[RecipeFile | BrokenRecipe]:
-    """Every recipe, each loaded apart so that a broken one leaves the others working."""
+def read_catalog(
+    folder: Path, only: Collection[str] | None = None
+) -> list[RecipeFile | BrokenRecipe]:
+    """Every recipe, or `only` those named. A broken one leaves the others working."""
     catalog: list[RecipeFile | BrokenRecipe] = []
     for name, paths in _by_name(folder).items():
+        if only is not None and name not in only:
+            continue
         try:
             catalog.append(load_recipe(_only(name, paths)))
         except UsageError as error:
