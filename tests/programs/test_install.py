@@ -111,7 +111,7 @@ def test_a_folder_that_xtrain_did_not_make_is_left_alone():
 def test_an_image_is_pulled_and_a_server_comes_in_its_own_build(monkeypatch, name, build, ending):
     commands = []
     monkeypatch.setattr(install, "torch_build", lambda: {build: "1.0"})
-    monkeypatch.setattr(install, "_run", lambda command, _: commands.append(command))
+    monkeypatch.setattr(install, "run_step", lambda command, _: commands.append(command))
     monkeypatch.setattr(install.sysconfig, "get_python_version", lambda: "3.12")
     assert install.install(PROGRAMS[name], print) == locate(name)
     assert [command[-len(ending) :] for command in commands] == [ending]
@@ -127,7 +127,7 @@ def test_vllm_for_rocm_gets_the_python_of_its_wheels_or_is_refused(monkeypatch, 
     assert locate("vllm") is None
 
     python.touch(0o755)
-    monkeypatch.setattr(install, "_run", lambda command, _: commands.append(command))
+    monkeypatch.setattr(install, "run_step", lambda command, _: commands.append(command))
     place = install.install(PROGRAMS["vllm"], print)
     making, filling = commands
     assert making == [str(python), "-m", "venv", "--without-pip", str(place.folder)]

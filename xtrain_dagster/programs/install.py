@@ -23,17 +23,32 @@ from xtrain_dagster.programs.table import Program
 
 
 def install(program: Program, log: Callable[[str], None], *, force: bool = False) -> Place:
-    """An environment that is up to date is left alone, and a failure keeps the one there was."""
-    folder = folder_of(program.name)
     place = Place.installed(program.name, program.image)
     sources = (*program.packages, *program.beside, f"torch=={version('torch')}")
     installed = Installed(wanted=(program.image,) if program.image else sources, image=place.image)
+
+    def fill(folder: Path) -> None:
+        log(f"Installing {program.name}. That takes a minute or more.")
+        if program.image:
+            run_step(["docker", "pull", program.image], place)
+        else:
+            _make_environment(program, place, folder)
+
+    replace_folder(program.name, installed, fill, force=force)
+    return place
+
+
+def replace_folder(
+    name: str, installed: Installed, fill: Callable[[Path], None], *, force: bool = False
+) -> None:
+    """One that is up to date is left alone, and a failure keeps the one there was."""
+    folder = folder_of(name)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{program.name}.lock")):
+    with FileLock(folder.with_name(f".{name}.lock")):
         if read_installed(folder) == installed and not force:
-            return place
+            return
         # An environment holds its own path, so it is made in place and the old one is renamed.
-        old, begun = (folder.with_name(f".{program.name}.{state}") for state in ("old", "begun"))
+        old, begun = (folder.with_name(f".{name}.{state}") for state in ("old", "begun"))
         if read_installed(folder):
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
@@ -42,12 +57,8 @@ def install(program: Program, log: Callable[[str], None], *, force: bool = False
         elif folder.exists() and any(folder.iterdir()):
             raise UsageError(f"{folder} was not made by xtrain. Move it, or set XTRAIN_BACKENDS.")
         begun.touch()
-        log(f"Installing {program.name}. That takes a minute or more.")
         try:
-            if program.image:
-                _run(["docker", "pull", program.image], place)
-            else:
-                _make_environment(program, place, folder)
+            fill(folder)
             installed.write(folder / INSTALLED)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
@@ -57,19 +68,23 @@ def install(program: Program, log: Callable[[str], None], *, force: bool = False
         finally:
             begun.unlink()
         shutil.rmtree(old, ignore_errors=True)
-    return place
 
 
-def _make_environment(program: Program, place: Place, folder: Path) -> None:
+def pip_for(place: Place, action: str) -> list[str]:
+    """xtrain's own pip, acting on that environment."""
     # Not importlib.util's: setuptools takes that to mean that pip is running, and breaks itself.
     if PathFinder.find_spec("pip") is None:
         raise UsageError(f"xtrain's Python has no pip. Add it: {sys.executable} -m ensurepip")
+    pip = [sys.executable, "-m", "pip", "--python", place.python]
+    return [*pip, action, "--quiet", "--disable-pip-version-check"]
+
+
+def _make_environment(program: Program, place: Place, folder: Path) -> None:
+    pip = [*pip_for(place, "install"), "--no-compile", "--no-warn-conflicts"]
     if python := _other_python(program):
-        _run([python, "-m", "venv", "--without-pip", str(folder)], place)
+        run_step([python, "-m", "venv", "--without-pip", str(folder)], place)
     else:
         venv.create(folder, symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", place.python, "install", "--quiet"]
-    pip += ["--no-compile", "--no-warn-conflicts", "--disable-pip-version-check"]
     if program.is_server and torch_build():
         _install_server(program, pip, place)
         return
@@ -77,9 +92,9 @@ def _make_environment(program: Program, place: Place, folder: Path) -> None:
     pins, constraints = link_torch(packages, Path(place.python)), folder / "constraints.txt"
     constraints.write_text("".join(f"{pin}\n" for pin in pins), encoding="utf-8")
     pip += ["--constraint", str(constraints)]
-    _run([*pip, "--no-deps", *program.packages], place)
+    run_step([*pip, "--no-deps", *program.packages], place)
     if needed := [*map(str, _requirements(program, packages)), *program.beside]:
-        _run([*pip, *needed], place)
+        run_step([*pip, *needed], place)
 
 
 def _other_python(program: Program) -> str | None:
@@ -116,7 +131,7 @@ def _requirements(program: Program, packages: Path) -> list[Requirement]:
 
 def _install_server(program: Program, pip: list[str], place: Place) -> None:
     if "hip" not in torch_build():
-        _run([*pip, *program.packages], place)
+        run_step([*pip, *program.packages], place)
         return
     if program.rocm_index is None:
         raise UsageError(
@@ -125,10 +140,10 @@ def _install_server(program: Program, pip: list[str], place: Place) -> None:
         )
     # With the build in the version, pip cannot fall back on PyPI's, which is for CUDA.
     wheel = f"{program.packages[0]}+{program.rocm_index.rpartition('/')[2]}"
-    _run([*pip, "--extra-index-url", program.rocm_index, wheel], place)
+    run_step([*pip, "--extra-index-url", program.rocm_index, wheel], place)
 
 
-def _run(command: list[str], place: Place) -> None:
+def run_step(command: list[str], place: Place) -> None:
     try:
         status = subprocess.run(command, stdout=2, env=place.environment()).returncode
     except FileNotFoundError:

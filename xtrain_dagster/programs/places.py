@@ -74,7 +74,7 @@ class Place(Record):
 
 
 def setting_of(name: str) -> str:
-    return f"XTRAIN_BACKEND_{name.upper()}"
+    return f"XTRAIN_BACKEND_{name.upper().replace('.', '_')}"
 
 
 def folder_of(name: str) -> Path:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+LLAMA_CPP = "llama.cpp"
+"""It is compiled and has no Python environment, so it is not among PROGRAMS."""
+
 
 @dataclass(frozen=True)
 class Program:
