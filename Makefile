@@ -14,7 +14,7 @@ RESULTS ?= out/gpu
 
 .PHONY: install install-kit gpu-kit demo test lint docs snapshot bench bench-gpu bench-night bench-overhead \
 	bench-scaling bench-scoring test-api test-backends test-browser test-families test-faults test-gpu test-k8s \
-	test-kit test-outside test-parsers test-publishing test-ranks test-rehearsal test-scaling test-services test-slow \
+	test-kit test-llama test-outside test-parsers test-publishing test-ranks test-rehearsal test-scaling test-services test-slow \
 	test-soak
 
 install: $(INSTALLED)
@@ -88,6 +88,12 @@ test-backends: export XTRAIN_BACKENDS ?= $(abspath .tools/backends)
 test-backends: install
 	$(BIN)/xtrain backend install axolotl unsloth torchtune
 	$(BIN)/pytest -m backends tests/stages/train/backends tests/programs
+
+# Needs ollama on PATH, which is on conda-forge. Without llama.cpp on PATH, it is compiled.
+test-llama: export XTRAIN_BACKENDS ?= $(abspath .tools/backends)
+test-llama: install
+	$(BIN)/xtrain backend install llama.cpp
+	$(BIN)/pytest -n $(JOBS) -m llama
 
 # The two versions of Llama Stack's client cannot share an environment.
 CLIENTS ?= .tools/clients

@@ -37,7 +37,7 @@ def chat(
     from xtrain_dagster.runtime import detection
     from xtrain_dagster.runtime.pool import serving_on
 
-    system = released.system_prompt if system is None else system
+    system = released.answering.system_prompt if system is None else system
     with ExitStack() as held:
         device = detection.best_device()
         try:

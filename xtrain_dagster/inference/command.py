@@ -4,10 +4,12 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import JsonValue
 
 from xtrain_dagster.base.record import Stored
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.parsers import REASONING_PARSERS, TOOL_PARSERS, Parser
 from xtrain_dagster.inference.standalone import xtrain_key
 from xtrain_dagster.programs.table import PROGRAMS
@@ -21,11 +23,15 @@ KEY_VARIABLE = xtrain_key.VARIABLE
 class Bundle(Stored):
     """All that serving a release needs besides its weights."""
 
+    FORMAT: ClassVar[int] = 2
+
     serve: Serve
     served_name: str
     quantized: bool
     trust_remote_code: bool
     chat_template_kwargs: dict[str, JsonValue]
+    answering: Answering | None = None
+    """A bundle of format 1 has none."""
 
 
 @dataclass(frozen=True)

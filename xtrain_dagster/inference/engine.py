@@ -1,5 +1,6 @@
-"""The two things that scoring asks of a model, and one model on several cards."""
+"""The things that scoring asks of a model, and one model on several cards."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ class Decoding:
     """Whether an answer that the cap cuts off comes back with UNENDED. Not for use with `until`."""
     keeps_special: bool = False
     """Whether the text has its special tokens, but for the one that stopped it."""
+    schema: Mapping[str, Any] | None = None
+    """A JSON schema that the text is held to."""
 
     def answer(self, text: str, *, ended: bool) -> str:
         return UNENDED + text if self.must_end and not ended else text
@@ -47,12 +50,43 @@ class Likelihood(NamedTuple):
     is_greedy: bool
 
 
-class Engine(Protocol):
+class Choice(NamedTuple):
+    prompt: Tokens
+    options: Tokens
+    """The tokens that may come next."""
+
+
+class Chooser(Protocol):
+    def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
+        """For each choice, its options' log-probabilities among themselves."""
+
+
+class Engine(Chooser, Protocol):
     def generate(
         self, prompts: Sequence[Tokens], decoding: Decoding, advance: Advance
     ) -> list[str]: ...
 
     def likelihoods(self, passages: Sequence[Passage], advance: Advance) -> list[Likelihood]: ...
+
+
+def choose_by_likelihood(engine: Engine, choices: Sequence[Choice]) -> list[list[float]]:
+    """For an engine that reads a prompt once for all the single tokens that are scored after it."""
+    passages = [
+        Passage((*prompt, token), (len(prompt),))
+        for prompt, options in choices
+        for token in options
+    ]
+    found = iter(engine.likelihoods(passages, lambda _: None))
+    return [among([next(found).log_probability for _ in options]) for _, options in choices]
+
+
+def among(log_probabilities: Sequence[float]) -> list[float]:
+    """Scaled so that the probabilities sum to 1."""
+    best = max(log_probabilities)
+    total = best + math.log(sum(math.exp(each - best) for each in log_probabilities))
+    if math.isnan(total):
+        raise NotANumberError
+    return [each - total for each in log_probabilities]
 
 
 @dataclass(frozen=True)
@@ -68,6 +102,9 @@ class ParallelEngine:
 
     def likelihoods(self, passages: Sequence[Passage], advance: Advance) -> list[Likelihood]:
         return self._deal(passages, lambda copy, share: copy.likelihoods(share, advance))
+
+    def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
+        return self._deal(choices, lambda copy, share: copy.choose(share))
 
     def _deal(
         self,

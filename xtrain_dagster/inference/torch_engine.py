@@ -6,7 +6,15 @@ from typing import TypeVar
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from xtrain_dagster.inference.engine import Advance, Decoding, Likelihood, Passage, Tokens
+from xtrain_dagster.inference.engine import (
+    Advance,
+    Choice,
+    Decoding,
+    Likelihood,
+    Passage,
+    Tokens,
+    choose_by_likelihood,
+)
 from xtrain_dagster.inference.padded_engine import PaddedEngine
 from xtrain_dagster.inference.tree import scoring
 from xtrain_dagster.inference.tree.answers import Answers, is_plain_greedy
@@ -56,6 +64,9 @@ class TorchEngine:
         return [
             found[n] if each.targets else Likelihood(0, True) for n, each in enumerate(passages)
         ]
+
+    def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
+        return choose_by_likelihood(self, choices)
 
     @torch.inference_mode()
     def _on_tree(

@@ -13,11 +13,13 @@ import aiohttp
 
 from xtrain_dagster.inference.engine import (
     Advance,
+    Choice,
     Decoding,
     Likelihood,
     NotANumberError,
     Passage,
     Tokens,
+    choose_by_likelihood,
 )
 from xtrain_dagster.inference.process import LOOPBACK, Json, ServerProcess, first_choice
 
@@ -85,6 +87,9 @@ class VllmEngine:
 
         asyncio.run(_ask_all(_questions(passages), ask))
         return [results[n] for n in range(len(passages))]
+
+    def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
+        return choose_by_likelihood(self, choices)
 
     async def _choices(self, passages: list[Passage]) -> list[Likelihood] | None:
         """Of single tokens after one prompt. None from a vLLM too old to score given tokens."""

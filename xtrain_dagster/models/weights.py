@@ -7,6 +7,8 @@ from xtrain_dagster.store.entry import Entry
 
 SHARD_BYTES = 2 * 2**30
 """Of the files that a whole model is saved in. They are hashed several at a time."""
+GGUF = "model.gguf"
+"""In a model's folder in place of safetensors, beside the config and tokenizer of its source."""
 
 
 class Weights(Record):
@@ -18,6 +20,11 @@ class Weights(Record):
     """For a Hub model."""
     base: "Weights | None" = None
     trust_remote_code: bool = False
+
+    @property
+    def gguf(self) -> Path | None:
+        """The file, for weights that only llama.cpp runs."""
+        return self.folder / GGUF if self.folder and (self.folder / GGUF).exists() else None
 
     @property
     def is_trained_whole(self) -> bool:

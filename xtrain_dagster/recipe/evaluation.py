@@ -89,8 +89,10 @@ class Eval(Section):
 class Quantize(Section):
     enabled: bool = True
     """Quantize the weights that are released."""
-    scheme: Literal["quark_fp8", "quark_mxfp4", "gptq_rocm", "none"] = "quark_fp8"
-    """FP8, MXFP4, or 4-bit integer weights by GPTQ, all with AMD Quark."""
+    scheme: Literal[
+        "quark_fp8", "quark_mxfp4", "gptq_rocm", "gguf_q8_0", "gguf_q4_k_m", "gguf_f16", "none"
+    ] = "quark_fp8"
+    """FP8, MXFP4, or 4-bit integer weights by GPTQ, all with AMD Quark; or GGUF, with llama.cpp."""
     ptpc: bool = True
     """Scale FP8 per token and per channel, and not per tensor."""
     threshold_pct: float = -2.0
@@ -102,3 +104,7 @@ class Quantize(Section):
     def applied_scheme(self) -> str | None:
         """None where the release is not quantized."""
         return self.scheme if self.enabled and self.scheme != "none" else None
+
+    @property
+    def is_gguf(self) -> bool:
+        return (self.applied_scheme or "").startswith("gguf_")

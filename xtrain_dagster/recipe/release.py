@@ -10,7 +10,7 @@ from xtrain_dagster.recipe.section import Section, Variable
 
 
 class Serve(Section):
-    backend: Literal["vllm-rocm", "sglang"] = "vllm-rocm"
+    backend: Literal["vllm-rocm", "sglang", "llama.cpp"] = "vllm-rocm"
     """The server that the bundle's command starts."""
     reasoning_parser: Literal[
         "auto",
@@ -44,6 +44,8 @@ class Serve(Section):
     """How the server reads tool calls. `auto` goes by the chat template."""
     tensor_parallel: int = Field(default=1, ge=1)
     """Cards to serve on. It must divide the model's attention heads."""
+    slots: int = Field(default=8, ge=1, le=256)
+    """The requests that llama.cpp works on at once."""
     max_model_len: int = Field(default=8192, ge=512)
     """The longest context served. It may not exceed the model's own."""
     port: int = Field(default=8000, ge=1024, le=65535)
@@ -112,6 +114,13 @@ class Bankon(Section):
         return owner
 
 
+class Ollama(Section):
+    url: str = Field(default="http://127.0.0.1:11434", pattern=r"^https?://[^\s/]+\S*$")
+    """The running Ollama that gets the live release."""
+    model: str = ""
+    """Its name there. Empty means `meta.run_name`."""
+
+
 class X402(Section):
     network: Literal["algorand", "base", "base-sepolia"] = "algorand"
     """The chain that payments use."""
@@ -157,6 +166,8 @@ class Publish(Section):
     """Off stops remote destinations only: the local release is still made."""
     hf: HuggingFace | None = None
     """Hugging Face as a destination."""
+    ollama: Ollama | None = None
+    """Ollama as a destination. It needs a GGUF scheme."""
     lighthouse: Lighthouse = Lighthouse()
     mindx: Mindx = Mindx()
     agenticplace: AgenticPlace = AgenticPlace()

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from xtrain_dagster.base.errors import StageError, cause_of
+from xtrain_dagster.inference.answering import Answering
+from xtrain_dagster.inference.calibration import CALIBRATION, Calibration
 from xtrain_dagster.inference.command import BUNDLE, Bundle
 from xtrain_dagster.inference.probes import Probes
 from xtrain_dagster.models.weights import Weights, weights_in
@@ -19,9 +21,13 @@ class Released:
     bundle: Bundle
     probes: Probes
     """A few evaluation prompts, and what exactly these weights answered."""
+    calibration: Calibration = field(default_factory=Calibration)
 
     @property
-    def system_prompt(self) -> str | None:
+    def answering(self) -> Answering:
+        return self.bundle.answering or Answering(system_prompt=self._probed_system_prompt())
+
+    def _probed_system_prompt(self) -> str | None:
         """The one that the release was tested with, if there was just one."""
         openings = [probe.messages[0] for probe in self.probes.items]
         prompts = {each["content"] if each["role"] == "system" else None for each in openings}
@@ -36,9 +42,12 @@ def read_bundle(folder: Path) -> Bundle:
 def open_release(folder: Path) -> Released:
     with _reading(folder):
         listing, bundle = Release.read(folder / LISTING), read_bundle(folder)
-        probes = Probes.read(folder / "reports" / listing.last_gate / "probes.json")
+        reports = folder / "reports" / listing.last_gate
+        probes = Probes.read(reports / "probes.json")
+        has_labels = bundle.answering and bundle.answering.labels
+        calibration = Calibration.read(reports / CALIBRATION) if has_labels else Calibration()
     weights = weights_in(folder, f"release {listing.number}", listing.weights, listing.base_model)
-    return Released(listing, weights, bundle, probes)
+    return Released(listing, weights, bundle, probes, calibration)
 
 
 @contextmanager

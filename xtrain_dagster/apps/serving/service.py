@@ -62,7 +62,7 @@ class Service:
             site = web.TCPSite(runner, host, port)
             await site.start()
             self.say(f"Serving {release.bundle.served_name} at {site.name}/v1")
-            if prompt := release.system_prompt:
+            if prompt := release.answering.system_prompt:
                 self.say(f"It was tested with this system prompt, so send it too: {prompt}")
             await self._watch(front)
 

@@ -14,6 +14,7 @@ from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.inference.engine import (
     UNENDED,
     Advance,
+    Choice,
     Decoding,
     Engine,
     Likelihood,
@@ -88,6 +89,9 @@ class KeptEngine:
             self._add(Replies(likelihoods={**found}))
             kept = kept | found
         return [Likelihood(*kept[key]) for key in keys]
+
+    def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
+        return self._engine.choose(choices)
 
     def _read(self) -> Replies:
         """Damaged ones are asked for again."""
