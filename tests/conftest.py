@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.bench import Bench
+from tests.llama import first_gguf_release, released_gguf, tiny_gguf  # noqa: F401
 from tests.tiny import build_model
 from tests.webhook import listening
 from xtrain_dagster.base import retrying

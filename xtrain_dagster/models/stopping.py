@@ -60,7 +60,7 @@ def stop_tokens(weights: Weights, tokenizer: PreTrainedTokenizerBase) -> list[in
 
 
 def turn_endings(tokenizer: PreTrainedTokenizerBase, render: Render | None = None) -> Endings:
-    render = render or partial(_render, tokenizer)
+    render = render or partial(render_turns, tokenizer)
     tokens = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
     closing = render([ASK, REPLY]).rpartition("REPLIED")[2]
     between = render([ASK, REPLY, ASK], (), True).partition("REPLIED")[2].partition("ASKED")[0]
@@ -98,7 +98,7 @@ def _declared(weights: Weights) -> list[int]:
     return tokens
 
 
-def _render(
+def render_turns(
     tokenizer: Any,
     messages: Sequence[dict[str, Any]],
     tools: Sequence[dict[str, Any]] = (),

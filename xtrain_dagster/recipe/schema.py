@@ -1,13 +1,15 @@
 """The whole recipe, and the sections that every stage may read."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
 from xtrain_dagster.recipe.automation import Automation
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS, Eval, Quantize
+from xtrain_dagster.recipe.predict import Predict
 from xtrain_dagster.recipe.release import Publish, ReceiptSection, Serve
 from xtrain_dagster.recipe.section import Section
 from xtrain_dagster.recipe.telemetry import Telemetry
@@ -15,6 +17,7 @@ from xtrain_dagster.recipe.train import Precision, Train
 
 CARD_ARCHS = {"mi300x": "gfx942", "mi325x": "gfx942", "mi350x": "gfx950", "mi355x": "gfx950"}
 ANY_DEVICE = ("local", "consumer_gpu")
+LLAMA_CPP, DEFAULT_GGUF = "llama.cpp", "gguf_q8_0"
 
 
 class Meta(Section):
@@ -105,6 +108,13 @@ class Model(Section):
     """Template variables, such as `enable_thinking`, for training, evaluation and serving."""
 
 
+def _written(section: object) -> dict[str, object] | None:
+    """None for what is no section."""
+    if isinstance(section, Section):
+        return section.model_dump(exclude_unset=True)
+    return section if isinstance(section, dict) else None
+
+
 class Recipe(Section):
     meta: Meta
     hardware: Hardware = Hardware()
@@ -116,9 +126,42 @@ class Recipe(Section):
     quantize: Quantize = Quantize()
     serve: Serve = Serve()
     publish: Publish = Publish()
+    predict: Predict | None = None
+    """Rows for the live release to answer, as the asset `predictions`."""
     receipt: ReceiptSection = ReceiptSection()
     telemetry: Telemetry = Telemetry()
     automation: Automation = Automation()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gguf_and_llama_cpp_imply_each_other(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        quantize, serve = _written(fields.get("quantize", {})), _written(fields.get("serve", {}))
+        if quantize is None or serve is None:
+            return fields
+        if serve.get("backend") == LLAMA_CPP and "scheme" not in quantize:
+            return fields | {"quantize": quantize | {"scheme": DEFAULT_GGUF}}
+        with suppress(ValidationError):  # Its own section reports that.
+            if "backend" not in serve and Quantize.model_validate(quantize).is_gguf:
+                return fields | {"serve": serve | {"backend": LLAMA_CPP}}
+        return fields
+
+    @model_validator(mode="after")
+    def _the_server_reads_the_weights(self) -> Self:
+        if self.quantize.is_gguf and self.serve.backend != LLAMA_CPP:
+            raise ValueError(
+                f"serve.backend: a {self.quantize.scheme} release is scored and served with "
+                f"{LLAMA_CPP}, not {self.serve.backend}. Remove serve.backend, or choose another "
+                "quantize.scheme"
+            )
+        if self.serve.backend == LLAMA_CPP and not self.quantize.is_gguf:
+            raise ValueError(
+                f"serve.backend: {LLAMA_CPP} reads only GGUF, and the release would be "
+                f"{self.quantize.applied_scheme or 'unquantized safetensors'}. Enable quantize "
+                f"with the scheme {DEFAULT_GGUF}, gguf_q4_k_m, or gguf_f16 for 16-bit weights"
+            )
+        return self
 
     @model_validator(mode="after")
     def _held_out_rows_have_a_suite(self) -> Self:

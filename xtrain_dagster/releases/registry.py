@@ -28,7 +28,15 @@ from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import Candidate, Existing, decide
 from xtrain_dagster.releases.history import NewTest, Snapshot, State
 from xtrain_dagster.releases.listings import read_listings
-from xtrain_dagster.releases.release import LISTING, TRAINED_ROWS, Parent, Reference, Release, Role
+from xtrain_dagster.releases.release import (
+    LISTING,
+    TENSORS,
+    TRAINED_ROWS,
+    Parent,
+    Reference,
+    Release,
+    Role,
+)
 from xtrain_dagster.releases.state_file import (
     LostStateError,
     finish_link,
@@ -91,7 +99,7 @@ class Registry:
         pruned = [
             each.number
             for each in releases
-            if not any(self.folder(each.number).glob("model/*.safetensors"))
+            if not any(path.suffix in TENSORS for path in self.folder(each.number).glob("model/*"))
         ]
         state = State(
             latest=latest, live=latest or None, rolled_back=tuple(undone), pruned=tuple(pruned)

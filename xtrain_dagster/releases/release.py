@@ -16,7 +16,7 @@ from xtrain_dagster.releases.envelope import Signature, to_be_signed
 
 LISTING = "listing.json"
 LISTING_TYPE = "application/vnd.xtrain.listing+json"
-TENSORS = ".safetensors"
+TENSORS = (".safetensors", ".gguf")
 RECEIPT = "receipt.json"
 ACCEPTED = "accepted.json"
 """Among a gate's reports: every item that the weights were accepted on."""

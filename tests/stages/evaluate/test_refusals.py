@@ -13,7 +13,7 @@ from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.evaluate import evidence, opening
 from xtrain_dagster.stages.evaluate.gate import assess
 from xtrain_dagster.stages.evaluate.report import Report
-from xtrain_dagster.stages.quantize import quantized
+from xtrain_dagster.stages.quantize import quark_export
 
 
 def refusal(bench, changes=None):
@@ -89,7 +89,7 @@ def test_a_missing_task(released, monkeypatch):
 
 
 def test_an_export_that_is_damaged_only_once_it_is_saved(released, monkeypatch):
-    export = quantized.export
+    export = quark_export.export
 
     def packed_backwards(model, scheme, rows, dtype, folder, towers):
         export(model, scheme, rows, dtype, folder, towers)
@@ -99,7 +99,7 @@ def test_an_export_that_is_damaged_only_once_it_is_saved(released, monkeypatch):
             tensors[name] = tensors[name].view(torch.uint8).flip(-1).view(tensors[name].dtype)
         save_file(tensors, path, metadata={"format": "pt"})
 
-    monkeypatch.setattr(quantized, "export", packed_backwards)
+    monkeypatch.setattr(quark_export, "export", packed_backwards)
     outcome = refusal(released, {"quantize.enabled": True})
     assert outcome.stages["eval_report"].metrics["verdict"] == "pass"
     assert re.search(r"topics: [\d.]+ against [\d.]+ for the unquantized", outcome.error)

@@ -152,6 +152,6 @@ def test_experts_are_found_however_a_config_counts_them():
 def test_only_a_mixtures_key_names_its_experts(bench, tmp_path):
     changes = {"model.name": str(mixture(tmp_path, "qwen3_moe"))}
     dense, mixed = (QUANTIZED_WEIGHTS.pin(bench.invocation(each)) for each in ({}, changes))
-    assert dense.export_content() == {}
-    assert mixed.export_content() == {"the experts' format": "quantized"}
-    assert mixed.export_content().items() <= mixed.content().items()
+    assert dense.export == {}
+    assert mixed.export == {"the experts' format": "quantized"}
+    assert mixed.export.items() <= mixed.content().items()

@@ -96,7 +96,8 @@ def _prune(registry: Registry, choose: Callable[[Snapshot], set[int]], trash: Pa
 
 
 def _tensors(registry: Registry, numbers: Iterable[int]) -> list[Path]:
-    return sorted(path for n in numbers for path in registry.folder(n).rglob(f"*{TENSORS}"))
+    files = (path for number in numbers for path in registry.folder(number).rglob("*"))
+    return sorted(path for path in files if path.suffix in TENSORS)
 
 
 def _empty(trash: Path) -> None:

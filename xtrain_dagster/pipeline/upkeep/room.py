@@ -23,6 +23,8 @@ from xtrain_dagster.stages.train.shape import Shape, model_shape
 HALF, SINGLE = 2, 4
 QUANTIZED_BYTES = {"quark_fp8": 1.0, "quark_mxfp4": 0.53, "gptq_rocm": 0.53}
 """For each weight of the layers, with its share of the scales."""
+CONVERTED_BYTES = {"gguf_f16": 2.0, "gguf_q8_0": 1.07, "gguf_q4_k_m": 2.0}
+"""For each weight, in the converter's file. Q4_K_M is made from one of 16 bits."""
 HISTORY_BYTES = 4 << 20
 """For one run's database in Dagster, and for the journals of those that all runs share."""
 
@@ -47,6 +49,8 @@ def serving_bytes(invocation: Invocation, shape: Shape) -> int:
     merged = shape.weights * (width if on_gpu else SINGLE)
     if not recipe.quantize.applied_scheme:
         return merged
+    if recipe.quantize.is_gguf:  # The merged weights are there until the converter has ended.
+        return merged + int(shape.weights * CONVERTED_BYTES[recipe.quantize.scheme])
     layers = int(shape.layer_weights * QUANTIZED_BYTES[recipe.quantize.scheme])
     is_copied = recipe.train.adapter and on_gpu and find_program("vllm")
     return max(layers + shape.embedding_weights * width, merged if is_copied else 0)

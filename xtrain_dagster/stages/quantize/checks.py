@@ -3,19 +3,52 @@
 import shutil
 from typing import Any
 
+from pydantic import JsonValue
+
 from xtrain_dagster.base.device import Device, host_memory, torch_build
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.numbers import memory_text
-from xtrain_dagster.base.requirements import missing_compiler, path_with_tools
+from xtrain_dagster.base.requirements import missing_compiler, path_with_tools, require_extra
 from xtrain_dagster.base.worker_memory import worker_memory
-from xtrain_dagster.models.config import stored_dtype
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.models.config import read_config, stored_dtype
+from xtrain_dagster.models.mixtures import has_experts
 from xtrain_dagster.models.weights import SHARD_BYTES
-from xtrain_dagster.stages.quantize.schemes import Scheme
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.evaluate.pins import scoring_dtype
+from xtrain_dagster.stages.quantize.architectures import check_architecture
+from xtrain_dagster.stages.quantize.schemes import Scheme, choose_scheme
 from xtrain_dagster.stages.train.memory import RUNTIME_BYTES
 from xtrain_dagster.stages.train.shape import Shape, shape_of, width_of
+from xtrain_dagster.stages.train.targets import adapts_embeddings, adapts_head
 
 WORKING_COPIES = 4
 """In float32, of the largest matrix: Quark's on the device, or a merge's two in float64."""
+
+
+def check_quark(invocation: Invocation) -> dict[str, JsonValue]:
+    settings, device = invocation.recipe.quantize, invocation.device
+    require_extra("quark", "quantize", f"quantize.scheme {settings.scheme}")
+    config = read_config(invocation.base_model())
+    scheme = choose_scheme(settings, config)
+    check_architecture(config, scheme)
+    check_compilers(scheme, settings.scheme, device)
+    check_rocminfo(device)
+    dtype = scoring_dtype(invocation)
+    check_memory(config, dtype, scheme, device)
+    # Each is named only where it applies, so that other exports keep their keys.
+    content: dict[str, JsonValue] = {}
+    if dtype != "float32" or _trains_unquantized_tensors(invocation.recipe):
+        content["the rounding to 16 bits"] = "without bias"
+    if has_experts(config):
+        content["the experts' format"] = "quantized"
+    return content
+
+
+def _trains_unquantized_tensors(recipe: Recipe) -> bool:
+    if (adapter := recipe.train.adapter) is None:
+        return True
+    return adapts_embeddings(adapter) or adapts_head(adapter)
 
 
 def check_compilers(scheme: Scheme, name: str, device: Device) -> None:
@@ -60,8 +93,8 @@ def check_merge_memory(config: dict[str, Any], dtype: str) -> None:
     if (shape := shape_of(config)) is None:
         return
     held = shape.weights * width_of(dtype)
-    has_experts = any(copies > 1 for copies, _, _ in shape.matrices.values())
-    if stored_dtype(config) == dtype and not has_experts:
+    is_mixture = any(copies > 1 for copies, _, _ in shape.matrices.values())
+    if stored_dtype(config) == dtype and not is_mixture:
         held = min(held, SHARD_BYTES + shape.layer_weights // shape.layers * width_of(dtype))
     if (need := held + _working_bytes(shape) + RUNTIME_BYTES["cpu"]) > host_memory():
         raise UsageError(

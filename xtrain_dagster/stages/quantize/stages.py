@@ -3,12 +3,10 @@
 from pydantic import JsonValue
 
 from xtrain_dagster.base.numbers import file_size_text
-from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.config import read_config
-from xtrain_dagster.models.mixtures import has_experts
 from xtrain_dagster.models.weights import MERGED_TYPE, Weights, keyed_dtype
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.evaluate.figures import Export, GateMetrics
@@ -20,15 +18,10 @@ from xtrain_dagster.stages.evaluate.stages import (
     GateInputs,
     as_rival,
 )
-from xtrain_dagster.stages.quantize.architectures import check_architecture
 from xtrain_dagster.stages.quantize.checks import (
-    check_compilers,
-    check_memory,
     check_merge_memory,
-    check_rocminfo,
 )
-from xtrain_dagster.stages.quantize.schemes import choose_scheme
-from xtrain_dagster.stages.train.targets import adapts_embeddings, adapts_head
+from xtrain_dagster.stages.quantize.table import CHECKS, quantizer_of
 from xtrain_dagster.store.entry import Entry, Metrics
 
 
@@ -42,21 +35,11 @@ class MergePins(Pins):
 
 
 class QuantizePins(ScorePins):
-    rounds_updates: bool
-    """Whether training may have changed a tensor that goes to 16 bits on its way to the export."""
-    has_experts: bool
-
-    def export_content(self) -> dict[str, JsonValue]:
-        """Each is named only where it applies, so that other exports keep their keys."""
-        content: dict[str, JsonValue] = {}
-        if self.rounds_updates:
-            content["the rounding to 16 bits"] = "without bias"
-        if self.has_experts:
-            content["the experts' format"] = "quantized"
-        return content
+    export: dict[str, JsonValue]
+    """What the quantizer's export depends on, outside the recipe."""
 
     def content(self) -> dict[str, JsonValue]:
-        return super().content() | self.export_content()
+        return super().content() | self.export
 
 
 class QuantizeInputs(GateInputs):
@@ -89,10 +72,12 @@ class MergedMetrics(Metrics):
 
 class ExportMetrics(Export):
     calibration_rows: int
+    weights_by_type: dict[str, int] = {}
+    """Of a GGUF file."""
 
 
 class QuantizedMetrics(GateMetrics, ExportMetrics):
-    quark_scheme: str
+    quark_scheme: str | None = None
 
     def headline(self) -> str:
         return f"{self.scheme}, {file_size_text(self.bytes)}, {self.verdict}"
@@ -110,23 +95,8 @@ def _why_not_quantized(recipe: Recipe) -> str | None:
 
 
 def _pin_quantized(invocation: Invocation) -> QuantizePins:
-    settings = invocation.recipe.quantize
-    require_extra("quark", "quantize", f"quantize.scheme {settings.scheme}")
-    config = read_config(invocation.base_model())
-    scheme = choose_scheme(settings, config)
-    check_architecture(config, scheme)
-    check_compilers(scheme, settings.scheme, invocation.device)
-    check_rocminfo(invocation.device)
-    scoring = pin_scoring(invocation)
-    check_memory(config, scoring.dtype, scheme, invocation.device)
-    rounds = scoring.dtype != "float32" or _trains_unquantized_tensors(invocation.recipe)
-    return QuantizePins(**dict(scoring), rounds_updates=rounds, has_experts=has_experts(config))
-
-
-def _trains_unquantized_tensors(recipe: Recipe) -> bool:
-    if (adapter := recipe.train.adapter) is None:
-        return True
-    return adapts_embeddings(adapter) or adapts_head(adapter)
+    export = CHECKS[quantizer_of(invocation.recipe.quantize)](invocation)
+    return QuantizePins(**dict(pin_scoring(invocation)), export=export)
 
 
 def _pin_merged(invocation: Invocation) -> MergePins:

@@ -25,6 +25,8 @@ PINS: dict[str, Rule] = {
     **dict.fromkeys(
         (
             "*.transform",
+            "llama.cpp",
+            "llama.cpp's converter",
             "scoring with the chat template",
             "the baseline model",
             "the batch over all devices",

@@ -29,7 +29,7 @@ from xtrain_dagster.stages.train.targets import with_recorded_targets
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
-OUTWARD = ("publish", "receipt", "telemetry", "automation")
+OUTWARD = ("publish", "predict", "receipt", "telemetry", "automation")
 """Sections that change no weights, and would write or send something."""
 
 

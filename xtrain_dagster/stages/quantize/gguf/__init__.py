@@ -1,0 +1,1 @@
+"""GGUF exports, by llama.cpp's converter and quantizer."""

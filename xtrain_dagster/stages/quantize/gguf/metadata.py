@@ -1,0 +1,60 @@
+"""The metadata in which llama.cpp has to differ from what its converter would write."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from xtrain_dagster.models.stopping import ASK, render_turns, turn_endings
+from xtrain_dagster.stages.quantize.gguf.splitting import is_sentencepiece, splitting_name
+
+Metadata = dict[str, str | int | bool]
+
+PREFIX = "tokenizer.ggml."
+STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+"""All the room that the format has. llama.cpp also stops at tokens that it knows by name."""
+PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+
+
+def definition_of(tokenizer: Any) -> dict[str, Any]:
+    """As it is loaded: a tokenizer's class may replace what its file says."""
+    definition: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())
+    return definition
+
+
+def wanted_metadata(tokenizer: Any, stops: Sequence[int]) -> Metadata:
+    definition = definition_of(tokenizer)
+    endings, added = turn_endings(tokenizer), tokenizer.get_added_vocab()
+    trained = [added[text] for text in (endings.reply, endings.call) if text in added]
+    # The first is also what a template gets as `eos_token`.
+    ordered = dict.fromkeys([tokenizer.eos_token_id, *trained, *stops])
+    own: Metadata = dict(zip(STOP_KEYS, ordered, strict=False))
+    own |= {"add_bos_token": adds_bos(tokenizer), "add_eos_token": False}
+    if tokenizer.bos_token_id is not None:
+        own["bos_token_id"] = tokenizer.bos_token_id
+    if name := splitting_name(definition):
+        own["pre"] = name
+    if is_sentencepiece(definition):
+        own["add_space_prefix"] = _adds_space(tokenizer)
+    return {"general.name": _name(definition)} | {PREFIX + key: each for key, each in own.items()}
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    """llama.cpp puts it before every prompt, in place of the template's. So both must have it."""
+    if tokenizer.bos_token is None or tokenizer.encode("a")[0] != tokenizer.bos_token_id:
+        return False
+    return render_turns(tokenizer, [ASK], generate=True).startswith(tokenizer.bos_token)
+
+
+def _adds_space(tokenizer: Any) -> bool:
+    """After a special token, which is where a conversation's text is."""
+    ids = tokenizer.encode(f"{tokenizer.eos_token}a", add_special_tokens=False)
+    return bool(tokenizer.convert_ids_to_tokens(ids[1]).startswith("▁"))
+
+
+def _name(definition: dict[str, Any]) -> str:
+    """Only by this name does llama.cpp let special tokens swallow the space after them."""
+    tokens = definition["added_tokens"]
+    swallows = any(token["rstrip"] for token in tokens)
+    if swallows and PHI3_TOKENS.issubset(token["content"] for token in tokens):
+        return "Phi-3, trained with xtrain"
+    return "Trained with xtrain"
