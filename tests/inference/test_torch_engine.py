@@ -1,16 +1,26 @@
 """Both ways of scoring with transformers, against the model's own work on each prompt alone."""
 
+import json
 import random
 from dataclasses import replace
 from functools import cache
 
+import jsonschema
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.tiny import build_tokenizer
-from xtrain_dagster.inference.engine import Decoding, NotANumberError, ParallelEngine, Passage
+from xtrain_dagster.inference.engine import (
+    UNENDED,
+    Choice,
+    Decoding,
+    NotANumberError,
+    ParallelEngine,
+    Passage,
+)
 from xtrain_dagster.inference.placing import place_copies
+from xtrain_dagster.inference.schemas.held import held_schema
 from xtrain_dagster.inference.torch_engine import TorchEngine
 from xtrain_dagster.inference.tree.bands import Step
 from xtrain_dagster.inference.tree.sizes import Sizes
@@ -105,6 +115,43 @@ def test_batched_answers_equal_those_of_each_prompt_alone(engine):
     assert answers == [text(alone(engine, prompt, 6)) for prompt in prompts()]
     assert len(set(answers)) > 5
     assert sum(done) == len(answers) >= len(done) > 1
+
+
+@pytest.mark.parametrize("name", ["llama", "a window"])
+def test_a_prompt_is_read_once_for_all_its_options(name):
+    engine, options = engine_for(*MODELS[name]), tuple(range(150, 300))
+    counts = tokens_computed(engine)
+    found = engine.choose([Choice(prompt, options) for prompt in prompts()])
+    assert sum(counts) <= len(prompts()) * max(map(len, prompts()))
+    for prompt, own in zip(prompts(), found, strict=True):
+        logits = engine.model(torch.tensor([prompt])).logits[0, -1, options]
+        assert own == pytest.approx(logits.log_softmax(-1).tolist(), abs=1e-4)
+    engine.model.lm_head.weight.data[200] = torch.nan
+    with pytest.raises(NotANumberError):
+        engine.choose([Choice(prompts()[0], options)])
+
+
+ORDER = {
+    "properties": {
+        "size": {"enum": ["groß", "small"]},
+        "count": {"type": "integer", "minimum": 1, "maximum": 40},
+        "note": {"type": "string", "maxLength": 3},
+    },
+    "required": ["size", "count"],
+}
+
+
+def test_a_random_model_is_held_to_a_schema_alike_on_a_tree_and_in_padded_batches():
+    engine, held = engine_for(), Decoding(150, must_end=True, schema=held_schema(ORDER))
+    engine.model.generation_config.eos_token_id = [2, 1]
+    answers = engine.generate(prompts()[7:], held, ignore)
+    assert answers == engine.padded.generate(prompts()[7:], held, ignore)
+    assert len(set(answers)) > 3
+    sampled = replace(held, sampling={"do_sample": True, "top_k": 2})
+    for answer in answers + engine.generate(prompts()[:3], sampled, ignore):
+        jsonschema.validate(json.loads(answer), ORDER)
+    (cut,) = engine.generate(prompts()[:1], replace(held, max_new_tokens=4), ignore)
+    assert cut.startswith(UNENDED + "{")
 
 
 def test_batched_likelihoods_equal_the_models_own(engine):

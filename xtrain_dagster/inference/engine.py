@@ -33,7 +33,7 @@ class Decoding:
     keeps_special: bool = False
     """Whether the text has its special tokens, but for the one that stopped it."""
     schema: Mapping[str, Any] | None = None
-    """A JSON schema that the text is held to."""
+    """A JSON schema that the text is held to from its first token, as `held_schema` gives it."""
 
     def answer(self, text: str, *, ended: bool) -> str:
         return UNENDED + text if self.must_end and not ended else text

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from transformers.cache_utils import DynamicLayer
 
 from xtrain_dagster.inference.engine import (
     Advance,
+    Choice,
     Decoding,
     Likelihood,
     NotANumberError,
     Passage,
     Tokens,
+    among,
 )
+from xtrain_dagster.inference.schemas.masks import SchemaMasks
 from xtrain_dagster.inference.tree.prefixes import shared_length
 
 GROUPING_TOKENS = 32
@@ -37,6 +41,10 @@ class PaddedEngine:
         self.shares_prefix = {"cache", "position_ids"} <= arguments.keys() and all(
             type(layer) is DynamicLayer for layer in layers
         )
+
+    @cached_property
+    def masks(self) -> SchemaMasks:
+        return SchemaMasks(self.tokenizer, self.model.generation_config.eos_token_id)
 
     @torch.no_grad()
     def generate(
@@ -86,6 +94,21 @@ class PaddedEngine:
         sharable = [min(passages[n].targets[0] for n in askers[each]) - 1 for each in inputs]
         self._in_batches(inputs, sharable, lambda length: length * LOGITS_COST, work)
         return results
+
+    @torch.no_grad()
+    def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
+        prompts, results = [each.prompt for each in choices], dict[int, list[float]]()
+
+        def work(batch: list[int], shared: int, cache: DynamicCache | None) -> None:
+            kept = sorted({len(prompts[n]) - 1 for n in batch})
+            logits = self._logits([prompts[n] for n in batch], kept, shared, cache)
+            for row, n in enumerate(batch):
+                own = logits[row, kept.index(len(prompts[n]) - 1)]
+                results[n] = among(own[[*choices[n].options]].tolist())
+
+        sharable = [len(prompt) - 1 for prompt in prompts]
+        self._in_batches(prompts, sharable, lambda length: length * LOGITS_COST, work)
+        return [results[n] for n in range(len(choices))]
 
     def _in_batches(
         self,
@@ -149,11 +172,12 @@ class PaddedEngine:
                 [any(s in text for s in decoding.until) for text in texts(sequences)]
             )
 
+        held = [] if decoding.schema is None else [self.masks.processor(decoding.schema)]
         sequences = self.model.generate(
             input_ids=self._tensor(ids),
             attention_mask=self._tensor(mask),
             max_new_tokens=decoding.max_new_tokens,
-            logits_processor=[_refuse_nan],
+            logits_processor=[_refuse_nan, *held],
             stopping_criteria=[has_ended] if decoding.until else [],
             pad_token_id=pad,
             use_cache=True,

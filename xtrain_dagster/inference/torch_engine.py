@@ -13,7 +13,6 @@ from xtrain_dagster.inference.engine import (
     Likelihood,
     Passage,
     Tokens,
-    choose_by_likelihood,
 )
 from xtrain_dagster.inference.padded_engine import PaddedEngine
 from xtrain_dagster.inference.tree import scoring
@@ -45,9 +44,10 @@ class TorchEngine:
         config = self.model.generation_config
         if self.sizes is None or not is_plain_greedy(config, decoding):
             return self.padded.generate(prompts, decoding, advance)
+        held = None if decoding.schema is None else self.padded.masks.start(decoding.schema)
 
         def work(asked: list[int], sizes: Sizes) -> Iterator[dict[int, str]]:
-            answers = Answers([prompts[n] for n in asked], decoding, config, self.tokenizer)
+            answers = Answers([prompts[n] for n in asked], decoding, config, self.tokenizer, held)
             return scoring.greedy_answers(self.model, answers, sizes)
 
         found = self._on_tree(sorted(range(len(prompts)), key=prompts.__getitem__), work, advance)
@@ -66,7 +66,15 @@ class TorchEngine:
         ]
 
     def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
-        return choose_by_likelihood(self, choices)
+        if self.sizes is None:
+            return self.padded.choose(choices)
+
+        def work(asked: list[int], sizes: Sizes) -> Iterator[dict[int, list[float]]]:
+            return scoring.chances(self.model, [choices[n] for n in asked], sizes)
+
+        order = sorted(range(len(choices)), key=choices.__getitem__)
+        found = self._on_tree(order, work, lambda _: None)
+        return [found[n] for n in range(len(choices))]
 
     @torch.inference_mode()
     def _on_tree(

@@ -32,6 +32,8 @@ REQUESTS_AT_ONCE = 512
 RESERVED_TOKENS = 2
 """vLLM counts a passage's last token against the context, and one more that it must generate."""
 NAN_IN_REPLY = "not JSON compliant"
+GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
+"""vLLM then holds to a schema as the torch engines do. Its default allows endless white space."""
 
 Question = TypeVar("Question")
 Result = TypeVar("Result")
@@ -53,6 +55,7 @@ class VllmSettings:
         command += ["--tensor-parallel-size", str(self.cards_per_copy)]
         command += ["--data-parallel-size", str(self.cards // self.cards_per_copy)]
         command += ["--language-model-only"]  # Or a multimodal model would need its processor.
+        command += GUIDANCE
         if self.trust_remote_code:
             command.append("--trust-remote-code")
         return command
@@ -159,7 +162,9 @@ def running_vllm(
 
 
 def generation_request(prompt: Tokens, decoding: Decoding, stop_tokens: list[int]) -> Json:
+    held = {} if decoding.schema is None else {"structured_outputs": {"json": decoding.schema}}
     return {
+        **held,
         "model": MODEL,
         "prompt": prompt,
         "max_tokens": decoding.max_new_tokens,

@@ -1,6 +1,6 @@
 """The recipe's `data` section."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
@@ -149,6 +149,8 @@ class Data(Source):
     """The share of the rows held out as the gate's test, for the suites that have no `path`."""
     labels: Literal["auto"] | Annotated[tuple[str, ...], Field(min_length=2)] | None = None
     """Says that the answers are labels: those listed, or with `auto` whichever the rows have."""
+    answer_schema: Location | dict[str, Any] | None = None
+    """A JSON schema that every answer holds to: a JSON or YAML file, or the schema itself."""
     max_invalid_fraction: float = Field(default=0.1, ge=0, le=1)
     """The run stops when more of a source's rows than this are invalid."""
     decontaminate: bool = True
@@ -166,6 +168,15 @@ class Data(Source):
         if any(isinstance(each, bool) for each in labels):
             raise ValueError("put labels such as yes, no and true in quotes, spelt as in the rows")
         return [str(each) if isinstance(each, int) else each for each in labels]
+
+    @model_validator(mode="after")
+    def _answers_are_of_one_kind(self) -> Self:
+        if self.labels and self.answer_schema is not None:
+            raise ValueError(
+                "set data.labels or data.answer_schema, and not both. "
+                "In a schema, a field's labels are its enum"
+            )
+        return self
 
     @property
     def has_validation(self) -> bool:

@@ -13,6 +13,7 @@ INPUT_PATHS = (
     "data.mix.*.hf_id",
     "data.eval_path",
     "data.exclude",
+    "data.answer_schema",
     "data.dedupe.semdedup.model",
     "eval.harness.data_dir",
     "eval.harness.include_path",

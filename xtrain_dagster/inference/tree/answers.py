@@ -1,7 +1,6 @@
 """Choosing each answer's next token greedily, and seeing where it ends."""
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from transformers import (
 )
 
 from xtrain_dagster.inference.engine import Decoding, NotANumberError, Tokens
-from xtrain_dagster.inference.tree.prefixes import shared_length
+from xtrain_dagster.inference.schemas.masks import HeldAnswer
 
 GUESSES = {12: 12, 6: 5, 3: 3, 1: 1}
 """For a repetition of so many tokens, how many more are guessed."""
@@ -38,7 +37,10 @@ class Answers:
         decoding: Decoding,
         config: GenerationConfig,
         tokenizer: PreTrainedTokenizerBase,
+        held: HeldAnswer | None = None,
     ) -> None:
+        """`held` is the start of an answer, if `decoding` has a schema."""
+        self._start, self._held = held, dict[int, HeldAnswer]()
         self.prompts, self.decoding, self.tokenizer = prompts, decoding, tokenizer
         self.stop_tokens, self.penalty = set(config.eos_token_id), config.repetition_penalty
         self.tokens: list[list[int]] = [[] for _ in prompts]
@@ -68,15 +70,31 @@ class Answers:
         best, choices = logits.max(-1)
         if best.isnan().any():
             raise NotANumberError
-        ended, chosen = {}, iter(choices.tolist())
+        ended, likeliest, first = {}, choices.tolist(), 0
         for row, guess in guesses.items():
-            own = [*islice(chosen, 1 + len(guess))]
-            for token in own[: 1 + shared_length(tuple(guess), tuple(own))]:
+            for at, guessed in enumerate([*guess, None], first):
+                token = self._allowed(row, likeliest[at], logits[at])
                 if (answer := self._add(row, token)) is not None:
                     ended[row] = answer
                     self._spelt.pop(row, None)
+                    self._held.pop(row, None)
+                if answer is not None or token != guessed:
                     break
+            first += 1 + len(guess)
         return ended
+
+    def _allowed(self, row: int, likeliest: int, logits: Tensor) -> int:
+        """The likeliest token that the schema lets follow."""
+        if self._start is None:
+            return likeliest
+        if row not in self._held:
+            self._held[row] = self._start.copy()
+        held, token = self._held[row], likeliest
+        if not held.allows(token):
+            held.mask(logits)
+            token = int(logits.argmax())
+        held.add(token)
+        return token
 
     def _penalise(self, guesses: Mapping[int, list[int]], logits: Tensor) -> None:
         penalise = RepetitionPenaltyLogitsProcessor(float(self.penalty))

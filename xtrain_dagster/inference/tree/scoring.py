@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from xtrain_dagster.inference.engine import Likelihood, NotANumberError, Passage
+from xtrain_dagster.inference.engine import Choice, Likelihood, NotANumberError, Passage, among
 from xtrain_dagster.inference.tree.answers import Answers
 from xtrain_dagster.inference.tree.bands import Band, Step, form_bands
 from xtrain_dagster.inference.tree.forward import forward
@@ -41,16 +41,26 @@ def likelihoods(
             continue
         asked = np.flatnonzero((part.start <= rows) & (rows < part.stop))
         row, token = rows[asked] - part.start, tokens[asked]
-        chances = logits.log_softmax(-1)[torch.from_numpy(row), torch.from_numpy(token)]
-        if chances.isnan().any():
+        found = logits.log_softmax(-1)[torch.from_numpy(row), torch.from_numpy(token)]
+        if found.isnan().any():
             raise NotANumberError
-        np.add.at(totals, owners[asked], chances.cpu().numpy())
+        np.add.at(totals, owners[asked], found.cpu().numpy())
         is_greedy[owners[asked][logits.argmax(-1).cpu().numpy()[row] != token]] = False
         whole = int(np.searchsorted(tree.leaves, wanted[part.stop - 1], "right"))
         yield {
             order[n]: Likelihood(float(totals[n]), bool(is_greedy[n])) for n in range(done, whole)
         }
         done = whole
+
+
+def chances(
+    model: PreTrainedModel, choices: Sequence[Choice], sizes: Sizes
+) -> Iterator[dict[int, list[float]]]:
+    """Of each choice's options. The prompts are sorted."""
+    tree = grow_tree([each.prompt for each in choices])
+    for part, logits in Prefill(model, tree).passes(tree.leaves, sizes.one_pass, sizes.block):
+        rows = enumerate(logits, part.start)
+        yield {n: among(own[[*choices[n].options]].tolist()) for n, own in rows}
 
 
 def greedy_answers(

@@ -1,0 +1,99 @@
+"""Holding a torch model to a schema: at each step, llguidance says which tokens may follow."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.hf import from_tokenizer
+from torch import Tensor
+from transformers import LogitsProcessor, PreTrainedTokenizerBase
+
+from xtrain_dagster.base.errors import StageError, UsageError, cause_of
+from xtrain_dagster.inference.schemas.held import schema_text
+
+SCHEMAS_KEPT = 32
+
+
+class SchemaMasks:
+    """For one model. Its vocabulary is read on first use, and each schema is compiled once."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: Iterable[int]) -> None:
+        self._tokenizer, self._stop_tokens = tokenizer, [*stop_tokens]
+        self._compiled = lru_cache(SCHEMAS_KEPT)(self._compile)
+
+    def start(self, schema: Mapping[str, Any]) -> "HeldAnswer":
+        """`schema` is in the held form."""
+        return HeldAnswer(
+            self._compiled(schema_text(schema)).deep_copy(), self.vocabulary.vocab_size
+        )
+
+    def processor(self, schema: Mapping[str, Any]) -> LogitsProcessor:
+        """For one call of `generate`."""
+        return _SchemaProcessor(self.start(schema), self._stop_tokens)
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        try:
+            return from_tokenizer(self._tokenizer, eos_token=self._stop_tokens)
+        except ValueError as error:
+            raise UsageError(
+                f"This model's tokenizer cannot be held to a JSON schema: {cause_of(error)}."
+            ) from None
+
+    def _compile(self, text: str) -> LLMatcher:
+        # As in llama.cpp, the model spells a key with the tokens that it likes.
+        grammar = '%llguidance {"no_forcing": true}\nstart: %json ' + text
+        return LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0)
+
+
+class HeldAnswer:
+    """How far one answer has come in its schema."""
+
+    def __init__(self, matcher: LLMatcher, tokens: int) -> None:
+        """`tokens` counts the tokenizer's. A model may have more rows than that."""
+        self._matcher, self._tokens = matcher, tokens
+
+    def copy(self) -> "HeldAnswer":
+        return HeldAnswer(self._matcher.deep_copy(), self._tokens)
+
+    def add(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def allows(self, token: int) -> bool:
+        """Far quicker than a mask, and a trained model's own choice is mostly allowed."""
+        return token < self._tokens and self._matcher.validate_tokens([token]) == 1
+
+    def mask(self, logits: Tensor) -> None:
+        """Rules out, in place, each token that may not follow. A NaN stays, to be found."""
+        own = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise StageError(f"An answer could not be held to its JSON schema: {cause:.300}")
+        bias = np.full(len(logits), -np.inf, np.float32)
+        bias[: len(own)][own > 0] = 0
+        logits += torch.from_numpy(bias).to(logits.device)
+
+
+class _SchemaProcessor(LogitsProcessor):
+    def __init__(self, start: HeldAnswer, stop_tokens: Sequence[int]) -> None:
+        self._start, self._stop_tokens = start, stop_tokens
+        self._going: dict[int, HeldAnswer] | None = None
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self._going is None:
+            self._going = {row: self._start.copy() for row in range(len(scores))}
+        else:
+            latest = input_ids[:, -1].tolist()
+            for row, answer in [*self._going.items()]:
+                # One that a stop string has ended is padded with a token that was not allowed.
+                if latest[row] in self._stop_tokens or not answer.allows(latest[row]):
+                    del self._going[row]
+                else:
+                    answer.add(latest[row])
+        scores = scores.clone()
+        for row, answer in self._going.items():
+            answer.mask(scores[row])
+        return scores
