@@ -19,6 +19,11 @@ def print_summary(outcome: Outcome) -> None:
     report = stages.get(EVAL_REPORT.name)
     if tasks := _tasks(report):
         _print_scores(tasks, _tasks(stages.get(QUANTIZED_WEIGHTS.name)))
+    # The confidence that is served is that of the last gate.
+    gates = (stages.get(QUANTIZED_WEIGHTS.name), report)
+    last = next((gate for gate in gates if gate and gate.metrics), None)
+    if last and (confidence := GateMetrics.of(last).confidence):
+        print_lines(confidence.sentence(), "")
     print_table(["stage", "status", "seconds", ""], (_row(*each) for each in stages.items()))
     notices = {text: name for name, stage in stages.items() if stage.path for text in stage.notices}
     if notices:

@@ -5,8 +5,9 @@ to sum to 1. So the labels' probabilities do too, and the model is asked only wh
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from xtrain_dagster.inference.engine import Advance, Choice, Chooser, Tokens
@@ -46,6 +47,20 @@ class LabelTree:
                 node = node.following.setdefault(token, cls())
             node.label = label
         return root
+
+    @cached_property
+    def depth(self) -> int:
+        """The tokens of the longest label, with its stop token."""
+        return max(len(tokens) for _, tokens in self.paths())
+
+    def paths(self) -> Iterator[tuple[str, Tokens]]:
+        """Each label, with its tokens."""
+        waiting: list[tuple[LabelTree, Tokens]] = [(self, ())]
+        while waiting:
+            node, tokens = waiting.pop()
+            if node.label is not None:
+                yield node.label, tokens
+            waiting += [(each, (*tokens, token)) for token, each in node.following.items()]
 
 
 def likeliest(options: Mapping[int, float]) -> int:

@@ -12,7 +12,10 @@ class Probe(Record):
     tools: tuple[dict[str, Any], ...] = ()
     max_new_tokens: int
     answer: str
-    """Greedy, as decoded without special tokens: reasoning and tool calls are still in it."""
+    """Greedy, as decoded without special tokens: reasoning and tool calls are still in it.
+
+    For a release that is held to labels, the label that `choose_labels` gave.
+    """
 
 
 class Probes(Stored):

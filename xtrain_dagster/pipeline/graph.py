@@ -11,6 +11,7 @@ STAGES = Graph(
             "eval_items": "evaluate.stages:EVAL_ITEMS",
             "dataset_shards": "data.stages:DATASET_SHARDS",
             "token_shards": "data.stages:TOKEN_SHARDS",
+            "answering": "evaluate.stages:ANSWERING_RULES",
             "data_check": "data_check.stages:DATA_CHECK",
             "autotune_plan": "train.stages:AUTOTUNE_PLAN",
             "checkpoint": "train.stages:CHECKPOINT",

@@ -39,11 +39,11 @@ class ReleasedModel:
     def label(
         self, engine: Chooser, prompts: Sequence[Tokens], pick: Pick = likeliest
     ) -> list[Labelled]:
-        chosen = choose_labels(engine, prompts, self._labels, lambda _: None, pick)
+        chosen = choose_labels(engine, prompts, self.label_tree, lambda _: None, pick)
         return [
             Labelled(each, self.release.calibration.confidence(each.probability)) for each in chosen
         ]
 
     @cached_property
-    def _labels(self) -> LabelTree:
-        return label_tree(self.encoder, self.answering.labels)
+    def label_tree(self) -> LabelTree:
+        return label_tree(self.encoder, self.answering.labels, self.answering.spellings)

@@ -13,7 +13,7 @@ REPORT = "report.json"
 class Verdict(Stored):
     """The full report extends this record."""
 
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     verdict: Literal["pass", "fail", "ungated"]
     weights: str

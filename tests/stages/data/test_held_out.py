@@ -5,6 +5,7 @@ import pytest
 from tests.stages.data.rig import Shards, assistant, prose, qa, said, user
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.core.stage import Silence, run_build
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.stages.data.shards import read_split
@@ -25,8 +26,8 @@ def held(bench, changes=HELD):
 def asked(bench, changes):
     """The items of the first test."""
     bench.build("dataset_shards", changes)
-    run = Run(invocation := bench.invocation(changes), ["dataset_shards"])
-    run.find(STAGES["dataset_shards"])
+    run = Run(invocation := bench.invocation(changes), ["answering"])
+    run.obtain(STAGES["answering"], lambda stage, job: run_build(stage.build, job, Silence()))
     inputs = ScoreInputs(run.entries)
     return next(todays_tests(invocation.recipe, pin_scoring(invocation), inputs)).items
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.numbers import first_few
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.eval_sets.items import Item
@@ -59,6 +60,20 @@ class Asker:
             if ReplyReader(self.encoder.writer).of_calls is None:
                 return f"tool_call cannot read the form in which {name} writes its calls"
         return None
+
+    def require_labels(self, answering: Answering, *, samples: bool) -> None:
+        """`samples`: it is trained on answers of its own, so no row shows whether it reasons."""
+        from xtrain_dagster.stages.evaluate.label_tokens import label_tree
+        from xtrain_dagster.stages.evaluate.reading import ReplyReader
+
+        encoder = self.encoder
+        label_tree(encoder, answering.labels, answering.spellings)
+        if samples and ReplyReader(encoder.writer).thinks_after(encoder.generation_prompt):
+            raise UsageError(
+                f"data.labels: {self.weights.name} would be trained to reason before it answers, "
+                "and a model that is held to labels answers at once. Remove data.labels, or set "
+                "model.chat_template_kwargs: {enable_thinking: false}."
+            )
 
 
 class HeldOutSieve:

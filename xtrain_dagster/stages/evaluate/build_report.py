@@ -1,20 +1,27 @@
 """Builds `baseline_report` and `eval_report`, and puts quantized weights through the same gate."""
 
+from collections.abc import Container, Sequence
+
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.inference.answering import ANSWERING
+from xtrain_dagster.inference.calibration import CALIBRATION
 from xtrain_dagster.inference.probes import PROBES
 from xtrain_dagster.models.weights import Weights, entry_weights
 from xtrain_dagster.releases.findings import FINDINGS, Findings
 from xtrain_dagster.releases.release import ACCEPTED
+from xtrain_dagster.releases.released import read_bundle
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
 from xtrain_dagster.stages.data.eval_sets.items import TASKS, Tasks
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
+from xtrain_dagster.stages.evaluate.calibrating import calibrate
 from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess
 from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore
 from xtrain_dagster.stages.evaluate.gate import Rival
+from xtrain_dagster.stages.evaluate.held import label_caveats
 from xtrain_dagster.stages.evaluate.pages import baseline_page, write_pages
 from xtrain_dagster.stages.evaluate.report import TITLES, PastRelease, Report
 from xtrain_dagster.stages.evaluate.scorer import Scorer
@@ -40,7 +47,8 @@ def build_baseline(job: ScoreJob, reporter: Reporter) -> Output:
 
 def build(job: GateJob, reporter: Reporter) -> Output:
     report = judge(job, reporter, entry_weights(job.inputs.checkpoint, job.pins.base))
-    findings = report.model_dump(mode="json", include={"verdict", "weights", "tasks", "earlier"})
+    parts = {"verdict", "weights", "tasks", "earlier", "confidence"}
+    findings = report.model_dump(mode="json", include=parts)
     notices = (*report.live_fails, *report.notices)
     return Output(
         identity=hash_value(findings), metrics=report.metrics().as_json(), notices=notices
@@ -67,12 +75,30 @@ def judge(
     live = next((each for each in job.references if each.role == "live" and not each.damage), None)
     with Scorer(job, reporter) as scorer:
         scorer.probes(weights).write(job.out / PROBES)
-        shards = job.inputs.dataset_shards.path
+        answering, shards = scorer.answering, job.inputs.dataset_shards.path
+        calibrated = (
+            calibrate(scorer, weights, _inherited(job, releases)) if answering.labels else None
+        )
         trained = trained_by_both(shards, live.folder, scorer.tests, scorer.sieve) if live else None
-        case = Case(job.invocation.file, weights, scorer.tests, scored, releases, missing, trained)
+        case = Case(
+            job.invocation.file,
+            weights,
+            scorer.tests,
+            scored,
+            releases,
+            missing,
+            trained,
+            answering,
+        )
         found = score_and_assess(case, scorer.score)
     report = found.report
     notices = [*Tasks.read(job.inputs.eval_items.path / TASKS).notices, *scorer.sieve.notices]
+    notices += job.inputs.answering.manifest.output.notices
+    notices += label_caveats(scorer.tests, answering.labels)
+    answering.write(job.out / ANSWERING)
+    if calibrated:
+        notices += calibrated.notices()
+        calibrated.calibration.write(job.out / CALIBRATION)
     notices += [
         f"An operator replaced the test that {each.weights.name} was accepted on: {reason}"
         for each in job.references
@@ -90,6 +116,7 @@ def judge(
         "notices": tuple(notices),
         "trend": _trend(job.invocation),
         "export": export,
+        "confidence": calibrated.confidence if calibrated else None,
     }
     report = report.model_copy(update=extras)
     found.scores.write(job.out / SCORES)
@@ -118,8 +145,16 @@ def _earlier(job: GateJob) -> tuple[list[Earlier], list[str]]:
         rows = read_trained_rows(reference, invocation.store, job.inputs.source_rows)
         seen = {*rows["prompt"].to_pylist(), *rows["origin"].to_pylist()}
         is_new = reference.new_test_reason is not None
-        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new))
+        answering = read_bundle(reference.folder).answering
+        labels = answering.labels if answering else ()
+        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new, labels))
     return releases, missing
+
+
+def _inherited(job: GateJob, releases: Sequence[Earlier]) -> Container[int]:
+    """The prompts that the release was trained on from which a warm start continued."""
+    parent = job.parent.weights.name if job.parent else None
+    return next((each.trained_on for each in releases if each.weights.name == parent), ())
 
 
 def _trend(invocation: Invocation) -> tuple[PastRelease, ...]:

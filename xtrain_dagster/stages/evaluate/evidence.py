@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.release import Role
@@ -14,6 +15,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
 )
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.evaluate.gate import Rival, assess
+from xtrain_dagster.stages.evaluate.held import is_generated, is_held
 from xtrain_dagster.stages.evaluate.metrics import marker_of
 from xtrain_dagster.stages.evaluate.report import TITLES, Report
 from xtrain_dagster.stages.evaluate.rules import Rules
@@ -36,6 +38,8 @@ class Earlier:
     """The hashes of the prompts that it has seen."""
     has_new_test: bool = False
     """It may score nothing on that, and is then no bar to anything."""
+    labels: Sequence[str] = ()
+    """Those that it is held to."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Case:
     """Why a release is not among them."""
     trained: TestSet | None = None
     """Rows that the candidate and the live release were both trained on."""
+    answering: Answering = field(default_factory=Answering)
+    """The candidate's."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ def score_and_assess(case: Case, score: Score) -> GateResult:
     tests = list(case.today)
     if live:
         missing += _too_few_left(live)
+        missing += _no_longer_answered(live, case.answering.labels)
     for test, as_today in _earlier_tests(case):
         try:
             scores = score(case.candidate, as_today)
@@ -90,7 +97,7 @@ def score_and_assess(case: Case, score: Score) -> GateResult:
         reasons = (*missing, *report.reasons)
         changes |= {"verdict": "fail", "reasons": reasons, "beats_champion": False}
     counted = [test for test in case.today if rules.counts(test.task)]
-    accepted = accepted_on(counted, recipe.data.system_prompt, live.accepted if live else None)
+    accepted = accepted_on(counted, case.answering.system_prompt, live.accepted if live else None)
     return GateResult(report.model_copy(update=changes), scores_now, accepted)
 
 
@@ -103,16 +110,27 @@ def _too_few_left(live: Earlier) -> Iterator[str]:
             )
 
 
+def _no_longer_answered(live: Earlier, labels: Sequence[str]) -> Iterator[str]:
+    """A test that no label answers is scored freely, which would hide that clients lose it."""
+    for test in live.accepted.tests if labels and not live.has_new_test else ():
+        is_served = is_held(test, live.labels) if live.labels else is_generated(test)
+        if is_served and test.items and not is_held(test, labels):
+            yield (
+                f"{test.task.name}: {live.weights.name} was accepted on it, and the candidate "
+                "answers only with data.labels, none of which is one of its answers."
+            )
+
+
 def _earlier_tests(case: Case) -> Iterator[tuple[TestSet, TestSet]]:
     """Each as its release is asked it, and as the candidate is: under its own system prompt."""
-    prompt, names, asked = case.file.recipe.data.system_prompt, Counter[str](), set()
+    prompt, names, asked = case.answering.system_prompt, Counter[str](), set()
     for release in sorted(case.releases, key=lambda each: each.role != "live"):
         if release.weights.name in asked:
             continue
         asked.add(release.weights.name)
         accepted = release.accepted
         for test, as_today in zip(accepted.tests, accepted.asked_with(prompt), strict=True):
-            is_asked = accepted.system_prompt == prompt and any(t.covers(test) for t in case.today)
+            is_asked = as_today.items == test.items and any(t.covers(test) for t in case.today)
             if is_asked or not test.task.items:
                 continue
             name = f"{test.task.name} of {release.weights.name}"

@@ -2,14 +2,19 @@
 
 import inspect
 import numbers
-import unicodedata
 from collections.abc import Callable
 from typing import Any
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.functions import function_file, load_function
 from xtrain_dagster.recipe.load import RecipeFile
-from xtrain_dagster.stages.data.eval_sets.answers import Call, read_calls, read_json, same_json
+from xtrain_dagster.stages.data.eval_sets.answers import (
+    Call,
+    plain_answer,
+    read_calls,
+    read_json,
+    same_json,
+)
 from xtrain_dagster.stages.data.eval_sets.items import Item
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.evaluate.pins import SuitePin, metric_place
@@ -18,11 +23,11 @@ Metric = Callable[[str, Item], float]
 
 
 def exact_match(answer: str, item: Item) -> float:
-    return float(_plain(answer) == _plain(item.reference))
+    return float(plain_answer(answer) == plain_answer(item.reference))
 
 
 def contains(answer: str, item: Item) -> float:
-    return float(_plain(item.reference).casefold() in _plain(answer).casefold())
+    return float(plain_answer(item.reference).casefold() in plain_answer(answer).casefold())
 
 
 def json_match(answer: str, item: Item) -> float:
@@ -92,7 +97,3 @@ def _checked(function: Callable[..., Any], place: str) -> Metric:
         return float(mark)
 
     return metric
-
-
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\xa0", " ")).strip()

@@ -9,6 +9,7 @@ import jinja2
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.numbers import delta_text, file_size_text, interval_text, score_text
 from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.evaluate.figures import Confidence, share_text
 from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Report, TaskReport
 from xtrain_dagster.store.entry import PAGE
 
@@ -73,7 +74,7 @@ def write_pages(report: Report, folder: Path) -> None:
         lstrip_blocks=True,
     )
     texts = (score_text, size_text, task_text)
-    parts = (shown_tasks, score_tables, reach, trend, flip_tables)
+    parts = (shown_tasks, score_tables, reach, trend, flip_tables, coverage_table)
     pages.globals |= {function.__name__: function for function in (*texts, *parts)}
     html = pages.get_template(HTML).render(report=report, headlines=HEADLINES)
     (folder / HTML).write_text(html, encoding="utf-8", errors="replace")
@@ -139,6 +140,15 @@ def score_tables(each: TaskReport, most_slices: int = SLICES_SHOWN) -> Iterator[
         yield PageTable("Commonest confusions", columns, confused)
 
 
+def coverage_table(confidence: Confidence) -> PageTable:
+    rows = [
+        (least, share_text(each.answered), "" if each.right is None else share_text(each.right))
+        for least, each in confidence.at.items()
+    ]
+    columns = dict.fromkeys(("Least confidence", "Answered", "Right, of those"), "number")
+    return PageTable("Accuracy against coverage", columns, rows)
+
+
 def flip_tables(each: TaskReport, most: int | None = None) -> Iterator[PageTable]:
     """The items that got worse: refusals first, and a release in two roles once."""
     by_name: dict[str, Comparison] = {}
@@ -181,6 +191,10 @@ def _summary(report: Report) -> Iterator[str]:
             yield markdown.table(["Release", *(point.label for point in points)], [scores])
         if flips := next(flip_tables(each, FLIPS_ON_ASSET_PAGE), None):
             yield flips.as_markdown()
+    if report.confidence:
+        yield "#### Confidence"
+        yield markdown.escape(report.confidence.sentence(), 600)
+        yield coverage_table(report.confidence).as_markdown()
 
 
 def _comparison_row(task: Task, found: Comparison) -> list[object]:

@@ -36,6 +36,12 @@ class ReplyReader:
         fields = self.template["fields"] if self.template else {}
         return any(name in fields for name in REASONING_FIELDS)
 
+    def thinks_after(self, generation_prompt: str) -> bool:
+        template, is_off = self.writer.template, self.writer.thinking.is_off(generation_prompt)
+        if "enable_thinking" in template.own:
+            is_off = is_off or template.variables.get("enable_thinking") is False
+        return self.reasons and not is_off
+
     @cached_property
     def of_calls(self) -> "ReplyReader | None":
         """A reader of the calls that the chat template writes, if their form is a known one."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.inference.engine import (
     UNENDED,
@@ -21,9 +21,13 @@ from xtrain_dagster.inference.engine import (
     Passage,
     Tokens,
 )
+from xtrain_dagster.inference.labels import LabelTree, choose_labels
 from xtrain_dagster.stages.evaluate.stages import REPLIES, SCORES
 from xtrain_dagster.store.entry import Ingredients, Output
 from xtrain_dagster.store.store import Store
+
+LABELLED_AT_ONCE = 512
+"""An engine may hold a copy of each prompt for every token that could follow it."""
 
 
 class Answer(Record):
@@ -41,10 +45,13 @@ class Answer(Record):
 class Replies(Stored):
     """By a hash of each request's tokens."""
 
+    FORMAT = 2
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
     answers: dict[str, tuple[Answer, ...]] = {}
     likelihoods: dict[str, tuple[float, bool]] = {}
+    labels: dict[str, tuple[str, float]] = {}
+    """The label that was chosen, and its probability."""
 
 
 class KeptEngine:
@@ -91,7 +98,25 @@ class KeptEngine:
         return [Likelihood(*kept[key]) for key in keys]
 
     def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
+        """Not kept: with hundreds of labels, only what `labels` keeps is small."""
         return self._engine.choose(choices)
+
+    def labels(
+        self, prompts: Sequence[Tokens], tree: LabelTree, advance: Advance
+    ) -> list[tuple[str, float]]:
+        asked = (hash_value(sorted(tree.paths())),)
+        keys, kept = [_key(prompt, asked) for prompt in prompts], self._read().labels
+        new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in kept}
+        advance(len(keys) - len(new))
+        found, waiting = {}, [*new]
+        for start in range(0, len(waiting), LABELLED_AT_ONCE):
+            some = waiting[start : start + LABELLED_AT_ONCE]
+            chosen = choose_labels(self, [new[key] for key in some], tree, advance)
+            for key, each in zip(some, chosen, strict=True):
+                found[key] = (each.label, each.probability)
+        if found:
+            self._add(Replies(labels=found))
+        return [found.get(key) or kept[key] for key in keys]
 
     def _read(self) -> Replies:
         """Damaged ones are asked for again."""
@@ -106,8 +131,11 @@ class KeptEngine:
     def _add(self, new: Replies) -> None:
         def build(out: Path) -> Output:
             old = self._read()  # Under the entry's lock, to keep what other runs have added.
-            answers, likelihoods = old.answers | new.answers, old.likelihoods | new.likelihoods
-            Replies(answers=answers, likelihoods=likelihoods).write(out / REPLIES)
+            Replies(
+                answers=old.answers | new.answers,
+                likelihoods=old.likelihoods | new.likelihoods,
+                labels=old.labels | new.labels,
+            ).write(out / REPLIES)
             return Output(identity=hash_file(out / REPLIES))
 
         self._store.obtain(SCORES, self._model, build, force=True)

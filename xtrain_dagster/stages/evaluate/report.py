@@ -6,7 +6,7 @@ from typing import Literal
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.releases.verdict import Verdict
 from xtrain_dagster.stages.data.eval_sets.items import Task
-from xtrain_dagster.stages.evaluate.figures import Export, GateMetrics, TaskFigures
+from xtrain_dagster.stages.evaluate.figures import Confidence, Export, GateMetrics, TaskFigures
 
 Role = Literal["baseline", "live", "champion", "unquantized", "trivial"]
 TITLES: dict[Role, str] = {
@@ -120,6 +120,8 @@ class Report(Verdict):
     notices: tuple[str, ...] = ()
     trend: tuple[PastRelease, ...] = ()
     export: Export | None = None
+    confidence: Confidence | None = None
+    """Where the answers are labels, and some were held out."""
 
     @property
     def all_tasks(self) -> tuple[TaskReport, ...]:
@@ -127,4 +129,7 @@ class Report(Verdict):
 
     def metrics(self) -> GateMetrics:
         tasks = {each.task.name: each.figures() for each in self.tasks}
-        return GateMetrics(verdict=self.verdict, against_live=self.against_live, tasks=tasks)
+        metrics = GateMetrics(verdict=self.verdict, against_live=self.against_live, tasks=tasks)
+        if self.confidence:
+            return metrics.model_copy(update={"confidence": self.confidence})
+        return metrics

@@ -13,6 +13,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import NotANumberError
 from xtrain_dagster.inference.probes import Probe, Probes
 from xtrain_dagster.models.weights import MERGED_TYPE, Weights, keyed_dtype
@@ -25,10 +26,12 @@ from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.data.values import BadRowError
 from xtrain_dagster.stages.evaluate.askable import Asker, HeldOutSieve
+from xtrain_dagster.stages.evaluate.held import is_held
 from xtrain_dagster.stages.evaluate.metrics import Metric, marker_of
 from xtrain_dagster.stages.evaluate.pins import metric_place
+from xtrain_dagster.stages.evaluate.probing import probe_questions
 from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
-from xtrain_dagster.stages.evaluate.stages import PROBES, SCORES, ScoreJob
+from xtrain_dagster.stages.evaluate.stages import PROBES, SCORES, ScoreJob, read_answering
 from xtrain_dagster.stages.evaluate.today import todays_tests
 from xtrain_dagster.store.entry import Ingredients, Output
 
@@ -39,7 +42,6 @@ if TYPE_CHECKING:
 SCORING_VERSION = 3
 """Raise it, and the versions of the stages that score, when a score could change."""
 RESULT = "result.json"
-PROBE_COUNT, PROBE_TOKENS, CALL_PROBE_TOKENS = 5, 24, 96
 
 Result = TypeVar("Result", bound=Stored)
 
@@ -49,6 +51,7 @@ class Scorer:
 
     def __init__(self, job: ScoreJob, reporter: Reporter) -> None:
         self.job, self.reporter = job, reporter
+        self.answering = read_answering(job.inputs.answering)
         self.sieve = HeldOutSieve(job.pins.base, job.pins.baseline, job.recipe.model)
         self.tests = list(todays_tests(job.recipe, job.pins, job.inputs, self.sieve))
         self._askers = {each.weights.identity: each for each in self.sieve.askers}
@@ -67,11 +70,35 @@ class Scorer:
             weights.identity, Asker(weights, self._model_settings(weights))
         )
 
+    def require_labels(self) -> None:
+        """Refuses labels that the base model or the baseline cannot be held to."""
+        samples = self.job.recipe.train.method.kind == "grpo"
+        for asker in self.sieve.askers if self.answering.labels else ():
+            is_trained = asker.weights == self.job.pins.base
+            asker.require_labels(self.answering, samples=samples and is_trained)
+
+    def answering_of(self, weights: Weights) -> Answering:
+        """A release has its own. One of format 1 has no labels, and is asked as the items are."""
+        if release := next((each for each in self.job.references if each.weights == weights), None):
+            own = read_bundle(release.folder).answering
+            return own or Answering(system_prompt=self.answering.system_prompt)
+        return self.answering
+
     def score(self, weights: Weights, test: TestSet) -> TaskScores:
-        """Items that one of today's tests has too take their marks from there."""
-        if test.task.source == "harness":
+        """As those weights are served: under their own system prompt, and held to their labels."""
+        answering, asked = self.answering_of(weights), test
+        if test.task.basis in ("today", "trained"):  # A release's own test has its prompt already.
+            asked = test.with_system_prompt(self.answering.system_prompt, answering.system_prompt)
+        if is_held(test, answering.labels):
+            scores = self._stored(weights, asked, answering)
+        elif test.task.source == "harness":
             scores = self._stored(weights, test)
-            return scores.model_copy(update={"fingerprint": test.task.fingerprint})
+        else:
+            scores = self._in_parts(weights, asked)
+        return scores.model_copy(update={"fingerprint": test.task.fingerprint})
+
+    def _in_parts(self, weights: Weights, test: TestSet) -> TaskScores:
+        """Items that one of today's tests has too take their marks from there."""
         alike = [each for each in self.tests if each.marks_like(test)]
         if any(each.task.fingerprint == test.task.fingerprint for each in alike):
             return self._stored(weights, test)
@@ -92,7 +119,7 @@ class Scorer:
         )
         return together.only([places[content] for content in wanted])
 
-    def _stored(self, weights: Weights, test: TestSet) -> TaskScores:
+    def _stored(self, weights: Weights, test: TestSet, held: Answering | None = None) -> TaskScores:
         fingerprint = test.task.fingerprint
         if test.task.source == "harness" and test not in self.tests:
             # lm-eval may have been upgraded since.
@@ -105,14 +132,18 @@ class Scorer:
         if test.task.source == "suite" and ":" in test.task.metric:
             # The packages under it may be newer than the test.
             question["marked by"] = self._code(test).digest
-        work = partial(self._score, weights, test)
+        if held:
+            question["held to"] = hash_value(held.as_text())
+        work = partial(self._score, weights, test, held)
         return self._kept(SCORES, weights, question, ModelScores, work).tasks[""]
 
     def probes(self, weights: Weights) -> Probes:
-        asked = _probe_questions(self.tests)
+        asked = probe_questions(self.tests, self.answering)
         if not asked:
             return Probes(weights=weights.identity)
         question: dict[str, JsonValue] = {"prompts": hash_value([q.model_dump() for q in asked])}
+        if self.answering.labels:
+            question["held to"] = hash_value(self.answering.as_text())
         return self._kept(PROBES, weights, question, Probes, partial(self._probe, weights, asked))
 
     def _kept(
@@ -185,8 +216,8 @@ class Scorer:
         subject.note, subject.cut_prompts = note, 0
         return subject
 
-    def _score(self, weights: Weights, test: TestSet) -> ModelScores:
-        from xtrain_dagster.stages.evaluate.suite_scores import score_answers, score_loss
+    def _score(self, weights: Weights, test: TestSet, held: Answering | None) -> ModelScores:
+        from xtrain_dagster.stages.evaluate import suite_scores
 
         task, items = test.task, list(test.items)
         self.reporter.log(f"Scoring {weights.name} on {task.name}: {task.items} items")
@@ -198,9 +229,11 @@ class Scorer:
 
                 scores = score_harness(subject, self._harness_task(test))
             elif task.metric == "loss":
-                scores = score_loss(subject, task, items)
+                scores = suite_scores.score_loss(subject, task, items)
+            elif held:
+                scores = suite_scores.score_labels(subject, task, items, self._metric(test), held)
             else:
-                scores = score_answers(subject, task, items, self._metric(test))
+                scores = suite_scores.score_answers(subject, task, items, self._metric(test))
         except NotANumberError:
             scores = TaskScores.not_a_number(task)
         except BadRowError as error:
@@ -247,25 +280,11 @@ class Scorer:
                 prompts.append(tuple(subject.encoder.prompt(each.messages, each.tools)))
                 fitting.append(each)
         try:
-            answers = subject.probe(prompts, asked[0].max_new_tokens)
+            if self.answering.labels:
+                answers = [label for label, _ in subject.labels(prompts, self.answering)]
+            else:
+                answers = subject.probe(prompts, asked[0].max_new_tokens)
         except NotANumberError:
             return Probes(weights=weights.identity)
         probes = (q.model_copy(update={"answer": a}) for q, a in zip(fitting, answers, strict=True))
         return Probes(weights=weights.identity, items=tuple(probes))
-
-
-def _probe_questions(tests: list[TestSet]) -> list[Probe]:
-    """From all over the first suite; failing that, from the validation set or lm-eval's tasks."""
-    if not tests:
-        return []
-    first = min(tests, key=lambda test: (test.task.source == "harness", test.task.metric == "loss"))
-    tokens = CALL_PROBE_TOKENS if first.task.metric == "tool_call" else PROBE_TOKENS
-    # With different answers, so that a server that always says the same fails.
-    pool = list({item.reference or item.id: item for item in first.items}.values())
-    count, probes = min(PROBE_COUNT, len(pool)), []
-    for n in range(count):
-        item = pool[n * len(pool) // count]
-        turns = tuple({k: v for k, v in turn.items() if k != "weight"} for turn in item.messages)
-        messages = turns or ({"role": "user", "content": item.prompt[:1000]},)
-        probes.append(Probe(messages=messages, tools=item.tools, max_new_tokens=tokens, answer=""))
-    return probes

@@ -25,6 +25,8 @@ class TaskScores(Record):
     """An item's share of a group's score; for a loss, its tokens, words or bytes."""
     answers: tuple[str, ...] = ()
     """Empty for a loss, and for a metric that scores no single item."""
+    probabilities: tuple[float, ...] = ()
+    """Where the answers were held to labels, each one's among them. Not calibrated."""
     cut_prompts: int = 0
     """Requests that lost their beginning to the model's context length."""
 
@@ -46,7 +48,8 @@ class TaskScores(Record):
         def some(values: Sequence[object]) -> tuple[object, ...]:
             return tuple(values[n] for n in positions) if values else ()
 
-        fields = {name: some(getattr(self, name)) for name in ("values", "weights", "answers")}
+        names = ("values", "weights", "answers", "probabilities")
+        fields = {name: some(getattr(self, name)) for name in names}
         return self.model_copy(update=fields)
 
     def score(self, task: Task) -> float | None:
@@ -54,6 +57,7 @@ class TaskScores(Record):
 
 
 class ModelScores(Stored):
+    FORMAT = 2
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
     weights: str

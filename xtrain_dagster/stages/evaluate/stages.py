@@ -1,9 +1,10 @@
-"""The `eval_items`, `baseline_report` and `eval_report` stages."""
+"""The `eval_items`, `answering`, `baseline_report` and `eval_report` stages."""
 
 from pydantic import JsonValue
 
 from xtrain_dagster.core.inputs import Awaited, Inputs
-from xtrain_dagster.core.stage import Job, Placement, Stage
+from xtrain_dagster.core.stage import Job, Pins, Placement, Stage
+from xtrain_dagster.inference.answering import ANSWERING, Answering
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.releases.released import read_bundle
@@ -37,9 +38,16 @@ class ItemInputs(Inputs):
     """It finds what the entries of data.exclude stand for."""
 
 
+class AnsweringInputs(Inputs):
+    dataset_shards: Entry
+    source_rows: Awaited
+    """It tells the recipe's own rows from those of data.mix."""
+
+
 class ScoreInputs(Inputs):
     eval_items: Entry
     dataset_shards: Entry
+    answering: Entry
 
 
 class GateInputs(ScoreInputs):
@@ -51,6 +59,10 @@ class GateInputs(ScoreInputs):
 
 ScoreJob = Job[ScorePins, ScoreInputs]
 GateJob = Job[ScorePins, GateInputs]
+
+
+def read_answering(entry: Entry) -> Answering:
+    return Answering.read(entry.path / ANSWERING)
 
 
 def _scoring_placement(recipe: Recipe) -> Placement:
@@ -82,6 +94,18 @@ EVAL_ITEMS = Stage(
     stale_after=("eval.suites", "eval.harness"),
     placement=lambda recipe: "worker" if recipe.eval.task_names else "inline",
     libraries=("xtrain_dagster.stages.evaluate.harness",),
+    in_receipt=False,
+    internal=True,
+    quotes_rows=True,
+)
+
+ANSWERING_RULES = Stage[Pins](
+    name="answering",
+    description="The system prompt and the labels with which the model is scored and served.",
+    version=1,
+    build="xtrain_dagster.stages.evaluate.build_answering:build",
+    inputs=AnsweringInputs,
+    reads=("data.system_prompt", "data.labels", "data.mix", "eval.max_new_tokens"),
     in_receipt=False,
     internal=True,
     quotes_rows=True,

@@ -15,13 +15,16 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from transformers import PreTrainedTokenizerBase
 
 from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import UNENDED, Advance, Decoding, Engine, Passage, Tokens
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END, final_answer
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 from xtrain_dagster.stages.data.tokens.template import Tools
 from xtrain_dagster.stages.data.values import BadRowError
+from xtrain_dagster.stages.evaluate.label_tokens import label_tree
 from xtrain_dagster.stages.evaluate.reading import ReplyReader
+from xtrain_dagster.stages.evaluate.replies import KeptEngine
 
 REASONING_TOKENS = 4096
 
@@ -51,11 +54,7 @@ class Subject(TemplateLM):
 
     @property
     def thinks(self) -> bool:
-        template = self.encoder.template
-        is_off = self.encoder.writer.thinking.is_off(self.encoder.generation_prompt)
-        if "enable_thinking" in template.own:
-            is_off = is_off or template.variables.get("enable_thinking") is False
-        return self.reader.reasons and not is_off
+        return self.reader.thinks_after(self.encoder.generation_prompt)
 
     @property
     def eot_token_id(self) -> int:
@@ -148,9 +147,15 @@ class Subject(TemplateLM):
         return [*map(self.reader.read, texts, prompts)] if is_read else texts
 
     def generate(self, prompts: list[Tokens], decoding: Decoding, advance: Advance) -> list[str]:
-        room = self.context - decoding.max_new_tokens
-        self.cut_prompts += sum(len(prompt) > room for prompt in prompts)
-        return self.engine.generate([prompt[-room:] for prompt in prompts], decoding, advance)
+        prompts = self._fitted(prompts, decoding.max_new_tokens)
+        return self.engine.generate(prompts, decoding, advance)
+
+    def labels(self, prompts: list[Tokens], answering: Answering) -> list[tuple[str, float]]:
+        """Each with its probability among the labels."""
+        assert isinstance(self.engine, KeptEngine), "only the gate asks for labels here"
+        tree = label_tree(self.encoder, answering.labels, answering.spellings)
+        prompts = self._fitted(prompts, tree.depth)
+        return self.engine.labels(prompts, tree, self.progress(len(prompts)))
 
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = True
@@ -190,6 +195,11 @@ class Subject(TemplateLM):
     ) -> list[tuple[float, bool]]:
         passages = [self._passage(context, ending) for _, context, ending in requests]
         return list(self.engine.likelihoods(passages, self.progress(len(passages))))
+
+    def _fitted(self, prompts: list[Tokens], answer_tokens: int) -> list[Tokens]:
+        room = self.context - answer_tokens
+        self.cut_prompts += sum(len(prompt) > room for prompt in prompts)
+        return [prompt[-room:] for prompt in prompts]
 
     def _passage(self, context: list[int], ending: list[int]) -> Passage:
         tokens = (*context, *ending)[-(self.context + 1) :]

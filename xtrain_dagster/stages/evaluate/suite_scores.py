@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import UNENDED, Decoding, Passage
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
 from xtrain_dagster.stages.data.tokens.encoder import Masked
@@ -28,6 +29,16 @@ def score_answers(subject: Subject, task: Task, items: list[Item], metric: Metri
         mark = metric(answer.removeprefix(UNENDED), item)
         values.append(0.0 if answer.startswith(UNENDED) else 100 * mark)
     return TaskScores.of_marks(task, values, answers)
+
+
+def score_labels(
+    subject: Subject, task: Task, items: list[Item], metric: Metric, answering: Answering
+) -> TaskScores:
+    prompts = [tuple(subject.encoder.prompt(item.messages, item.tools)) for item in items]
+    labels, probabilities = zip(*subject.labels(prompts, answering), strict=True)
+    points = [100 * metric(label, item) for label, item in zip(labels, items, strict=True)]
+    scores = TaskScores.of_marks(task, points, labels)
+    return scores.model_copy(update={"probabilities": probabilities})
 
 
 def score_loss(subject: Subject, task: Task, items: list[Item]) -> TaskScores:

@@ -13,6 +13,7 @@ from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import TRAINED_ROWS
+from xtrain_dagster.releases.released import open_release, read_bundle
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, accepted_on
 from xtrain_dagster.stages.data.eval_sets.items import (
     HELD_OUT,
@@ -29,7 +30,7 @@ from xtrain_dagster.stages.data.shards import read_groups, rows_in
 from xtrain_dagster.stages.evaluate.askable import HeldOutSieve
 from xtrain_dagster.stages.evaluate.pins import ScorePins, SuitePin
 from xtrain_dagster.stages.evaluate.rules import Rules
-from xtrain_dagster.stages.evaluate.stages import ScoreInputs
+from xtrain_dagster.stages.evaluate.stages import ScoreInputs, read_answering
 from xtrain_dagster.stages.evaluate.suites import own_task, scorable
 
 TRAINED = "rows that both were trained on"
@@ -39,7 +40,16 @@ ROWS_A_LABEL, MOST_ROWS, MOST_READ = 10, 1000, 200_000
 def todays_tests(
     recipe: Recipe, pins: ScorePins, inputs: ScoreInputs, sieve: HeldOutSieve | None = None
 ) -> Iterator[TestSet]:
+    """An item without a system prompt has the one that the release will be served with."""
     sieve = sieve or HeldOutSieve(pins.base, pins.baseline, recipe.model)
+    served = read_answering(inputs.answering).system_prompt
+    for test in _as_written(recipe, pins, inputs, sieve):
+        yield test.with_system_prompt(recipe.data.system_prompt or None, served)
+
+
+def _as_written(
+    recipe: Recipe, pins: ScorePins, inputs: ScoreInputs, sieve: HeldOutSieve
+) -> Iterator[TestSet]:
     listed, shards = inputs.eval_items.path, inputs.dataset_shards.path
     from_files, from_data = read_items(listed), read_items(shards)
     reworded = {item.id: item for item in from_data.get(REWORDED, ())}
@@ -71,8 +81,10 @@ def accepted_today(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs, live: P
     counted = [test for test in todays_tests(recipe, pins, inputs) if rules.counts(test.task)]
     if not counted:
         raise UsageError("--accept-test: the recipe has no test that could refuse a model.")
-    own = read_receipt(live).recipe["data"]["system_prompt"]
-    tests = accepted_on(counted, recipe.data.system_prompt).asked_with(own)
+    own = open_release(live).answering.system_prompt
+    if read_bundle(live).answering is None:
+        own = read_receipt(live).recipe["data"]["system_prompt"] or own
+    tests = accepted_on(counted, read_answering(inputs.answering).system_prompt).asked_with(own)
     return Accepted(system_prompt=own, tests=tuple(tests))
 
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ def final_answer(text: str, until: Iterable[str] = ()) -> str:
     for stop in until:
         text = text.partition(stop)[0]
     return text
+
+
+def plain_answer(text: str) -> str:
+    """The form in which two answers are the same one."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\xa0", " ")).strip()
 
 
 def read_json(text: str) -> Any:

@@ -8,6 +8,7 @@ from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.evaluation import Harness
 from xtrain_dagster.recipe.user_code import UserCode
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
+from xtrain_dagster.stages.data.row import Message
 
 TEXT_METRICS = ("exact_match", "contains", "json_match")
 
@@ -40,7 +41,7 @@ class TestSet(Record):
         return self.model_copy(update={"task": self.task.model_copy(update=changes)})
 
     def with_system_prompt(self, old: str | None, new: str | None) -> Self:
-        """As a recipe with another `data.system_prompt` asks it. A row's own prompt stays."""
+        """As a model with another system prompt is asked it. A row's own prompt stays."""
         if old == new or self.task.source == "harness":
             return self
         return self.with_items(with_system_prompt(item, old, new) for item in self.items)
@@ -68,8 +69,11 @@ class TestSet(Record):
 
 def has_labels(metric: str, items: Sequence[Item], *, declared: bool) -> bool:
     """`declared` is `data.labels`. Without it, answers that keep recurring are labels too."""
-    recurring = 2 * len({item.reference for item in items}) <= len(items)
-    return metric in TEXT_METRICS and (declared or recurring)
+    return metric in TEXT_METRICS and (declared or answers_recur(items))
+
+
+def answers_recur(items: Sequence[Item]) -> bool:
+    return 2 * len({item.reference for item in items}) <= len(items)
 
 
 def fingerprint_of(items: Iterable[Item], *marking: str | None) -> str:
@@ -79,6 +83,10 @@ def fingerprint_of(items: Iterable[Item], *marking: str | None) -> str:
 def digest_of(items: Iterable[Item]) -> str:
     """Unlike an lm-eval task's fingerprint, it outlasts an upgrade of lm-eval."""
     return hash_value([item.text for item in items])
+
+
+def system_prompt_of(turns: Sequence[Message]) -> str | None:
+    return turns[0]["content"] if turns and turns[0]["role"] == "system" else None
 
 
 def with_system_prompt(item: Item, old: str | None, new: str | None) -> Item:

@@ -1,0 +1,70 @@
+"""The gate on a model that is held to labels."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.product import TEST, gated_recipe, run_here
+from tests.tiny import TOPICS, write_jsonl
+from xtrain_dagster.cli.summary import print_summary
+from xtrain_dagster.releases.released import open_release
+
+LABELS = {"data.labels": "auto"}
+
+
+def read(stage, name):
+    return json.loads((stage.path / name).read_text())
+
+
+def test_the_baseline_answers_with_the_label_that_transformers_finds_likeliest(bench):
+    write_jsonl(bench.folder / "recipes/test.jsonl", TEST[:6])
+    suite = {"eval.suites": [{"name": "topics", "path": "test.jsonl"}]}
+    report = bench.build("baseline_report", LABELS | suite)["baseline_report"]
+    scores = read(report, "scores.json")["tasks"]["topics"]
+
+    tokenizer = AutoTokenizer.from_pretrained(bench.model)
+    model, names = AutoModelForCausalLM.from_pretrained(bench.model), sorted(TOPICS)
+    firsts = [tokenizer.encode(name, add_special_tokens=False)[0] for name in names]
+    assert len({*firsts}) == len(names)
+    for row, answer, chance in zip(
+        TEST[:6], scores["answers"], scores["probabilities"], strict=True
+    ):
+        turns = [{"role": "user", "content": row["prompt"]}]
+        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        with torch.no_grad():
+            among = model(**ids).logits[0, -1, firsts].softmax(0)
+        assert (answer, chance) == (names[among.argmax()], pytest.approx(among.max(), abs=1e-4))
+
+
+def test_labels_make_a_new_release_of_the_same_weights_and_a_grown_test_does_not(released, capsys):
+    outcome = run_here(gated_recipe(released, LABELS))
+    assert outcome.ok, outcome.error
+    assert outcome.stages["checkpoint"].status == "reused"
+    gate = outcome.stages["eval_report"]
+    release = open_release(outcome.stages["published_listing"].path)
+    assert (release.listing.number, release.answering.labels) == (2, tuple(sorted(TOPICS)))
+    assert release.calibration.rows == gate.metrics["confidence"]["items"] == len(TEST)
+    assert {probe.answer for probe in release.probes.items} <= {*TOPICS}
+    everything = read(gate, "report.json")["confidence"]["at"]["0"]
+    assert everything == {
+        "answered": 1,
+        "right": pytest.approx(release.listing.scores["topics"] / 100),
+    }
+    print_summary(outcome)
+    for text in (capsys.readouterr().out, (gate.path / "report.html").read_text()):
+        assert "At a confidence of 0.9, it answers" in text
+
+    write_jsonl(released.data.parent / "test.jsonl", [*TEST, {**TEST[0], "prompt": "a new one"}])
+    outcome = run_here(gated_recipe(released, LABELS))
+    assert outcome.stages["eval_report"].status == "built"
+    assert outcome.stages["published_listing"].metrics["release"] == 2
+
+
+def test_the_same_weights_are_refused_once_a_label_is_dropped(released):
+    recipe = gated_recipe(released, {"data.labels": ["fruit", "animal"]})
+    outcome = run_here(recipe, accept_data=True)
+    assert outcome.stages["checkpoint"].status == "reused"
+    assert "Release 1 stays live" in outcome.error
+    assert "label 'tool' collapsed, to 0.0" in outcome.error

@@ -1,0 +1,67 @@
+"""The held-out answers that a candidate's confidence is calibrated on."""
+
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from xtrain_dagster.inference.calibration import Calibration
+from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet
+from xtrain_dagster.stages.evaluate.confidence import figures, fit
+from xtrain_dagster.stages.evaluate.figures import Confidence
+from xtrain_dagster.stages.evaluate.held import is_held
+from xtrain_dagster.stages.evaluate.scorer import Scorer
+from xtrain_dagster.stages.evaluate.suites import own_task
+
+MOST_VALIDATION_ROWS = 2000
+FEW_ITEMS = 100
+
+
+class Calibrated(NamedTuple):
+    calibration: Calibration
+    confidence: Confidence | None
+
+    def notices(self) -> Iterator[str]:
+        if self.confidence is None:
+            yield (
+                "The confidence is not calibrated, because no held-out row was answered with a "
+                "label: it is the model's own probability. Set data.test_split, or add a suite."
+            )
+        elif self.confidence.items < FEW_ITEMS:
+            yield (
+                f"The confidence is calibrated on only {self.confidence.items} items, so it and "
+                "its figures are rough. Hold out more."
+            )
+
+
+def calibrate(scorer: Scorer, weights: Weights, trained_on: Container[int]) -> Calibrated:
+    """`trained_on` has the prompts that the weights saw before this run, in a warm start."""
+    answers: dict[str, tuple[float, float, int]] = {}
+    for test in _tests(scorer):
+        scores = scorer.score(weights, test)
+        if not scores.is_finite:  # The gate refuses for that.
+            continue
+        for item, chance, points in zip(
+            test.items, scores.probabilities, scores.values, strict=True
+        ):
+            if item.origin not in trained_on:
+                answers.setdefault(item.asking, (chance, points / 100, item.origin))
+    if not answers:
+        return Calibrated(Calibration(), None)
+    probabilities, right, prompts = zip(*answers.values(), strict=True)
+    return Calibrated(fit(probabilities, right), figures(probabilities, right, prompts))
+
+
+def _tests(scorer: Scorer) -> list[TestSet]:
+    """The suites that labels answer; without any, the rows that a loss is taken on."""
+    labels, recipe = scorer.answering.labels, scorer.job.recipe
+    if held := [test for test in scorer.tests if is_held(test, labels)]:
+        return held
+    are_kept_out = recipe.gates_on_validation or recipe.data.decontaminate
+    tests = []
+    for test in scorer.tests:
+        if test.task.source == "harness" or (test.task.source == "validation" and not are_kept_out):
+            continue
+        items = [item for item in test.items if item.reply][:MOST_VALIDATION_ROWS]
+        task = own_task(test.task.name, "suite", "exact_match", items)
+        tests.append(TestSet(task=task, items=tuple(items), marking=Marking()))
+    return [test for test in tests if is_held(test, labels)]
