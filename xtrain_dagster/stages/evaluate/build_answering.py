@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.numbers import first_few
-from xtrain_dagster.core.stage import Job, Pins, Reporter
+from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.inference.answering import ANSWERING, Answering
 from xtrain_dagster.stages.data.eval_sets.answers import (
     THINK,
@@ -18,7 +18,7 @@ from xtrain_dagster.stages.data.eval_sets.test_set import system_prompt_of
 from xtrain_dagster.stages.data.parts import read_parts
 from xtrain_dagster.stages.data.row import Row, with_reply
 from xtrain_dagster.stages.data.shards import Split, read_groups, rows_in
-from xtrain_dagster.stages.evaluate.stages import AnsweringInputs
+from xtrain_dagster.stages.evaluate.stages import AnsweringInputs, AnsweringPins
 from xtrain_dagster.store.entry import Output
 
 MOST_FOUND = 2000
@@ -28,10 +28,14 @@ SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 WITHOUT_LABELS = "Remove data.labels, and the model writes its answers freely"
 
 
-def build(job: Job[Pins, AnsweringInputs], reporter: Reporter) -> Output:
+def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Output:
     data = job.recipe.data
     prompt, notices = _system_prompt(_own_rows(job.inputs), data.system_prompt)
-    answering = Answering(system_prompt=prompt, max_new_tokens=job.recipe.eval.max_new_tokens)
+    answering = Answering(
+        system_prompt=prompt,
+        answer_schema=job.pins.answer_schema,
+        max_new_tokens=job.recipe.eval.max_new_tokens,
+    )
     if data.labels:
         written = Counter(text for row in _own_rows(job.inputs) for text in _answers(row))
         # Of the texts that count as one answer, the model learns the commonest.

@@ -1,13 +1,17 @@
 """The `eval_items`, `answering`, `baseline_report` and `eval_report` stages."""
 
+import json
+
 from pydantic import JsonValue
 
 from xtrain_dagster.core.inputs import Awaited, Inputs
+from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Pins, Placement, Stage
 from xtrain_dagster.inference.answering import ANSWERING, Answering
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.releases.released import read_bundle
+from xtrain_dagster.stages.data.answer_schema import read_answer_schema
 from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, GateMetrics, ItemMetrics
 from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_items, pin_scoring
 from xtrain_dagster.store.entry import Entry
@@ -38,6 +42,14 @@ class ItemInputs(Inputs):
     """It finds what the entries of data.exclude stand for."""
 
 
+class AnsweringPins(Pins):
+    answer_schema: dict[str, JsonValue] | None
+
+    def content(self) -> dict[str, JsonValue]:
+        # As text, because the order of its keys is the order of an answer's.
+        return {"data.answer_schema": json.dumps(self.answer_schema)}
+
+
 class AnsweringInputs(Inputs):
     dataset_shards: Entry
     source_rows: Awaited
@@ -63,6 +75,10 @@ GateJob = Job[ScorePins, GateInputs]
 
 def read_answering(entry: Entry) -> Answering:
     return Answering.read(entry.path / ANSWERING)
+
+
+def _pin_answering(invocation: Invocation) -> AnsweringPins:
+    return AnsweringPins(answer_schema=read_answer_schema(invocation.file))
 
 
 def _scoring_placement(recipe: Recipe) -> Placement:
@@ -99,13 +115,15 @@ EVAL_ITEMS = Stage(
     quotes_rows=True,
 )
 
-ANSWERING_RULES = Stage[Pins](
+ANSWERING_RULES = Stage(
     name="answering",
-    description="The system prompt and the labels with which the model is scored and served.",
+    description="The system prompt, labels and schema that the model is scored and served with.",
     version=1,
     build="xtrain_dagster.stages.evaluate.build_answering:build",
+    pin=_pin_answering,
     inputs=AnsweringInputs,
     reads=("data.system_prompt", "data.labels", "data.mix", "eval.max_new_tokens"),
+    stale_after=("data.answer_schema",),
     in_receipt=False,
     internal=True,
     quotes_rows=True,
