@@ -24,7 +24,7 @@ class ReleaseEngine(NamedTuple):
 
 @contextmanager
 def release_engine(
-    model: ReleasedModel, device: Device, say: Callable[[str], None]
+    model: ReleasedModel, device: Device, say: Callable[[str], None], *, uses_vllm: bool = True
 ) -> Iterator[ReleaseEngine]:
     """Lease the device first. Meanwhile `xtrain gc` leaves the release's weights."""
     release, home = model.release, Home.from_environment()
@@ -36,7 +36,7 @@ def release_engine(
         loading = Loading(
             device=device,
             dtype=_gpu_dtype(folder) if on_gpu else "float32",
-            vllm=find_program("vllm") if on_gpu else None,
+            vllm=find_program("vllm") if on_gpu and uses_vllm else None,
             serve=release.bundle.serve,
             scratch=Path(tempfile.gettempdir()),
             log=home.logs / f"ask-{listing.recipe}.log",
