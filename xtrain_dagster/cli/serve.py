@@ -37,6 +37,7 @@ def serve(
     from xtrain_dagster.apps.serving.model_server import why_not_own_server
     from xtrain_dagster.apps.serving.service import Service
     from xtrain_dagster.guard.rules import Guard
+    from xtrain_dagster.programs.llama_cpp import require_llama_cpp
     from xtrain_dagster.releases.released import open_release
     from xtrain_dagster.runtime.detection import best_device
     from xtrain_dagster.runtime.pool import serving_on
@@ -46,6 +47,8 @@ def serve(
     home, folder = Home.from_environment(), release_folder(recipe, release)
     released, terms = open_release(folder), terms_for(recipe, folder, home)
     guard = Guard.for_port(API_KEY, host, behind_proxy=behind_proxy, charges=terms is not None)
+    if released.weights.gguf:  # Before any wait for cards.
+        require_llama_cpp(f"Serving {released.weights.name}, a GGUF file,")
     device, settings = best_device(), released.bundle.serve
     service = Service(registry_of(recipe), device, home.logs, follow, say, terms)
     count = 1 if why_not_own_server(released, device) else settings.tensor_parallel

@@ -18,6 +18,7 @@ from xtrain_dagster.recipe.release import Serve
 BUNDLE = "bundle.json"
 MIDDLEWARE = Path(xtrain_key.__file__)
 KEY_VARIABLE = xtrain_key.VARIABLE
+GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
 
 
 class Bundle(Stored):
@@ -41,6 +42,8 @@ class Server:
     image: str
     """With places for the program's `{version}`, and for the cards' `{family}`."""
     half_memory: tuple[str, ...]
+    guidance: tuple[str, ...]
+    """It then holds to a schema as the gate does. Its default allows endless white space."""
 
     def image_for(self, gfx_arch: str) -> str:
         """Of the version that xtrain installs, whose parser its commands are tested with."""
@@ -73,6 +76,8 @@ def server_command(
         command += ["--dtype", "float32"]
     if text_only and serve.backend == "vllm-rocm":
         command += ["--language-model-only"]
+    if bundle.answering and bundle.answering.answer_schema is not None:
+        command += SERVERS[serve.backend].guidance
     if bundle.trust_remote_code:
         command += ["--trust-remote-code"]
     if bundle.chat_template_kwargs:
@@ -90,7 +95,7 @@ def keyed(command: list[str], key: str) -> list[str]:
         return [*command, "--middleware", f"{MIDDLEWARE.stem}.{xtrain_key.RequireKey.__name__}"]
     if "sglang.launch_server" in command:
         return [*command, "--api-key", key]
-    return command  # keyed_transformers always asks for it.
+    return command  # The others read it from their environment.
 
 
 def _vllm(serve: Serve, model: str) -> list[str]:
@@ -117,12 +122,17 @@ def _parser_flag(flag: str, parsers: dict[str, Parser], chosen: str, serve: Serv
 
 SERVERS = {
     "vllm-rocm": Server(
-        _vllm, "vllm", "vllm/vllm-openai-rocm:v{version}", ("--gpu-memory-utilization", "0.45")
+        _vllm,
+        "vllm",
+        "vllm/vllm-openai-rocm:v{version}",
+        ("--gpu-memory-utilization", "0.45"),
+        GUIDANCE,
     ),
     "sglang": Server(
         _sglang,
         "sglang",
         "lmsysorg/sglang:v{version}-rocm10-{family}",
         ("--mem-fraction-static", "0.4"),
+        ("--grammar-backend", "llguidance"),
     ),
 }

@@ -25,21 +25,28 @@ CHECK_SECONDS = 30
 LOG_TAIL_BYTES = 4096
 _KEY = secrets.token_hex(32)
 """What this process's servers ask for, and its requests send."""
+AUTHORIZATION = {"Authorization": f"Bearer {_KEY}"}
 
 Json = dict[str, Any]
 Reply = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
 class ServerProcess:
+    KEYED_ROUTE = "/v1/models"
+
     def __init__(self, program: Path, command: Callable[[int], list[str]], log: Path) -> None:
         """`command` is given the port, and runs in the environment of `program`."""
         port = free_port()
         self.url, self.log = f"http://{LOOPBACK}:{port}", log
         log.parent.mkdir(parents=True, exist_ok=True)
+        words, environment = keyed(command(port), _KEY), self._environment(program, _KEY)
         with log.open("ab") as output:
-            self._server = WatchedProcess(
-                keyed(command(port), _KEY), _environment(program), stdout=output, stderr=output
-            )
+            self._server = WatchedProcess(words, environment, stdout=output, stderr=output)
+
+    def _environment(self, program: Path, key: str) -> dict[str, str]:
+        environment = without_port_secrets(environment_of(program))
+        imports = filter(None, [environment.get("PYTHONPATH"), str(MIDDLEWARE.parent)])
+        return environment | {KEY_VARIABLE: key, "PYTHONPATH": os.pathsep.join(imports)}
 
     @property
     def is_running(self) -> bool:
@@ -64,12 +71,12 @@ class ServerProcess:
                 async with request("GET", f"{self.url}/health", seconds=CHECK_SECONDS) as reply:
                     if reply.ok:
                         return await self._require_keyed(name)
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(0.1)
         raise self.failure(f"The server for {name} did not start")
 
     async def _require_keyed(self, name: str) -> None:
         """Another version of the server might not take up the key, and would say nothing."""
-        url = f"{self.url}/v1/models"
+        url = self.url + self.KEYED_ROUTE
         async with request("GET", url, key="wrong", seconds=CHECK_SECONDS) as reply:
             if reply.status != HTTPStatus.UNAUTHORIZED:
                 raise self.failure(
@@ -80,12 +87,6 @@ class ServerProcess:
         self._server.terminate()
         ends_within(self._server, STOP_SECONDS)
         self._server.stop()
-
-
-def _environment(program: Path) -> dict[str, str]:
-    environment = without_port_secrets(environment_of(program))
-    imports = filter(None, [environment.get("PYTHONPATH"), str(MIDDLEWARE.parent)])
-    return environment | {KEY_VARIABLE: _KEY, "PYTHONPATH": os.pathsep.join(imports)}
 
 
 def request(

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import aiohttp
 
+from xtrain_dagster.inference.command import GUIDANCE
 from xtrain_dagster.inference.engine import (
     Advance,
     Choice,
@@ -32,8 +33,6 @@ REQUESTS_AT_ONCE = 512
 RESERVED_TOKENS = 2
 """vLLM counts a passage's last token against the context, and one more that it must generate."""
 NAN_IN_REPLY = "not JSON compliant"
-GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
-"""vLLM then holds to a schema as the torch engines do. Its default allows endless white space."""
 
 Question = TypeVar("Question")
 Result = TypeVar("Result")

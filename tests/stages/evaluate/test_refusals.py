@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.product import DEFAULT_GATE, TEST, TRAIN, built, gated_recipe, mislabelled, run_here
 from tests.tiny import write_jsonl
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.stages.evaluate import evidence, opening
+from xtrain_dagster.stages.evaluate import evidence, in_process
 from xtrain_dagster.stages.evaluate.gate import assess
 from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.stages.quantize import quark_export
@@ -66,7 +66,7 @@ def test_small_nightly_losses_that_add_up(bench):
 
 
 def test_a_nan_although_the_baseline_scores_no_better(released, monkeypatch):
-    load = opening.load_model
+    load = in_process.load_model
 
     def poisoned(weights, dtype):
         model = load(weights, dtype)
@@ -74,7 +74,7 @@ def test_a_nan_although_the_baseline_scores_no_better(released, monkeypatch):
             model.model.norm.weight.data[0] = torch.nan
         return model
 
-    monkeypatch.setattr(opening, "load_model", poisoned)
+    monkeypatch.setattr(in_process, "load_model", poisoned)
     error = refusal(released, {"train.schedule.epochs": 1}).error
     assert "topics: the candidate has a score that is not a number" in error
 

@@ -8,7 +8,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.last_used import last_entry
 from xtrain_dagster.inference.probes import PROBES, Probes
 from xtrain_dagster.inference.torch_engine import TorchEngine
-from xtrain_dagster.stages.evaluate import opening
+from xtrain_dagster.stages.evaluate import in_process
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
 
 BRIEF = GATED | {"train.schedule.epochs": 1}
@@ -49,7 +49,7 @@ def test_whatever_can_change_a_score_has_it_taken_again(bench):
 @pytest.fixture
 def work(monkeypatch):
     """For each model that is loaded: its name, and the number of prompts of each call to it."""
-    done, load, generate = [], opening.load_model, TorchEngine.generate
+    done, load, generate = [], in_process.load_model, TorchEngine.generate
 
     def loading(weights, dtype):
         done.append((weights.name, []))
@@ -59,7 +59,7 @@ def work(monkeypatch):
         done[-1][1].append(len(prompts))
         return generate(engine, prompts, *rest)
 
-    monkeypatch.setattr(opening, "load_model", loading)
+    monkeypatch.setattr(in_process, "load_model", loading)
     monkeypatch.setattr(TorchEngine, "generate", generating)
     return done
 

@@ -7,20 +7,20 @@ import pytest
 from tests.product import GATED, TEST, TRAIN, gated_recipe, run_here
 from tests.tiny import write_jsonl
 from xtrain_dagster.stages.bundle import stages as bundle
-from xtrain_dagster.stages.evaluate import opening, pins, scorer
+from xtrain_dagster.stages.evaluate import in_process, pins, scorer
 from xtrain_dagster.stages.quantize import stages as quantize
 
 
 @pytest.fixture
 def loaded(monkeypatch):
     """The names of the models that scoring loads."""
-    names, load = [], opening.load_model
+    names, load = [], in_process.load_model
 
     def noting(weights, dtype):
         names.append(weights.name)
         return load(weights, dtype)
 
-    monkeypatch.setattr(opening, "load_model", noting)
+    monkeypatch.setattr(in_process, "load_model", noting)
     return names
 
 

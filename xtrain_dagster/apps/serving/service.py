@@ -75,6 +75,8 @@ class Service:
             self.say(f"Release {number} is ungated: no task or validation set judged it.")
         server = start_server(release, self.device, self.logs, share_cards=self.follow)
         try:
+            for notice in server.notices:
+                self.say(notice)
             await server.process.wait_until_up(f"release {number}")
             self.say(f"Release {number} is ready: {await check_answers(server)}.")
         except BaseException:

@@ -7,6 +7,7 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import MERGED_TYPE, keyed_dtype
+from xtrain_dagster.programs.table import LLAMA_CPP
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.bundle.parsers import check_parsers
 from xtrain_dagster.stages.evaluate.pins import scoring_dtype
@@ -19,11 +20,15 @@ class ServePins(Pins):
     max_model_len: int
     merged_type: str | None = None
     """Of unquantized weights in 16 bits. Another type makes another release."""
+    llama_device: str | None = None
+    """The kind that llama.cpp's image is chosen for."""
 
     def content(self) -> dict[str, JsonValue]:
         content: dict[str, JsonValue] = {"the recipe's name": self.recipe_name}
         if self.merged_type:
             content[MERGED_TYPE] = self.merged_type
+        if self.llama_device:
+            content["the serving device"] = self.llama_device
         return content | {"the served length": self.max_model_len}
 
 
@@ -43,7 +48,8 @@ def _pin(invocation: Invocation) -> ServePins:
     check_parsers(serve)
 
     heads = config.get("num_attention_heads") or config.get("n_head")
-    if heads:
+    is_llama = serve.backend == LLAMA_CPP
+    if heads and not is_llama:  # llama.cpp deals out whole layers.
         shared = config.get("num_key_value_heads") or heads
         # Both servers split the key-value heads among the cards, or copy each to several.
         divisors = [n for n in range(1, heads + 1) if heads % n == 0]
@@ -64,8 +70,12 @@ def _pin(invocation: Invocation) -> ServePins:
     dtype = scoring_dtype(invocation)
     is_rounded = dtype != "float32" and not MERGED_WEIGHTS.skip(invocation.recipe)
     merged_type = keyed_dtype(dtype) if is_rounded else None
-    name = invocation.file.name
-    return ServePins(recipe_name=name, max_model_len=length, merged_type=merged_type)
+    return ServePins(
+        recipe_name=invocation.file.name,
+        max_model_len=length,
+        merged_type=merged_type,
+        llama_device=invocation.device.kind if is_llama else None,
+    )
 
 
 def _check_scheme(recipe: Recipe) -> None:
@@ -80,7 +90,7 @@ def _check_scheme(recipe: Recipe) -> None:
 
 SERVING_BUNDLE = Stage(
     name="serving_bundle",
-    description="The exact vLLM or SGLang command for these weights, and its Kubernetes manifest.",
+    description="The exact command that serves these weights, and its Kubernetes manifest.",
     version=4,
     build="xtrain_dagster.stages.bundle.build:build",
     pin=_pin,

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.inference.llama_command import room_for
 from xtrain_dagster.inference.vllm_check import check_vllm
 from xtrain_dagster.models.checks import check_loadable, require_tensors
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.programs.llama_cpp import require_llama_cpp
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import LISTING, Release
 from xtrain_dagster.stages.evaluate.memory import check_merging, fit_copy
@@ -27,8 +29,12 @@ def check_scoring(invocation: Invocation, baseline: Weights, dtype: str, vllm: P
             check_loadable(baseline, BASELINE)
             require_tensors(baseline, BASELINE)
             scored.append(baseline)
-    scheme = recipe.quantize.applied_scheme
+    scheme = None if recipe.quantize.is_gguf else recipe.quantize.applied_scheme
     for weights in scored:
+        if weights.gguf:
+            require_llama_cpp(f"Comparing with {weights.name}, a GGUF file,")
+            room_for(weights.gguf.parent, device, weights.name)
+            continue
         config = read_config(weights)
         fit_copy(config, dtype, device, weights.name)
         is_merged = weights.base or (weights is base and recipe.train.adapter)

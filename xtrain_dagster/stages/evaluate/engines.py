@@ -13,7 +13,9 @@ from transformers import PreTrainedTokenizerBase
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import GateRefusedError
-from xtrain_dagster.inference.engine import Engine, NotANumberError, ParallelEngine
+from xtrain_dagster.inference import llama_engine
+from xtrain_dagster.inference.engine import Engine, NotANumberError
+from xtrain_dagster.inference.llama_command import room_for
 from xtrain_dagster.inference.vllm_engine import RESERVED_TOKENS, VllmSettings, running_vllm
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.hub import local_folder
@@ -21,7 +23,6 @@ from xtrain_dagster.models.stopping import stop_tokens
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.release import Serve
 from xtrain_dagster.stages.evaluate.memory import Copy, fit_copy
-from xtrain_dagster.stages.train.environment import keep_freed_memory
 
 CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "n_ctx")
 LM_EVAL_DEFAULT_CONTEXT = 2048
@@ -45,8 +46,12 @@ class Loading:
 
 def context_of(weights: Weights, loading: Loading) -> int:
     """The most tokens of a prompt and its answer. Refuses a model that the device cannot hold."""
-    config, copy = read_config(weights), _copy(weights, loading)
+    config = read_config(weights)
     context: int = next(filter(None, map(config.get, CONTEXT_SETTINGS)), LM_EVAL_DEFAULT_CONTEXT)
+    if weights.gguf:
+        room = room_for(weights.gguf.parent, loading.device, weights.name)
+        return min(context, room.tokens) - llama_engine.RESERVED_TOKENS
+    copy = _copy(weights, loading)
     if loading.vllm:  # It does not start unless one whole context fits.
         return min(context, copy.cache_tokens or context) - RESERVED_TOKENS
     return context
@@ -55,16 +60,16 @@ def context_of(weights: Weights, loading: Loading) -> int:
 def open_engine(
     weights: Weights, tokenizer: PreTrainedTokenizerBase, loading: Loading
 ) -> AbstractContextManager[Engine]:
+    if weights.gguf:
+        free_memory()  # This worker may have merged or scored on the card.
+        return llama_engine.running_llama(weights, tokenizer, loading.device, loading.log)
     if loading.vllm:
         return _vllm(loading.vllm, weights, tokenizer, loading)
-    return nullcontext(_transformers(weights, tokenizer, loading))
+    # It takes seconds to import, which a model that a server runs is spared.
+    from xtrain_dagster.stages.evaluate.in_process import load_engine
 
-
-def cards_of_copies(device: Device, each: int) -> list[list[str]]:
-    if device.torch_name != "cuda":
-        return [[device.torch_name]]
-    firsts = range(0, device.count - each + 1, each)
-    return [[f"cuda:{n}" for n in range(first, first + each)] for first in firsts]
+    dtype, cards = loading.dtype, _copy(weights, loading).cards
+    return nullcontext(load_engine(weights, tokenizer, dtype, loading.device, cards, loading.say))
 
 
 def free_memory() -> None:
@@ -76,24 +81,6 @@ def free_memory() -> None:
 
 def _copy(weights: Weights, loading: Loading) -> Copy:
     return fit_copy(read_config(weights), loading.dtype, loading.device, weights.name)
-
-
-def _transformers(weights: Weights, tokenizer: PreTrainedTokenizerBase, loading: Loading) -> Engine:
-    # These take seconds to import, which a model that a server runs is spared.
-    from xtrain_dagster.inference.placing import place_copies
-    from xtrain_dagster.inference.torch_engine import TorchEngine
-    from xtrain_dagster.models.generation import set_stops
-    from xtrain_dagster.models.load import load_model
-
-    if loading.device.kind == "cpu":
-        keep_freed_memory()
-    model = load_model(weights, getattr(torch, loading.dtype))
-    set_stops(model, stop_tokens(weights, tokenizer))
-    places = cards_of_copies(loading.device, _copy(weights, loading).cards)
-    copies = [TorchEngine(each, tokenizer) for each in place_copies(model, places)]
-    if failure := copies[0].failure:
-        loading.say(f"{weights.name} is scored in padded batches: on a prefix tree {failure}.")
-    return ParallelEngine(copies) if len(copies) > 1 else copies[0]
 
 
 @contextmanager

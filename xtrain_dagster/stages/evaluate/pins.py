@@ -17,6 +17,8 @@ from xtrain_dagster.core.stage import Pins
 from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights, keyed_dtype
+from xtrain_dagster.programs.llama_cpp import require_llama_cpp
+from xtrain_dagster.programs.table import LLAMA_CPP
 from xtrain_dagster.recipe.evaluation import Harness, Suite
 from xtrain_dagster.recipe.functions import Code, function_file, pin_function
 from xtrain_dagster.recipe.schema import Recipe
@@ -92,7 +94,13 @@ class ScorePins(Pins):
 
     @property
     def engine(self) -> str:
+        """For any but GGUF weights."""
         return "vllm" if self.vllm else "transformers"
+
+    def engine_of(self, weights: Weights) -> str:
+        if weights.gguf:
+            return f"{LLAMA_CPP} {require_llama_cpp(f'Scoring {weights.name}').version}"
+        return self.engine
 
     def content(self) -> dict[str, JsonValue]:
         # Its chat template decides which held-out rows are scored.

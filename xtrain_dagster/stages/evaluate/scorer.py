@@ -173,7 +173,7 @@ class Scorer:
         return Ingredients(
             version=SCORING_VERSION,
             settings={"template": model.chat_template, "variables": model.chat_template_kwargs},
-            pinned={**question, "computed by": [pins.engine, pins.device, dtype]},
+            pinned={**question, "computed by": [pins.engine_of(weights), pins.device, dtype]},
             inputs={"weights": weights.identity},
         )
 
