@@ -27,7 +27,8 @@ from xtrain_dagster.inference.schemas.patterns import (
 Schema = dict[str, Any]
 
 MOST_CHARACTERS, MOST_DEPTH, MOST_ONE_OFS = 200_000, 48, 100
-WHITESPACE = r" |\n{1,2}[ \t]{0,20}"
+MOST_INDENT = 20
+WHITESPACE = rf" |\n{{1,2}}[ \t]{{0,{MOST_INDENT}}}"
 """Between two tokens of JSON: llama.cpp's rule, which lets no answer run on in blanks."""
 OPTIONS = {"x-guidance": {"whitespace_pattern": WHITESPACE}}
 ANY_OBJECT: Schema = {"type": "object", **OPTIONS}

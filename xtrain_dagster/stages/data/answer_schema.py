@@ -35,6 +35,15 @@ def read_answer_schema(file: RecipeFile) -> dict[str, Any] | None:
     return _held(schema, f"{FIELD}: {path}")
 
 
+def pin_answer_schema(file: RecipeFile) -> str | None:
+    """As text, whose order of keys no hash can sort away."""
+    if (schema := read_answer_schema(file)) is None:
+        return None
+    from xtrain_dagster.inference.schemas.held import schema_text
+
+    return schema_text(schema)
+
+
 def _held(schema: object, place: str) -> dict[str, Any]:
     # jsonschema is slow to import, and most recipes have no schema.
     from xtrain_dagster.inference.schemas.held import SchemaError, held_schema

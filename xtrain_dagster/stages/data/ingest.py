@@ -37,8 +37,14 @@ from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.readers.suffixes import type_suffix
-from xtrain_dagster.stages.data.refusals import check_rows, left_out_notice, unmatched_exclusions
+from xtrain_dagster.stages.data.refusals import (
+    check_rows,
+    left_out_notice,
+    respelt_notice,
+    unmatched_exclusions,
+)
 from xtrain_dagster.stages.data.sample import sample_of, sampled
+from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
 from xtrain_dagster.stages.data.sources.table import SOURCES, unheeded
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
@@ -69,7 +75,7 @@ def build(job: Job[SourcePins, Inputs], reporter: Reporter) -> Output:
         tables = [(each.item.name, each.table) for each in files]
         notices += [*source.listing.notices, *_capped(source, files)]
         notices += check_rows(tables, source, job.recipe)
-        notices += left_out_notice(tables, source) + _unread(files)
+        notices += left_out_notice(tables, source) + respelt_notice(tables, source) + _unread(files)
         if source.role != "validation":
             notices += unheeded(source.field, source.spec)
         for each in files:
@@ -201,6 +207,8 @@ class _SourceParser:
         self.source, self.store, self.cap = source, store, spec.max_samples
         columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
         self.hints = Hints(spec.split, tuple(columns.values()), spec.sample_by == "document")
+        # Rows that are mixed in may be about anything.
+        schema, strict = pins.answer_schema, source.role != "mixed"
         self.rules = ParseRules(
             kind=pins.kind,
             columns=columns,
@@ -208,10 +216,13 @@ class _SourceParser:
             id_column=spec.id_column,
             transform=load_pinned(code, f"{source.field}.transform") if code else None,
             slices=pins.slices if source.role == "own" else (),
+            schema=SchemaRows(schema, strict=strict) if schema else None,
         )
         fields = spec.model_dump(mode="json", include=PARSING_FIELDS)
         transform = code and (code.reference, code.digest)
         self.settings = [pins.kind, pins.excluded_digest, fields, transform, self.rules.slices]
+        if schema:
+            self.settings += [schema, strict]
 
     def read(self, reporter: Reporter) -> list[ReadFile]:
         items = self.source.listing.items

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from xtrain_dagster.stages.data.columns import Fields, named_fields
 from xtrain_dagster.stages.data.formats import WrongKindError, read_row
 from xtrain_dagster.stages.data.row import Kind, Row, content_id, dump_row, load_row
+from xtrain_dagster.stages.data.schema_rows import RESPELT, SchemaRows
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
     BadFileError,
@@ -36,6 +37,7 @@ class ParseRules:
     transform: Transform | None = None
     slices: tuple[str, ...] = ()
     """Columns whose values are kept beside the row."""
+    schema: SchemaRows | None = None
 
 
 class Parsed(NamedTuple):
@@ -86,7 +88,10 @@ def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
             values |= _values_of(given, rules.slices)
         fields = named_fields(given, rules.columns)
         rows = read_row(fields, rules.kind, rules.system_prompt)
-        left_out = "\n".join((*_left_out(fields, rules), *_lacking(fields, written, rules))) or None
+        details = [*_left_out(fields, rules), *_lacking(fields, written, rules)]
+        if rules.schema and (held := [*map(rules.schema.held, rows)]) != rows:
+            rows, details = held, [*details, RESPELT]
+        left_out = "\n".join(details) or None
         slices = json.dumps(values) if values else None
         start = Parsed(line, key=key, raw_prompt=raw[0], raw_answer=raw[1], slices=slices)
         return [_with_row(start, row, left_out) for row in rows]

@@ -14,6 +14,7 @@ from xtrain_dagster.stages.data.excluded_hashes import Exclusions, is_id
 from xtrain_dagster.stages.data.kinds import METHODS, USUAL_COLUMNS, kind_for
 from xtrain_dagster.stages.data.parse import lack_of
 from xtrain_dagster.stages.data.row import Kind
+from xtrain_dagster.stages.data.schema_rows import RESPELT
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource
 from xtrain_dagster.stages.data.wording import fingerprint
 
@@ -86,6 +87,7 @@ def left_out_notice(tables: list[tuple[str, pa.Table]], source: PinnedSource) ->
     counts = _details(tables)
     for name in source.spec.columns.values():
         del counts[lack_of(name)]
+    del counts[RESPELT]
     if not counts:
         return []
     named = [f"{name} ({count:,})" for name, count in counts.most_common(NAMES_SHOWN)]
@@ -94,6 +96,16 @@ def left_out_notice(tables: list[tuple[str, pa.Table]], source: PinnedSource) ->
     return [
         f"{source.field}: left out, with the number of rows that have each: {', '.join(named)}. "
         f"To learn from a column, name it in {source.field}.columns."
+    ]
+
+
+def respelt_notice(tables: list[tuple[str, pa.Table]], source: PinnedSource) -> list[str]:
+    if not (count := _details(tables)[RESPELT]):
+        return []
+    return [
+        f"{source.field}: {count:,} rows keep their answer's values, and are trained as "
+        "data.answer_schema will have it written: required keys first, then the others, each in "
+        "the schema's order, with no code fence and no needless escape."
     ]
 
 

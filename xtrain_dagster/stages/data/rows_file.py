@@ -11,6 +11,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.stages.data.parse import Parsed, ParseRules, Transform, lack_of, parse_record
 from xtrain_dagster.stages.data.readers.file import read_records
 from xtrain_dagster.stages.data.readers.record import Hints
+from xtrain_dagster.stages.data.schema_rows import RESPELT, SchemaRows
 from xtrain_dagster.stages.data.values import BadFileError
 
 
@@ -20,6 +21,7 @@ def read_parsed(
     transform: Transform | None = None,
     slices: tuple[str, ...] = (),
     leave_out: Callable[[str], None] = lambda part: None,
+    schema: SchemaRows | None = None,
 ) -> list[Parsed]:
     """Each row as the kind it fits best. `columns` applies to the rows that have them.
 
@@ -27,7 +29,7 @@ def read_parsed(
     `leave_out` hears of each part of the file that is not read: a sheet, a column, a last turn.
     """
     hints = Hints(split="test", columns=tuple((columns or {}).values()), leave_out=leave_out)
-    rules, rows = ParseRules(columns=columns or {}, slices=slices), []
+    rules, rows = ParseRules(columns=columns or {}, slices=slices, schema=schema), []
     try:
         with path.open("rb", buffering=0) as file:
             for line, record in read_records(file, path.name, hints):
@@ -42,7 +44,7 @@ def read_parsed(
         raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
     details = dict.fromkeys(name for each in rows for name in (each.detail or "").splitlines())
     for name in details:
-        if name not in map(lack_of, hints.columns):
+        if name not in (RESPELT, *map(lack_of, hints.columns)):
             leave_out(name)
     return rows
 

@@ -13,6 +13,7 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.functions import pin_function
 from xtrain_dagster.releases.release import Reference
+from xtrain_dagster.stages.data.answer_schema import pin_answer_schema
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
@@ -85,6 +86,7 @@ def _pin_sources(invocation: Invocation) -> SourcePins:
         excluded=tuple(excluded),
         excluded_digest=hash_value(excluded) if excluded else None,
         slices=tuple(sorted({name for suite in suites if not suite.path for name in suite.slices})),
+        answer_schema=pin_answer_schema(invocation.file),
     )
 
 
@@ -123,7 +125,14 @@ SOURCE_ROWS = Stage(
     metrics=SourceMetrics,
     reads=(*(f"data.{name}" for name in Source.model_fields), "data.max_invalid_fraction"),
     ignores=("data.path", "data.hf_id", "data.cid", "data.gateway"),
-    stale_after=("data.path", "data.hf_id", "data.revision", "data.cid", "data.eval_path"),
+    stale_after=(
+        "data.path",
+        "data.hf_id",
+        "data.revision",
+        "data.cid",
+        "data.eval_path",
+        "data.answer_schema",
+    ),
     placement=lambda _: "worker",
     needs_torch=False,
     leads_to_training=True,

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
+from xtrain_dagster.base.hashing import hash_text
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.stage import Pins
 from xtrain_dagster.recipe.data import Source
@@ -63,6 +64,8 @@ class SourcePins(Pins):
     excluded_digest: str | None = None
     slices: tuple[str, ...] = ()
     """The columns that the held-out rows are sliced by."""
+    answer_schema: str | None = None
+    """As `schema_text` writes it."""
 
     def content(self) -> dict[str, JsonValue]:
         content: dict[str, JsonValue] = {
@@ -71,6 +74,8 @@ class SourcePins(Pins):
         }
         if self.slices:
             content["the columns to slice by"] = list(self.slices)
+        if self.answer_schema:
+            content["the answers' schema"] = hash_text(self.answer_schema)
         for source in self.sources:
             name = OWN_FILES if source.role == "own" else source.field
             content[name] = {item.name: item.digest for item in source.listing.items}
