@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,18 @@ from xtrain_dagster.base.errors import StageError, UsageError, cause_of
 from xtrain_dagster.inference.schemas.held import schema_text
 
 SCHEMAS_KEPT = 32
+
+
+class Reasoning(NamedTuple):
+    """How a chat template marks the reasoning that may come before an answer."""
+
+    opening: str
+    closing: str
+    """With the white space that follows it."""
+    is_open: bool
+    """The prompt has begun it."""
+    lead: str = ""
+    """What begins an answer that has no reasoning before it, like gpt-oss's final channel."""
 
 
 class SchemaMasks:
@@ -30,9 +42,11 @@ class SchemaMasks:
             self._compiled(schema_text(schema)).deep_copy(), self.vocabulary.vocab_size
         )
 
-    def processor(self, schema: Mapping[str, Any]) -> LogitsProcessor:
-        """For one call of `generate`."""
-        return _SchemaProcessor(self.start(schema), self._stop_tokens)
+    def processor(
+        self, schema: Mapping[str, Any], reasoning: Reasoning | None = None
+    ) -> LogitsProcessor:
+        """For one call of `generate`. With `reasoning`, the schema holds from where that ends."""
+        return _SchemaProcessor(self.start(schema), self._tokenizer, self._stop_tokens, reasoning)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
@@ -78,22 +92,54 @@ class HeldAnswer:
 
 
 class _SchemaProcessor(LogitsProcessor):
-    def __init__(self, start: HeldAnswer, stop_tokens: Sequence[int]) -> None:
-        self._start, self._stop_tokens = start, stop_tokens
-        self._going: dict[int, HeldAnswer] | None = None
+    def __init__(
+        self,
+        start: HeldAnswer,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_tokens: Sequence[int],
+        reasoning: Reasoning | None,
+    ) -> None:
+        self._start, self._tokenizer, self._stop_tokens = start, tokenizer, stop_tokens
+        self._reasoning, self._prompt_tokens = reasoning, 0
+        self._held: dict[int, HeldAnswer] = {}
+        self._ended: set[int] = set()
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if self._going is None:
-            self._going = {row: self._start.copy() for row in range(len(scores))}
-        else:
-            latest = input_ids[:, -1].tolist()
-            for row, answer in [*self._going.items()]:
-                # One that a stop string has ended is padded with a token that was not allowed.
-                if latest[row] in self._stop_tokens or not answer.allows(latest[row]):
-                    del self._going[row]
-                else:
-                    answer.add(latest[row])
+        self._prompt_tokens = self._prompt_tokens or input_ids.shape[1]
         scores = scores.clone()
-        for row, answer in self._going.items():
-            answer.mask(scores[row])
+        for row, latest in enumerate(input_ids[:, -1].tolist()):
+            if row in self._held:
+                # A row that a stop string has ended is padded with a token that was not allowed.
+                if latest in self._stop_tokens or not self._held[row].allows(latest):
+                    self._ended.add(row)
+                else:
+                    self._held[row].add(latest)
+            elif self._goes_on_reasoning(input_ids[row, self._prompt_tokens :], scores[row]):
+                continue
+            else:
+                self._held[row] = self._start.copy()
+            if row not in self._ended:
+                self._held[row].mask(scores[row])
         return scores
+
+    def _goes_on_reasoning(self, said: Tensor, logits: Tensor) -> bool:
+        """If so, it rules out the tokens that would leave the reasoning without an answer."""
+        if self._reasoning is None:
+            return False
+        opening, closing, is_open, lead = self._reasoning
+        text, likeliest = self._tokenizer.decode(said), int(logits.argmax())
+        longer = self._tokenizer.decode([*said.tolist(), likeliest])
+        if closing.strip() in text:
+            _, mark, after = longer.partition(closing.strip())
+            is_mark = closing.lstrip().startswith(mark + after)
+        elif is_open or text.lstrip().startswith(opening.strip()):
+            logits[[*self._stop_tokens]] = -torch.inf
+            return True
+        else:
+            begun = longer.lstrip()
+            is_opening = begun.startswith(opening.strip()[: len(begun)])
+            is_mark = bool(begun) and (is_opening or lead.startswith(longer))
+        # The marks are followed greedily, so that sampling cannot stray from them.
+        if is_mark and longer != text:
+            logits[torch.arange(len(logits)) != likeliest] = -torch.inf
+        return is_mark and longer != text

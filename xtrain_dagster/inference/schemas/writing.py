@@ -77,6 +77,12 @@ class AnswerWriter:
         except RecursionError:
             raise AnswerError("nests too deeply") from None
 
+    def allows(self, text: str) -> bool:
+        try:
+            return self.held(text) == text
+        except AnswerError:
+            return False
+
     def _require_fit(self, value: Any) -> None:
         if error := best_match(self._validator.iter_errors(value)):
             # Without the value: a row that is dropped leaves none of its text in the store.

@@ -25,6 +25,7 @@ from xtrain_dagster.stages.data.wording import answer_text, fingerprint
 from xtrain_dagster.stages.data_check import labels, losses
 from xtrain_dagster.stages.data_check.askable import require_askable, unaskable_accepted
 from xtrain_dagster.stages.data_check.asking import disputed_rows
+from xtrain_dagster.stages.data_check.reasoning import require_room_to_reason
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
 from xtrain_dagster.stages.data_check.stages import CheckJob, CheckMetrics
 from xtrain_dagster.stages.evaluate.scorer import Scorer
@@ -50,6 +51,8 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
             accepted = read_accepted(live, invocation.store).without(exclusions)
     scorer = Scorer(job, reporter)
     require_askable(scorer)
+    if data.answer_schema is not None:
+        require_room_to_reason(today, scorer.asker(job.pins.base))
     findings += unaskable_accepted(scorer, accepted)
     findings += losses.lost_rows(today, before, data.max_invalid_fraction)
     has_answers = SourceMetrics.of(job.inputs.source_rows).kind != "text"
