@@ -12,6 +12,7 @@ REMEDY = "Mend the test, or set model.chat_template"
 
 def require_askable(scorer: Scorer) -> None:
     """Today's tests, of every model that will be asked them."""
+    scorer.require_labels()
     releases = [scorer.asker(each.weights) for each in scorer.job.references if not each.damage]
     for test in scorer.tests:
         for asker in [*scorer.sieve.askers, *releases]:
@@ -22,7 +23,7 @@ def require_askable(scorer: Scorer) -> None:
 def unaskable_accepted(scorer: Scorer, accepted: Accepted) -> Iterator[Finding]:
     """A finding and no error, since the test can be replaced only at the gate."""
     candidate = scorer.asker(scorer.job.pins.base)
-    for test in accepted.asked_with(scorer.job.recipe.data.system_prompt):
+    for test in accepted.asked_with(scorer.answering.system_prompt):
         if any(each.covers(test) for each in scorer.tests):
             continue
         if obstacle := candidate.obstacle(test):

@@ -40,7 +40,7 @@ def disputed_rows(
         """By their ids, which are hashes, so that the sample is even."""
         chosen = sorted(positions.tolist(), key=today.table.ids.__getitem__)[:count]
         turns = {at: [*turn_items("", today.table.row(at))] for at in chosen}
-        prompts = (job.recipe.data.system_prompt, accepted.system_prompt)
+        prompts = (scorer.answering.system_prompt, accepted.system_prompt)
         last = {at: each[-1] for at, each in turns.items() if each and each[-1].reply}
         asked = {at: with_system_prompt(item, *prompts) for at, item in last.items()}
         return {at: item for at, item in asked.items() if not live.misfit(item)}
