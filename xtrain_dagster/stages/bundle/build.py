@@ -7,6 +7,7 @@ from typing import NamedTuple
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.markdown import code_block
 from xtrain_dagster.core.stage import Job, Reporter
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.command import BUNDLE, Bundle, server_command
 from xtrain_dagster.inference.llama_command import serving_command
 from xtrain_dagster.inference.programs import NO_USAGE_REPORTS
@@ -17,11 +18,11 @@ from xtrain_dagster.programs.table import LLAMA_CPP
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.stages.bundle.kubernetes import llama_manifest, manifest
 from xtrain_dagster.stages.bundle.parsers import with_parsers
-from xtrain_dagster.stages.bundle.stages import BundleMetrics, ServePins
-from xtrain_dagster.stages.quantize.stages import ServedInputs
+from xtrain_dagster.stages.bundle.stages import BundleInputs, BundleMetrics, ServePins
+from xtrain_dagster.stages.evaluate.stages import read_answering
 from xtrain_dagster.store.entry import PAGE, Output
 
-BundleJob = Job[ServePins, ServedInputs]
+BundleJob = Job[ServePins, BundleInputs]
 
 
 class Start(NamedTuple):
@@ -48,6 +49,7 @@ def build(job: BundleJob, reporter: Reporter) -> Output:
         quantized=job.inputs.quantized_weights is not None,
         trust_remote_code=recipe.model.trust_remote_code,
         chat_template_kwargs=recipe.model.chat_template_kwargs,
+        answering=read_answering(job.inputs.answering),
     )
     bundle.write(job.out / BUNDLE)
     start = _llama_start if serve.backend == LLAMA_CPP else _card_start
@@ -64,6 +66,8 @@ def build(job: BundleJob, reporter: Reporter) -> Output:
     terms = recipe.meta.model_dump(include={"project", "license", "description"})
     if job.pins.merged_type:
         terms["merged as"] = job.pins.merged_type
+    if bundle.answering != Answering():  # The same weights, asked otherwise, are another release.
+        terms["answering"] = job.inputs.answering.identity
     metrics = BundleMetrics(backend=serve.backend, command=command)
     if auto_class_name(saved_config(folder)) == MULTIMODAL and serve.backend != LLAMA_CPP:
         metrics = metrics.model_copy(update={"multimodal": True})

@@ -12,7 +12,7 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.bundle.parsers import check_parsers
 from xtrain_dagster.stages.evaluate.pins import scoring_dtype
 from xtrain_dagster.stages.quantize.stages import MERGED_WEIGHTS, ServedInputs
-from xtrain_dagster.store.entry import Metrics, Unlisted
+from xtrain_dagster.store.entry import Entry, Metrics, Unlisted
 
 
 class ServePins(Pins):
@@ -30,6 +30,10 @@ class ServePins(Pins):
         if self.llama_device:
             content["the serving device"] = self.llama_device
         return content | {"the served length": self.max_model_len}
+
+
+class BundleInputs(ServedInputs):
+    answering: Entry
 
 
 class BundleMetrics(Metrics):
@@ -91,10 +95,10 @@ def _check_scheme(recipe: Recipe) -> None:
 SERVING_BUNDLE = Stage(
     name="serving_bundle",
     description="The exact command that serves these weights, and its Kubernetes manifest.",
-    version=4,
+    version=5,
     build="xtrain_dagster.stages.bundle.build:build",
     pin=_pin,
-    inputs=ServedInputs,
+    inputs=BundleInputs,
     metrics=BundleMetrics,
     reads=(
         "serve",
