@@ -113,7 +113,8 @@ def test_an_answer_ends_at_its_stop_token_or_text_or_is_marked(engine):
 
     assert json.loads(whole) == "abcdef"
     assert cut.startswith(f'{UNENDED}"')
-    assert stopped.startswith('"ab') and "f" not in stopped
+    assert stopped.startswith('"ab')
+    assert "f" not in stopped
     assert "".join(engine.stream(prompts(1)[0], Decoding(40, schema=schema))).strip() == '"abcdef"'
 
 

@@ -26,6 +26,8 @@ BIAS = 256
 FLATTENING = 8
 """A temperature, without which the probabilities of unlikely options would round to 0."""
 PROBABILITIES = "completion_probabilities"
+UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
+"""Build 9222 parses any text as a chat's reply, and fails the request if it is not UTF-8."""
 
 
 class LlamaProcess(ServerProcess):
@@ -98,8 +100,9 @@ class LlamaClient:
 
     @contextmanager
     def _posting(self, body: Json) -> Iterator[httpx2.Response]:
+        url = f"{self.server.url}/completion"
         try:
-            with self._http.stream("POST", f"{self.server.url}/completion", json=body) as reply:
+            with self._http.stream("POST", url, json=body | UNPARSED) as reply:
                 if not reply.is_success:
                     raise httpx2.HTTPError(reply.read().decode(errors="replace"))
                 yield reply

@@ -35,7 +35,10 @@ def test_the_baseline_answers_with_the_label_that_transformers_finds_likeliest(b
         ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         with torch.no_grad():
             among = model(**ids).logits[0, -1, firsts].softmax(0)
-        assert (answer, chance) == (names[among.argmax()], pytest.approx(among.max().item(), abs=1e-4))
+        assert (answer, chance) == (
+            names[among.argmax()],
+            pytest.approx(among.max().item(), abs=1e-4),
+        )
 
 
 def test_labels_make_a_new_release_of_the_same_weights_and_a_grown_test_does_not(released, capsys):
