@@ -65,9 +65,29 @@ def test_labels_make_a_new_release_of_the_same_weights_and_a_grown_test_does_not
     assert outcome.stages["published_listing"].metrics["release"] == 2
 
 
+@pytest.mark.slow
 def test_the_same_weights_are_refused_once_a_label_is_dropped(released):
     recipe = gated_recipe(released, {"data.labels": ["fruit", "animal"]})
     outcome = run_here(recipe, accept_data=True)
     assert outcome.stages["checkpoint"].status == "reused"
     assert "Release 1 stays live" in outcome.error
     assert "label 'tool' collapsed, to 0.0" in outcome.error
+
+
+@pytest.mark.slow
+def test_a_release_is_asked_under_its_own_system_prompt(released):
+    before = open_release(released.folder / "home/releases/tiny/0001").listing.scores["topics"]
+    changes = {"data.system_prompt": " ".join(["hammer"] * 20), "train.schedule.epochs": 1}
+    gate = run_here(gated_recipe(released, changes), accept_data=True).stages["eval_report"]
+    assert gate.metrics["tasks"]["topics"]["live"] == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [None, 0.3])
+def test_without_a_suite_validation_rows_calibrate_or_else_nothing_does(bench, split):
+    changes = LABELS | {"data.eval_split": split, "train.schedule.epochs": 1}
+    outcome = run_here(bench.recipe(changes))
+    gate, release = outcome.stages["eval_report"], outcome.stages["published_listing"]
+    rows = gate.metrics["tasks"]["validation_loss"]["items"] if split else 0
+    assert open_release(release.path).calibration.rows == rows
+    assert any("not calibrated" in notice for notice in gate.notices) == (not split)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.stages.data.eval_sets.answers import read_json
+from xtrain_dagster.stages.data.eval_sets.answers import has_thoughts, read_json
 from xtrain_dagster.stages.data.row import Message, Row, with_reply
 from xtrain_dagster.stages.data.wording import prompt_text
 
@@ -37,6 +37,7 @@ def choose_test(rows: list[Row], total: int, place: str) -> TestShare:
     metric, reason = _metric(replies)
     answers = {reply["content"].strip() for reply in replies}
     labelled = metric == "exact_match" and 1 < len(answers) <= len(replies) / ROWS_A_LABEL
+    labelled = labelled and not any(map(has_thoughts, replies))  # A label leaves them no room.
     return TestShare(share, round(share * total), metric, reason, labelled)
 
 

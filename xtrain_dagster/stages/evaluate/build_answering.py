@@ -3,19 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.inference.answering import ANSWERING, Answering
-from xtrain_dagster.stages.data.eval_sets.answers import (
-    THINK,
-    THINK_END,
-    final_answer,
-    plain_answer,
-)
+from xtrain_dagster.stages.data.eval_sets.answers import final_answer, has_thoughts, plain_answer
 from xtrain_dagster.stages.data.eval_sets.test_set import system_prompt_of
-from xtrain_dagster.stages.data.parts import read_parts
+from xtrain_dagster.stages.data.parts import joined, read_parts
 from xtrain_dagster.stages.data.row import Row, with_reply
 from xtrain_dagster.stages.data.shards import Split, read_groups, rows_in
 from xtrain_dagster.stages.evaluate.stages import AnsweringInputs, AnsweringPins
@@ -26,18 +24,27 @@ LONGEST_ONE_OFF = 100
 """In characters. Longer answers are labels only if they recur, as canned replies do."""
 SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 WITHOUT_LABELS = "Remove data.labels, and the model writes its answers freely"
+DIFFERENT_PROMPTS = (
+    "The rows do not all have the same system prompt, so a request without one is given none. "
+    "To give it one, set data.system_prompt."
+)
+UNUSED_PROMPT = (
+    "data.system_prompt did not apply, because all rows share another. The release is scored and "
+    "served with theirs, which it was trained on."
+)
 
 
 def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Output:
     data = job.recipe.data
-    prompt, notices = _system_prompt(_own_rows(job.inputs), data.system_prompt)
+    prompt, notices = _system_prompt(_own_groups(job.inputs), data.system_prompt or None)
     answering = Answering(
         system_prompt=prompt,
         answer_schema=job.pins.answer_schema,
         max_new_tokens=job.recipe.eval.max_new_tokens,
     )
     if data.labels:
-        written = Counter(text for row in _own_rows(job.inputs) for text in _answers(row))
+        rows = (row for group in _own_groups(job.inputs) for row in rows_in(group))
+        written = Counter(text for row in rows for text in _answers(row))
         # Of the texts that count as one answer, the model learns the commonest.
         usual = {
             plain_answer(text): text for text in sorted(written, key=lambda t: (written[t], t))
@@ -55,34 +62,31 @@ def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Outpu
     return Output(identity=hash_file(job.out / ANSWERING), notices=tuple(notices))
 
 
-def _own_rows(inputs: AnsweringInputs) -> Iterator[Row]:
-    """Those of the main source that are kept, to train on or held out."""
+def _own_groups(inputs: AnsweringInputs) -> Iterator[pa.Table]:
+    """The main source's rows that are kept, to train on or held out."""
     parts = read_parts(inputs.source_rows.path)
-    own = (table for part, table in parts.items() if part.role == "own")
-    ids = {each for table in own for each in table["id"].to_pylist()}
+    own = joined(table for part, table in parts.items() if part.role == "own")
+    ids = own["id"].combine_chunks()
     for split in SPLITS:
         for group in read_groups(inputs.dataset_shards.path, split):
-            yield from (row for row in rows_in(group) if row.id in ids)
+            if (kept := group.filter(pc.is_in(group["id"], ids))).num_rows:
+                yield kept
 
 
-def _system_prompt(rows: Iterator[Row], default: str | None) -> tuple[str | None, list[str]]:
+def _system_prompt(groups: Iterator[pa.Table], default: str | None) -> tuple[str | None, list[str]]:
     """The one that a question without its own is to get, and what to tell the user."""
-    found: set[str] = set()
-    for row in rows:
-        # Rows without one of their own have been given the default.
-        own = system_prompt_of(row.messages)
-        if own is None or own == default:
-            return default or None, []
-        found.add(own)
-    if len(found) == 1:
-        unused = "data.system_prompt did not apply, because every row has one and the same other."
-        return found.pop(), [unused] if default else []
-    if default or not found:
-        return default or None, []
-    return None, [
-        f"The rows have {len(found):,} different system prompts, so the release has none of its "
-        "own, and each request must bring one. To give it one, set data.system_prompt."
-    ]
+    found: set[str | None] = set()
+    for group in groups:
+        if pc.any(pc.match_substring(group["row"], '"system"')).as_py():
+            found.update(system_prompt_of(row.messages) for row in rows_in(group))
+        else:  # Most data has none, and then need not be parsed.
+            found.add(None)
+        if len(found) > 1:
+            return default, [] if default else [DIFFERENT_PROMPTS]
+    shared = next(iter(found), None) or default
+    if default and shared != default:
+        return shared, [UNUSED_PROMPT]
+    return shared, []
 
 
 def _answers(row: Row) -> Iterator[str]:
@@ -92,8 +96,7 @@ def _answers(row: Row) -> Iterator[str]:
     for turn in with_reply(row)[1:]:
         if turn["role"] != "assistant" or turn.get("weight") == 0:
             continue
-        thought = turn.get("reasoning_content") or turn["content"].rpartition(THINK_END)[0]
-        if thought.strip().removeprefix(THINK).strip():
+        if has_thoughts(turn):
             raise UsageError(
                 f"data.labels: row {row.id} reasons before its answer, and a model that is held to "
                 f"labels answers at once. {WITHOUT_LABELS}; or take the reasoning out of the rows."

@@ -15,7 +15,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
 )
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.evaluate.gate import Rival, assess
-from xtrain_dagster.stages.evaluate.held import is_generated, is_held
+from xtrain_dagster.stages.evaluate.held import no_longer_answered
 from xtrain_dagster.stages.evaluate.metrics import marker_of
 from xtrain_dagster.stages.evaluate.report import TITLES, Report
 from xtrain_dagster.stages.evaluate.rules import Rules
@@ -74,7 +74,10 @@ def score_and_assess(case: Case, score: Score) -> GateResult:
     tests = list(case.today)
     if live:
         missing += _too_few_left(live)
-        missing += _no_longer_answered(live, case.answering.labels)
+    if live and not live.has_new_test:
+        for test in live.accepted.tests:
+            name, labels = live.weights.name, case.answering.labels
+            missing += no_longer_answered(test, name, live.labels, labels)
     for test, as_today in _earlier_tests(case):
         try:
             scores = score(case.candidate, as_today)
@@ -107,17 +110,6 @@ def _too_few_left(live: Earlier) -> Iterator[str]:
             yield (
                 f"{test.task.name}: {test.erased:,} of the items that {live.weights.name} was "
                 f"accepted on are excluded, and {test.task.items:,} are too few to judge by."
-            )
-
-
-def _no_longer_answered(live: Earlier, labels: Sequence[str]) -> Iterator[str]:
-    """A test that no label answers is scored freely, which would hide that clients lose it."""
-    for test in live.accepted.tests if labels and not live.has_new_test else ():
-        is_served = is_held(test, live.labels) if live.labels else is_generated(test)
-        if is_served and test.items and not is_held(test, labels):
-            yield (
-                f"{test.task.name}: {live.weights.name} was accepted on it, and the candidate "
-                "answers only with data.labels, none of which is one of its answers."
             )
 
 

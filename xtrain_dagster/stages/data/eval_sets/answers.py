@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 THINK, THINK_END = "<think>", "</think>"
@@ -25,6 +25,12 @@ def final_answer(text: str, until: Iterable[str] = ()) -> str:
     for stop in until:
         text = text.partition(stop)[0]
     return text
+
+
+def has_thoughts(reply: Mapping[str, Any]) -> bool:
+    """Whether a turn reasons before it answers. An empty `<think>` block does not."""
+    thoughts = reply.get("reasoning_content") or reply["content"].rpartition(THINK_END)[0]
+    return bool(thoughts.strip().removeprefix(THINK).strip())
 
 
 def plain_answer(text: str) -> str:
