@@ -16,7 +16,7 @@ import numpy as np
 
 import xtrain_dagster
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.recipe.load import load_recipe
+from xtrain_dagster.cli.options import open_recipe
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.stages.evaluate.confidence import calibration_error
@@ -58,7 +58,7 @@ def main() -> int:
     parser.add_argument("--sample", type=int, help="so many queries of each split, and not all")
     options = parser.parse_args()
 
-    registry = Registry.of(Home.from_environment(), load_recipe(options.recipe).name)
+    registry = Registry.of(Home.from_environment(), open_recipe(options.recipe).name)
     number = registry.live_number()
     if number is None or not (release := open_release(registry.folder(number))).answering.labels:
         parser.error(f"{options.recipe} has no live release with labels")
@@ -68,7 +68,9 @@ def main() -> int:
         parser.error(f"no label of release {number} is an intent of CLINC150")
     queries["oos_test"] = data["oos_test"]
     for name, pairs in queries.items():
-        queries[name] = random.Random(0).sample(pairs, min(len(pairs), options.sample or len(pairs)))
+        queries[name] = random.Random(0).sample(
+            pairs, min(len(pairs), options.sample or len(pairs))
+        )
 
     rows = answer(options.recipe, queries)
     found = {name: figures([r for r in rows if r["split"] == name], labels) for name in queries}
@@ -76,7 +78,8 @@ def main() -> int:
     report = registry.folder(number) / "reports" / release.listing.last_gate / "report.json"
     gate = json.loads(report.read_bytes())["confidence"]
     targets = {
-        "every out-of-scope answer is a label": outside["answered_with_a_label"] == outside["queries"],
+        "every out-of-scope answer is a label": outside["answered_with_a_label"]
+        == outside["queries"],
         "their median confidence is below the test's tenth percentile": bool(
             outside["median_confidence"] < inside["tenth_percentile"]
         ),

@@ -39,7 +39,9 @@ def print_summary(outcome: Outcome) -> None:
 
 def _row(name: str, stage: StageOutcome) -> list[str]:
     headline = " ".join(stage.notices) if stage.status == "skipped" else ""
-    if stage.metrics:
+    if name not in STAGES.stages:  # An asset after the release, such as predictions.
+        headline = str(stage.path or "")
+    elif stage.metrics:
         headline = STAGES[name].metrics.of(stage).headline()
     return [name, stage.status, seconds_text(stage.seconds) if stage.path else "", headline]
 

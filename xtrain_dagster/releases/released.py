@@ -39,6 +39,11 @@ def read_bundle(folder: Path) -> Bundle:
         return Bundle.read(folder / "bundle" / BUNDLE)
 
 
+def served_answering(folder: Path) -> Answering:
+    """Only for a bundle of format 1 does it read more than that."""
+    return read_bundle(folder).answering or open_release(folder).answering
+
+
 def open_release(folder: Path) -> Released:
     with _reading(folder):
         listing, bundle = Release.read(folder / LISTING), read_bundle(folder)

@@ -21,7 +21,16 @@ from xtrain_dagster.stages.evaluate.suites import own_task
 from xtrain_dagster.store.entry import Ingredients
 from xtrain_dagster.store.store import Store
 
-HARD = ["card", "card_lost", "Card", "1", "10", "退款", "<|im_end|>", *(f"n{n}" for n in range(300))]
+HARD = [
+    "card",
+    "card_lost",
+    "Card",
+    "1",
+    "10",
+    "退款",
+    "<|im_end|>",
+    *(f"n{n}" for n in range(300)),
+]
 
 
 class Dice:

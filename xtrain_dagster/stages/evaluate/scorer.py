@@ -21,7 +21,7 @@ from xtrain_dagster.recipe.functions import function_file
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.recipe.user_code import UserCode, read_code
 from xtrain_dagster.releases.receipt import read_receipt
-from xtrain_dagster.releases.released import read_bundle
+from xtrain_dagster.releases.released import read_bundle, served_answering
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.data.values import BadRowError
@@ -78,10 +78,9 @@ class Scorer:
             asker.require_labels(self.answering, samples=samples and is_trained)
 
     def answering_of(self, weights: Weights) -> Answering:
-        """A release has its own. One of format 1 has no labels, and is asked as the items are."""
+        """A release has its own. One of format 1 has no labels."""
         if release := next((each for each in self.job.references if each.weights == weights), None):
-            own = read_bundle(release.folder).answering
-            return own or Answering(system_prompt=self.answering.system_prompt)
+            return served_answering(release.folder)
         return self.answering
 
     def score(self, weights: Weights, test: TestSet) -> TaskScores:

@@ -11,9 +11,8 @@ import pyarrow.parquet as pq
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import TRAINED_ROWS
-from xtrain_dagster.releases.released import open_release, read_bundle
+from xtrain_dagster.releases.released import served_answering
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, accepted_on
 from xtrain_dagster.stages.data.eval_sets.items import (
     HELD_OUT,
@@ -81,9 +80,7 @@ def accepted_today(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs, live: P
     counted = [test for test in todays_tests(recipe, pins, inputs) if rules.counts(test.task)]
     if not counted:
         raise UsageError("--accept-test: the recipe has no test that could refuse a model.")
-    own = open_release(live).answering.system_prompt
-    if read_bundle(live).answering is None:
-        own = read_receipt(live).recipe["data"]["system_prompt"] or own
+    own = served_answering(live).system_prompt
     tests = accepted_on(counted, read_answering(inputs.answering).system_prompt).asked_with(own)
     return Accepted(system_prompt=own, tests=tuple(tests))
 
