@@ -9,7 +9,12 @@ import dagster as dg
 
 from xtrain_dagster.assets.automation import group_job, new_data_sensor, nightly_schedule
 from xtrain_dagster.assets.caretaker import CARETAKER, caretaker
-from xtrain_dagster.assets.groups import broken_asset, recipe_assets
+from xtrain_dagster.assets.groups import ADHOC_PARTITIONS, broken_asset, recipe_assets
+from xtrain_dagster.assets.predictions import (
+    predictions_asset,
+    predictions_job,
+    predictions_sensor,
+)
 from xtrain_dagster.assets.scaling import corpus, experiment, fit, scaling_jobs
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.model_names import parent_recipe
@@ -41,14 +46,17 @@ def build_definitions(
     home: Home,
     *,
     adhoc: bool = True,
+    unlisted: RecipeFile | None = None,
     host: HostProject | None = None,
     resources: Mapping[str, object] | None = None,
 ) -> dg.Definitions:
-    """`resources` replaces any of the resources by name."""
+    """`resources` replaces any of the resources by name. `unlisted` is to run under `adhoc/`."""
     project = host or HostProject({}, catalog)
     assets = [*recipe_assets(None, ()), corpus, experiment, fit] if adhoc else []
     jobs = [group_job(ADHOC)] if adhoc else []
-    schedules, sensors = [], []
+    if unlisted and unlisted.recipe.predict:
+        assets.append(predictions_asset(unlisted, ADHOC_PARTITIONS))
+    schedules, sensors, other_jobs = [], [], [*scaling_jobs()] if adhoc else []
     files = {file.name: file for file in project.recipes if isinstance(file, RecipeFile)}
     catalog = list(catalog)
     for at, recipe in enumerate(catalog):
@@ -67,10 +75,14 @@ def build_definitions(
         jobs.append(group_job(recipe.name))
         schedules.append(schedule)
         sensors.append(sensor)
+        if recipe.recipe.predict:
+            assets.append(predictions_asset(recipe))
+            other_jobs.append(job := predictions_job(recipe))
+            sensors.append(predictions_sensor(recipe, job.name))
     usual = _host_resources(home) if host else default_resources(home)
     return dg.Definitions(
         assets=assets,
-        jobs=[*jobs, *scaling_jobs()] if adhoc else jobs,
+        jobs=[*jobs, *other_jobs],
         schedules=schedules,
         sensors=[*sensors, caretaker(project.caretaker, catalog, jobs, shared=host is not None)],
         resources={**usual, **(resources or {})},

@@ -31,8 +31,30 @@ LOG_PROGRESS_EVERY_SECONDS = 5
 
 
 @dataclass
+class StepReporter:
+    """Writes to both the Dagster run and the monitor."""
+
+    context: dg.AssetExecutionContext
+    monitor: Monitor
+    name: str
+    next_log: float = 0.0
+
+    def log(self, message: str) -> None:
+        with held_back():
+            self.context.log.info(message)
+        self.monitor.log(self.name, message)
+
+    def progress(self, done: int, total: int | None, note: str = "") -> None:
+        self.monitor.progress(self.name, done, total, note)
+        if time.monotonic() >= self.next_log:
+            self.next_log = time.monotonic() + LOG_PROGRESS_EVERY_SECONDS
+            with held_back():
+                self.context.log.info(f"{done}/{total or '?'} {note}")
+
+
+@dataclass
 class Step:
-    """Also the stage's Reporter, which writes to both the Dagster run and the monitor."""
+    """Also the stage's Reporter."""
 
     context: dg.AssetExecutionContext
     stage: Stage[Pins]
@@ -42,19 +64,15 @@ class Step:
     launcher: WorkerLauncher
     monitor: Monitor
     publishers: Publishers = field(default_factory=Publishers)
-    next_log: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._reporter = StepReporter(self.context, self.monitor, self.stage.name)
 
     def log(self, message: str) -> None:
-        with held_back():
-            self.context.log.info(message)
-        self.monitor.log(self.stage.name, message)
+        self._reporter.log(message)
 
     def progress(self, done: int, total: int | None, note: str = "") -> None:
-        self.monitor.progress(self.stage.name, done, total, note)
-        if time.monotonic() >= self.next_log:
-            self.next_log = time.monotonic() + LOG_PROGRESS_EVERY_SECONDS
-            with held_back():
-                self.context.log.info(f"{done}/{total or '?'} {note}")
+        self._reporter.progress(done, total, note)
 
     def execute(self, stage: Stage[Pins], job: AnyJob) -> Output:
         """Build this step's stage, or an internal one that it needs, where that stage asks."""
@@ -94,7 +112,8 @@ class Step:
         """Those that this process runs: just one, under an executor with a process for each."""
         group = self.context.asset_key.path[0]
         keys = assets_in_this_process(self.context)
-        return [key.path[-1] for key in keys if key.path[:-1] == [group]]
+        names = [key.path[-1] for key in keys if key.path[:-1] == [group]]
+        return [name for name in names if any(stage.name == name for stage in STAGES)]
 
 
 def report_result(

@@ -88,6 +88,12 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         self._check(invocation, stages, gpu)
         return Run(invocation, STAGES.with_checks(stages), self.force)
 
+    def hold(self, run: dg.DagsterRun, store: StoreResource) -> None:
+        """Show until the run's end that it has not been killed."""
+        if self._run_lock is None:
+            self._run_lock = ExitStack()
+            self._run_lock.enter_context(holding(store.home, run.run_id))
+
     def join(
         self,
         path: Path,
@@ -100,9 +106,7 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         """The recipe as this run's first step froze it, so that an edit cannot split the run."""
         if (recipe_run := self._recipe_runs.get(path)) and recipe_run.run:
             return recipe_run.run
-        if self._run_lock is None:
-            self._run_lock = ExitStack()
-            self._run_lock.enter_context(holding(store.home, run.run_id))
+        self.hold(run, store)
         # Dagster's queue cannot do this: runs from the command line go around it.
         lock = Attempts(store.home, recipe_name(path.stem)).lock()
         try:

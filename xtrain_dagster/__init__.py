@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from xtrain_dagster.launching.in_memory import run_lora_training
     from xtrain_dagster.launching.run import run
     from xtrain_dagster.releases.live import live_release
+    from xtrain_dagster.runtime.prediction import predict
 
 __all__ = [
     "RecipeComponent",
     "__version__",
     "live_release",
     "load_definitions",
+    "predict",
     "run",
     "run_lora_training",
 ]
@@ -26,6 +28,7 @@ _PUBLIC: Table[object] = Table(
         "RecipeComponent": "component:RecipeComponent",
         "live_release": "releases.live:live_release",
         "load_definitions": "component:load_definitions",
+        "predict": "runtime.prediction:predict",
         "run": "launching.run:run",
         "run_lora_training": "launching.in_memory:run_lora_training",
     },

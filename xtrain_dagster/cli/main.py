@@ -31,6 +31,7 @@ for place, summary in (
     ("run:run", "Build what has changed, and make a release."),
     ("chat:chat", "Talk to a release."),
     ("serve:serve", "Serve a release with OpenAI's API."),
+    ("predict:predict", "Answer every row of a file."),
     ("verify:verify", "Check a release against its signed receipt."),
     ("up:up", "Start the Dagster UI, schedules and sensors."),
     ("status:status", "Show each recipe's live release and last run."),

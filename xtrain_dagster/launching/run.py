@@ -8,6 +8,7 @@ import dagster as dg
 from filelock import FileLock
 
 from xtrain_dagster.assets.assembly import build_definitions
+from xtrain_dagster.assets.predictions import PREDICTIONS
 from xtrain_dagster.base.errors import UsageError, as_expected, is_disk_full
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home, recipes_folder
@@ -68,6 +69,7 @@ def run(
         [file] if listed else [],
         home,
         adhoc=not listed,
+        unlisted=None if listed else file,
         resources={"monitor": recorder, **(resources or {})},
     )
     launchpad = {
@@ -82,7 +84,10 @@ def run(
         "copy_of": copy_of and str(copy_of),
         "trial": trial and str(trial),
     }
-    assets = [dg.AssetKey([group, name]) for name in selected]
+    predicts = file.recipe.predict and not (to or only or copy_of or trial)
+    steps = [*selected, PREDICTIONS] if predicts else selected
+    assets = [dg.AssetKey([group, name]) for name in steps]
+    is_whole = len(steps) == len(STAGES.assets) + bool(file.recipe.predict)
 
     def execute(instance: dg.DagsterInstance) -> Outcome:
         run_id = str(uuid.uuid4())
@@ -93,7 +98,7 @@ def run(
                     instance=instance,
                     tags={COMMAND_TAG: "true"},
                     partition_key=None if listed else file.name,
-                    asset_selection=assets if len(selected) < len(STAGES.assets) else None,
+                    asset_selection=None if is_whole else assets,
                     raise_on_error=False,
                     run_id=run_id,
                 )
@@ -101,8 +106,8 @@ def run(
             if not is_disk_full(error):
                 raise
             recorder.failed(recorder.running, as_expected(error))
-            return recorder.outcome(file.name, run_id, selected, success=False)
-        return recorder.outcome(file.name, run_id, selected, success=result.success)
+            return recorder.outcome(file.name, run_id, steps, success=False)
+        return recorder.outcome(file.name, run_id, steps, success=result.success)
 
     require_history_room(home)
     with open_instance(home) as instance:

@@ -23,7 +23,7 @@ DEFAULTS = {
     "eval": NO_GATE,
 }
 THE_REQUESTS = ("model.name", "data.source", "data.path", "data.eval_path", "train.method")
-NEVER = ("publish", "automation", "model.trust_remote_code", "model.revision")
+NEVER = ("publish", "predict", "automation", "model.trust_remote_code", "model.revision")
 SEARCHABLE = (
     "data.packing",
     "train.batch",

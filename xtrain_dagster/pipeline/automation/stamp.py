@@ -50,7 +50,7 @@ def settings_stamp(invocation: Invocation, frozen: Mapping[str, Pins] | None = N
         for field, _, spec in sources_of(recipe.data)
         if spec.transform
     ]
-    fields = recipe.model_dump(mode="json", exclude={"automation"})
+    fields = recipe.model_dump(mode="json", exclude={"automation", "predict"})
     return hash_value([fields, transforms, invocation.send, *map(pinned, STAGES)])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from xtrain_dagster.stages.data.readers.record import Hints, Records
+from xtrain_dagster.stages.data.readers.record import Hints, Records, Written
 from xtrain_dagster.stages.data.values import MAX_ROW_BYTES, too_large
 
 BATCH_ROWS = 1024
@@ -23,15 +23,15 @@ def read_parquet(stream: io.BufferedReader, hints: Hints) -> Records:
             raise too_large(line)
         line += group.num_rows
     size = min(BATCH_ROWS, max(1, MAX_ROW_BYTES // widest))
-    yield from _records(file.iter_batches(size, use_threads=False))
+    yield from _records(file.iter_batches(size, use_threads=False), hints)
 
 
 def read_arrow(stream: io.BufferedReader, hints: Hints) -> Records:
     if stream.peek(6).startswith(b"ARROW1"):
         file = pa.ipc.open_file(stream)
-        yield from _records(map(file.get_batch, range(file.num_record_batches)))
+        yield from _records(map(file.get_batch, range(file.num_record_batches)), hints)
     else:
-        yield from _records(pa.ipc.open_stream(stream))
+        yield from _records(pa.ipc.open_stream(stream), hints)
 
 
 def without_nulls(record: dict[str, Any]) -> dict[str, Any]:
@@ -45,11 +45,16 @@ def _pruned(value: Any) -> Any:
     return [_pruned(each) for each in value] if isinstance(value, list) else value
 
 
-def _records(batches: Iterable[pa.RecordBatch]) -> Records:
+def _records(batches: Iterable[pa.RecordBatch], hints: Hints) -> Records:
     line = 1
     for batch in batches:
         batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones.
         for start in range(0, batch.num_rows, BATCH_ROWS):
             rows = batch.slice(start, BATCH_ROWS).to_pylist()
-            yield from enumerate(map(without_nulls, rows), line + start)
+            if hints.keeps_all:
+                schema = batch.schema
+                rows = [Written(row, without_nulls(row), schema) for row in rows]
+            else:
+                rows = map(without_nulls, rows)
+            yield from enumerate(rows, line + start)
         line += batch.num_rows

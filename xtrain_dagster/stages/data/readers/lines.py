@@ -11,13 +11,13 @@ FENCE = re.compile(r"```\w*")
 """Around rows that were copied from a chat."""
 
 
-def open_text(stream: io.BufferedReader) -> IO[str]:
+def open_text(stream: io.BufferedReader, newline: str | None = None) -> IO[str]:
     """Damaged bytes become escapes, which cost the row that holds them."""
-    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline)
 
 
-def read_lines(stream: io.BufferedReader) -> Iterator[str]:
-    text, number = open_text(stream), 0
+def read_lines(stream: io.BufferedReader, newline: str | None = None) -> Iterator[str]:
+    text, number = open_text(stream, newline), 0
     while line := text.readline(MAX_ROW_BYTES + 2):
         number += 1
         if len(line) > MAX_ROW_BYTES + 1:

@@ -12,11 +12,24 @@ VALIDATION = ("validation", "valid", "val", "dev")
 
 
 @dataclass(frozen=True)
+class Written:
+    """A row with all that its file holds of it."""
+
+    values: dict[str, Any]
+    record: Any
+    """What training would get."""
+    schema: Any = None
+    """Arrow's, where the file has one."""
+
+
+@dataclass(frozen=True)
 class Hints:
     split: str = "train"
     columns: tuple[str, ...] = ()
     """The file's own names that the recipe mentions. They help to find a header."""
     whole_documents: bool = False
+    keeps_all: bool = False
+    """For rows that are written out again: tables give each as a `Written`, blank ones too."""
     leave_out: Callable[[str], None] = lambda part: None
     """Hears of each part of the file that gives no record, such as a hidden sheet."""
     read_as: Callable[[str], None] = lambda suffix: None

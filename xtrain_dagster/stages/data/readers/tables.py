@@ -2,14 +2,16 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
 
 from xtrain_dagster.stages.data.columns import KNOWN, READ
+from xtrain_dagster.stages.data.readers.escapes import is_predictions, unguarded
 from xtrain_dagster.stages.data.readers.lines import FENCE, first_lines, read_lines
 from xtrain_dagster.stages.data.readers.record import Hints, Records
+from xtrain_dagster.stages.data.readers.written import Cells, with_blank_rows, written_row
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
     BadFileError,
@@ -17,8 +19,6 @@ from xtrain_dagster.stages.data.values import (
     column_name,
     too_large,
 )
-
-Cells = tuple[int, Sequence[Any]]
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 30
@@ -39,13 +39,17 @@ class Faulty(str):
 
 def read_csv(stream: io.BufferedReader, hints: Hints) -> Records:
     csv.field_size_limit(MAX_ROW_BYTES)
-    lines = read_lines(stream)
+    first = stream.peek(SAMPLE_CHARACTERS).partition(b"\n")[0].decode("utf-8-sig", "replace")
+    is_guarded = is_predictions(re.split(r'[,;\t|"\r]', first))
+    lines = read_lines(stream, "" if is_guarded or hints.keeps_all else None)
     head = first_lines(lines, SAMPLE_CHARACTERS)
     if head and head[0].strip().lower().startswith("sep="):  # Excel's note of its delimiter
         head[0] = "\n"
     rows = _split(chain(head, lines), *_dialect(head, hints))
     if head and FENCE.fullmatch(head[0].strip()):
         rows = (row for row in rows if len(row[1]) != 1 or not FENCE.fullmatch(row[1][0]))
+    if is_guarded:
+        rows = ((line, [*map(unguarded, cells)]) for line, cells in rows)
     yield from under_header(rows, hints)
 
 
@@ -141,45 +145,80 @@ def _opens_with_names(rows: Sequence[Cells]) -> bool:
 
 
 def under_header(rows: Iterator[Cells], hints: Hints) -> Records:
-    rows = (row for row in rows if any(cell.strip() for cell in row[1]))
-    head = list(islice(rows, HEADER_WITHIN))
+    rows = rows if hints.keeps_all else filter(_is_filled, rows)
+    taken = _first_filled(rows)
+    head = [*filter(_is_filled, taken)]
     if not head:
         return
-    if hints.by_position:
-        first = [*filter(None, map(column_name, head[0][1]))]
-        if first != [*map(str, range(len(first)))]:  # as pandas names columns that have no name
-            if _opens_with_names(head):
-                hints.leave_out(f"line {head.pop(0)[0]}, which names the columns")
-            for line, cells in chain(head, rows):
-                used = [cell for at, cell in enumerate(cells) if str(at) in hints.columns]
-                yield line, _fault(used) or cells
-            return
-    index = find_header(head, hints)[0]
+
+    def from_line(first: int, width: int) -> Iterator[Cells]:
+        rest = chain((row for row in taken if row[0] >= first), rows)
+        return with_blank_rows(rest, width) if hints.keeps_all else rest
+
+    line, first = head[0]
+    numbers = [*filter(None, map(column_name, first))]
+    # pandas numbers the columns that have no name.
+    if hints.by_position and numbers != [*map(str, range(len(numbers)))]:
+        header = [str(at) for at in range(len(first))]
+        if _opens_with_names(head):
+            hints.leave_out(f"line {line}, which names the columns")
+            line, header = line + 1, [cell.strip() for cell in first]
+        yield from _by_position(from_line(line, len(header)), header, hints)
+        return
+    index = 0 if is_predictions(first) else find_header(head, hints)[0]
     line, header = head[index][0], [cell.strip() for cell in head[index][1]]
     names = Counter(map(column_name, header))
     for name in (*sorted(READ), *map(column_name, hints.columns)):
         if names[name] > 1:
             raise BadFileError(f"two columns are named {name}. Rename one of them.", line)
-    if any(len([*filter(str.strip, cells)]) >= max(len(names), 2) for _, cells in head[:index]):
+    least = 1 if hints.keeps_all else max(len(names), 2)
+    if any(len([*filter(str.strip, cells)]) >= least for _, cells in head[:index]):
         hints.leave_out(f"the rows above the header on line {line}")
+    yield from _by_name(from_line(line + 1, len(header)), header, hints)
+
+
+def _is_filled(row: Cells) -> bool:
+    return any(cell.strip() for cell in row[1])
+
+
+def _first_filled(rows: Iterator[Cells]) -> list[Cells]:
+    """As many as may hold the header, with the blank ones between them."""
+    taken, filled = [], 0
+    while filled < HEADER_WITHIN and (row := next(rows, None)):
+        taken.append(row)
+        filled += _is_filled(row)
+    return taken
+
+
+def _by_position(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
+    for line, cells in rows:
+        used = [cell for at, cell in enumerate(cells) if str(at) in hints.columns]
+        record = _fault(used) or cells
+        yield line, written_row(header, cells, record) if hints.keeps_all else record
+
+
+def _by_name(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
     wanted = {*READ, *map(column_name, hints.columns)}
     used_at = [at for at, name in enumerate(header) if column_name(name) in wanted]
-    nameless = {at for at, name in enumerate(header) if not name}
-    for line, cells in chain(head[index + 1 :], rows):
-        if [cell.strip() for cell in cells] == header:
+    nameless = {at for at, name in enumerate(header) if not name and not hints.keeps_all}
+    is_name_a_text = hints.keeps_all and len(header) == 1
+    for line, cells in rows:
+        if [cell.strip() for cell in cells] == header and not is_name_a_text:
             continue  # exports that were joined end to end
+        padded = [*cells, *[""] * (len(header) - len(cells))]
+        record: object
         if any(cell.strip() for cell in cells[len(header) :]):
             cause = f"it has {len(cells)} cells under {len(header)} columns (is a cell not quoted?)"
-            yield line, BadRowError(cause)
-            continue
-        padded = [*cells, *[""] * (len(header) - len(cells))]
-        for at in sorted(nameless):
-            is_row_number = at == 0 and padded[at].isdecimal()  # as pandas writes them
-            if padded[at].strip() and not is_row_number:
-                hints.leave_out(f"column {at + 1}, which has no name")
-                nameless.remove(at)
-        record = {name: cell for name, cell in zip(header, padded, strict=False) if name}
-        yield line, _fault(padded[at] for at in used_at) or record
+            record = BadRowError(cause)
+        else:
+            for at in sorted(nameless):
+                is_row_number = at == 0 and padded[at].isdecimal()  # as pandas writes them
+                if padded[at].strip() and not is_row_number:
+                    hints.leave_out(f"column {at + 1}, which has no name")
+                    nameless.remove(at)
+            named = {name: cell for name, cell in zip(header, padded, strict=False) if name}
+            record = _fault(padded[at] for at in used_at) or named
+        yield line, written_row(header, padded, record) if hints.keeps_all else record
 
 
 def _fault(cells: Iterable[str]) -> BadRowError | None:

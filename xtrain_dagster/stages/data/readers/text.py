@@ -21,6 +21,11 @@ def read_text(stream: io.BufferedReader, hints: Hints, *, markdown: bool = False
     """A row for each paragraph. Markdown's code blocks stay whole, and headings join their text."""
     rest = read_lines(stream)
     head = first_lines(rest, SAMPLE_CHARACTERS)
+    if hints.keeps_all and not (markdown or hints.whole_documents or _has_paragraphs(head)):
+        # A list of queries, which need not end as sentences do.
+        numbered = enumerate(chain(head, rest), 1)
+        yield from ((n, {"text": line.rstrip("\n")}) for n, line in numbered if line.strip())
+        return
     by_line = _is_one_paragraph_a_line(head, markdown)
     lines: list[str] = []
     start = size = 0
@@ -54,14 +59,21 @@ def _is_one_paragraph_a_line(head: list[str], markdown: bool) -> bool:
 
     Wrapped prose, verse and code break their lines elsewhere.
     """
-    lines = "".join(head).strip().split("\n")
-    if len(lines) > 4 and not lines[1].strip():
-        lines = lines[2:]
-    if sum(not line.strip() for line in lines) > len(lines) // LINES_A_STRAY_BLANK:
+    if _has_paragraphs(head):
         return False
-    openers = [line.strip() for line in lines if not _continues(line, markdown)]
+    openers = [line.strip() for line in _under_title(head) if not _continues(line, markdown)]
     whole = [line for line in openers if len(line) > WIDEST_WRAP or SENTENCE_END.search(line)]
     return len(whole) > 1 and sum(map(len, whole)) >= 0.75 * sum(map(len, openers))
+
+
+def _has_paragraphs(head: list[str]) -> bool:
+    lines = _under_title(head)
+    return sum(not line.strip() for line in lines) > len(lines) // LINES_A_STRAY_BLANK
+
+
+def _under_title(head: list[str]) -> list[str]:
+    lines = "".join(head).strip().split("\n")
+    return lines[2:] if len(lines) > 4 and not lines[1].strip() else lines
 
 
 def _continues(line: str, markdown: bool) -> bool:

@@ -17,21 +17,25 @@ from openpyxl.utils.datetime import from_excel
 from openpyxl.xml.functions import iterparse
 from xlfmt import format_value
 
+from xtrain_dagster.stages.data.readers.escapes import (
+    is_predictions,
+    unescaped,
+    with_line_feeds,
+)
 from xtrain_dagster.stages.data.readers.record import Hints, Records, split_names
 from xtrain_dagster.stages.data.readers.suffixes import unreadable
 from xtrain_dagster.stages.data.readers.tables import (
     HEADER_WITHIN,
-    Cells,
     Faulty,
     find_header,
     under_header,
 )
+from xtrain_dagster.stages.data.readers.written import Cells, Shown, parts_joined
 from xtrain_dagster.stages.data.values import BadFileError, as_text, column_name
 
 MAX_SHARED_STRINGS = 512 << 20
 LOCAL_DATES = {14, 22, *range(27, 37), *range(50, 59)}
 """Built-in formats that each computer shows in its own way. They are read as ISO 8601."""
-ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 UNCOMPUTED = "is a formula whose result was not saved. Open the workbook in Excel and save it"
 
 
@@ -51,7 +55,10 @@ def read_xlsx(stream: io.BufferedReader, hints: Hints) -> Records:
         header = heads[sheet][find_header(heads[sheet], hints)[0]][0]
         merged, uncomputed = _layout(sheet, is_stale)
         below = [each for each in merged if each[0] > header or hints.by_position]
-        yield from under_header(_filled_down(_rows(sheet, uncomputed), below), hints)
+        is_own = is_predictions(heads[sheet][0][1])
+        rows = _rows(sheet, uncomputed, keeps_all=hints.keeps_all, keeps_returns=is_own)
+        rows = _filled_down(rows, below)
+        yield from under_header(parts_joined(rows) if is_own else rows, hints)
 
 
 def _chosen(heads: dict[Any, list[Cells]], hints: Hints) -> list[Any]:
@@ -88,18 +95,29 @@ def _layout(sheet: Any, is_stale: bool) -> tuple[list[tuple[int, int, int]], dic
     return merged, uncomputed
 
 
-def _rows(sheet: Any, uncomputed: dict[str, str] | None = None) -> Iterator[Cells]:
+def _rows(
+    sheet: Any,
+    uncomputed: dict[str, str] | None = None,
+    *,
+    keeps_all: bool = False,
+    keeps_returns: bool = False,
+) -> Iterator[Cells]:
     def text_of(cell: Any) -> str:
         if uncomputed and (formula := uncomputed.get(getattr(cell, "coordinate", ""))):
             return Faulty(formula, f"{sheet.title}!{cell.coordinate} {UNCOMPUTED}")
         if cell.data_type == "e" and cell.value:
             return Faulty(cell.value, f"{sheet.title}!{cell.coordinate} shows {cell.value}")
-        return _shown(cell, sheet.parent.epoch)
+        text = _shown(cell, sheet.parent.epoch)
+        if keeps_all and not isinstance(cell.value, str | None):
+            return Shown(text, cell.value, cell.number_format)
+        return text if keeps_all or keeps_returns else with_line_feeds(text)
 
     sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the sheet.
     for number, cells in enumerate(sheet.iter_rows(), 1):
         if any(texts := [*map(text_of, cells)]):
             yield number, texts
+        elif keeps_all:
+            yield number, []
 
 
 def _filled_down(rows: Iterator[Cells], merged: list[tuple[int, int, int]]) -> Iterator[Cells]:
@@ -122,8 +140,7 @@ def _shown(cell: Any, epoch: Any) -> str:
     if (value := cell.value) is None:
         return ""
     if isinstance(value, str):
-        text = ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), value)
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = unescaped(value)
         adds_words = re.search(r'"[^;]*@|@[^;]*"', cell.number_format)
         return str(format_value(text, cell.number_format)) if adds_words else text
     if isinstance(value, bool):

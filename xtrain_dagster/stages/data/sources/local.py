@@ -45,7 +45,7 @@ IsMissed = Callable[[str, bool], bool]
 
 
 def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
-    files, notices = _data_files(spec, field, invocation.file, kind)
+    files, notices = data_files(spec, field, invocation.file, kind)
     tests = [each.name for each in files if TEST_SET.search(each.name.lower())]
     if tests and len(tests) < len(files) and field.endswith(".path"):
         notices.append(f"{field} includes {first_few(tests)}. If that is a test set, move it out.")
@@ -53,7 +53,7 @@ def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing
 
 
 def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
-    return [(each.name, each.stamp) for each in _data_files(spec, field, file, kind)[0]]
+    return [(each.name, each.stamp) for each in data_files(spec, field, file, kind)[0]]
 
 
 def records(item: SourceFile, spec: Source, hints: Hints, store: Store) -> Records:
@@ -109,7 +109,7 @@ def is_data(name: str, kind: Kind) -> bool:
     return suffix in READERS and not is_note and base not in BOOKKEEPING
 
 
-def _data_files(
+def data_files(
     spec: Source, field: str, file: RecipeFile, kind: Kind
 ) -> tuple[list[Found], list[str]]:
     """The files to read, and a notice of those that are not."""

@@ -1,0 +1,96 @@
+"""A row gives the same question with its answer and without."""
+
+import pytest
+
+from xtrain_dagster.pipeline.predict.questions import NoColumnError, Questions
+from xtrain_dagster.pipeline.predict.trained import TrainedOn
+from xtrain_dagster.stages.data.values import BadRowError
+
+ASK, SECRET = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "secret"}
+
+
+def asked(row, column=None, columns=None, labels=(), **trained):
+    return Questions(TrainedOn(columns or {}, **trained), column, labels).of(row)
+
+
+def texts(row, **options):
+    return [turn["content"] for turn in asked(row, **options).messages]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "hi"},
+        {"Question": "hi", "answer": "secret"},
+        {"instruction": "hi", "output": ""},
+        {"query": "hi"},
+        {"instructions": "hi"},
+        {"text": "hi", "category": "secret"},
+        {"prompt": "hi", "completion": "secret", "label": False},
+        {"prompt": "hi", "chosen": "secret", "rejected": "other"},
+        {"chosen": [ASK, SECRET], "rejected": [ASK, SECRET | {"content": "other"}]},
+        {"messages": [ASK]},
+        {"messages": [ASK, SECRET]},
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "secret"}]},
+        {"contents": [{"role": "user", "parts": [{"text": "hi"}]}]},
+        {"custom_id": "1", "body": {"model": "m", "messages": [ASK]}},
+        {"request": {"messages": [ASK]}, "response": {"choices": [{"message": SECRET}]}},
+        {"request": {"messages": [ASK]}, "error": "timed out"},
+    ],
+)
+def test_every_format_is_asked_without_its_answer(row):
+    assert asked(row).messages == (ASK,)
+
+
+def test_a_chat_is_asked_its_last_question():
+    assert texts({"messages": [ASK, SECRET, ASK]}) == ["hi", "secret", "hi"]
+    assert texts({"messages": [ASK, SECRET, ASK, SECRET]}) == ["hi", "secret", "hi"]
+
+
+def test_a_rows_own_system_prompt_wins():
+    assert texts({"prompt": "hi"}, system_prompt="Route.") == ["Route.", "hi"]
+    assert texts({"prompt": "hi", "system": "Own."}, system_prompt="Route.") == ["Own.", "hi"]
+
+
+def test_columns_are_the_releases_unless_one_is_named():
+    columns = {"prompt": "subject", "input": "body", "output": "text"}
+    row = {"Subject": "a", "body": "b", "text": "secret", "note": "c", "context": "d"}
+    assert texts(row, columns=columns) == ["a\n\nb"]
+    assert texts(row, columns=columns, column="note") == texts(row, column="Note") == ["c"]
+    with pytest.raises(NoColumnError):
+        asked({"text": "secret"}, columns=columns)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda row: row["team"].strip(),
+        lambda row: int(row.pop("team")),
+        lambda row: {"a": "A", "b": "B"}[row["team"]],
+    ],
+)
+def test_a_transform_runs_though_the_answer_that_it_reads_is_missing(answer):
+    def transform(row):
+        return {"prompt": row["body"].upper(), "completion": answer(row)}
+
+    row = {"body": "hi"}
+    assert texts(row, transform=transform, labels=("a", "b")) == ["HI"]
+    assert row == {"body": "hi"}
+
+
+def test_a_made_up_value_never_reaches_a_prompt():
+    with pytest.raises(BadRowError, match="needs the column subject"):
+        asked({"body": "hi"}, transform=lambda row: {"prompt": row["subject"] + row["body"]})
+
+
+def test_a_row_that_a_transform_drops_is_asked_as_it_is_written():
+    question = asked({"prompt": "hi"}, transform=lambda row: None)
+    assert (question.messages, question.is_untransformed) == ((ASK,), True)
+
+
+def test_a_named_column_goes_through_the_transform():
+    def transform(row):
+        return row | {"body": row["body"].upper()}
+
+    options = {"column": "note", "columns": {"input": "body"}, "transform": transform}
+    assert texts({"note": "hi", "body": "other"}, **options) == ["HI"]

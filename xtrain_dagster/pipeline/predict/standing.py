@@ -1,0 +1,61 @@
+"""A recipe's `predict` section: what it asks for, and whether its output is up to date."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Stored
+from xtrain_dagster.pipeline.predict.inputs import find_files
+from xtrain_dagster.pipeline.predict.output import is_among
+from xtrain_dagster.pipeline.predict.predicted import Predicted, Request
+from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.data.sources.local import with_digests
+from xtrain_dagster.store.store import Store
+
+PATH = "predict.path"
+
+
+class LastPredicted(Stored):
+    key: str
+    predicted: Predicted
+
+
+class StandingRequest:
+    """Raises UsageError while there is no input, or no live release."""
+
+    def __init__(self, file: RecipeFile, home: Home) -> None:
+        if (section := file.recipe.predict) is None:
+            raise UsageError(
+                f"{file.path} no longer has a predict section. Reload the definitions."
+            )
+        output = file.path.parent / Path(section.output).expanduser()
+        for source in (file.recipe.data, *file.recipe.data.mix):
+            if source.path and is_among(output.resolve(), str(file.resolve(source.path))):
+                raise UsageError(f"predict.output: {output} would be trained on. Choose another.")
+        live = Registry.of(home, file.name).usable()
+        self.request = Request(
+            path=section.path if "://" in section.path else str(file.resolve(section.path)),
+            output=output,
+            release=live.number,
+            input_column=section.input_column,
+            path_field=PATH,
+            column_field="predict.input_column",
+        )
+        files = with_digests(find_files(self.request.path, PATH, file)[0], Store(home.store))
+        contents = [(each.name, each.digest) for each in files]
+        self.key = hash_value([section.model_dump(), contents, live.number, live.receipt])
+        self.note = home.recipes / file.name / "predicted.json"
+
+    def done(self) -> Predicted | None:
+        """An output that someone has corrected since stays as it is."""
+        with suppress(OSError, ValueError):
+            last = LastPredicted.read(self.note)
+            if last.key == self.key and self.request.output.is_file():
+                return last.predicted
+        return None
+
+    def remember(self, predicted: Predicted) -> None:
+        LastPredicted(key=self.key, predicted=predicted).write(self.note)
