@@ -19,6 +19,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.inference.engine import (
     Advance,
     Choice,
+    Chooser,
     Decoding,
     Likelihood,
     NotANumberError,
@@ -124,6 +125,14 @@ class LlamaEngine:
         asked = sorted({*choices})
         found = dict(zip(asked, client.choose(asked), strict=True))
         return [found[each] for each in choices]
+
+    def slotted(self, longest: int) -> tuple[Chooser, int]:
+        """A chooser that keeps its last prompts from call to call, and how many it keeps.
+
+        From here on, the same calls in the same order give the same bits.
+        """
+        client = self._emptied(longest)
+        return client, self.slots
 
     def close(self) -> None:
         if self._client:

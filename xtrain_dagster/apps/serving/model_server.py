@@ -94,10 +94,12 @@ def _start_llama(
     program = require_llama_cpp(f"Serving {name}, a GGUF file,").server
     cards = serve.tensor_parallel if device.torch_name == "cuda" else 1
     device = device.model_copy(update={"count": cards})
+    if share_cards:
+        name += " with room for another (--follow)"
     room = room_for(file.parent, device, name, 0.5 if share_cards else 1)
     if room.tokens < serve.max_model_len:
         raise UsageError(
-            f"serve.max_model_len: beside {name}, {device.name} has room for {room.tokens} tokens, "
+            f"serve.max_model_len: beside {name}, {device.name} holds {room.tokens} tokens, "
             f"not {serve.max_model_len}. Lower it and run the recipe again."
         )
     slots, notices = room.slots(serve.max_model_len, serve.slots), []
