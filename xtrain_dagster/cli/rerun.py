@@ -34,7 +34,7 @@ def rerun_receipt(
     with _empty_home(home) as scratch:
         recipe = recipes_folder() / f"rerun_{receipt.recipe_name}.yaml"
         content = restored_recipe(receipt, home, inputs, scratch.root)
-        write_atomically(recipe, yaml.safe_dump(content))
+        write_atomically(recipe, yaml.safe_dump(content, sort_keys=False))
         outcome = run_with_progress(
             str(recipe),
             None,

@@ -71,7 +71,7 @@ def run_lora_training(
             "eval": NO_GATE,
         }
         path = folder / "run_lora_training.yaml"
-        path.write_text(yaml.safe_dump(recipe), encoding="utf-8")
+        path.write_text(yaml.safe_dump(recipe, sort_keys=False), encoding="utf-8")
         try:
             outcome = run(path, to=CHECKPOINT.name, accept_data=True)
         except UsageError as error:

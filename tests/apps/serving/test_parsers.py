@@ -15,6 +15,7 @@ from xtrain_dagster.inference.command import SERVERS, Bundle, keyed, server_comm
 from xtrain_dagster.inference.engine import Decoding
 from xtrain_dagster.inference.parsers import REASONING_PARSERS, TOOL_PARSERS
 from xtrain_dagster.inference.programs import environment_of
+from xtrain_dagster.inference.schemas.held import ANY_OBJECT
 from xtrain_dagster.inference.vllm_engine import (
     VllmSettings,
     choices_request,
@@ -48,6 +49,7 @@ def scoring():
         settings.command(8000),
         generation_request((1, 2), Decoding(8, until=tuple("abcde")), [2]),
         generation_request((1, 2), Decoding(8, sampling=sampling), [2]),
+        generation_request((1, 2), Decoding(8, schema=ANY_OBJECT), [2]),
         likelihood_request((1, 2, 3)),
         choices_request((1, 2, 3), [7, 5]),
     ]

@@ -104,6 +104,7 @@ def test_an_answer_may_be_compact_spaced_or_indented_and_cannot_run_on_in_blanks
         ({"type": "object", "properties": {}, "required": ["b"]}, "/required"),
         ({"type": "object", "properties": {True: TEXT}}, "/properties"),
         ({"type": "object", "patternProperties": {"^a$": TEXT}}, "/patternProperties"),
+        ({"properties": {"a[]": TEXT}, "additionalProperties": True}, "/additionalProperties"),
         ({"not": TEXT}, "/not"),
         ({"allOf": [TEXT, {"maxLength": 3}]}, "/allOf"),
         ({"anyOf": [TEXT], "maxLength": 3}, "/maxLength"),

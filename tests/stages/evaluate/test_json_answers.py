@@ -16,7 +16,7 @@ from xtrain_dagster.stages.evaluate.reading import ReplyReader
 
 ALLOWED = '"fruit"'
 SCHEMA = held_schema({"const": "fruit"})
-NAMES = ["qwen3", "qwen3_5", "deepseek_distill", "gptoss", "llama3"]
+NAMES = ["qwen3", "qwen3_5", "deepseek_distill", "gptoss"]
 
 
 class Reciter:
@@ -55,7 +55,7 @@ class Reciter:
 
 
 @pytest.mark.parametrize("reasoning", [None, "Why {not}?"])
-@pytest.mark.parametrize("name", NAMES[:4])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_right_answer_is_left_alone_and_a_wrong_one_is_held(name, reasoning):
     right, wrong = (Reciter(name, answer, reasoning) for answer in (ALLOWED, "An animal."))
     trained = right.tokenizer.decode(right.reply)

@@ -164,6 +164,9 @@ class _Holder:
             raise SchemaError(f"{place}/required", f"{unlisted[0]!r} is not in properties")
         if "" in listed or "" in required:
             raise SchemaError(place, "a property needs a name")
+        if others is not False and any({*name} & {*'"\\]^'} for name in (*listed, *required)):
+            cause = 'llama.cpp cannot tell other keys from one with ", \\, ] or ^ in it. Rename it'
+            raise SchemaError(f"{place}/additionalProperties", cause)
         # llama.cpp writes the required ones first, whatever the schema's order.
         names = sorted(dict.fromkeys([*listed, *required]), key=lambda name: name not in required)
         properties = {
@@ -178,7 +181,9 @@ class _Holder:
         return {"properties": properties, "required": required, "additionalProperties": others}
 
     def _array(self, node: Schema, place: str) -> Schema:
-        bounds = {name: int(node[name]) for name in ("minItems", "maxItems") if name in node}
+        bounds: Schema = {
+            name: int(node[name]) for name in ("minItems", "maxItems") if name in node
+        }
         if "prefixItems" not in node:
             return {"items": self.node(node.get("items", True), f"{place}/items"), **bounds}
         count = len(node["prefixItems"])

@@ -222,7 +222,7 @@ class _SourceParser:
         transform = code and (code.reference, code.digest)
         self.settings = [pins.kind, pins.excluded_digest, fields, transform, self.rules.slices]
         if schema:
-            self.settings += [schema, strict]
+            self.settings += [{"schema": schema, "strict": strict}]
 
     def read(self, reporter: Reporter) -> list[ReadFile]:
         items = self.source.listing.items

@@ -9,6 +9,7 @@ import numpy as np
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.releases.findings import Finding, finding
 from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.eval_sets.answers import plain_answer
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
 
 FEWEST_ROWS, FEWEST_CHANGED = 5, 3
@@ -18,7 +19,8 @@ MOST_ONE_OFFS = 10
 
 
 def unlisted(today: Today, names: Mapping[int, str], listed: Collection[str]) -> Iterator[Finding]:
-    strange = [answer for answer, name in names.items() if name not in listed]
+    known = {*map(plain_answer, listed)}
+    strange = [answer for answer, name in names.items() if plain_answer(name) not in known]
     rows = today.distinct(today.is_own_kept & np.isin(today.answers, strange))
     for file, positions in today.by_file(rows).items():
         labels = _commonest(names[answer] for answer in today.answers[positions].tolist())

@@ -6,6 +6,7 @@ from itertools import islice
 
 from xtrain_dagster.base.numbers import delta_text, interval_text, score_text
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
+from xtrain_dagster.stages.evaluate.fields import collapsed_fields, field_scores
 from xtrain_dagster.stages.evaluate.paired import Difference, compare, score_interval
 from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Flip, Report, Role, TaskReport
 from xtrain_dagster.stages.evaluate.rules import Rules
@@ -66,6 +67,7 @@ def assess(
                 comparisons=tuple(comparisons),
                 slices=tuple(slices_of(task, asked, own)),
                 confusions=tuple(confusions_of(task, asked, own)),
+                fields=tuple(field_scores(task, asked, own)),
             )
         )
     today = [each for each in reports if each.task.basis == "today"]
@@ -117,6 +119,7 @@ def _comparison(
     elif threshold is not None:
         widest = rules.margin(task, threshold, score)
         collapsed = list(collapses(task, items, own, theirs, widest, rules.alpha))
+        collapsed += collapsed_fields(task, items, own, theirs, widest, rules.alpha)
         # Both models have learnt the trained rows by heart, so only a collapse tells anything.
         if task.basis != "trained":
             margin = widest if rival.role == "live" else None
@@ -142,6 +145,7 @@ def _comparison(
         collapsed=tuple(collapsed),
         refused=fell or bool(collapsed),
         flips=tuple(islice(_flips(task, items, theirs, own), FLIPS_SHOWN)),
+        fields=tuple(field_scores(task, items, theirs)),
     )
 
 

@@ -13,6 +13,8 @@ Generate = Callable[[list[Tokens], Decoding, Advance], list[str]]
 
 PROMPT_TOKENS = 16
 """Enough of a prompt's end to tell whether it has begun or ended the reasoning."""
+EXACT_CAP = 64
+"""Up to so many tokens, as in a probe, an answer gets just what a server would give it."""
 
 
 def generate_json(
@@ -27,9 +29,11 @@ def generate_json(
     An engine holds a text from its first token. So a model that may reason answers freely, and an
     answer that the schema would not have allowed is asked for again, after the same reasoning.
     """
-    tokenizer, thinking = writer.template.tokenizer, writer.thinking
+    if decoding.schema is None or not has_reasoning(writer):
+        return generate([*prompts], decoding, advance)
+    tokenizer = writer.template.tokenizer
     ends = [tokenizer.decode(prompt[-PROMPT_TOKENS:]) for prompt in prompts]
-    if decoding.schema is None or not has_reasoning(writer) or all(map(thinking.is_off, ends)):
+    if all(map(writer.thinking.is_off, ends)):
         return generate([*prompts], decoding, advance)
     free = replace(decoding, schema=None, must_end=True, keeps_special=True)
     texts, answers = generate([*prompts], free, advance), AnswerWriter({**decoding.schema})
@@ -65,5 +69,5 @@ def _lead(text: str, prompt_end: str, writer: TurnWriter) -> str:
 
 def _rounded(tokens: int) -> int:
     """Down by less than an eighth, so that answers after unequal reasoning share a batch."""
-    step = 1 << max(0, tokens.bit_length() - 4)
+    step = 1 << (tokens.bit_length() - 4) if tokens > EXACT_CAP else 1
     return tokens // step * step

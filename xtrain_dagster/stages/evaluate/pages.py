@@ -9,6 +9,7 @@ import jinja2
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.numbers import delta_text, file_size_text, interval_text, score_text
 from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.evaluate.fields import WHERE_GIVEN
 from xtrain_dagster.stages.evaluate.figures import Confidence, share_text
 from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Report, TaskReport
 from xtrain_dagster.store.entry import PAGE
@@ -132,6 +133,8 @@ def score_tables(each: TaskReport, most_slices: int = SLICES_SHOWN) -> Iterator[
     if each.comparisons:
         rows = [_comparison_row(each.task, found) for found in each.comparisons]
         yield PageTable("", COMPARISON_COLUMNS, rows)
+    if each.fields:
+        yield _worst_fields(each, most_slices)
     if each.slices:
         yield _worst_slices(each, most_slices)
     if each.confusions:
@@ -211,6 +214,26 @@ def _comparison_row(task: Task, found: Comparison) -> list[object]:
         delta_text(task, found.detectable_drop, ""),
         Cell("refused", refused=True) if found.refused else result,
     ]
+
+
+def _worst_fields(each: TaskReport, most: int) -> PageTable:
+    """Those that collapsed come first. A release in two roles has one column."""
+    rivals: dict[str, Comparison] = {}
+    for found in (found for found in each.comparisons if found.fields):
+        rivals.setdefault(found.name, found)
+    theirs = [{(f.column, f.value): f.score for f in found.fields} for found in rivals.values()]
+    collapsed = {(f.column, f.value) for found in each.comparisons for f in found.collapsed}
+    worst = sorted(each.fields, key=lambda f: ((f.column, f.value) not in collapsed, f.score))
+    rows = []
+    for field in worst[:most]:
+        key, score = (field.column, field.value), score_text(each.task, field.score)
+        name = Cell(field.value, "where it is given" if field.column == WHERE_GIVEN else "")
+        own = Cell(score, "collapsed", refused=True) if key in collapsed else score
+        others = [score_text(each.task, scores[key]) if key in scores else "" for scores in theirs]
+        rows.append((name, field.items, own, *others))
+    titles = ["Items", "Right", *(TITLES[found.role].capitalize() for found in rivals.values())]
+    title = "By field" + (f": the worst {most} of {len(worst)}" if len(worst) > most else "")
+    return PageTable(title, {"Field": "", **dict.fromkeys(titles, "number")}, rows)
 
 
 def _worst_slices(each: TaskReport, most: int) -> PageTable:

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.files import files_under
-from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.hashing import hash_text, hash_value
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Pins
@@ -23,6 +23,7 @@ from xtrain_dagster.recipe.evaluation import Harness, Suite
 from xtrain_dagster.recipe.functions import Code, function_file, pin_function
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.recipe.user_code import UserCode, read_code
+from xtrain_dagster.stages.data.answer_schema import pin_answer_schema
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.evaluate import catalog
 from xtrain_dagster.stages.evaluate.checks import BASELINE, check_scoring
@@ -45,10 +46,13 @@ class SuitePin(Record):
     metric_file: Path | None = None
     metric_code: UserCode | None = None
     metric_sha256: str | None = None
+    answer_schema: str | None = None
+    """For a suite with a `path`, whose rows are read under it."""
 
     def content(self) -> JsonValue:
         transform = [self.transform.reference, self.transform.digest] if self.transform else []
-        return [self.sha256, self.metric, self.metric_sha256, [*self.slices], [*transform]]
+        schema = [hash_text(self.answer_schema)] if self.answer_schema else []
+        return [self.sha256, self.metric, self.metric_sha256, [*self.slices], [*transform], *schema]
 
 
 class HarnessPin(Record):
@@ -192,6 +196,7 @@ def _pin_suite(invocation: Invocation, suite: Suite) -> SuitePin:
         metric_file=module,
         metric_code=code,
         metric_sha256=code.digest if code else None,
+        answer_schema=pin_answer_schema(invocation.file) if path else None,
     )
 
 

@@ -69,7 +69,9 @@ class KeptEngine:
     ) -> list[str]:
         if decoding.sampling:
             return self._engine.generate(prompts, decoding, advance)
-        asked = (decoding.keeps_special, *decoding.until)
+        asked: tuple[object, ...] = (decoding.keeps_special, *decoding.until)
+        if decoding.schema is not None:
+            asked += (decoding.schema,)
         keys, kept = [_key(prompt, asked) for prompt in prompts], self._read().answers
         texts = {k: each.text for k in keys for each in kept.get(k, ()) if each.holds_for(decoding)}
         new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in texts}

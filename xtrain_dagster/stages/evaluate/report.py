@@ -29,7 +29,7 @@ class Flip(Record):
 
 
 class Slice(Record):
-    """The items with one label, or with one value in a column."""
+    """The items with one label or one value in a column, or one field of their answers."""
 
     column: str
     value: str
@@ -71,6 +71,8 @@ class Comparison(Record):
     collapsed: tuple[Collapse, ...] = ()
     refused: bool
     flips: tuple[Flip, ...] = ()
+    fields: tuple[Slice, ...] = ()
+    """Its scores on the fields of JSON answers, on the same `items`."""
 
 
 class TaskReport(Record):
@@ -81,6 +83,7 @@ class TaskReport(Record):
     comparisons: tuple[Comparison, ...] = ()
     slices: tuple[Slice, ...] = ()
     confusions: tuple[Confusion, ...] = ()
+    fields: tuple[Slice, ...] = ()
 
     def against(self, role: Role) -> Comparison | None:
         return next((each for each in self.comparisons if each.role == role), None)

@@ -26,7 +26,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.data.values import BadRowError
 from xtrain_dagster.stages.evaluate.askable import Asker, HeldOutSieve
-from xtrain_dagster.stages.evaluate.held import is_held
+from xtrain_dagster.stages.evaluate.held import is_generated, is_held
 from xtrain_dagster.stages.evaluate.metrics import Metric, marker_of
 from xtrain_dagster.stages.evaluate.pins import metric_place
 from xtrain_dagster.stages.evaluate.probing import probe_questions
@@ -84,11 +84,11 @@ class Scorer:
         return self.answering
 
     def score(self, weights: Weights, test: TestSet) -> TaskScores:
-        """As those weights are served: under their own system prompt, and held to their labels."""
+        """As those weights are served: under their own system prompt, labels and schema."""
         answering, asked = self.answering_of(weights), test
         if test.task.basis in ("today", "trained"):  # A release's own test has its prompt already.
             asked = test.with_system_prompt(self.answering.system_prompt, answering.system_prompt)
-        if is_held(test, answering.labels):
+        if is_held(test, answering.labels) or (answering.answer_schema and is_generated(test)):
             scores = self._stored(weights, asked, answering)
         elif test.task.source == "harness":
             scores = self._stored(weights, test)
@@ -141,7 +141,7 @@ class Scorer:
         if not asked:
             return Probes(weights=weights.identity)
         question: dict[str, JsonValue] = {"prompts": hash_value([q.model_dump() for q in asked])}
-        if self.answering.labels:
+        if self.answering.labels or self.answering.answer_schema:
             question["held to"] = hash_value(self.answering.as_text())
         return self._kept(PROBES, weights, question, Probes, partial(self._probe, weights, asked))
 
@@ -229,10 +229,11 @@ class Scorer:
                 scores = score_harness(subject, self._harness_task(test))
             elif task.metric == "loss":
                 scores = suite_scores.score_loss(subject, task, items)
-            elif held:
+            elif held and held.labels:
                 scores = suite_scores.score_labels(subject, task, items, self._metric(test), held)
             else:
-                scores = suite_scores.score_answers(subject, task, items, self._metric(test))
+                metric, schema = self._metric(test), held.answer_schema if held else None
+                scores = suite_scores.score_answers(subject, task, items, metric, schema)
         except NotANumberError:
             scores = TaskScores.not_a_number(task)
         except BadRowError as error:
@@ -282,7 +283,9 @@ class Scorer:
             if self.answering.labels:
                 answers = [label for label, _ in subject.labels(prompts, self.answering)]
             else:
-                answers = subject.probe(prompts, asked[0].max_new_tokens)
+                answers = subject.probe(
+                    prompts, asked[0].max_new_tokens, self.answering.answer_schema
+                )
         except NotANumberError:
             return Probes(weights=weights.identity)
         probes = (q.model_copy(update={"answer": a}) for q, a in zip(fitting, answers, strict=True))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
 from xtrain_dagster.stages.evaluate.paired import compare
@@ -41,15 +41,26 @@ def collapses(
     margin: float,
     alpha: float,
 ) -> Iterator[Collapse]:
-    """Each slice that has collapsed.
+    parts = {
+        group: (own.only(members), theirs.only(members))
+        for group, members in groups_of(task, items).items()
+    }
+    return collapsed_parts(task, parts, margin, alpha)
+
+
+def collapsed_parts(
+    task: Task,
+    parts: Mapping[tuple[str, str], tuple[TaskScores, TaskScores]],
+    margin: float,
+    alpha: float,
+) -> Iterator[Collapse]:
+    """Each slice that has collapsed. `parts` has the new scores and the old.
 
     That is a fall of more than `MARGINS` margins which is clear, or else takes most of the right
     answers. Among more slices chance finds more to take, so more items must be lost.
     """
-    groups = groups_of(task, items)
-    fewest = max(3, 1 + math.ceil(math.log(max(1, len(groups)), 4)))
-    for (column, value), members in groups.items():
-        new, old = own.only(members), theirs.only(members)
+    fewest = max(3, 1 + math.ceil(math.log(max(1, len(parts)), 4)))
+    for (column, value), (new, old) in parts.items():
         after, before = new.score(task), old.score(task)
         if after is None or before is None or new.values == old.values:
             continue
@@ -57,9 +68,9 @@ def collapses(
         halved = (
             task.unit == "points" and after < before / 2 and found.lost - found.gained >= fewest
         )
-        if found.delta < MARGINS * margin and (halved or found.p_drop < alpha / len(groups)):
+        if found.delta < MARGINS * margin and (halved or found.p_drop < alpha / len(parts)):
             yield Collapse(
-                column=column, value=value, items=len(members), score=after, before=before
+                column=column, value=value, items=len(new.values), score=after, before=before
             )
 
 

@@ -22,6 +22,7 @@ from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END, final
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 from xtrain_dagster.stages.data.tokens.template import Tools
 from xtrain_dagster.stages.data.values import BadRowError
+from xtrain_dagster.stages.evaluate.json_answers import generate_json
 from xtrain_dagster.stages.evaluate.label_tokens import label_tree
 from xtrain_dagster.stages.evaluate.reading import ReplyReader
 from xtrain_dagster.stages.evaluate.replies import KeptEngine
@@ -132,18 +133,20 @@ class Subject(TemplateLM):
             until=() if self.thinks else asked.until,
             keeps_special=reader.template is not None,
         )
-        texts = self.generate(prompts, decoding, advance)
+        texts = generate_json(self.generate, self.encoder.writer, prompts, decoding, advance)
         for prompt, text, offered in zip(prompts, texts, tools or repeat(()), strict=False):
             said = text.removeprefix(UNENDED) if asked.must_end else text
             answer = final_answer(reader.read(said, prompt, offered), asked.until)
             yield decoding.answer(answer, ended=said == text)
 
-    def probe(self, prompts: list[Tokens], max_new_tokens: int) -> list[str]:
+    def probe(
+        self, prompts: list[Tokens], max_new_tokens: int, schema: Mapping[str, Any] | None = None
+    ) -> list[str]:
         """The texts, with what reasoning and calls they hold, to compare a server's with."""
         # Without its special tokens, gpt-oss's text would have the names of its channels in it.
         is_read = THINK not in self.encoder.writer.thinking.opening
-        decoding = Decoding(max_new_tokens, keeps_special=is_read)
-        texts = self.generate(prompts, decoding, lambda _: None)
+        decoding = Decoding(max_new_tokens, keeps_special=is_read, schema=schema)
+        texts = generate_json(self.generate, self.encoder.writer, prompts, decoding, lambda _: None)
         return [*map(self.reader.read, texts, prompts)] if is_read else texts
 
     def generate(self, prompts: list[Tokens], decoding: Decoding, advance: Advance) -> list[str]:

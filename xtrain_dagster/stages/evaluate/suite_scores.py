@@ -1,6 +1,7 @@
 """Scoring the user's rows: generated answers, and losses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import UNENDED, Decoding, Passage
@@ -16,10 +17,19 @@ OPEN_ANSWER_TOKENS = 256
 LOSS_WINDOW = 4096
 
 
-def score_answers(subject: Subject, task: Task, items: list[Item], metric: Metric) -> TaskScores:
+def score_answers(
+    subject: Subject,
+    task: Task,
+    items: list[Item],
+    metric: Metric,
+    schema: Mapping[str, Any] | None = None,
+) -> TaskScores:
     prompts = [tuple(subject.encoder.prompt(item.messages, item.tools)) for item in items]
     # A plain base model was never taught to stop.
     decoding = Decoding(_answer_tokens(subject, task, items), must_end=subject.chat)
+    if schema is not None:  # A long answer may still have most of its fields right.
+        cap = max(decoding.max_new_tokens, OPEN_ANSWER_TOKENS)
+        decoding = Decoding(cap, must_end=True, schema=schema)
     tools = [item.tools for item in items]
     advance, expects_calls = subject.progress(len(items)), task.metric == "tool_call"
     answers = tuple(subject.answers(prompts, decoding, advance, tools, expects_calls=expects_calls))

@@ -12,8 +12,12 @@ from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, turn_items
 from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.evaluate.metrics import metric_of
 from xtrain_dagster.stages.evaluate.pins import SuitePin
+
+MUST_FIT_SCHEMA = ("exact_match", "json_match", "tool_call")
+"""By these, no model could get an item right whose answer breaks `data.answer_schema`."""
 
 
 def read_suite(
@@ -26,9 +30,13 @@ def read_suite(
 
     assert suite.path is not None, "the rows of data.test_split are not read here"
     transform = load_pinned(suite.transform, "data.transform") if suite.transform else None
+    strict = suite.metric in MUST_FIT_SCHEMA
+    schema = SchemaRows(suite.answer_schema, strict=strict) if suite.answer_schema else None
     items = [
         item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})
-        for each in read_parsed(suite.path, data.columns, transform, suite.slices, leave_out)
+        for each in read_parsed(
+            suite.path, data.columns, transform, suite.slices, leave_out, schema
+        )
         for item in turn_items(suite.name, each.as_row(), data.system_prompt)
     ]
     if hash_file(suite.path) != suite.sha256:
