@@ -10,7 +10,7 @@ from tests.bench import CPU, Bench
 from tests.families.build import build_family
 from tests.models.multimodal import MULTIMODAL, TOWER, changed_tensors
 from tests.product import built, run_here, xtrain_json
-from xtrain_dagster.apps.serving.chat import Chat
+from xtrain_dagster.apps.serving.chat import open_chat
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.released import open_release
 
@@ -25,6 +25,13 @@ def released(folder, name, changes):
     quick = {"train.schedule.epochs": 1, "data.seq_len": 2048}
     assert "published_listing" in built(run_here(bench.recipe(quick | changes)))
     return (folder / "home" / "releases" / "tiny" / "live").resolve()
+
+
+def chatted(release):
+    shown = []
+    with open_chat(open_release(release), CPU, None, print) as chat:
+        chat.reply("Hello", 4, shown.append)
+    return "".join(shown)
 
 
 def slow(*case):
@@ -73,8 +80,7 @@ def test_a_release_has_the_bases_towers_and_its_processor(
     assert [type(scope["model"]).__name__] == AutoConfig.from_pretrained(
         tmp_path / "base"
     ).architectures
-    said = "".join(Chat(open_release(release), CPU, None).reply("Hello", 4))
-    printed = capsys.readouterr().out
+    printed, said = capsys.readouterr().out, chatted(release)
     assert re.sub(r"</?think>", "", said).strip() == re.sub(r"</?think>", "", printed).strip()
 
 
@@ -85,7 +91,7 @@ def test_a_quantized_release_is_served_though_its_processor_needs_torchvision(tm
         reply = served.client.chat.completions.create(
             model="tiny", messages=HELLO, temperature=0, max_tokens=4
         )
-    said = "".join(Chat(open_release(release), CPU, None).reply("Hello", 4))
+    said = chatted(release)
     assert reply.choices[0].message.content.strip() == said.strip() != ""
 
 

@@ -1,4 +1,4 @@
-"""`xtrain serve` and its `transformers serve`, forked from a process that has their imports.
+"""`xtrain serve` and its decoder, forked from a process that has their imports.
 
 Started afresh they import torch twice, which takes ten times as long as all else that they do with
 a tiny model. Only how a process starts differs: each runs its own command, in its own environment.
@@ -24,14 +24,12 @@ from xtrain_dagster.inference.programs import environment_of
 
 IMPORTS = [
     __name__,
-    "transformers.cli.serving.server",
-    "transformers.cli.transformers",
     "transformers.modeling_layers",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.processing_auto",
     "transformers.models.llama.modeling_llama",
-    "uvicorn",
+    "xtrain_dagster.apps.serving.decoder.server",
     "xtrain_dagster.apps.serving.service",
     "xtrain_dagster.cli.main",
 ]
@@ -107,7 +105,6 @@ def _run_module(arguments, environment, output):
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     _adopt(environment, output)
-    multiprocessing.get_context = lambda _: FORK  # The server spawns a process for its model.
     sys.argv = arguments
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
 

@@ -1,5 +1,6 @@
 """`xtrain chat`."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -19,9 +20,15 @@ def chat(
     prompt: Annotated[str | None, typer.Argument(help="Answer this and exit.")] = None,
     release: ReleaseNumber = None,
     system: Annotated[
-        str | None, typer.Option(help="The default is the one that the release was tested with.")
+        str | None,
+        typer.Option(help='The default is the one that the release was tested with. "" is none.'),
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest answer. The default is the release's.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one line of JSON for each answer.")
+    ] = False,
 ) -> None:
     """Talk to a release, on this machine's best device.
 
@@ -33,11 +40,12 @@ def chat(
     released = open_release(release_folder(recipe, release))
     if released.listing.verdict == "ungated":
         say(f"Release {released.listing.number} is ungated: no task or validation set judged it.")
+    if max_new_tokens and released.answering.labels:
+        say("--max-new-tokens does not apply: every answer of this release is a whole label.")
 
     from xtrain_dagster.runtime import detection
     from xtrain_dagster.runtime.pool import serving_on
 
-    system = released.answering.system_prompt if system is None else system
     with ExitStack() as held:
         device = detection.best_device()
         try:
@@ -46,13 +54,25 @@ def chat(
             say(f"Every {device.name} is in use, so this chat runs on the CPU.")
             device = detection.cpu()
         # Torch must load after the card is chosen.
-        from xtrain_dagster.apps.serving.chat import Chat
+        from xtrain_dagster.apps.serving.chat import open_chat
 
-        conversation = Chat(released, device, system)
+        conversation = held.enter_context(open_chat(released, device, system, say))
         for turn in [prompt] if prompt is not None else _typed_turns():
-            for piece in conversation.reply(turn, max_new_tokens):
-                print(plain(piece), end="", flush=True)
-            print()
+            if as_json:
+                facts = conversation.reply(turn, max_new_tokens)._asdict()
+                line = {"ok": True, "release": released.listing.number, **facts}
+                print(json.dumps(line), flush=True)
+                continue
+            try:
+                reply = conversation.reply(turn, max_new_tokens, _show)
+            finally:
+                _show("\n")
+            if reply.confidence is not None:
+                say(f"confidence {reply.confidence:.3f}")
+
+
+def _show(text: str) -> None:
+    print(plain(text), end="", flush=True)
 
 
 def _typed_turns() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The real `transformers serve`, behind `xtrain serve`."""
+"""The real decoder, behind `xtrain serve`."""
 
 import shutil
 import threading
@@ -32,7 +32,7 @@ def test_a_new_release_and_a_rollback_lose_no_request(released, tmp_path, capsys
                 answers.append((None, None, error))
 
     with serving(tmp_path / "log", "--follow") as served:
-        served.says("on transformers serve, not vllm-rocm")
+        served.says("on xtrain's decoder, not vllm-rocm")
         client = served.client
         assert [model.id for model in client.models.list()] == ["tiny"]
         askers = [threading.Thread(target=ask_steadily, args=(client, on)) for on in (False, True)]

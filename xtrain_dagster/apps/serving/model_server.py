@@ -1,10 +1,8 @@
 """One inference server for one release."""
 
 import asyncio
-import json
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,6 +13,7 @@ from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.base.processes import python_module
 from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.inference.command import SERVERS, server_command
+from xtrain_dagster.inference.decoder_client import DecoderChooser
 from xtrain_dagster.inference.engine import Chooser
 from xtrain_dagster.inference.llama_client import LlamaClient, LlamaProcess
 from xtrain_dagster.inference.llama_command import device_flags, room_for, serving_command
@@ -141,18 +140,12 @@ def _start_own(release: Released, log: Path, share_cards: bool) -> ModelServer:
 def _start_transformers(release: Released, device: Device, log: Path) -> ModelServer:
     if release.bundle.quantized:
         require_extra("quark", "quantize", "Serving a quantized release with transformers")
-    command = partial(_transformers_command, release, device)
+    folder = str(Path(str(release.weights.folder)).parent)
+
+    def command(port: int) -> list[str]:
+        module = "xtrain_dagster.apps.serving.decoder.server"
+        return python_module(module, folder, device.model_dump_json(), str(port))
+
     process = ServerProcess(Path(sys.executable), command, log)
-    return ModelServer(release, process, str(release.weights.folder))
-
-
-def _transformers_command(release: Released, device: Device, port: int) -> list[str]:
-    bundle = release.bundle
-    command = python_module("xtrain_dagster.inference.keyed_transformers", "serve")
-    command += [str(release.weights.folder), "--host", LOOPBACK, "--port", str(port)]
-    command += ["--device", device.torch_name, "--max-model-len", str(bundle.serve.max_model_len)]
-    command += ["--dtype", "auto" if device.torch_name == "cuda" else "float32"]
-    command += ["--chat-template-kwargs", json.dumps(bundle.chat_template_kwargs)]
-    if bundle.trust_remote_code:
-        command.append("--trust-remote-code")
-    return command
+    name = release.bundle.served_name
+    return ModelServer(release, process, name, chooser=DecoderChooser(process.url))

@@ -69,7 +69,7 @@ class Service:
     async def _start(self, release: Released) -> ModelServer:
         number, backend = release.listing.number, release.bundle.serve.backend
         reason = why_not_own_server(release, self.device)
-        program = f"transformers serve, not {backend}, because {reason}" if reason else backend
+        program = f"xtrain's decoder, not {backend}, because {reason}" if reason else backend
         self.say(f"Starting release {number} on {program}.")
         if release.listing.verdict == "ungated":
             self.say(f"Release {number} is ungated: no task or validation set judged it.")

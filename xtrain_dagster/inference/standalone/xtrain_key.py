@@ -1,6 +1,6 @@
 """ASGI middleware that has a model's server ask for its key on every route but /health.
 
-vLLM's own --api-key leaves routes such as /invocations open, and `transformers serve` has none.
+vLLM's own --api-key leaves routes such as /invocations open.
 """
 
 import os
