@@ -71,7 +71,10 @@ class Clients:
 def clients_of(command: list[str], model: str, release: Released | None) -> Iterator[Clients]:
     """With `release`, they send what it needs of them. Without, only the user's text."""
     port, environment = free_port(), without_port_secrets(environment_of(Path(sys.executable)))
-    url, command = f"http://127.0.0.1:{port}", [*command, "--host", "127.0.0.1", "--port", str(port)]
+    url, command = (
+        f"http://127.0.0.1:{port}",
+        [*command, "--host", "127.0.0.1", "--port", str(port)],
+    )
     with (
         tempfile.TemporaryFile() as log,
         WatchedProcess(command, environment, stdout=log, stderr=log, grace_seconds=10) as server,
@@ -83,7 +86,9 @@ def clients_of(command: list[str], model: str, release: Released | None) -> Iter
                 sys.exit(f"{command} ended:\n{log.read().decode(errors='replace')[-2000:]}")
             time.sleep(0.5)
         transport: Any = openai.DefaultHttpxClient(trust_env=False)
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=transport)
+        client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=transport
+        )
         if release:
             settings = {"temperature": 0, "max_tokens": MOST_TOKENS}
             clients = Clients(client, model, release.answering.system_prompt, settings)
@@ -100,7 +105,11 @@ def _is_up(http: httpx2.Client, url: str) -> bool:
 
 
 def bare_llama(release: Released, texts: list[str]) -> Load:
-    command = [str(require_llama_cpp("This benchmark").server), "--model", str(release.weights.gguf)]
+    command = [
+        str(require_llama_cpp("This benchmark").server),
+        "--model",
+        str(release.weights.gguf),
+    ]
     command += ["--parallel", str(release.bundle.serve.slots), "--threads", str(usable_cores())]
     with clients_of([*command, "--offline"], "bare", release) as clients:
         return clients.ask(texts)
