@@ -37,8 +37,12 @@ def _work_in(folder, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _own_folders(tmp_path, monkeypatch):
+def _own_folders(tmp_path, monkeypatch, request):
     _work_in(tmp_path, monkeypatch)
+    # Tests of installing would replace the environments there.
+    if not any(map(request.node.get_closest_marker, ("backends", "gpu", "llama"))):
+        monkeypatch.delenv("XTRAIN_BACKENDS", raising=False)
+        monkeypatch.delenv("XTRAIN_BACKEND_LLAMA_CPP", raising=False)
 
 
 @pytest.fixture

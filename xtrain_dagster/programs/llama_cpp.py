@@ -21,9 +21,12 @@ OLDEST_BUILD = 9222
 """The oldest that has been tested."""
 UNCOUNTED_BUILDS = (0, 1)
 """What a build calls itself that was made without the repository's history, as conda-forge's."""
-NEEDED_FLAGS = ("--cache-ram", "--fit", "--jinja", "--kv-unified", "--no-ui", "--offline")
+NEEDED_FLAGS = (
+    *("--cache-ram", "--fit", "--jinja", "--no-cache-idle-slots", "--no-kv-unified", "--no-ui"),
+    *("--no-prefill-assistant", "--offline", "--skip-chat-parsing", "--swa-full"),
+)
 INSTRUCTIONS = "instructions:"
-VECTOR_FLAGS = ("amx", "asimd", "avx", "bf16", "bmi", "f16c", "fma", "i8mm", "sme", "sse", "sve")
+VECTOR_FLAGS = ("amx", "asimd", "avx", "bf16", "bmi", "f16c", "fma", "i8mm", "sse", "sve")
 ANSWER_SECONDS = 60
 
 
