@@ -8,12 +8,20 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from xtrain_dagster.inference.engine import Advance, Choice, Chooser, Tokens
 
 Pick = Callable[[Mapping[int, float]], int]
 """From each allowed token's log-probability to the one that is taken."""
+
+
+@runtime_checkable
+class SlottedChooser(Protocol):
+    """An engine that keeps only a few prompts, and would read any other again at each token."""
+
+    def slotted(self, longest: int) -> tuple[Chooser, int]:
+        """A chooser that keeps its last prompts from call to call, and how many it keeps."""
 
 
 class LabelToken(NamedTuple):
@@ -73,6 +81,21 @@ def choose_labels(
     tree: LabelTree,
     advance: Advance,
     pick: Pick = likeliest,
+) -> list[ChosenLabel]:
+    if not (prompts and isinstance(engine, SlottedChooser)):
+        return _choose_together(engine, prompts, tree, advance, pick)
+    chooser, slots = engine.slotted(max(map(len, prompts)) + tree.depth)
+    # llama.cpp batches equally many tokens of each prompt, so alike lengths go together.
+    order, chosen = sorted(range(len(prompts)), key=lambda row: len(prompts[row])), {}
+    for start in range(0, len(order), slots):
+        rows = order[start : start + slots]
+        found = _choose_together(chooser, [prompts[row] for row in rows], tree, advance, pick)
+        chosen.update(zip(rows, found, strict=True))
+    return [chosen[row] for row in range(len(prompts))]
+
+
+def _choose_together(
+    engine: Chooser, prompts: Sequence[Tokens], tree: LabelTree, advance: Advance, pick: Pick
 ) -> list[ChosenLabel]:
     nodes, taken = [tree] * len(prompts), [list[LabelToken]() for _ in prompts]
 

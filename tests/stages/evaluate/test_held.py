@@ -6,6 +6,9 @@ import random
 import pytest
 from tokenizers.normalizers import Lowercase
 
+from tests.families.build import family_tokenizer
+from tests.stages.data.conversations import trained_runs
+from tests.stages.data.rig import assistant, system, user
 from tests.tiny import build_tokenizer
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.inference.engine import among
@@ -75,11 +78,32 @@ def test_a_label_has_the_tokens_of_the_rows_spelling(encoder):
     assert encoder.template.tokenizer.decode(paths["fruit"][:-1]) == " fruit"
 
 
+@pytest.mark.parametrize("name", ["qwen3", "mistral"])
+def test_a_label_has_the_tokens_that_end_a_trained_chat(name):
+    """Qwen3 writes an empty think block first, and SentencePiece a space."""
+    encoder = Encoder(family_tokenizer(name), Model(name=name))
+    for label, tokens in label_tree(encoder, HARD[:7]).paths():
+        chat = [system("Sort."), user("One."), assistant("1"), user("Two."), assistant(label)]
+        *_, (_, trained) = trained_runs(encoder.sequences(chat))
+        assert [*tokens] == trained
+
+
 def test_labels_that_a_tokenizer_cannot_tell_apart_are_refused():
     tokenizer = build_tokenizer()
     tokenizer.backend_tokenizer.normalizer = Lowercase()
     with pytest.raises(UsageError, match="'Yes' and 'yes' are the same tokens"):
         label_tree(Encoder(tokenizer, Model(name="tiny")), ["Yes", "yes"])
+
+
+def test_an_engine_with_few_slots_gives_the_same_labels_in_the_same_order(encoder):
+    class Slotted(Dice):
+        def slotted(self, longest):
+            return self, 2
+
+    tree, prompts = label_tree(encoder, HARD), [(1, 2, 3), (4,), (5, 6), (7,), (8, 9, 1, 2)]
+    plain, slotted = (choose_labels(e, prompts, tree, lambda _: None) for e in (Dice(), Slotted()))
+    assert plain == slotted
+    assert len({each.probability for each in plain}) == len(prompts)
 
 
 def test_a_grown_test_costs_its_new_items_and_other_labels_cost_all(encoder, tmp_path):

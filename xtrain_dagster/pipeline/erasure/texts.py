@@ -25,6 +25,7 @@ QUOTING_LISTS = ("flips", "confusions", "items")
 FREE_TEXT = (
     "answers",
     "error",
+    "labels",
     "live_fails",
     "new_data",
     "notices",

@@ -113,7 +113,7 @@ class KeptEngine:
         found, waiting = {}, [*new]
         for start in range(0, len(waiting), LABELLED_AT_ONCE):
             some = waiting[start : start + LABELLED_AT_ONCE]
-            chosen = choose_labels(self, [new[key] for key in some], tree, advance)
+            chosen = choose_labels(self._engine, [new[key] for key in some], tree, advance)
             for key, each in zip(some, chosen, strict=True):
                 found[key] = (each.label, each.probability)
         if found:
