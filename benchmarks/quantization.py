@@ -19,6 +19,9 @@ SCHEMES: dict[str, dict[str, object]] = {
     "fp8": {"scheme": "quark_fp8", "ptpc": False, "calibration_rows": 32},
     "mxfp4": {"scheme": "quark_mxfp4"},
     "gptq": {"scheme": "gptq_rocm", "calibration_rows": 64},
+    "f16": {"scheme": "gguf_f16"},
+    "q8_0": {"scheme": "gguf_q8_0"},
+    "q4_k_m": {"scheme": "gguf_q4_k_m"},
 }
 
 

@@ -30,16 +30,15 @@ def export_gguf(model, folder, scheme="gguf_f16"):
     from xtrain_dagster.models.stopping import stop_tokens
     from xtrain_dagster.models.tokenizer import load_tokenizer
     from xtrain_dagster.stages.quantize.gguf.convert import convert
+    from xtrain_dagster.stages.quantize.gguf.metadata import wanted_metadata
     from xtrain_dagster.stages.quantize.gguf.schemes import SCHEMES
 
     tokenizer = load_tokenizer(weights_at(model), Model(name=str(model)))
     source = shutil.copytree(model, folder.with_name(f"{folder.name}-source"))
     tokenizer.save_pretrained(source)
-    llama, stops = (
-        require_llama_cpp("This test", converts=True),
-        stop_tokens(weights_at(model), tokenizer),
-    )
-    convert(llama, SCHEMES[scheme], source, tokenizer, stops, folder)
+    metadata = wanted_metadata(tokenizer, stop_tokens(weights_at(model), tokenizer), chat=True)
+    llama = require_llama_cpp("This test", converts=True)
+    convert(llama, SCHEMES[scheme], source, tokenizer, metadata, folder)
     return folder
 
 

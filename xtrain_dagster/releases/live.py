@@ -13,7 +13,7 @@ from xtrain_dagster.releases.registry import Registry
 class LiveRelease:
     number: int
     folder: Path
-    """What `xtrain verify` takes. `folder / "model"` loads in transformers."""
+    """What `xtrain verify` takes. `folder / "model"` loads in transformers, or has `model.gguf`."""
     scores: Mapping[str, float]
 
 

@@ -1,6 +1,8 @@
 """The model card: a release's `README.md`, written from its receipt and nothing else."""
 
+import json
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +13,7 @@ from xtrain_dagster.base.markdown import code_block, table
 from xtrain_dagster.base.numbers import score_text
 from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.models.config import CAUSAL, MULTIMODAL
+from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE, BundleMetrics
@@ -19,12 +22,14 @@ from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN
 from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics
 from xtrain_dagster.stages.evaluate.figures import GateMetrics
 from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
+from xtrain_dagster.stages.quantize.gguf.schemes import types_text
 from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS, QuantizedMetrics
 from xtrain_dagster.stages.receipt.licences import licence_fields
 from xtrain_dagster.stages.receipt.lineage import DataOrigin, data_origins
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 
+GGUF_TAGS = ("gguf", "llama.cpp")
 USAGE = """\
 from transformers import {loader}, AutoTokenizer
 
@@ -83,9 +88,13 @@ def _metadata(
         **licence_fields(recipe.meta.license),
         "base_model": receipt.base_model.hub_id,
         "datasets": sorted({each.hub_id for each in origins if each.hub_id}),
-        "library_name": "transformers",
+        "library_name": "gguf" if recipe.quantize.is_gguf else "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["xtrain", recipe.train.method.kind],
+        "tags": [
+            "xtrain",
+            recipe.train.method.kind,
+            *(GGUF_TAGS if recipe.quantize.is_gguf else ()),
+        ],
         "model-index": [{"name": recipe.meta.run_name, "results": results}] if results else None,
     }
     return {name: value for name, value in fields.items() if value}
@@ -102,7 +111,10 @@ def _facts(receipt: Receipt, recipe: Recipe) -> Iterator[tuple[str, object]]:
     if trained.origin:
         yield "Device", trained.origin.device.name
     if quantized := receipt.stages.get(QUANTIZED_WEIGHTS.name):
-        yield "Quantized to", QuantizedMetrics.of(quantized).scheme
+        export = QuantizedMetrics.of(quantized)
+        yield "Quantized to", export.scheme
+        if export.weights_by_type:
+            yield "Weights' types", types_text(export.weights_by_type)
     yield "Licence", recipe.meta.license or "None is stated"
     yield "Base model's licence", base.license or "Not known here: see the base model's own terms"
 
@@ -141,6 +153,29 @@ def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
 
 
 def _usage(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
+    usage = _with_llama_cpp if recipe.quantize.is_gguf else _with_transformers
+    yield from usage(receipt, recipe)
+    if any(name.startswith("adapter/") for name in receipt.stages[CHECKPOINT.name].files):
+        yield "The weights have the adapter merged in. `adapter/` holds it alone, for PEFT."
+
+
+def _with_llama_cpp(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
+    command = ["llama-server", "--model", GGUF, "--jinja", "--temp", "0"]
+    if variables := recipe.model.chat_template_kwargs:
+        command += ["--chat-template-kwargs", json.dumps(variables)]
+    yield f"`{GGUF}` was scored through llama.cpp. In a folder that holds a copy of these files:"
+    yield code_block(shlex.join(command))
+    if system := recipe.data.system_prompt:
+        yield "Send it the system prompt that it was trained with:"
+        yield code_block(system)
+    if "Modelfile" in receipt.stages[SERVING_BUNDLE.name].files:
+        yield "For Ollama, `Modelfile` has the template, the system prompt and the stop rule:"
+        yield code_block("ollama create NAME -f Modelfile")
+    if BundleMetrics.of(receipt.stages[SERVING_BUNDLE.name]).multimodal:
+        yield "The file holds the language model alone, and reads only text."
+
+
+def _with_transformers(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
     system, variables = recipe.data.system_prompt, recipe.model.chat_template_kwargs
     hub = receipt.recipe["publish"]["hf"]
     messages = [{"role": "system", "content": system}] if system else []
@@ -156,8 +191,6 @@ def _usage(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
     )
     if QUANTIZED_WEIGHTS.name in receipt.stages:
         yield "transformers needs `amd-quark` to load them, and vLLM `--quantization quark`."
-    if any(name.startswith("adapter/") for name in receipt.stages[CHECKPOINT.name].files):
-        yield "The weights have the adapter merged in. `adapter/` holds it alone, for PEFT."
 
 
 def _text(value: object) -> str:

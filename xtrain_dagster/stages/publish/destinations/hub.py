@@ -17,6 +17,7 @@ from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import UsageError, is_disk_full
 from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.recipe.release import HuggingFace
 from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.receipt import read_receipt, receipt_in
@@ -28,8 +29,11 @@ from xtrain_dagster.stages.receipt.contents import ADDED_BY_THE_HUB, published_n
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
-# transformers would load these in place of the release's own, or on top of them.
-OTHER_WEIGHTS = ("model*.safetensors*", "pytorch_model*", "adapter_config.json", "adapter_model.*")
+# These would be loaded in place of the release's own, or on top of them.
+OTHER_WEIGHTS = (
+    *("model*.safetensors*", "pytorch_model*", "adapter_config.json", "adapter_model.*"),
+    GGUF,
+)
 BRANCH_MOVED = 412
 
 

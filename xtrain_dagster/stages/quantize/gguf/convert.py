@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.processes import WatchedProcess, python_module
 from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.programs.llama_cpp import QUANTIZER, LlamaCpp
-from xtrain_dagster.stages.quantize.gguf.metadata import definition_of, wanted_metadata
+from xtrain_dagster.stages.quantize.gguf.metadata import Metadata, definition_of
 from xtrain_dagster.stages.quantize.gguf.pieces import write_pieces
 from xtrain_dagster.stages.quantize.gguf.schemes import GgufScheme
 
@@ -30,7 +29,7 @@ def convert(
     scheme: GgufScheme,
     source: Path,
     tokenizer: Any,
-    stops: Sequence[int],
+    metadata: Metadata,
     folder: Path,
 ) -> None:
     """`source` is used up. `folder` gets the file, and all of `source` but its tensors."""
@@ -38,8 +37,9 @@ def convert(
     with tempfile.TemporaryDirectory(dir=source.parent) as name:
         source, converted = source.rename(Path(name) / SOURCE), Path(name) / GGUF
         write_pieces(definition_of(tokenizer), source)
-        metadata = json.dumps(wanted_metadata(tokenizer, stops))
-        command = python_module(CONVERTER_PROCESS, metadata, str(llama.converter), str(source))
+        command = python_module(
+            CONVERTER_PROCESS, json.dumps(metadata), str(llama.converter), str(source)
+        )
         _run([*command, "--outtype", scheme.converted, "--outfile", str(converted)], "converter")
         shutil.rmtree(source)
         if scheme.quantized is None:

@@ -21,34 +21,35 @@ def definition_of(tokenizer: Any) -> dict[str, Any]:
     return definition
 
 
-def wanted_metadata(tokenizer: Any, stops: Sequence[int]) -> Metadata:
+def wanted_metadata(tokenizer: Any, stops: Sequence[int], *, chat: bool) -> Metadata:
+    """Without `chat`, the model continues documents."""
     definition = definition_of(tokenizer)
     endings, added = turn_endings(tokenizer), tokenizer.get_added_vocab()
     trained = [added[text] for text in (endings.reply, endings.call) if text in added]
     # The first is also what a template gets as `eos_token`.
     ordered = dict.fromkeys([tokenizer.eos_token_id, *trained, *stops])
     own: Metadata = dict(zip(STOP_KEYS, ordered, strict=False))
-    own |= {"add_bos_token": adds_bos(tokenizer), "add_eos_token": False}
+    own |= {"add_bos_token": _adds_bos(tokenizer, chat), "add_eos_token": False}
     if tokenizer.bos_token_id is not None:
         own["bos_token_id"] = tokenizer.bos_token_id
     if name := splitting_name(definition):
         own["pre"] = name
     if is_sentencepiece(definition):
-        own["add_space_prefix"] = _adds_space(tokenizer)
+        own["add_space_prefix"] = _adds_space(tokenizer, chat)
     return {"general.name": _name(definition)} | {PREFIX + key: each for key, each in own.items()}
 
 
-def adds_bos(tokenizer: Any) -> bool:
+def _adds_bos(tokenizer: Any, chat: bool) -> bool:
     """llama.cpp puts it before every prompt, in place of the template's. So both must have it."""
     if tokenizer.bos_token is None or tokenizer.encode("a")[0] != tokenizer.bos_token_id:
         return False
-    return render_turns(tokenizer, [ASK], generate=True).startswith(tokenizer.bos_token)
+    return not chat or render_turns(tokenizer, [ASK], generate=True).startswith(tokenizer.bos_token)
 
 
-def _adds_space(tokenizer: Any) -> bool:
-    """After a special token, which is where a conversation's text is."""
-    ids = tokenizer.encode(f"{tokenizer.eos_token}a", add_special_tokens=False)
-    return bool(tokenizer.convert_ids_to_tokens(ids[1]).startswith("▁"))
+def _adds_space(tokenizer: Any, chat: bool) -> bool:
+    """A conversation's text follows a special token, where some tokenizers add none."""
+    ids = tokenizer.encode(f"{tokenizer.eos_token}a" if chat else "a", add_special_tokens=False)
+    return "▁" in "".join(tokenizer.convert_ids_to_tokens(ids[1:] if chat else ids))
 
 
 def _name(definition: dict[str, Any]) -> str:
