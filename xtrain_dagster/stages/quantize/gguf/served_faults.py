@@ -1,7 +1,6 @@
 """Where llama-server, running a GGUF file, reads a prompt or stops otherwise than its source."""
 
 import json
-import os
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -97,10 +96,10 @@ class Served:
             return "llama.cpp would put a second BOS before a prompt"
         if text not in (own, own.removeprefix(self.tokenizer.bos_token or "")):
             theirs, ours = self.tokenizer.decode(found), self.tokenizer.decode(wanted)
-            at = len(os.path.commonprefix([theirs, ours]))
+            at = _first_difference(theirs, ours)
             part = slice(max(0, at - CHARACTERS_QUOTED), at + CHARACTERS_QUOTED)
             return f"llama.cpp renders the chat template as {theirs[part]!r}, not {ours[part]!r}"
-        at = len(os.path.commonprefix([found, wanted]))
+        at = _first_difference(found, wanted)
         theirs, ours = (
             self.tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (found, wanted)
         )
@@ -133,6 +132,11 @@ class Served:
         return token in self.tokenizer.encode(
             self.tokenizer.decode(token), add_special_tokens=False
         )
+
+
+def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 def _prompt_of(row: Row) -> list[Message]:
