@@ -74,6 +74,8 @@ class ExportMetrics(Export):
     calibration_rows: int
     weights_by_type: dict[str, int] = {}
     """Of a GGUF file."""
+    template_defaults: dict[str, JsonValue] = {}
+    """The chat template's own values of the variables that llama-server would set."""
 
 
 class QuantizedMetrics(GateMetrics, ExportMetrics):

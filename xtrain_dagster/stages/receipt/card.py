@@ -161,7 +161,8 @@ def _usage(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
 
 def _with_llama_cpp(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
     command = ["llama-server", "--model", GGUF, "--jinja", "--temp", "0"]
-    if variables := recipe.model.chat_template_kwargs:
+    defaults = QuantizedMetrics.of(receipt.stages[QUANTIZED_WEIGHTS.name]).template_defaults
+    if variables := defaults | recipe.model.chat_template_kwargs:
         command += ["--chat-template-kwargs", json.dumps(variables)]
     yield f"`{GGUF}` was scored through llama.cpp. In a folder that holds a copy of these files:"
     yield code_block(shlex.join(command))

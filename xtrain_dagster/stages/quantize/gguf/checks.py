@@ -44,7 +44,7 @@ def why_no_gguf(llama: LlamaCpp, base: Weights, served_length: int = 8192) -> st
     source = "".join(path.read_text(encoding="utf-8") for path in (llama.converter, *modules))
     config = read_config(base)
     kind = config.get("model_type")
-    if (name := _class_name(base)) and f'"{name}"' not in source:
+    if (name := _class_name(base)) and f'"{name}"' not in _text_models(source):
         return (
             f"llama.cpp's converter does not know {name}, the class of a {whole_type(config)} model"
         )
@@ -58,6 +58,11 @@ def why_no_gguf(llama: LlamaCpp, base: Weights, served_length: int = 8192) -> st
             f"a serve.max_model_len of at most {window}"
         )
     return _why_no_tokenizer(base, source)
+
+
+def _text_models(converter: str) -> str:
+    """Its table of them. It has another for vision towers."""
+    return converter.partition("\nTEXT_MODEL_MAP")[2].partition("\n}")[0] or converter
 
 
 def _class_name(weights: Weights) -> str | None:

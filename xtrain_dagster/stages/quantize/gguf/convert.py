@@ -14,8 +14,8 @@ from xtrain_dagster.base.processes import WatchedProcess, python_module
 from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.programs.llama_cpp import QUANTIZER, LlamaCpp
 from xtrain_dagster.stages.quantize.gguf.metadata import Metadata, definition_of
-from xtrain_dagster.stages.quantize.gguf.pieces import write_pieces
 from xtrain_dagster.stages.quantize.gguf.schemes import GgufScheme
+from xtrain_dagster.stages.quantize.gguf.source import prepare_source
 
 CONVERTER_PROCESS = "xtrain_dagster.stages.quantize.gguf.converter_process"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
@@ -36,9 +36,11 @@ def convert(
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     with tempfile.TemporaryDirectory(dir=source.parent) as name:
         source, converted = source.rename(Path(name) / SOURCE), Path(name) / GGUF
-        write_pieces(definition_of(tokenizer), source)
+        corrections = Path(name) / "corrections.json"
+        needed = prepare_source(source, definition_of(tokenizer), metadata)
+        corrections.write_text(json.dumps(needed), encoding="utf-8")
         command = python_module(
-            CONVERTER_PROCESS, json.dumps(metadata), str(llama.converter), str(source)
+            CONVERTER_PROCESS, str(corrections), str(llama.converter), str(source)
         )
         _run([*command, "--outtype", scheme.converted, "--outfile", str(converted)], "converter")
         shutil.rmtree(source)

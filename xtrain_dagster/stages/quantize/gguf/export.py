@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.config import MULTIMODAL, auto_class_name, read_config
 from xtrain_dagster.models.standalone import save_standalone
@@ -21,7 +20,7 @@ from xtrain_dagster.stages.evaluate.pins import float_dtype
 from xtrain_dagster.stages.quantize.exported import export_output
 from xtrain_dagster.stages.quantize.gguf.convert import convert
 from xtrain_dagster.stages.quantize.gguf.file import GgufFile
-from xtrain_dagster.stages.quantize.gguf.metadata import wanted_metadata
+from xtrain_dagster.stages.quantize.gguf.metadata import template_defaults, wanted_metadata
 from xtrain_dagster.stages.quantize.gguf.proof import prove_export
 from xtrain_dagster.stages.quantize.gguf.schemes import SCHEMES, fallback_notice
 from xtrain_dagster.stages.quantize.stages import EXPORT, ExportMetrics, QuantizeJob
@@ -40,7 +39,7 @@ def exported(job: QuantizeJob, reporter: Reporter) -> tuple[Entry, list[str]]:
     ingredients = Ingredients(
         version=EXPORT_VERSION,
         settings={"scheme": name, "dtypes": [job.pins.dtype, other_dtype]},
-        pinned={"metadata": {**metadata}, "template": hash_value(tokenizer.chat_template)},
+        pinned={"metadata": {**metadata}},
         inputs={"checkpoint": weights.identity},
     ).also_pinning(job.pins.export)
 
@@ -58,6 +57,7 @@ def exported(job: QuantizeJob, reporter: Reporter) -> tuple[Entry, list[str]]:
             unquantized_dtype=other_dtype,
             calibration_rows=0,
             weights_by_type=types,
+            template_defaults=template_defaults(tokenizer),
         )
         return export_output(out, sizes)
 

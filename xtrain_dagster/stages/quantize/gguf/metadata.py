@@ -1,8 +1,11 @@
 """The metadata in which llama.cpp has to differ from what its converter would write."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
+
+from pydantic import JsonValue
 
 from xtrain_dagster.models.stopping import ASK, render_turns, turn_endings
 from xtrain_dagster.stages.quantize.gguf.splitting import is_sentencepiece, splitting_name
@@ -10,6 +13,8 @@ from xtrain_dagster.stages.quantize.gguf.splitting import is_sentencepiece, spli
 Metadata = dict[str, str | int | bool]
 
 PREFIX = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+NO_TOOLS = "{%- if tools is not defined -%}{%- set tools = none -%}{%- endif -%}"
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 """All the room that the format has. llama.cpp also stops at tokens that it knows by name."""
 PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
@@ -36,7 +41,37 @@ def wanted_metadata(tokenizer: Any, stops: Sequence[int], *, chat: bool) -> Meta
         own["pre"] = name
     if is_sentencepiece(definition):
         own["add_space_prefix"] = _adds_space(tokenizer, chat)
-    return {"general.name": _name(definition)} | {PREFIX + key: each for key, each in own.items()}
+    general: Metadata = {"general.name": _name(definition), TEMPLATE: _template(tokenizer)}
+    return general | {PREFIX + key: each for key, each in own.items()}
+
+
+def template_defaults(tokenizer: Any) -> dict[str, JsonValue]:
+    """llama-server sets these variables, so it must be told what the template has without them."""
+    template, defaults = tokenizer.get_chat_template(), dict[str, JsonValue]()
+    candidates: dict[str, list[JsonValue]] = {
+        "date_string": re.findall(r"""set date_string = ["']([^"']+)["']""", template),
+        "enable_thinking": [False],
+    }
+
+    def render(**variables: JsonValue) -> str:
+        options = {"add_generation_prompt": True, "tokenize": False}
+        return str(tokenizer.apply_chat_template([ASK], **options, **variables))
+
+    for name, theirs in (("date_string", "today"), ("enable_thinking", True)):
+        if name in template and render(**{name: theirs}) != (plain := render()):
+            for value in candidates[name]:
+                if render(**{name: value}) == plain:
+                    defaults[name] = value
+    return defaults
+
+
+def _template(tokenizer: Any) -> str:
+    """Without tools, transformers gives a template `none`, and llama.cpp gives it nothing."""
+    template: str = tokenizer.get_chat_template()
+    is_guarded = re.search(r"\btools is (not |un)?defined", template)
+    if re.search(r"\btools is (not )?none", template) and not is_guarded:
+        return NO_TOOLS + template
+    return template
 
 
 def _adds_bos(tokenizer: Any, chat: bool) -> bool:

@@ -1,6 +1,7 @@
 """Refusing a GGUF file that is not the model it was made from."""
 
 import asyncio
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
+from pydantic import JsonValue
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import StageError
@@ -26,14 +28,16 @@ from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.quantize.gguf import stored_faults
 from xtrain_dagster.stages.quantize.gguf.file import GgufFile
-from xtrain_dagster.stages.quantize.gguf.metadata import wanted_metadata
+from xtrain_dagster.stages.quantize.gguf.metadata import template_defaults, wanted_metadata
 from xtrain_dagster.stages.quantize.gguf.served_faults import Post, Served
 
 LEAST_CONTEXT = 512
 """Prompts are only rendered and split, and one token is generated."""
-DECOMPOSED_NOTICE = (
-    "This llama.cpp does not join a letter and a separate accent as the model's tokenizer does. "
-    "Send it text in Unicode's usual form, NFC, or use a newer llama.cpp."
+ERROR_CHARACTERS = 600
+UNTIDY = (
+    "llama-server splits {} of {} sampled prompts into other tokens than training did, because of "
+    "white space at an end of a message, or an accent apart from its letter. Have clients trim "
+    "their text and send it as NFC."
 )
 
 
@@ -46,34 +50,44 @@ def prove_export(
     stops = stop_tokens(weights, tokenizer)
     _refuse(
         stored_faults.vocabulary_faults(file, tokenizer),
-        stored_faults.prompt_faults(file, tokenizer, wanted_metadata(tokenizer, stops, chat=chat)),
+        stored_faults.prompt_faults(file, wanted_metadata(tokenizer, stops, chat=chat)),
         stored_faults.position_faults(file, saved_config(weights.folder)),
         stored_faults.number_faults(file),
     )
-    with _serving(weights.folder, model, device) as post:
+    variables = template_defaults(tokenizer) | model.chat_template_kwargs
+    with _serving(weights.folder, variables, device) as post:
         served = Served(post, tokenizer, model.chat_template_kwargs, chat)
         _refuse(served.stop_faults(stops, rows), served.prompt_faults(rows))
-        return [] if served.composes_alike() else [DECOMPOSED_NOTICE]
+        untidy = served.untidy_prompts(rows)
+    return [UNTIDY.format(untidy, len(rows))] if untidy else []
 
 
 def _refuse(*kinds: Iterable[str]) -> None:
     if faults := [fault for kind in kinds for fault in kind]:
         raise StageError(
-            f"quantize: the GGUF export is not the model that was trained: {'; '.join(faults)}. "
+            f"quantize: the GGUF export is refused, because {'; '.join(faults)}. "
             "Try a newer llama.cpp. To release the trained weights as they are, set "
             "quantize.enabled: false and remove any serve.backend."
         )
 
 
+def _first_error(log: Path) -> str:
+    """With the lines that continue it. The later ones only say that the server gave up."""
+    found = re.search(
+        r"^[\d.]+ E (.*(?:\n(?![\d.]+ [A-Z] ).*)*)", log.read_text("utf-8", "replace"), re.M
+    )
+    return " ".join(found[1].split())[:ERROR_CHARACTERS] if found else ""
+
+
 @contextmanager
-def _serving(folder: Path, model: Model, device: Device) -> Iterator[Post]:
+def _serving(folder: Path, variables: dict[str, JsonValue], device: Device) -> Iterator[Post]:
     """By the command that will serve the release."""
     bundle = Bundle(
         serve=Serve(backend="llama.cpp", max_model_len=LEAST_CONTEXT, slots=1),
         served_name="export",
         quantized=True,
-        trust_remote_code=model.trust_remote_code,
-        chat_template_kwargs=model.chat_template_kwargs,
+        trust_remote_code=False,
+        chat_template_kwargs=variables,
     )
 
     def command(port: int) -> list[str]:
@@ -95,7 +109,10 @@ def _serving(folder: Path, model: Model, device: Device) -> Iterator[Post]:
         stack.callback(server.stop)
         # In a thread, since a notebook's own thread already runs an event loop.
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(asyncio.run, server.wait_until_up("the GGUF export")).result()
+            try:
+                pool.submit(asyncio.run, server.wait_until_up("the GGUF export")).result()
+            except StageError as error:
+                _refuse([f"llama-server does not start on it: {_first_error(log) or error}"])
         http = stack.enter_context(
             httpx2.Client(headers=AUTHORIZATION, timeout=None, trust_env=False)
         )

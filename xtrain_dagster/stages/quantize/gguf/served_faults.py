@@ -26,7 +26,6 @@ AWKWARD_TEXTS = (
     "请重置密码。カードを紛失しました 카드 분실 مرحبا שלום नमस्ते สวัสดี",
     "👍🏽 👩\u200d👩\u200d👧 🇩🇪 a.b@example.org https://example.org/a?b=1&c=%20",
 )
-DECOMPOSED = unicodedata.normalize("NFD", "déjà vu")
 ADDED_TOKENS_TRIED = 200
 CHARACTERS_QUOTED = 30
 
@@ -51,13 +50,15 @@ class Served:
             chats += [([ASK, REPLY, ASK], ()), ([turn("system", "RULED"), ASK], ())]
             chats += [(_prompt_of(row), row.tools) for row in rows if row.messages]
         for messages, tools in chats:
-            if fault := self._prompt_fault(_composed(messages), _composed(tools)):
+            if fault := self._prompt_fault(_tidied(messages), _composed(tools)):
                 yield fault
                 return
 
-    def composes_alike(self) -> bool:
-        """Some tokenizers join a letter and its accent first, which older builds cannot."""
-        return self._prompt_fault([turn("user", DECOMPOSED)], ()) is None
+    def untidy_prompts(self, rows: Sequence[Row]) -> int:
+        """How many of them are read otherwise until they are tidied."""
+        prompts = [(_prompt_of(row), row.tools) for row in rows if row.messages and self.chat]
+        untidy = [(messages, tools) for messages, tools in prompts if _tidied(messages) != messages]
+        return sum(self._prompt_fault(*each) is not None for each in untidy)
 
     def stop_faults(self, stops: Sequence[int], rows: Sequence[Row]) -> Iterator[str]:
         # Asked not to stop, the server lists the tokens that it has ruled out.
@@ -144,6 +145,11 @@ def _prompt_of(row: Row) -> list[Message]:
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     return messages
+
+
+def _tidied(messages: Sequence[Message]) -> list[Message]:
+    """llama.cpp neither joins a letter with a separate accent, nor trims every kind of space."""
+    return [each | {"content": each["content"].strip()} for each in _composed(messages)]
 
 
 def _composed(value: Any) -> Any:

@@ -10,12 +10,17 @@ _LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 THREE_DIGITS = rf"{_LETTERS}|\p{{N}}{{1,3}}|{_REST}"
 ONE_DIGIT = rf"{_LETTERS}|\p{{N}}|{_REST}"
+WITH_MARKS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|"
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 NAMES = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
     ((THREE_DIGITS, "bytes"), False): "dbrx",
     ((THREE_DIGITS, "bytes"), True): "llama-bpe",
     ((ONE_DIGIT, "bytes"), False): "qwen2",
+    ((WITH_MARKS, "bytes"), False): "qwen35",
 }
 """By the steps, and by whether a word that is in the vocabulary skips the merges."""
 

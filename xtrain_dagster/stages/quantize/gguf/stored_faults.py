@@ -8,7 +8,7 @@ import numpy as np
 from gguf import TokenType
 
 from xtrain_dagster.stages.quantize.gguf.file import GgufFile
-from xtrain_dagster.stages.quantize.gguf.metadata import PREFIX, STOP_KEYS, Metadata
+from xtrain_dagster.stages.quantize.gguf.metadata import PREFIX, STOP_KEYS, TEMPLATE, Metadata
 
 USUAL_BASE = 10_000.0
 """What llama.cpp takes for a RoPE base that the file lacks."""
@@ -40,7 +40,7 @@ def vocabulary_faults(file: GgufFile, tokenizer: Any) -> Iterator[str]:
             return
 
 
-def prompt_faults(file: GgufFile, tokenizer: Any, wanted: Metadata) -> Iterator[str]:
+def prompt_faults(file: GgufFile, wanted: Metadata) -> Iterator[str]:
     """llama-server hides some of these, and other programs that read the file do not."""
     for name, token in (("add_bos_token", "BOS"), ("add_eos_token", "EOS")):
         if (found := file.value(PREFIX + name)) != wanted[PREFIX + name]:
@@ -52,7 +52,7 @@ def prompt_faults(file: GgufFile, tokenizer: Any, wanted: Metadata) -> Iterator[
         ):
             role = "stop token" if name in STOP_KEYS else "BOS"
             yield f"its {role} ({name}) is {found}, and should be {wanted[PREFIX + name]}"
-    if file.value("tokenizer.chat_template") != tokenizer.get_chat_template():
+    if file.value(TEMPLATE) != wanted[TEMPLATE]:
         yield "its chat template is not the model's"
 
 
