@@ -6,12 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.inference.calibration import CALIBRATION
 from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.erasures import erasure_files, erasure_in, hashes_after
 from xtrain_dagster.releases.release import RECEIPT, Release
 from xtrain_dagster.store.store import Store
 
-SERVED = ("model/", "bundle/")
+GATES = ("eval_report", "quantized_weights")
+SERVED = ("model/", "bundle/", *(f"reports/{gate}/{CALIBRATION}" for gate in GATES))
 
 
 def damage_of(folder: Path, release: Release, parts: Iterable[str], store: Store) -> str | None:

@@ -172,8 +172,6 @@ def _with_llama_cpp(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
     if "Modelfile" in receipt.stages[SERVING_BUNDLE.name].files:
         yield "For Ollama, `Modelfile` has the template, the system prompt and the stop rule:"
         yield code_block("ollama create NAME -f Modelfile")
-    if BundleMetrics.of(receipt.stages[SERVING_BUNDLE.name]).multimodal:
-        yield "The file holds the language model alone, and reads only text."
 
 
 def _with_transformers(receipt: Receipt, recipe: Recipe) -> Iterator[str]:

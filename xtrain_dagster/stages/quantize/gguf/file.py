@@ -4,17 +4,23 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gguf import GGUFReader, ReaderTensor
 
 from xtrain_dagster.base.errors import StageError, cause_of
 
 
-class GgufFile:
-    """Opening one takes about a second for each 30,000 tokens of its vocabulary."""
+class _Reader(GGUFReader):
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        """The library slices a memmap twice for each token, which makes it several times slower."""
+        kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        return np.frombuffer(self.data, kind, int(count), int(offset))
 
+
+class GgufFile:
     def __init__(self, path: Path) -> None:
         try:
-            self._reader = GGUFReader(path)
+            self._reader = _Reader(path)
         except (ValueError, IndexError, KeyError) as error:
             raise StageError(f"quantize: {path} is no whole GGUF file: {cause_of(error)}") from None
         self.tensors: dict[str, ReaderTensor] = {each.name: each for each in self._reader.tensors}

@@ -76,6 +76,12 @@ def position_faults(file: GgufFile, config: dict[str, Any]) -> Iterator[str]:
             _same(each, local_base) for each in ([stored] if stored else [found, USUAL_BASE])
         ):
             yield f"the RoPE base of its sliding windows is not {local_base:,.0f}"
+    width, turned = config.get("head_dim"), file.setting("rope.dimension_count")
+    share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    # Proportional RoPE turns part of a head by its factors, and latent attention has its own width.
+    is_plain = rope.get("rope_type") != "proportional" and "qk_rope_head_dim" not in config
+    if width and turned and is_plain and turned != int(width * share):
+        yield f"its RoPE turns {turned} values of a head, and should turn {int(width * share)}"
     yield from _scaling_faults(file, rope, config)
 
 
