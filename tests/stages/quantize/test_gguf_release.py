@@ -5,13 +5,14 @@ import pytest
 from tests.llama import GGUF_RELEASE
 from tests.product import MORE, built, gated_recipe, run_here, xtrain_json
 from tests.tiny import write_jsonl
-from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.live import live_release
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.quantize.gguf import export
 from xtrain_dagster.stages.receipt.contents import published_names
+from xtrain_dagster.store.store import Store
 
 pytestmark = pytest.mark.llama
 
@@ -34,14 +35,16 @@ def test_the_file_is_the_releases_only_weights_and_is_in_its_receipt(released_gg
     assert not Registry.of(Home.from_environment(), "tiny").rebuilt().state.pruned
 
 
-def test_a_changed_file_is_not_used(released_gguf, capsys):
+def test_a_changed_file_is_found_and_mended(released_gguf, capsys):
     path = live_release("tiny").folder / "model" / "model.gguf"
     content = path.read_bytes()
     path.unlink()
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     assert xtrain_json(capsys, "verify", "tiny")[0] != 0
-    with pytest.raises(XtrainError, match=r"model\.gguf has changed"):
-        live_release("tiny")
+    home = Home.from_environment()
+    registry = Registry.of(home, "tiny")
+    damage = damage_of(registry.folder(1), registry.snapshot().live, SERVED, Store(home.store))
+    assert damage.endswith("model.gguf has changed")
     built(run_here(gated_recipe(released_gguf, GGUF_RELEASE)))
     assert path.read_bytes() == content
 
