@@ -57,6 +57,20 @@ def sglang():
     return parse, ChatCompletionRequest, CompletionRequest
 
 
+def sglang_generate(case):
+    from pydantic import TypeAdapter
+    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    request = GenerateReqInput(**case)
+    TypeAdapter(GenerateReqInput).validate_python(case)
+    request.normalize_batch_and_arguments()
+    assert request.is_single
+    assert request.token_ids_logprob == case["token_ids_logprob"]
+    SamplingParams(**request.sampling_params).verify(vocab_size=8)
+    return {}
+
+
 def main(server, source, target):
     # PyPI's torchvision is built for CUDA, and imports beside a CPU torch only if these exist.
     for name in ("nms", "qnms") if not torch.version.cuda else ():
@@ -67,6 +81,8 @@ def main(server, source, target):
         try:
             if isinstance(case, list):
                 return {k: v for k, v in vars(parse(case)).items() if k in SHOWN.split()}
+            if "input_ids" in case:
+                return sglang_generate(case)
             kind = chat if "messages" in case else completion
             kind.model_validate(case)
             return {"unknown": sorted(case.keys() - kind.model_fields.keys())}

@@ -10,12 +10,22 @@ from pathlib import Path
 import pytest
 
 from tests.apps.serving.test_readiness import WITH_TOOLS
+from xtrain_dagster.apps.serving.parameters import (
+    BOOKKEEPING,
+    CHAT,
+    COMPLETIONS,
+    PARAMETERS,
+    effective,
+)
 from xtrain_dagster.apps.serving.readiness import probe_request
+from xtrain_dagster.apps.serving.relay import engine_bodies
+from xtrain_dagster.apps.serving.request import GREEDY, ModelRequest
 from xtrain_dagster.inference.command import SERVERS, Bundle, keyed, server_command
 from xtrain_dagster.inference.engine import Decoding
 from xtrain_dagster.inference.parsers import REASONING_PARSERS, TOOL_PARSERS
 from xtrain_dagster.inference.programs import environment_of
 from xtrain_dagster.inference.schemas.held import ANY_OBJECT
+from xtrain_dagster.inference.served_choosers import sglang_request
 from xtrain_dagster.inference.vllm_engine import (
     VllmSettings,
     choices_request,
@@ -55,6 +65,29 @@ def scoring():
     ]
 
 
+def relayed(engine):
+    """With every parameter that the front passes on to it."""
+    schema = {"name": "answer", "strict": True, "schema": {"type": "object"}}
+    common = GREEDY | {
+        **{"stream": True, "seed": 1, "stop": ["a"], "n": 1, "max_tokens": 8, "min_tokens": 1},
+        **{"frequency_penalty": 1, "presence_penalty": 1, "repetition_penalty": 1.1},
+        **{"logit_bias": {"1": 1}, "stop_token_ids": [1]},
+        **{"ignore_eos": True, "skip_special_tokens": False},
+    }
+    chat = probe_request(WITH_TOOLS, NAME) | {
+        **{"logprobs": True, "top_logprobs": 2, "max_completion_tokens": 8},
+        **{"tool_choice": "auto", "parallel_tool_calls": False, "reasoning_effort": "low"},
+        "chat_template_kwargs": {"enable_thinking": True},
+    }
+    held = {"response_format": {"type": "json_schema", "json_schema": schema}}
+    completion = {"prompt": [[1, 2], [3]], "logprobs": 2, "echo": True}
+    for route, own in ((CHAT, chat), (COMPLETIONS, completion)):
+        body = effective(route, common | held | own, engine)
+        taken = {name for name, each in PARAMETERS[route].items() if engine in each.engines}
+        assert taken - body.keys() == BOOKKEEPING.keys()
+        yield from engine_bodies(ModelRequest(route, {}, body), engine, 64)
+
+
 @pytest.mark.parametrize("backend", SERVERS)
 def test_the_servers_own_parser_takes_every_command_and_request(backend, tmp_path):
     server, every = SERVERS[backend], list(bundles(backend))
@@ -63,7 +96,8 @@ def test_the_servers_own_parser_takes_every_command_and_request(backend, tmp_pat
     others += [keyed(commands[0], "key")]
     others += [server_command(every[0], "model", "127.0.0.1", 8123, float32=True, text_only=True)]
     others += [[*commands[0], "--log-level", "warning"]] if backend == "sglang" else []
-    others += scoring() if server.program == "vllm" else []
+    others += scoring() if server.program == "vllm" else [sglang_request((1, 2), (7, 5))]
+    others += relayed(server.program)
     wrong = [[*commands[0], "--no-such-flag"], [*commands[0], "--reasoning-parser", "deepseek.r1"]]
 
     source, target = tmp_path / "in.json", tmp_path / "out.json"

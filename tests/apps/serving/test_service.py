@@ -35,6 +35,9 @@ def test_a_new_release_and_a_rollback_lose_no_request(released, tmp_path, capsys
         served.says("on xtrain's decoder, not vllm-rocm")
         client = served.client
         assert [model.id for model in client.models.list()] == ["tiny"]
+        reply = client.responses.create(model="tiny", input=TEST[0]["prompt"], top_logprobs=1)
+        (part,) = reply.output[0].content
+        assert part.text == "".join(each.token for each in part.logprobs) == TEST[0]["completion"]
         askers = [threading.Thread(target=ask_steadily, args=(client, on)) for on in (False, True)]
         try:
             for asker in askers:

@@ -1,31 +1,34 @@
-"""The public port. It passes each request to the model's server that is current then."""
+"""The public port. Each request is answered by the release that is current then."""
 
-import contextlib
-import json
+import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic_core import from_json
 from starlette.datastructures import Headers
 
-from xtrain_dagster.apps.serving.model_server import ModelServer
+from xtrain_dagster.apps.serving.errors import RequestError, error_response
+from xtrain_dagster.apps.serving.parameters import PARAMETERS
+from xtrain_dagster.apps.serving.replies import content_type, error_event, reply_bytes
+from xtrain_dagster.apps.serving.request import ModelRequest
+from xtrain_dagster.apps.serving.served_model import ServedModel
 from xtrain_dagster.guard.rules import Guard
 from xtrain_dagster.inference.process import Json
 
 RELEASE_HEADER = "X-Xtrain-Release"
 MAX_REQUEST_BYTES = 64 << 20
 # Only these reach the model's server, whose other routes can load models and change its state.
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-EVENTS = "text/event-stream"
+ROUTES = (*PARAMETERS,)
 
-Answerer = Callable[[web.Request, Json, ModelServer], Awaitable[web.StreamResponse]]
+Answerer = Callable[[web.Request, ModelRequest, ServedModel], Awaitable[web.StreamResponse]]
 
 
 @dataclass
 class Front:
-    server: ModelServer
+    served: ServedModel
     paid: Answerer | None = None
     """If the port charges, what answers a request once it is paid for."""
 
@@ -42,78 +45,79 @@ class Front:
             response.headers.update(refusal.headers)
             return response
 
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[guarded])
+        middlewares = [guarded, _errors_as_json]
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=middlewares)
         app.add_routes([web.get("/health", self.health), web.get("/v1/models", self.models)])
+        app.add_routes([web.get("/v1/models/{name:.+}", self.models)])
         app.add_routes(web.post(route, self.forward) for route in ROUTES)
         return app
 
     async def health(self, _: web.Request) -> web.Response:
-        if not self.server.process.is_running:
+        if not self.served.server.process.is_running:
             return error_response(503, "The model's server has stopped.")
-        return web.json_response({"status": "ok", "release": self.server.release.listing.number})
+        return web.json_response({"status": "ok", "release": self.served.release.listing.number})
 
-    async def models(self, _: web.Request) -> web.Response:
-        release = self.server.release
+    async def models(self, request: web.Request) -> web.Response:
+        release = self.served.release
         model = {
             "id": release.bundle.served_name,
             "object": "model",
             "created": int(release.listing.created_at.timestamp()),
             "owned_by": release.listing.recipe,
         }
-        return web.json_response({"object": "list", "data": [model]})
+        listed = {"object": "list", "data": [model]}
+        return web.json_response(model if request.match_info else listed)
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
+        body = _json_object(await request.read())
+        served, answer = self.served, self.paid or _answer
+        served.server.in_flight += 1
         try:
-            body = {**json.loads(await request.read())}
-        except (ValueError, TypeError):
-            return error_response(400, "The body must be a JSON object.")
-        server, answer = self.server, self.paid or _relay
-        server.in_flight += 1
-        try:
-            return await answer(request, body, server)
-        except aiohttp.ClientError as error:
-            return error_response(502, f"The model's server failed: {error}")
+            asked = await asyncio.to_thread(served.read, request.path, body)
+            return await answer(request, asked, served)
         finally:
-            server.in_flight -= 1
+            served.server.in_flight -= 1
 
 
-async def _relay(request: web.Request, body: Json, server: ModelServer) -> web.StreamResponse:
-    async with server.post(request.path, body) as reply:
-        name, headers = server.release.bundle.served_name, headers_of(reply, server)
-        if reply.content_type != EVENTS:
-            content = renamed(await reply.read(), name)
-            return web.Response(status=reply.status, headers=headers, body=content)
-        stream = web.StreamResponse(status=reply.status, headers=headers)
-        await stream.prepare(request)
-        try:
-            async for line in reply.content:
-                await stream.write(renamed_line(line, name))
-        except (aiohttp.ClientError, ConnectionError):
-            if request.transport:  # A stream that was cut short must not look complete.
-                request.transport.abort()
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        return error.response()
+    except web.HTTPClientError as error:
+        return error_response(error.status, f"{request.method} {request.path:.200}: {error.reason}")
+
+
+def _json_object(content: bytes) -> Json:
+    try:  # Unlike json.loads, it refuses half a surrogate pair, which no tokenizer takes.
+        body = from_json(content, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The body must be a JSON object: {error}.") from None
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.")
+    return body
+
+
+async def _answer(
+    request: web.Request, asked: ModelRequest, served: ServedModel
+) -> web.StreamResponse:
+    async with aclosing(served.answer(asked)) as parts:
+        pieces = reply_bytes(asked, served.release.bundle.served_name, parts)
+        first, headers = await anext(pieces), headers_of(asked, served)
+        if not asked.is_streamed:
+            return web.Response(headers=headers, body=first)
+        stream = web.StreamResponse(headers=headers)
+        with suppress(ConnectionError):  # The client has gone.
+            await stream.prepare(request)
+            await stream.write(first)
+            try:
+                async for piece in pieces:
+                    await stream.write(piece)
+            except RequestError as error:  # A stream that was cut short must not look complete.
+                await stream.write(error_event(error))
         return stream
 
 
-def headers_of(reply: aiohttp.ClientResponse, server: ModelServer) -> dict[str, str]:
-    return {"Content-Type": reply.content_type, RELEASE_HEADER: str(server.release.listing.number)}
-
-
-def renamed_line(line: bytes, name: str) -> bytes:
-    field, _, value = line.partition(b": ")
-    return b"data: %b\n" % renamed(value.strip(), name) if field == b"data" else line
-
-
-def renamed(content: bytes, name: str) -> bytes:
-    """The reply with the public name in place of the server's, which may be a local path."""
-    with contextlib.suppress(ValueError):
-        reply = json.loads(content)
-        if isinstance(reply, dict):
-            for part in (reply, reply.get("response")):
-                if isinstance(part, dict) and "model" in part:
-                    part["model"] = name
-        return json.dumps(reply).encode()
-    return content
-
-
-def error_response(status: int, message: str) -> web.Response:
-    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+def headers_of(asked: ModelRequest, served: ServedModel) -> dict[str, str]:
+    return {"Content-Type": content_type(asked), RELEASE_HEADER: str(served.release.listing.number)}

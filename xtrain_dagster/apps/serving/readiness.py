@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import aiohttp
-
-from xtrain_dagster.apps.serving.model_server import ModelServer
+from xtrain_dagster.apps.serving.errors import RequestError
+from xtrain_dagster.apps.serving.parameters import CHAT
+from xtrain_dagster.apps.serving.served_model import ServedModel
 from xtrain_dagster.inference.probes import Probe
-from xtrain_dagster.inference.process import first_choice
 from xtrain_dagster.stages.data.eval_sets.answers import (
     CALL,
     THINK,
@@ -26,20 +25,20 @@ CHARACTERS_COMPARED = 40
 GREETING = Probe(messages=({"role": "user", "content": "Hello"},), max_new_tokens=1, answer="")
 
 
-async def check_answers(server: ModelServer) -> str:
+async def check_answers(served: ServedModel) -> str:
     """Raises unless most probes get the evaluated answer. Says what was checked."""
-    probes, number = server.release.probes.items, server.release.listing.number
+    probes, number = served.release.probes.items, served.release.listing.number
     if not probes:
-        await _ask(server, GREETING)
+        await _ask(served, GREETING)
         return "it answers, but its evaluation left no answers to compare with"
     wrong = []
     for probe in probes:
-        reply = await _ask(server, probe)
+        reply = await _ask(served, probe)
         if not agrees(probe, reply):
             said = _text(reply) or json.dumps(reply.get("tool_calls") or "")
             wrong.append(f"expected {probe.answer[:80]!r}, got {said[:80]!r}")
     if 2 * len(wrong) >= len(probes):
-        raise server.process.failure(
+        raise served.server.process.failure(
             f"The server does not answer as release {number} did in its evaluation, on "
             f"{len(wrong)} of {len(probes)} prompts: {wrong[0]}"
         )
@@ -70,12 +69,17 @@ def probe_request(probe: Probe, model: str) -> dict[str, Any]:
     }
 
 
-async def _ask(server: ModelServer, probe: Probe) -> Message:
-    url = f"{server.process.url}/v1/chat/completions"
+async def _ask(served: ServedModel, probe: Probe) -> Message:
+    """As a client's request is answered, so with the release's labels or schema."""
+    body = probe_request(probe, served.release.bundle.served_name)
+    if served.labels:
+        del body["max_tokens"]
     try:
-        return (await first_choice(url, probe_request(probe, server.model)))["message"]
-    except aiohttp.ClientError as error:
-        raise server.process.failure(f"The server failed a test prompt: {error!s:.300}") from None
+        (reply,) = [part async for part in served.answer(served.read(CHAT, body))]
+    except RequestError as error:
+        failure = f"The server failed a test prompt: {error.reason:.300}"
+        raise served.server.process.failure(failure.rstrip(".")) from None
+    return reply["choices"][0]["message"]
 
 
 def _in_openai_form(messages: Sequence[Message]) -> Iterator[Message]:

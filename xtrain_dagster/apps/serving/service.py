@@ -11,8 +11,9 @@ from aiohttp import web
 
 from xtrain_dagster.apps.serving.billing.terms import Terms
 from xtrain_dagster.apps.serving.front import Front
-from xtrain_dagster.apps.serving.model_server import ModelServer, start_server, why_not_own_server
+from xtrain_dagster.apps.serving.model_server import start_server, why_not_own_server
 from xtrain_dagster.apps.serving.readiness import check_answers
+from xtrain_dagster.apps.serving.served_model import ServedModel
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.ports import held_port, require_free_port
@@ -50,10 +51,10 @@ class Service:
             if self.terms:  # Before the model's server, which takes minutes to start.
                 from xtrain_dagster.apps.serving.paid import charging  # It loads x402, an extra.
 
-                paid = await stack.enter_async_context(charging(self.terms, release, self.say))
+                paid = await stack.enter_async_context(charging(self.terms, self.say))
             with held_port(host, port):
                 front = Front(await self._start(release), paid)
-            stack.push_async_callback(lambda: front.server.stop())  # Whichever is current then.
+            stack.push_async_callback(lambda: front.served.server.stop())  # The one current then.
             app = front.application(guard)
             runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
             stack.push_async_callback(runner.cleanup)
@@ -63,10 +64,10 @@ class Service:
             await site.start()
             self.say(f"Serving {release.bundle.served_name} at {site.name}/v1")
             if prompt := release.answering.system_prompt:
-                self.say(f"It was tested with this system prompt, so send it too: {prompt}")
+                self.say(f"A request without a system prompt gets this one: {prompt}")
             await self._watch(front)
 
-    async def _start(self, release: Released) -> ModelServer:
+    async def _start(self, release: Released) -> ServedModel:
         number, backend = release.listing.number, release.bundle.serve.backend
         reason = why_not_own_server(release, self.device)
         program = f"xtrain's decoder, not {backend}, because {reason}" if reason else backend
@@ -77,32 +78,33 @@ class Service:
         try:
             for notice in server.notices:
                 self.say(notice)
+            served = await asyncio.to_thread(ServedModel, server, charges=self.terms is not None)
             await server.process.wait_until_up(f"release {number}")
-            self.say(f"Release {number} is ready: {await check_answers(server)}.")
+            self.say(f"Release {number} is ready: {await check_answers(served)}.")
         except BaseException:
             await server.stop()
             raise
-        return server
+        return served
 
     async def _watch(self, front: Front) -> None:
         clock, retry_at = asyncio.get_running_loop().time, dict[int, float]()
-        while front.server.process.is_running:
+        while front.served.server.process.is_running:
             await asyncio.sleep(POLL_SECONDS)
-            current = front.server.release.listing.number
+            current = front.served.release.listing.number
             live = (self.registry.live_number() if self.follow else None) or current
             if live == current or clock() < retry_at.get(live, 0):
                 continue
             try:
-                server = await self._start(open_release(self.registry.folder(live)))
+                served = await self._start(open_release(self.registry.folder(live)))
             except XtrainError as error:
                 retry_at[live] = clock() + RETRY_SECONDS
                 self.say(f"Staying on release {current}. {error}")
                 continue
             if self.registry.live_number() not in (live, None):
                 self.say(f"Staying on release {current}, since release {live} is no longer live.")
-                await server.stop()
+                await served.server.stop()
                 continue
-            old, front.server = front.server, server
+            old, front.served = front.served.server, served
             self.say(f"Moved from release {current} to release {live}.")
             try:
                 deadline = clock() + DRAIN_SECONDS
@@ -110,4 +112,4 @@ class Service:
                     await asyncio.sleep(0.1)
             finally:
                 await old.stop()
-        raise front.server.process.failure("The model's server stopped by itself")
+        raise front.served.server.process.failure("The model's server stopped by itself")

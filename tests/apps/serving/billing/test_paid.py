@@ -1,19 +1,15 @@
 """The paid port, in front of a stand-in for the model's server."""
 
-import asyncio
 import base64
 import json
 import sqlite3
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx2
 import pytest
-from aiohttp import web
 
 from tests.apps.serving.billing.buyer import (
     PAY_TO,
@@ -24,16 +20,12 @@ from tests.apps.serving.billing.buyer import (
     signature,
 )
 from tests.apps.serving.billing.facilitator import ALGORAND, Facilitator
+from tests.apps.serving.public_port import LABELLED, Odds, public_port, release_with
 from tests.stages.publish.stand_in import StandIn
+from tests.tiny import build_tokenizer
 from tests.waiting import wait_for
-from xtrain_dagster.apps.serving.billing.pricing import Pricer
 from xtrain_dagster.apps.serving.billing.terms import Terms
-from xtrain_dagster.apps.serving.front import Front
-from xtrain_dagster.apps.serving.model_server import ModelServer
-from xtrain_dagster.guard.rules import Guard
-from xtrain_dagster.guard.variables import API_KEY
 from xtrain_dagster.recipe.release import X402
-from xtrain_dagster.releases.released import open_release
 
 QUESTION = {"messages": [{"role": "user", "content": "big red apple"}], "max_tokens": 20}
 # <|im_start|> user \n big red apple <|im_end|> \n <|im_start|> assistant \n
@@ -48,7 +40,8 @@ class Model(StandIn):
 
     def answer(self, request):
         self.asked.append(body := json.loads(request.body))
-        usage = {"total_tokens": PROMPT_TOKENS + 2}
+        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": 2}
+        usage["total_tokens"] = PROMPT_TOKENS + 2
         if not body.get("stream"):
             choice = {"message": {"content": "fruit"}, "finish_reason": "stop"}
             return 200, {"choices": [choice], "usage": usage}, {"Content-Type": "application/json"}
@@ -67,47 +60,19 @@ class Model(StandIn):
         return 200, text.encode(), {"Content-Type": "text/event-stream"}
 
 
-@contextmanager
-def paid_port(release, terms, model):
-    from xtrain_dagster.apps.serving.paid import charging
-
-    stack = AsyncExitStack()
-
-    async def start():
-        paid = await stack.enter_async_context(charging(terms, release, print))
-        front = Front(ModelServer(release, SimpleNamespace(url=model.address), "m"), paid)
-        app = front.application(Guard(API_KEY, on_loopback=False))
-        await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        return runner
-
-    def finish(work):
-        return asyncio.run_coroutine_threadsafe(work, loop).result()
-
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    runner = finish(start())
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1/chat/completions"
-    finally:
-        for work in (runner.cleanup(), stack.aclose()):
-            finish(work)
-        loop.call_soon_threadsafe(loop.stop)
-
-
 class Shop:
     def __init__(self, stack, release, ledger):
-        self.stack, self.release, self.ledger = stack, open_release(release), ledger
+        self.stack, self.folder, self.ledger = stack, release, ledger
         self.model = stack.enter_context(Model())
         self.facilitator = stack.enter_context(Facilitator())
 
-    def open(self, network="base-sepolia", pay_to=PAY_TO):
+    def open(self, network="base-sepolia", pay_to=PAY_TO, engine="vllm", **answering):
         """At 3 units a token."""
         url = self.facilitator.address
         x402 = X402(network=network, pay_to=pay_to, facilitator_url=url, price_per_1k_tokens=0.003)
-        self.url = self.stack.enter_context(
-            paid_port(self.release, Terms(x402, self.ledger), self.model)
-        )
+        release, terms = release_with(self.folder, **answering), Terms(x402, self.ledger)
+        port = public_port(release, engine, self.model.address, Odds(), terms)
+        self.url = f"{self.stack.enter_context(port).base_url}chat/completions"
         return self
 
     def ask(self, payment=None, **changes):
@@ -129,7 +94,7 @@ class Shop:
 def shop(_first_release, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ExitStack() as stack:
-        yield (shop := Shop(stack, _first_release / "home/releases/tiny/live", tmp_path / "paid"))
+        yield (shop := Shop(stack, _first_release, tmp_path / "paid"))
     assert shop.facilitator.complaints == shop.model.complaints == []
 
 
@@ -194,10 +159,36 @@ def test_a_buyer_who_hangs_up_during_the_generation_is_not_charged(shop):
     assert len(shop.model.asked) == len(shop.facilitator.settled) == 1
 
 
-def test_what_a_template_might_skip_is_priced_too(shop):
-    result = {"type": "function_call_output", "role": "user", "output": "apple " * 100}
-    order = Pricer(shop.release).price("/v1/responses", {"input": [result]}, 1)
-    assert order.most_tokens > 100
+def price(shop, route, **body):
+    reply = httpx2.post(shop.url.replace("chat/completions", route), json=body)
+    return int(decoded(reply.headers["PAYMENT-REQUIRED"])["accepts"][0]["amount"]) // 3
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "vllm", "sglang", "transformers"])
+def test_the_price_counts_the_system_prompt_that_is_added_and_the_releases_cap(shop, engine):
+    shop.open(engine=engine, system_prompt="big red", max_new_tokens=4)
+    system = len(build_tokenizer().encode("<|im_start|>system\nbig red<|im_end|>\n"))
+    assert price(shop, "chat/completions", **QUESTION) == system + PROMPT_TOKENS + 20
+    assert price(shop, "responses", input="big red apple") == system + PROMPT_TOKENS + 5
+    assert price(shop, "responses", input="big red apple", instructions="") == PROMPT_TOKENS + 5
+    assert price(shop, "completions", prompt="big red apple") == 3 + 5
+    assert shop.ask(payment_for(shop.required())).is_success
+
+
+def test_a_tools_result_and_an_image_are_priced_too(shop):
+    result = {"type": "function_call_output", "call_id": "1", "output": "apple " * 100}
+    assert price(shop.open(), "responses", input=[result], max_output_tokens=1) > 100
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 100}
+    assert price(shop, "responses", input=[image], max_output_tokens=1) > 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_label_is_charged_by_its_tokens_and_a_refusal_is_free(shop, stream):
+    payment = payment_for(shop.open(**LABELLED).required(), "upto")
+    assert shop.ask(payment, max_tokens=1).status_code == 400
+    assert shop.facilitator.settled == []
+    assert '"red apple"' in shop.ask(payment, stream=stream).text
+    assert shop.facilitator.settled[0][2] == 3 * (PROMPT_TOKENS + 3)
 
 
 def test_no_answer_goes_out_unless_its_own_settlement_succeeded(shop):

@@ -1,0 +1,87 @@
+"""A release that takes requests: each is read as its gate would have put it, and then answered."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+
+from xtrain_dagster.apps.serving.errors import RequestError, server_failure
+from xtrain_dagster.apps.serving.model_server import ModelServer
+from xtrain_dagster.apps.serving.parameters import LLAMA, RESPONSES, SGLANG
+from xtrain_dagster.apps.serving.prompts import room_after, with_prompts
+from xtrain_dagster.apps.serving.relay import relayed
+from xtrain_dagster.apps.serving.request import NAMES_IN_RESPONSES, ModelRequest, ClientReader
+from xtrain_dagster.base.errors import XtrainError
+from xtrain_dagster.inference.engine import NotANumberError
+from xtrain_dagster.inference.process import Json
+
+LABELS_AT_ONCE = 256
+"""Each waits for the model's server in a thread. Threads are made only as they are needed."""
+NEED_TOKENS = (LLAMA, SGLANG)
+"""The first is sent tokens, and the second refuses a limit that is past the room left."""
+_WAITING = ThreadPoolExecutor(LABELS_AT_ONCE, thread_name_prefix="label")
+
+
+class ServedModel:
+    def __init__(self, server: ModelServer, *, charges: bool = False) -> None:
+        """It may load a tokenizer, which takes seconds, so make it in a thread."""
+        self.server, self.release = server, server.release
+        self._reader = ClientReader(self.release, server.engine)
+        self.model = self.labels = None
+        self._reasons = self.release.bundle.serve.reasoning_parser != "none"
+        self.context = self.release.bundle.serve.max_model_len
+        if server.engine == SGLANG:
+            self.context -= 1  # It keeps a token for itself.
+        if charges or self.release.answering.labels or server.engine in NEED_TOKENS:
+            from xtrain_dagster.apps.serving.label_answers import LabelAnswers
+            from xtrain_dagster.pipeline.released_model import ReleasedModel
+
+            self.model = ReleasedModel(self.release)
+            self.labels = LabelAnswers(self.model) if self.release.answering.labels else None
+            encoder = self.model.encoder
+            self._reasons &= not encoder.writer.thinking.is_off(encoder.generation_prompt)
+
+    def read(self, route: str, sent: Json) -> ModelRequest:
+        """Raises RequestError. It tokenizes, so call it from a thread."""
+        try:
+            return self._fitted(self._reader.read(route, sent))
+        except RequestError as error:
+            if route == RESPONSES and error.param and error.code != "unknown_parameter":
+                error.param = NAMES_IN_RESPONSES.get(error.param, error.param)
+            raise
+
+    async def answer(self, request: ModelRequest) -> AsyncGenerator[Json]:
+        """One part with choices and usage, or a stream's parts. Raises RequestError."""
+        if self.labels is None:
+            async for part in relayed(request, self.server, as_tokens=self._is_plain(request)):
+                yield part
+            return
+        loop, chooser = asyncio.get_running_loop(), self.server.chooser
+        assert chooser is not None, "every engine has one"
+        try:
+            parts = await loop.run_in_executor(_WAITING, self.labels.parts, request, chooser)
+        except NotANumberError:
+            raise server_failure("the model's output is not a number.") from None
+        except (XtrainError, aiohttp.ClientError):  # Their messages name local files.
+            raise server_failure("its log says why.") from None
+        for part in parts:
+            yield part
+
+    def _fitted(self, request: ModelRequest) -> ModelRequest:
+        if self.model is None or not (request := with_prompts(request, self.model)).prompts:
+            return request
+        if self.labels:
+            self.labels.check(request)
+            room_after(request, self.context, self.labels.longest)
+            return request.limited(self.labels.longest)
+        room = room_after(request, self.context)
+        # Another engine may render a chat in a few more tokens, and knows its own room.
+        if request.is_chat and self.server.engine != LLAMA and "max_tokens" not in request.body:
+            return request
+        return request.limited(room)
+
+    def _is_plain(self, request: ModelRequest) -> bool:
+        """Whether the answer has no reasoning or calls, which only an engine's chat route reads."""
+        has_more = "tools" in request.body or "chat_template_kwargs" in request.body
+        return not request.is_chat or not (self._reasons or has_more)
