@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.errors import UsageError, cause_of
 from xtrain_dagster.models.catalogue import has_class_for, source_of
 from xtrain_dagster.models.hub import config_file
 from xtrain_dagster.models.weights import Weights
@@ -28,6 +28,14 @@ def read_config(weights: Weights) -> dict[str, Any]:
         return lifted({**config})
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a model's configuration: {error}") from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Empty where there is no such file."""
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {cause_of(error)}") from None
 
 
 def lifted(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,14 @@
 """Giving a model's embeddings and output layer a row for each of its tokenizer's ids."""
 
-import json
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from xtrain_dagster.base.errors import UsageError, cause_of
-from xtrain_dagster.models.config import read_config
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.models.config import read_config, read_settings
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights
 
@@ -41,14 +39,6 @@ def rows_needed(folder: Path) -> int:
         if role.endswith("_token") and role not in TEXT_ROLES and isinstance(token, str):
             ids.pop(token, None)
     return max(ids.values(), default=-1) + 1
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """Empty where there is no such file."""
-    try:
-        return {**json.loads(path.read_bytes())} if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} is damaged: {cause_of(error)}") from None
 
 
 def grow(model: PreTrainedModel, rows: int) -> PreTrainedModel:

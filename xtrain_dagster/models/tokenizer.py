@@ -9,9 +9,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from xtrain_dagster.base.errors import UsageError, cause_of
 from xtrain_dagster.models.added_tokens import control_tokens, make_plain, users_tokens
-from xtrain_dagster.models.embeddings import read_settings
+from xtrain_dagster.models.config import read_settings
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.stopping import stop_tokens
+from xtrain_dagster.models.stored_template import stored_template, template_in
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Model
 
@@ -24,8 +25,6 @@ CHATML = (
 CHATML_WITH_EOS = CHATML.replace("'<|im_end|>", "eos_token + '")
 """For a vocabulary without `<|im_end|>`. Spelt out in pieces, it would never stop generation."""
 VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
-PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
-"""Where a multimodal checkpoint may keep its chat template. A tokenizer reads neither."""
 FEWEST_TOKENS = 4
 MOST_SPARE_ROWS, MOST_SPARE_SHARE = 1024, 0.2
 """Makers pad the embeddings to a round size, which leaves rows with no token."""
@@ -35,7 +34,7 @@ def load_tokenizer(weights: Weights, model: Model) -> PreTrainedTokenizerBase:
     """With the recipe's chat template, or else the model's own, or else ChatML."""
     tokenizer, config = _stored_tokenizer(weights), _language_config(weights)
     _check_size(tokenizer, config.get("vocab_size"), weights.name)
-    own = tokenizer.chat_template = tokenizer.chat_template or _stored_template(weights)
+    own = tokenizer.chat_template = tokenizer.chat_template or stored_template(weights)
     users = users_tokens(tokenizer, stop_tokens(weights, tokenizer))
     wanted = model.chat_template
     # A checkpoint's template is the recipe's, after what training put in front of it.
@@ -66,7 +65,7 @@ def _stored_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
     folder = local_folder(weights, with_tensors=False)
     if weights.base and not _has_vocabulary(folder):
         tokenizer = _stored_tokenizer(weights.base)
-        tokenizer.chat_template = _template_in(folder) or tokenizer.chat_template
+        tokenizer.chat_template = template_in(folder) or tokenizer.chat_template
         return tokenizer
     missing = UsageError(
         f"{weights.name} has no tokenizer that transformers reads. Put the tokenizer.json and "
@@ -125,19 +124,3 @@ def _language_config(weights: Weights) -> dict[str, Any]:
 def _has_vocabulary(folder: Path) -> bool:
     names = {path.name for pattern in VOCABULARY_FILES for path in folder.glob(pattern)}
     return bool(names - {"tokenizer_config.json"})
-
-
-def _stored_template(weights: Weights) -> str | None:
-    own = _template_in(local_folder(weights, with_tensors=False))
-    if own is None and weights.base:
-        return _stored_template(weights.base)
-    return own
-
-
-def _template_in(folder: Path) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8")
-    for name in (*PROCESSOR_FILES, "tokenizer_config.json"):
-        if isinstance(template := read_settings(folder / name).get("chat_template"), str):
-            return template
-    return None

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,14 +10,17 @@ from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
 from tests.bench import CPU
 from tests.families.build import build_family
-from tests.llama import export_gguf, weights_at
+from tests.families.table import FAMILIES
+from tests.llama import GGUF_RELEASE, export_gguf, weights_at
 from tests.tiny import build_model
-from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.models.tokenizer import CHATML
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.quantize.gguf.file import GgufFile
 from xtrain_dagster.stages.quantize.gguf.proof import prove_export
+from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS
 
 pytestmark = pytest.mark.llama
 
@@ -129,6 +133,13 @@ def test_a_second_stop_token_must_be_in_the_file_too(folder):
     assert prove(folder) == []
 
 
+def test_a_template_that_llama_cpp_cannot_read_is_refused_up_front(bench):
+    QUANTIZED_WEIGHTS.pin(bench.invocation(GGUF_RELEASE))
+    unreadable = {"model.chat_template": "{{ 1000 | filesizeformat }}" + CHATML}
+    with pytest.raises(UsageError, match=r"model\.chat_template: .*filesizeformat"):
+        QUANTIZED_WEIGHTS.pin(bench.invocation(GGUF_RELEASE | unreadable))
+
+
 def test_a_weight_that_overflowed_is_refused(folder):
     rewrite(folder, token_embd=lambda data: np.where(data == data.max(), np.inf, data))
     with pytest.raises(StageError, match=r"token_embd\.weight holds a NaN or an infinity"):
@@ -168,6 +179,12 @@ def test_rows_that_differ_only_in_white_space_at_their_ends_get_a_notice(folder)
 )
 def test_a_family_that_the_converter_alone_gets_wrong_is_exported(name, tmp_path):
     assert prove(export_gguf(build_family(tmp_path / "base", name), tmp_path / "model")) == []
+
+
+@pytest.mark.slow
+def test_a_prompt_that_begins_with_plain_text_gets_sentencepieces_space(tmp_path):
+    base = build_family(tmp_path / "base", replace(FAMILIES["mistral_v0_3"], template=None))
+    assert prove(export_gguf(base, tmp_path / "model")) == []
 
 
 @pytest.mark.slow

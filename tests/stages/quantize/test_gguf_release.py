@@ -6,6 +6,7 @@ from tests.llama import GGUF_RELEASE
 from tests.product import MORE, built, gated_recipe, run_here, xtrain_json
 from tests.tiny import write_jsonl
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.live import live_release
 from xtrain_dagster.releases.receipt import read_receipt
@@ -76,3 +77,13 @@ def test_a_gguf_release_is_continued_from_and_is_another_recipes_model(released_
 def test_a_rerun_makes_the_same_file(released_gguf, capsys):
     code, found = xtrain_json(capsys, "verify", "tiny", "--rerun")
     assert (code, found["rerun"]["stages"]["quantized_weights"]) == (0, "same")
+
+
+@pytest.mark.slow
+def test_gc_takes_a_pruned_releases_file(released_gguf):
+    for port in (9001, 9002, 9003):
+        built(run_here(gated_recipe(released_gguf, GGUF_RELEASE | {"serve.port": port})))
+    home = Home.from_environment()
+    (pruned,) = collect_garbage(home, {"tiny": 1}, 0, dry_run=False).releases.values()
+    held = {int(path.parts[-3]) for path in home.releases.glob("tiny/0*/model/model.gguf")}
+    assert held == {1, 2, 3, 4} - {*pruned} != {1, 2, 3, 4}

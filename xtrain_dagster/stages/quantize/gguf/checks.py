@@ -10,9 +10,12 @@ from pydantic import JsonValue
 from tokenizers import Tokenizer
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.config import read_config, whole_type
 from xtrain_dagster.models.hub import config_file, local_folder
+from xtrain_dagster.models.stored_template import stored_template
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.programs.llama_cpp import LlamaCpp, require_llama_cpp
 from xtrain_dagster.stages.evaluate.pins import scoring_dtype
@@ -34,6 +37,7 @@ def check(invocation: Invocation) -> dict[str, JsonValue]:
             "quantize.enabled: false and remove any serve.backend."
         )
     check_merge_memory(read_config(base), scoring_dtype(invocation))
+    _check_template(invocation, llama)
     return {"llama.cpp": llama.version, "llama.cpp's converter": llama.converter_digest}
 
 
@@ -58,6 +62,24 @@ def why_no_gguf(llama: LlamaCpp, base: Weights, served_length: int = 8192) -> st
             f"a serve.max_model_len of at most {window}"
         )
     return _why_no_tokenizer(base, source)
+
+
+def _check_template(invocation: Invocation, llama: LlamaCpp) -> None:
+    """It takes a server's start, so a template that has passed is noted."""
+    model = invocation.recipe.model
+    if (template := model.chat_template or stored_template(invocation.base_model())) is None:
+        return
+    asked = hash_value([llama.version, template, model.chat_template_kwargs])
+    if (passed := invocation.store.cache_folder("llama-templates") / asked).exists():
+        return
+    from xtrain_dagster.stages.quantize.gguf.template import why_unreadable
+
+    if cause := why_unreadable(template, model.chat_template_kwargs):
+        raise UsageError(
+            f"model.chat_template: llama-server does not start with this chat template: {cause}. "
+            "Write one that it reads, or try a newer llama.cpp."
+        )
+    write_atomically(passed, "")
 
 
 def _text_models(converter: str) -> str:

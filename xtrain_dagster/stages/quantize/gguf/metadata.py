@@ -9,12 +9,12 @@ from pydantic import JsonValue
 
 from xtrain_dagster.models.stopping import ASK, render_turns, turn_endings
 from xtrain_dagster.stages.quantize.gguf.splitting import is_sentencepiece, splitting_name
+from xtrain_dagster.stages.quantize.gguf.template import with_tools_defined
 
 Metadata = dict[str, str | int | bool]
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
-NO_TOOLS = "{%- if tools is not defined -%}{%- set tools = none -%}{%- endif -%}"
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 """All the room that the format has. llama.cpp also stops at tokens that it knows by name."""
 PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
@@ -41,7 +41,7 @@ def wanted_metadata(tokenizer: Any, stops: Sequence[int], *, chat: bool) -> Meta
         own["pre"] = name
     if is_sentencepiece(definition):
         own["add_space_prefix"] = _adds_space(tokenizer, chat)
-    general: Metadata = {"general.name": _name(definition), TEMPLATE: _template(tokenizer)}
+    general: Metadata = {"general.name": _name(definition), TEMPLATE: _template(tokenizer, chat)}
     return general | {PREFIX + key: each for key, each in own.items()}
 
 
@@ -65,12 +65,15 @@ def template_defaults(tokenizer: Any) -> dict[str, JsonValue]:
     return defaults
 
 
-def _template(tokenizer: Any) -> str:
-    """Without tools, transformers gives a template `none`, and llama.cpp gives it nothing."""
-    template: str = tokenizer.get_chat_template()
-    is_guarded = re.search(r"\btools is (not |un)?defined", template)
-    if re.search(r"\btools is (not )?none", template) and not is_guarded:
-        return NO_TOOLS + template
+def _template(tokenizer: Any, chat: bool) -> str:
+    """A tokenizer may put a space only before a prompt's first word, which llama.cpp cannot."""
+    template = with_tools_defined(tokenizer.get_chat_template())
+    prompt = render_turns(tokenizer, [ASK], generate=True)
+    gains_space = "".join(tokenizer.tokenize(prompt)).startswith("▁") and not prompt.startswith(
+        (" ", "▁")
+    )
+    if chat and gains_space and not _adds_space(tokenizer, chat):
+        return "{{ ' ' }}" + template
     return template
 
 

@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +13,7 @@ from xtrain_dagster.inference.tool_order import in_served_order
 from xtrain_dagster.models.stopping import ASK, RENDERING_ERRORS, REPLY
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.row import Message, Row, with_reply
-
-Post = Callable[[str, dict[str, Any]], Any]
-"""Gives the answer of one of llama-server's routes, or raises StageError."""
+from xtrain_dagster.stages.quantize.gguf.server import Post
 
 AWKWARD_TEXTS = (
     "Hello",

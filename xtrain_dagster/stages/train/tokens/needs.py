@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from transformers import PreTrainedTokenizerBase
 
 from xtrain_dagster.models.added_tokens import users_tokens
-from xtrain_dagster.models.embeddings import read_settings
+from xtrain_dagster.models.config import read_settings
 from xtrain_dagster.models.hub import ADAPTER_CONFIG
 from xtrain_dagster.models.stopping import stop_tokens
 from xtrain_dagster.recipe.methods import Reinforcement
