@@ -20,7 +20,7 @@ def build(job: QuantizeJob, reporter: Reporter) -> Output:
     weights = weights_in(job.out, "the quantized weights", exported.identity, job.pins.base)
     sizes = ExportMetrics.of(exported)
     report = judge(job, reporter, weights, sizes, job.inputs.eval_report)
-    names = {"scheme": settings.scheme}
+    names: dict[str, str] = {"scheme": settings.scheme}
     if not settings.is_gguf:
         names["quark_scheme"] = sizes.scheme
     metrics = QuantizedMetrics.model_validate(sizes.as_json() | names | report.metrics().as_json())

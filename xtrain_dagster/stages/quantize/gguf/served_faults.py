@@ -10,7 +10,7 @@ from typing import Any
 
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.inference.tool_order import in_served_order
-from xtrain_dagster.models.stopping import ASK, RENDERING_ERRORS, REPLY
+from xtrain_dagster.models.stopping import ASK, RENDERING_ERRORS, REPLY, render_turns
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.row import Message, Row, with_reply
 from xtrain_dagster.stages.quantize.gguf.server import Post
@@ -24,6 +24,7 @@ AWKWARD_TEXTS = (
     "请重置密码。カードを紛失しました 카드 분실 مرحبا שלום नमस्ते สวัสดี",
     "👍🏽 👩\u200d👩\u200d👧 🇩🇪 a.b@example.org https://example.org/a?b=1&c=%20",
 )
+RULED = (turn("system", "RULED"), ASK)
 ADDED_TOKENS_TRIED = 200
 CHARACTERS_QUOTED = 30
 
@@ -45,7 +46,10 @@ class Served:
         texts += [row.text for row in rows if row.kind == "text"]
         chats: list[tuple[Sequence[Message], Any]] = [([turn("user", text)], ()) for text in texts]
         if self.chat:
-            chats += [([ASK, REPLY, ASK], ()), ([turn("system", "RULED"), ASK], ())]
+            chats.append(([ASK, REPLY, ASK], ()))
+            # Where a template drops the system turn, llama.cpp moves it, which is no fault.
+            if "RULED" in render_turns(self.tokenizer, RULED, generate=True):
+                chats.append((RULED, ()))
             chats += [(_prompt_of(row), row.tools) for row in rows if row.messages]
         for messages, tools in chats:
             if fault := self._prompt_fault(_tidied(messages), _composed(tools)):
