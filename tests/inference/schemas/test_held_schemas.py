@@ -105,6 +105,7 @@ def test_an_answer_may_be_compact_spaced_or_indented_and_cannot_run_on_in_blanks
         ({"type": "object", "properties": {True: TEXT}}, "/properties"),
         ({"type": "object", "patternProperties": {"^a$": TEXT}}, "/patternProperties"),
         ({"properties": {"a[]": TEXT}, "additionalProperties": True}, "/additionalProperties"),
+        ({"type": ["string", "null"], "minLength": 5, "maxLength": 0}, "/minLength"),
         ({"not": TEXT}, "/not"),
         ({"allOf": [TEXT, {"maxLength": 3}]}, "/allOf"),
         ({"anyOf": [TEXT], "maxLength": 3}, "/maxLength"),

@@ -17,6 +17,8 @@ from xtrain_dagster.inference.schemas.patterns import FORMATS, MOST_REPEATS
 FIELDS = {
     "code": {"type": "string", "pattern": r"^\d{2}-[\w.]{1,3}\s?é{2}(?:a|\*)$"},
     "space": {"type": "integer", "exclusiveMinimum": -12.5, "minimum": -40, "maximum": 207},
+    "large": {"type": "integer", "minimum": 10**12},
+    "low": {"type": "integer", "maximum": -2000},
     "日本": {"$ref": "#/$defs/日本"},
     "中国": {"allOf": [{"$ref": "#/$defs/中国"}]},
     'a "b"': {"oneOf": [{"const": 2.5}, {"type": "null"}, {"enum": ["é\n", "x\\y"]}]},
@@ -29,6 +31,7 @@ SCHEMA = {
     "properties": {"root": {"const": "optional"}, **FIELDS},
     "required": [*FIELDS],
 }
+CHECKER = jsonschema.Draft202012Validator.FORMAT_CHECKER
 OPEN_ENDED = [
     {"type": "string", "format": "email"},
     {"type": "string", "pattern": r"^.[^a-z]\S+$"},
@@ -52,5 +55,5 @@ def test_whatever_llama_cpp_samples_under_a_held_schema_fits_the_schema(tiny_ggu
     assert beginnings == [*'"""[{']
     assert "conversion was incomplete" not in (tmp_path / "log").read_text()
     for answer in answers:
-        jsonschema.validate(json.loads(answer), SCHEMA, format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(json.loads(answer), SCHEMA, format_checker=CHECKER)
         assert can_write(held, answer.strip())

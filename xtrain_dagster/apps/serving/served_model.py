@@ -11,7 +11,7 @@ from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.apps.serving.parameters import LLAMA, RESPONSES, SGLANG
 from xtrain_dagster.apps.serving.prompts import room_after, with_prompts
 from xtrain_dagster.apps.serving.relay import relayed
-from xtrain_dagster.apps.serving.request import NAMES_IN_RESPONSES, ModelRequest, ClientReader
+from xtrain_dagster.apps.serving.request import NAMES_IN_RESPONSES, ClientReader, ModelRequest
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.inference.engine import NotANumberError
 from xtrain_dagster.inference.process import Json

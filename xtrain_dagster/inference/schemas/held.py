@@ -27,7 +27,7 @@ from xtrain_dagster.inference.schemas.patterns import (
 Schema = dict[str, Any]
 
 MOST_CHARACTERS, MOST_DEPTH, MOST_ONE_OFS = 200_000, 48, 100
-MOST_INDENT = 20
+MOST_INDENT, MOST_INTEGER = 20, 10**15 - 1
 WHITESPACE = rf" |\n{{1,2}}[ \t]{{0,{MOST_INDENT}}}"
 """Between two tokens of JSON: llama.cpp's rule, which lets no answer run on in blanks."""
 OPTIONS = {"x-guidance": {"whitespace_pattern": WHITESPACE}}
@@ -149,6 +149,9 @@ class _Holder:
         for bound in ("minItems", "maxItems", "minLength", "maxLength"):
             if node.get(bound, 0) > MOST_REPEATS:
                 raise SchemaError(f"{place}/{bound}", f"it may be {MOST_REPEATS:,} at most")
+        for least, most in (("minItems", "maxItems"), ("minLength", "maxLength")):
+            if node.get(least, 0) > node.get(most, MOST_REPEATS):
+                raise SchemaError(f"{place}/{least}", f"it is more than {most}")
         if kind == "object":
             return self._object(node, place)
         if kind == "array":
@@ -214,18 +217,16 @@ def _string(node: Schema, place: str) -> Schema:
 
 
 def _integer(node: Schema, place: str) -> Schema:
-    """llama.cpp reads only one bound on each side."""
-    lows = [math.ceil(node["minimum"])] if "minimum" in node else []
-    highs = [math.floor(node["maximum"])] if "maximum" in node else []
-    if "exclusiveMinimum" in node:
-        lows.append(math.floor(node["exclusiveMinimum"]) + 1)
-    if "exclusiveMaximum" in node:
-        highs.append(math.ceil(node["exclusiveMaximum"]) - 1)
-    if any(abs(bound) > 2**53 for bound in (*lows, *highs)):
-        raise SchemaError(place, "a bound may be 2^53 at most, which JSON still holds exactly")
-    if lows and highs and max(lows) > min(highs):
-        raise SchemaError(place, "no integer lies between its bounds")
-    return ({"minimum": max(lows)} if lows else {}) | ({"maximum": min(highs)} if highs else {})
+    """llama.cpp reads one bound on each side, and errs with one alone: 10 passes for 100 and up."""
+    if node.keys().isdisjoint(KEYWORDS["integer"]):
+        return {}
+    low = math.ceil(node.get("minimum", -MOST_INTEGER))
+    high = math.floor(node.get("maximum", MOST_INTEGER))
+    low = max(low, math.floor(node.get("exclusiveMinimum", low - 1)) + 1, -MOST_INTEGER)
+    high = min(high, math.ceil(node.get("exclusiveMaximum", high + 1)) - 1, MOST_INTEGER)
+    if low > high:
+        raise SchemaError(place, "no integer of up to 15 digits lies between its bounds")
+    return {"minimum": low, "maximum": high}
 
 
 def _listed(node: Schema, place: str) -> Schema:
