@@ -1,15 +1,19 @@
 """`xtrain releases`, `xtrain rollback` and `xtrain confirm`."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home, recipes_folder
-from xtrain_dagster.cli.options import Json, RecipeArgument
-from xtrain_dagster.cli.output import print_json, print_table, say
+from xtrain_dagster.cli.options import Json, RecipeArgument, open_recipe
+from xtrain_dagster.cli.output import finish, print_json, print_lines, print_table, say, say_each
 
 if TYPE_CHECKING:
+    from xtrain_dagster.recipe.schema import Recipe
     from xtrain_dagster.releases.registry import Registry
 
 ReleaseNumber = Annotated[
@@ -85,23 +89,61 @@ def rollback(
     to: Annotated[
         int | None, typer.Option(help="The default is the one before the live one.")
     ] = None,
+    send: Annotated[
+        bool | None,
+        typer.Option(
+            "--send/--no-send",
+            help="Send it to the Hub too, or nowhere. By default only Ollama gets it.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make an earlier release live at once. Running the same recipe again does not undo it.
 
     Example: xtrain rollback demo --to 3
     """
+    from xtrain_dagster.stages.publish.following import failure_to_follow, follow_rollback
+    from xtrain_dagster.stages.publish.publisher import Outgoing
+    from xtrain_dagster.stages.publish.sender import Sender
     from xtrain_dagster.store.store import Store
 
-    registry = registry_of(recipe)
+    registry, home = registry_of(recipe), Home.from_environment()
     choices = registry.inspect().before_live if to is None else []
-    release = registry.roll_back(to, Store(Home.from_environment().store))
+    release = registry.roll_back(to, Store(home.store))
     for number in (each for each in choices if each > release.number):
         say(f"Release {number} is damaged, and was passed over.")
-    if as_json:
-        print_json({"recipe": registry.root.name, "ok": True, "release": release.number})
-    else:
-        print(f"Release {release.number} of {registry.root.name} is live.")
+    if not as_json:
+        print_lines(f"Release {release.number} of {registry.root.name} is live.")
+    if send is None and os.environ.get("XTRAIN_SEND") == "1":
+        send = True
+    outgoing, settings = Outgoing.of(registry, release.number), _recipe_if_sound(recipe, home)
+    done = follow_rollback(Sender(Spoken()), home, outgoing, settings, send=send)
+    say_each("note", done.notices)
+    for name, each in done.standings.items():
+        if each.status == "published" and not as_json:
+            print_lines(f"  {name}: {each.where or each.address}")
+    standings = {name: each.model_dump(exclude_none=True) for name, each in done.standings.items()}
+    facts = {"recipe": registry.root.name, "release": release.number, "destinations": standings}
+    failure = failure_to_follow(done, release)
+    finish(facts, [failure] if failure else [], as_json)
+
+
+def _recipe_if_sound(recipe: str, home: Home) -> "Recipe | None":
+    from xtrain_dagster.recipe.catalog import name_of
+
+    for argument in filter(None, (recipe, home.noted_path(name_of(Path(recipe))))):
+        with suppress(UsageError):
+            return open_recipe(str(argument)).recipe
+    return None
+
+
+class Spoken:
+    """A Reporter for a command that has no bars."""
+
+    def log(self, message: str) -> None:
+        say(message)
+
+    def progress(self, done: int, total: int | None, note: str = "") -> None: ...
 
 
 def confirm(

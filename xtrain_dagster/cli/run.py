@@ -65,6 +65,7 @@ def promote(
     recipe: RecipeArgument,
     reason: Annotated[str, typer.Option(help="Why. The receipt records it.")],
     assignments: Set = None,
+    send: Send = False,
     allow_code_execution: AllowCode = False,
     as_json: Json = False,
 ) -> None:
@@ -84,6 +85,7 @@ def promote(
         as_json,
         only=names[names.index(EVAL_REPORT.name) + 1 :],
         override_reason=reason,
+        send=send,
         allow_code_execution=allow_code_execution,
     )
 

@@ -116,9 +116,9 @@ class Bankon(Section):
 
 class Ollama(Section):
     url: str = Field(default="http://127.0.0.1:11434", pattern=r"^https?://[^\s/]+\S*$")
-    """The running Ollama that gets the live release."""
+    """The running Ollama that gets the live release. Unless it is written, `OLLAMA_HOST` counts."""
     model: str = ""
-    """Its name there. Empty means `meta.run_name`."""
+    """Its name there, as `name`, `name:tag` or `owner/name:tag`. Empty means `meta.run_name`."""
 
 
 class X402(Section):

@@ -29,7 +29,7 @@ class StandIn:
             def respond(self):
                 stand_in.handle(self)
 
-            do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = respond  # noqa: N815
+            do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = respond  # noqa: N815
 
             def log_message(self, *_):
                 pass

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.product import run_here
+from tests.product import run_here, xtrain_json
 from tests.stages.publish.hub import REPO
 from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.receipt import read_receipt
@@ -101,3 +101,14 @@ def test_a_model_that_arrives_during_the_upload_stays(released, world):
     world.hub.answer = overtaken
     assert "of the recipe 'support'" in world.send().error
     assert world.hub.files["model.safetensors"] == b"theirs"
+
+
+def test_the_hub_gets_an_earlier_release_again_only_when_asked(released, world, capsys):
+    world.recipe(without=ONLY_HUB)
+    assert world.send().ok
+    assert world.send(only=[], overrides={"serve.port": 9001}).ok
+    world.requests()
+    assert (xtrain_json(capsys, "rollback", "tiny")[0], world.requests()) == (0, [])
+    assert xtrain_json(capsys, "rollback", "tiny", "--to", 1, "--send")[0] == 0
+    assert world.hub.commits == [f"Release {number} of tiny" for number in (1, 2, 1)]
+    assert holds_the_live_release(world)

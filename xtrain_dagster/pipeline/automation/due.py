@@ -7,12 +7,15 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.attempt import Attempt
 from xtrain_dagster.pipeline.automation.stamp import Watched, settings_stamp, watched
 from xtrain_dagster.recipe.automation import Automation
+from xtrain_dagster.stages.publish.survey import is_behind
 
 
 def schedule_skip(invocation: Invocation, last: Attempt | None) -> str | None:
     if last is None or last.is_retryable or last.ending == "cancelled" or wants_full_retrain(last):
         return None
     if last.watched != watched(invocation) or _more_has_changed(invocation, last):
+        return None
+    if last.succeeded and is_behind(invocation):
         return None
     return _nothing_changed(last)
 

@@ -68,6 +68,11 @@ def build(job: BundleJob, reporter: Reporter) -> Output:
         terms["merged as"] = job.pins.merged_type
     if bundle.answering != Answering():  # The same weights, asked otherwise, are another release.
         terms["answering"] = job.inputs.answering.identity
+    if recipe.quantize.is_gguf:
+        from xtrain_dagster.stages.bundle.ollama.build import add_modelfile  # It loads torch.
+
+        terms["for Ollama"], about_ollama = add_modelfile(bundle, folder, job.out)
+        notices += about_ollama
     metrics = BundleMetrics(backend=serve.backend, command=command)
     if auto_class_name(saved_config(folder)) == MULTIMODAL and serve.backend != LLAMA_CPP:
         metrics = metrics.model_copy(update={"multimodal": True})

@@ -110,5 +110,6 @@ SERVING_BUNDLE = Stage(
         "model.chat_template_kwargs",
         "hardware.gfx_arch",
     ),
+    placement=lambda recipe: "worker" if recipe.quantize.is_gguf else "inline",
     serves="bundle",
 )

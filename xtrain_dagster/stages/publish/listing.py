@@ -1,6 +1,7 @@
 """Turning a run's entries into a release, once, and seeing that it is where the recipe says."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from xtrain_dagster.base.errors import GateRefusedError
 from xtrain_dagster.core.stage import Result
@@ -9,10 +10,11 @@ from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import UNGATED
 from xtrain_dagster.releases.release import Release
 from xtrain_dagster.stages.publish.assembly import ReleaseDraft, add_release, repair_files
+from xtrain_dagster.stages.publish.destinations.table import followers_of, publishers_of
 from xtrain_dagster.stages.publish.publisher import Outgoing
 from xtrain_dagster.stages.publish.sender import Sender, SendResult
 from xtrain_dagster.stages.publish.stages import ListingMetrics, LocalStanding
-from xtrain_dagster.stages.publish.survey import survey, why_not_sent
+from xtrain_dagster.stages.publish.survey import live_instead, survey, why_not_sent
 from xtrain_dagster.store.entry import Output
 
 
@@ -68,14 +70,19 @@ def _send(draft: ReleaseDraft, release: Release, sender: Sender) -> SendResult:
     invocation = draft.invocation
     outgoing = Outgoing.of(invocation.registry, release.number)
     if not (why_not := why_not_sent(invocation, outgoing)):
-        return sender.deliver(invocation, release.number, again=draft.send_again)
+        publishers = publishers_of(invocation.recipe)
+        return sender.deliver(invocation, publishers, outgoing, again=draft.send_again)
+    done = SendResult()
+    if live := live_instead(invocation, outgoing):
+        followers = followers_of(invocation.recipe)
+        done = sender.deliver(invocation, followers, live, again=draft.send_again)
     standings = survey(invocation, outgoing, why_not)
     if why_not == UNGATED and any(each.status == "not_sent" for each in standings.values()):
         raise GateRefusedError(
             f"Release {release.number} is made, and was not sent: {UNGATED}. Give the gate a "
             "task that counts, with eval.suites, eval.harness.tasks or data.eval_split."
         )
-    return SendResult(standings)
+    return replace(done, standings=standings | done.standings)
 
 
 def _unused(publish: Publish) -> Iterator[str]:

@@ -11,6 +11,7 @@ from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.history import Snapshot
@@ -36,11 +37,14 @@ class Outgoing:
         return cls(release, registry, history)
 
     @property
+    def folder(self) -> Path:
+        return self.registry.folder(self.release.number)
+
+    @property
     def files(self) -> dict[str, Path]:
         """Those of the published copy, by their names there."""
-        folder = self.registry.folder(self.release.number)
-        names = published_names(read_receipt(folder).files)
-        return {name: folder / source for name, source in names.items()}
+        names = published_names(read_receipt(self.folder).files)
+        return {name: self.folder / source for name, source in names.items()}
 
     def where(self, destination: str) -> str | None:
         delivery = self.release.destinations.get(destination)
@@ -74,6 +78,10 @@ class Publisher(ABC):
     """Destinations whose answers it needs, if the recipe sends to them."""
     repeatable: ClassVar[bool] = False
     """Whether the same request twice has the effect of one."""
+    holds_one: ClassVar[bool] = False
+    """Whether a release takes the place of the one before it there."""
+    follows_live: ClassVar[bool] = False
+    """Whether it answers clients, so that a rollback must reach it."""
 
     recipe: Recipe
     secrets: set[str] = field(default_factory=set, repr=False)
@@ -87,6 +95,10 @@ class Publisher(ABC):
     def describe(self) -> str:
         """What would go there."""
 
+    def check_recipe(self, invocation: Invocation) -> None:
+        """Refuse a recipe whose releases could never go there, also in a run that sends nothing."""
+        return
+
     @abstractmethod
     def check(self) -> None:
         """Refuse what cannot work. It runs before training, and asks nobody."""
@@ -98,6 +110,10 @@ class Publisher(ABC):
     @abstractmethod
     def request(self, outgoing: Outgoing) -> JsonValue:
         """All that decides what is sent."""
+
+    def still_holds(self, outgoing: Outgoing) -> bool:
+        """Whether a release that arrived is there today. Most destinations are not asked."""
+        return True
 
     def look(self, outgoing: Outgoing, doubtful: Delivery | None) -> Arrived | Absent | None:
         """Before each try, changing nothing: is it there? None if the destination cannot tell.

@@ -1,13 +1,21 @@
 """Sending a release to each destination that lacks it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
 
 from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.stages.publish.destinations.table import publishers_of
-from xtrain_dagster.stages.publish.publisher import Outgoing
+from xtrain_dagster.stages.publish.publisher import Outgoing, Publisher
 from xtrain_dagster.stages.publish.survey import Standing, standing_of, waited_for, why_not_sent
+
+if TYPE_CHECKING:
+    from xtrain_dagster.stages.publish.wire import SendError
 
 
 @dataclass
@@ -15,45 +23,84 @@ class SendResult:
     standings: dict[str, Standing] = field(default_factory=dict)
     sent: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    failures: "dict[str, SendError]" = field(default_factory=dict)
+
+    def failure(self, opening: str, advice: str) -> StageError:
+        lines = [
+            f"  {name}: {self.failures.get(name) or each.reason or each.status}"
+            for name, each in self.standings.items()
+        ]
+        failure, errors = StageError("\n".join([opening, *lines, advice])), self.failures.values()
+        failure.transient = any(error.transient for error in errors)
+        failure.retry_after = max((error.retry_after for error in errors), default=0)
+        return failure
 
 
 @dataclass(frozen=True)
 class Sender:
     reporter: Reporter
 
-    def deliver(self, invocation: Invocation, number: int, *, again: bool) -> SendResult:
+    def deliver(
+        self,
+        invocation: Invocation,
+        publishers: Sequence[Publisher],
+        outgoing: Outgoing,
+        *,
+        again: bool,
+    ) -> SendResult:
+        """For a run, which fails with any destination."""
+        why_not = partial(why_not_sent, invocation)
+        done = self.deliver_to(publishers, invocation.home, outgoing, why_not, again=again)
+        if done.failures:
+            number = outgoing.release.number
+            raise done.failure(
+                f"Release {number} is made, and has not reached every destination.",
+                "Running again sends only what is missing.",
+            )
+        return done
+
+    def deliver_to(
+        self,
+        publishers: Sequence[Publisher],
+        home: Home,
+        outgoing: Outgoing,
+        why_not: Callable[[Outgoing], str | None],
+        *,
+        again: bool = False,
+    ) -> SendResult:
         """One destination's failure holds up only those that need its answer."""
-        from xtrain_dagster.stages.publish.wire import SendError  # It loads httpx.
+        done, registry, number = SendResult(), outgoing.registry, outgoing.release.number
+        for publisher in publishers:
+            # Or a run's release could arrive after the one that a rollback has sent meanwhile.
+            with FileLock(home.locks / f"send-{registry.root.name}-{publisher.name}.lock"):
+                outgoing = Outgoing.of(registry, number)
+                reason = why_not(outgoing)
+                if waiting := waited_for(publisher, done.standings):
+                    reason = f"it waits for {' and '.join(waiting)}"
+                standing = standing_of(publisher, outgoing, reason, again=again)
+                is_believed = standing.status == "published" and not reason
+                if standing.status == "due" or (
+                    is_believed and not publisher.still_holds(outgoing)
+                ):
+                    standing = self._transfer(publisher, home, outgoing, done)
+            done.standings[publisher.name] = standing
+        return done
 
-        done, failures = SendResult(), dict[str, SendError]()
-        for publisher in publishers_of(invocation.recipe):
-            name, outgoing = publisher.name, Outgoing.of(invocation.registry, number)
-            why_not = why_not_sent(invocation, outgoing)  # A rollback may have come meanwhile.
-            if waiting := waited_for(publisher, done.standings):
-                why_not = f"it waits for {' and '.join(waiting)}"
-            standing = standing_of(publisher, outgoing, why_not, again=again)
-            if standing.status == "due":
-                # These load cryptography, which an idle run does without.
-                from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
-                from xtrain_dagster.stages.publish.transfer import Transfer
+    def _transfer(
+        self, publisher: Publisher, home: Home, outgoing: Outgoing, done: SendResult
+    ) -> Standing:
+        # These load cryptography and httpx, which an idle run does without.
+        from xtrain_dagster.stages.publish.delivery_log import DeliveryLog
+        from xtrain_dagster.stages.publish.transfer import Transfer
+        from xtrain_dagster.stages.publish.wire import SendError
 
-                log = DeliveryLog(invocation.home, invocation.registry, number)
-                if not done.sent and not failures:
-                    log.require_intact()
-                self.reporter.log(f"Sending to {name}: {publisher.describe()}")
-                try:
-                    done.notices += Transfer(publisher, log, self.reporter).run().notices
-                    done.sent.append(name)
-                except SendError as error:
-                    failures[name] = error
-                standing = standing_of(publisher, log.outgoing(), "it failed")
-            done.standings[name] = standing
-        if not failures:
-            return done
-        lines = [f"Release {number} is made, and has not reached every destination."]
-        for name, each in done.standings.items():
-            lines.append(f"  {name}: {failures.get(name) or each.reason or each.status}")
-        failure = StageError("\n".join([*lines, "Running again sends only what is missing."]))
-        failure.transient = any(error.transient for error in failures.values())
-        failure.retry_after = max(error.retry_after for error in failures.values())
-        raise failure
+        log = DeliveryLog(home, outgoing.registry, outgoing.release.number)
+        if not done.sent and not done.failures:
+            log.require_intact()
+        self.reporter.log(f"Sending to {publisher.name}: {publisher.describe()}")
+        try:
+            done.notices += Transfer(publisher, log, self.reporter).run().notices
+            done.sent.append(publisher.name)
+        except SendError as error:
+            done.failures[publisher.name] = error
+        return standing_of(publisher, log.outgoing(), "it failed")

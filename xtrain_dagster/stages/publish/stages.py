@@ -1,6 +1,8 @@
 """The `published_listing` stage."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
@@ -42,19 +44,21 @@ class ListingMetrics(Metrics):
 
 def check_sending(invocation: Invocation) -> None:
     """Every problem at once, since each run that finds only the next one costs a wait."""
-    if why_not_sent(invocation, None):
-        return
     recipe, problems = invocation.recipe, []
-    publishers = [each for each in publishers_of(recipe) if not each.why_withheld(None)]
+    named = publishers_of(recipe) if recipe.publish.enabled else []
+    publishers = [
+        each for each in named if not (why_not_sent(invocation, None) or each.why_withheld(None))
+    ]
     validates = recipe.train.is_supervised and recipe.data.has_validation
     if publishers and not (recipe.eval.task_names or validates):
         problems.append(
             f"Nothing would judge this model, and {UNGATED}. Add eval.suites, eval.harness.tasks "
             "or, for a supervised method, data.eval_split. Or run without --send and XTRAIN_SEND."
         )
-    for publisher in publishers:
+    checks: list[Callable[[], None]] = [partial(each.check_recipe, invocation) for each in named]
+    for check in checks + [each.check for each in publishers]:
         try:
-            publisher.check()
+            check()
         except UsageError as error:
             problems.append(str(error))
     if problems:

@@ -7,7 +7,7 @@ from xtrain_dagster.base.record import Record
 from xtrain_dagster.base.redaction import text_without_secrets
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.releases.decision import Existing, decide
-from xtrain_dagster.stages.publish.destinations.table import publishers_of
+from xtrain_dagster.stages.publish.destinations.table import followers_of, publishers_of
 from xtrain_dagster.stages.publish.publisher import Outgoing, Publisher
 
 
@@ -25,8 +25,34 @@ def why_not_sent(invocation: Invocation, outgoing: Outgoing | None) -> str | Non
         return "publish.enabled is false"
     if not invocation.send:
         return "sending is off"
-    objection = outgoing and decide(Existing(outgoing.release, "send"), outgoing.history).objection
+    return objection_to_sending(outgoing) if outgoing else None
+
+
+def objection_to_sending(outgoing: Outgoing) -> str | None:
+    objection = decide(Existing(outgoing.release, "send"), outgoing.history).objection
     return objection.text if objection else None
+
+
+def live_instead(invocation: Invocation, outgoing: Outgoing) -> Outgoing | None:
+    """For a run that arrives at another release: the live one, which followers may still lack."""
+    live = outgoing.history.live
+    if live is None or live.number == outgoing.release.number:
+        return None
+    instead = Outgoing(live, outgoing.registry, outgoing.history)
+    return None if why_not_sent(invocation, instead) else instead
+
+
+def is_behind(invocation: Invocation) -> bool:
+    """Whether a destination that follows the live release lacks it, as after a rollback."""
+    if why_not_sent(invocation, None) or not (live := invocation.registry.live_number()):
+        return False
+    history = invocation.registry.inspect()
+    if (release := history.numbered(live)) is None:
+        return False
+    outgoing = Outgoing(release, invocation.registry, history)
+    why_not = why_not_sent(invocation, outgoing)
+    followers = followers_of(invocation.recipe)
+    return any(standing_of(each, outgoing, why_not).status == "due" for each in followers)
 
 
 def standing_of(
@@ -38,6 +64,10 @@ def standing_of(
     withheld = publisher.why_withheld(outgoing)
     repeats = again and publisher.repeatable and not why_not and not withheld
     current = publisher.fingerprint(outgoing) if outgoing and not repeats else None
+    if outgoing and sent and publisher.holds_one:
+        others = (other for _, other in outgoing.earlier(publisher.name))
+        if any(other.address == sent.address and other.at > sent.at for other in others):
+            sent = None  # Another release has been sent there since.
     if sent and (sent.status, sent.request) == ("published", current):
         return Standing(status="published", address=address, where=sent.where)
     if withheld:
@@ -50,8 +80,12 @@ def survey(
 ) -> dict[str, Standing]:
     """Each destination that the recipe names. A `due` one's reason says what would go there."""
     standings: dict[str, Standing] = {}
+    live = outgoing and live_instead(invocation, outgoing)
     for publisher in publishers_of(invocation.recipe):
-        standing = standing_of(publisher, outgoing, why_not, again=again)
+        if live and publisher.follows_live:
+            standing = standing_of(publisher, live, None, again=again)
+        else:
+            standing = standing_of(publisher, outgoing, why_not, again=again)
         before = waited_for(publisher, standings)
         if standing.status == "due":
             standing = standing.model_copy(update={"reason": publisher.describe()})

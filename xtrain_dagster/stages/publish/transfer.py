@@ -104,8 +104,11 @@ class Transfer:
             kept = text[:MAX_ANSWER_CHARACTERS]
         last = outgoing.release.destinations.get(self.publisher.name)
         fields.setdefault("private", bool(last and last.private))
+        request = self.publisher.fingerprint(outgoing)
+        if self.publisher.follows_live and last and last.request == request:
+            fields.setdefault("where", last.where)  # A rollback finds it by this.
         delivery = Delivery(
-            request=self.publisher.fingerprint(outgoing),
+            request=request,
             address=self._scrubbed(self.publisher.address),
             at=datetime.now(UTC),
             answer=kept,

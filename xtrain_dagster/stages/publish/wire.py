@@ -1,5 +1,6 @@
 """One HTTP request to a destination, and what its failure says about trying again."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from xtrain_dagster.base.retrying import (
     is_unanswered_status,
     wait_in,
 )
+from xtrain_dagster.core.stage import Reporter
 
 
 @dataclass(eq=False)
@@ -66,6 +68,16 @@ def status_error(response: httpx2.Response) -> SendError:
         status=status,
         retry_after=wait_in(response.headers),
     )
+
+
+def with_progress(
+    pieces: Iterable[bytes], size: int, reporter: Reporter, destination: str
+) -> Iterator[bytes]:
+    sent = 0
+    for piece in pieces:
+        yield piece
+        sent += len(piece)
+        reporter.progress(sent, size, f"bytes to {destination}")
 
 
 def require_url(url: str, place: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.releases.release import RECEIPT
+from xtrain_dagster.stages.bundle.ollama.modelfile import MODELFILE, beside_weights
 from xtrain_dagster.stages.receipt.key_files import PUBLIC_KEY
 from xtrain_dagster.stages.receipt.locations import is_absolute, last_name
 from xtrain_dagster.stages.receipt.stages import ReleasedInputs
@@ -71,8 +72,12 @@ def published_names(names: Iterable[str]) -> dict[str, str]:
 def write_public_configs(files: Mapping[str, StoredFile], out: Path) -> None:
     """The weights' JSON settings, if libraries wrote this machine's paths there, without them.
 
-    The release's own adapter keeps its base's path, to load by.
+    The release's own adapter keeps its base's path, to load by. A Modelfile gets its new path.
     """
+    if modelfile := files.get(f"bundle/{MODELFILE}"):
+        write_atomically(
+            out / AS_PUBLISHED / MODELFILE, beside_weights(modelfile.path.read_bytes())
+        )
     for name, file in files.items():
         if name.startswith(("model/", ADAPTER)) and name.endswith("config.json"):
             config = json.loads(file.path.read_bytes())

@@ -7,10 +7,11 @@ from typing import Any
 
 from model_signing import hashing, manifest, signing
 
+from xtrain_dagster.stages.bundle.ollama.modelfile import MODELFILE
 from xtrain_dagster.stages.receipt.contents import ADDED_BY_THE_HUB, RECEIPT_FILES
 
 # With these left out, one signature holds for a release's `model/` and for a published copy.
-BESIDE_THE_WEIGHTS = ("adapter", *RECEIPT_FILES, *ADDED_BY_THE_HUB)
+BESIDE_THE_WEIGHTS = ("adapter", MODELFILE, *RECEIPT_FILES, *ADDED_BY_THE_HUB)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ BRANCH_MOVED = 412
 class Hub(Publisher):
     name = "hf"
     repeatable = True  # The client leaves out each file that the repository already has.
+    holds_one = True
 
     @property
     def settings(self) -> HuggingFace:

@@ -15,7 +15,13 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.releases.release import Delivery
 from xtrain_dagster.stages.publish.destinations.service import HttpPublisher
 from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Outgoing
-from xtrain_dagster.stages.publish.wire import SendError, call, json_object, require_url
+from xtrain_dagster.stages.publish.wire import (
+    SendError,
+    call,
+    json_object,
+    require_url,
+    with_progress,
+)
 
 MAX_BYTES = 24 * 10**9
 SLOWEST_STORING = 10**7
@@ -77,7 +83,7 @@ class LighthousePublisher(HttpPublisher):
                 )
             cid, headers = self.cid(outgoing), {**form.headers, **self.headers()}
             timeout = httpx2.Timeout(self.timeout, read=self.timeout + size / SLOWEST_STORING)
-            body = _with_progress(cast(Iterable[bytes], form.stream), size, reporter)
+            body = with_progress(cast(Iterable[bytes], form.stream), size, reporter, "Lighthouse")
             response = call("POST", url, timeout, content=body, headers=headers)
         root = _last_entry(response.text)
         if root.get("Name") not in (folder, "") and root["Hash"] != cid:
@@ -137,11 +143,3 @@ def upload_form(url: str, folder: str, files: Mapping[str, Path]) -> Iterator[ht
             file = opened.enter_context(files[name].open("rb"))
             parts.append(("file", (f"{folder}/{quote(name)}", file, "application/octet-stream")))
         yield httpx2.Request("POST", url, files=parts)
-
-
-def _with_progress(pieces: Iterable[bytes], size: int, reporter: Reporter) -> Iterator[bytes]:
-    sent = 0
-    for piece in pieces:
-        yield piece
-        sent += len(piece)
-        reporter.progress(sent, size, "bytes to Lighthouse")

@@ -9,6 +9,7 @@ from xtrain_dagster.stages.publish.publisher import Publisher
 PUBLISHERS: Table[type[Publisher]] = Table(
     __package__,
     {
+        "ollama": "ollama:OllamaPublisher",
         "hf": "hub:Hub",
         "lighthouse": "lighthouse:LighthousePublisher",
         "mindx": "mindx:MindxRegistration",
@@ -29,3 +30,7 @@ def publishers_of(recipe: Recipe) -> list[Publisher]:
         if field.partition(".")[0] in publish.model_fields_set
         and attrgetter(field)(publish) is not None
     ]
+
+
+def followers_of(recipe: Recipe) -> list[Publisher]:
+    return [each for each in publishers_of(recipe) if each.follows_live]
