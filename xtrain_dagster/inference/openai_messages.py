@@ -25,17 +25,27 @@ def media_in(messages: Any) -> list[str]:
         return sorted({str(part.get("type")) for parts in lists for part in parts} - {*TEXT_PARTS})
 
 
+def require_unicode(value: Any, field: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise BadRequestError(f"The text of {field} is not valid Unicode.") from None
+
+
 def scored_messages(messages: Any) -> list[Turn]:
     if not isinstance(messages, list) or not messages:
         raise BadRequestError("messages must be a list of at least one turn.")
     if media := media_in(messages):
         raise BadRequestError(f"This release is asked with text only, not {', '.join(media)}.")
+    require_unicode(messages, "messages")
     with _reading("messages"):
         return [_as_scored(turn) for turn in messages]
 
 
 def scored_tools(tools: Any) -> list[Tool]:
     """The Responses API has a function's fields beside its type, and templates want them nested."""
+    require_unicode(tools, "tools")
     with _reading("tools"):
         return in_served_order(map(_nested, tools or ())) or []
 

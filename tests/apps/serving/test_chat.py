@@ -93,9 +93,11 @@ def test_the_cap_is_the_releases_with_room_for_the_stop_token(tiny_model):
     assert shown(parrot(tiny_model, " plum" * 9, max_new_tokens=2), "red", 5) == " plum" * 5
 
 
-def test_a_message_past_the_context_is_refused(tiny_model):
+def test_a_message_that_the_model_cannot_read_is_refused(tiny_model):
     with pytest.raises(UsageError, match="the model reads 1024"):
         chat_with(tiny_model).reply(" plum" * 1024)
+    with pytest.raises(UsageError, match="not valid Unicode"):
+        chat_with(tiny_model).reply(b"caf\xe9".decode(errors="surrogateescape"))
 
 
 def test_each_typed_line_gets_a_line_of_json(released, capsys, monkeypatch):

@@ -8,9 +8,10 @@ import transformers
 
 from xtrain_dagster.apps.serving.decoder.answer import AnswerStream, Question
 from xtrain_dagster.base.device import Device
-from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.errors import StageError, UsageError, cause_of
 from xtrain_dagster.inference.engine import NotANumberError, Tokens
 from xtrain_dagster.inference.llama_engine import LlamaEngine
+from xtrain_dagster.inference.openai_messages import BadRequestError, scored_messages
 from xtrain_dagster.inference.pieces import Piece
 from xtrain_dagster.pipeline.release_engine import ReleaseEngine, release_engine
 from xtrain_dagster.pipeline.released_model import ReleasedModel
@@ -66,9 +67,9 @@ class Chat:
 
     def _prompt(self, messages: list[Message]) -> Tokens:
         try:
-            prompt = self.model.encoder.prompt(messages)
-        except BadRowError as error:
-            raise UsageError(f"This message cannot be asked: {error}.") from None
+            prompt = self.model.encoder.prompt(scored_messages(messages))
+        except (BadRequestError, BadRowError) as error:
+            raise UsageError(f"This message cannot be asked: {cause_of(error)}.") from None
         if len(prompt) >= self.context:
             raise UsageError(
                 f"The conversation has {len(prompt)} tokens, and the model reads {self.context} "

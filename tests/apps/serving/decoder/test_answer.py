@@ -15,7 +15,6 @@ from xtrain_dagster.inference.pieces import Ending, Logprob, Piece
 from xtrain_dagster.inference.token_bytes import TokenBytes
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
-from xtrain_dagster.stages.data.tokens.responses import response_template
 from xtrain_dagster.stages.evaluate.reading import ReplyReader
 
 NAMES = ["qwen3", "qwen3_5", "deepseek_distill", "gptoss", "gemma4", "mistral3"]
@@ -25,15 +24,15 @@ def served(name, reply, *, dropped=1, **asked):
     """The choice that a client gets. `dropped` tokens are not written: at least the stop token."""
     tokenizer, tools = family_tokenizer(name), TOOLS if "tool_calls" in reply else []
     encoder, bytes_of = Encoder(tokenizer, Model(name=name)), TokenBytes(tokenizer)
-    tokenizer.response_template = response_template(encoder.writer)
     ((prompt, tokens),) = trained_runs(encoder.sequences([user("a"), reply], tools))
     question = Question((*prompt,), 999, ReplyReader(encoder.writer), tools=tools, **asked)
-    writer, text = ChatWriter(name, {"logprobs": True}), DecodeStream(skip_special_tokens=False)
+    writer = ChatWriter(name, {"logprobs": True})
     answer = AnswerStream(question, writer.add)
+    text = DecodeStream(skip_special_tokens=not answer.decoding.keeps_special)
     for token in tokens[:-dropped]:
         new = text.step(tokenizer.backend_tokenizer, token)
         answer.add(new or "", (Logprob(bytes_of(token), 0),))
-    assert writer.pieces, "nothing was given before the end"
+    assert writer.pieces or tools, "nothing was given before the end"
     answer.finish()
     return writer.whole(Ending(False, 0, 0))["choices"][0]
 
@@ -52,6 +51,12 @@ def test_a_call_is_read_in_the_familys_own_form(name):
     (call,) = choice["message"]["tool_calls"]
     assert call["function"] == {"name": "add", "arguments": '{"a": "7 up"}'}
     assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "smollm2"])
+def test_a_call_is_read_for_a_model_that_does_not_reason(name):
+    (call,) = served(name, assistant("", tool_calls=calls("7 up")))["message"]["tool_calls"]
+    assert call["function"] == {"name": "add", "arguments": '{"a": "7 up"}'}
 
 
 def test_a_call_that_is_cut_short_stays_text():

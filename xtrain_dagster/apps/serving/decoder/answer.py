@@ -9,7 +9,11 @@ from xtrain_dagster.inference.engine import Decoding, Tokens
 from xtrain_dagster.inference.pieces import Logprob, Piece
 from xtrain_dagster.inference.schemas.held import Schema
 from xtrain_dagster.inference.schemas.masks import Reasoning
-from xtrain_dagster.stages.data.tokens.responses import ResponseTemplate, has_reasoning
+from xtrain_dagster.stages.data.tokens.responses import (
+    ResponseTemplate,
+    has_reasoning,
+    response_template,
+)
 from xtrain_dagster.stages.data.tokens.template import Tools
 from xtrain_dagster.stages.evaluate.reading import PROMPT_TOKENS, ReplyReader
 
@@ -68,6 +72,9 @@ def _template(question: Question) -> ResponseTemplate | None:
     template: ResponseTemplate | None = reader.template
     if question.tools and reader.of_calls:
         template = reader.of_calls.template
+        # The gate reads Hermes's calls from the text itself, and so may have no field for them.
+        if template is None or CALLS not in template["fields"]:
+            template = response_template(reader.writer, reasons=reader.reasons)
     if template is None or question.schema is None:
         return template
     # A string of the JSON may spell a call, and must stay whole.

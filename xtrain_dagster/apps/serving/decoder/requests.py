@@ -18,6 +18,7 @@ from xtrain_dagster.inference.engine import Tokens
 from xtrain_dagster.inference.openai_messages import (
     BadRequestError,
     media_in,
+    require_unicode,
     scored_messages,
     scored_tools,
 )
@@ -99,6 +100,7 @@ class RequestReader:
     def _completion(self, body: _CompletionBody) -> tuple[Question, TorchWriter]:
         ids = body.prompt
         if isinstance(ids, str):
+            require_unicode(ids, "prompt")
             ids = self._released.tokenizer.encode(ids)
         if not ids or not 0 <= min(ids) <= max(ids) < self._rows:
             raise BadRequestError(f"prompt needs text, or token ids from 0 to {self._rows - 1}.")
