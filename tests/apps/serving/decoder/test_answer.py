@@ -33,7 +33,7 @@ def served(name, reply, *, dropped=1, **asked):
         new = text.step(tokenizer.backend_tokenizer, token)
         answer.add(new or "", (Logprob(bytes_of(token), 0),))
     assert writer.pieces or tools, "nothing was given before the end"
-    answer.finish()
+    answer.finish(tokenizer.decode(tokens[-1:]) if dropped == 1 else "")
     return writer.whole(Ending(False, 0, 0))["choices"][0]
 
 
@@ -53,7 +53,7 @@ def test_a_call_is_read_in_the_familys_own_form(name):
     assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "smollm2"])
+@pytest.mark.parametrize("name", ["qwen2_5", "smollm2", "llama3_1"])
 def test_a_call_is_read_for_a_model_that_does_not_reason(name):
     (call,) = served(name, assistant("", tool_calls=calls("7 up")))["message"]["tool_calls"]
     assert call["function"] == {"name": "add", "arguments": '{"a": "7 up"}'}

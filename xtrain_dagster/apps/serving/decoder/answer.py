@@ -61,8 +61,8 @@ class AnswerStream:
         for piece in self._stops.feed(self._parser.feed(text, logprobs)):
             self._give(piece)
 
-    def finish(self) -> None:
-        for piece in self._stops.feed(self._parser.rest()) + self._stops.rest():
+    def finish(self, stop_token: str = "") -> None:
+        for piece in self._stops.feed(self._parser.rest(stop_token)) + self._stops.rest():
             self._give(piece)
 
 

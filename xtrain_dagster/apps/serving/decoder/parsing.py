@@ -28,14 +28,18 @@ class PieceParser:
         self._logprobs = deque[tuple[int, int, tuple[Logprob, ...]]]()
         self._space: str | None = None
         """White space that may prove to end its field. None before the field's first word."""
+        self._is_in_call = False
 
     def feed(self, text: str, logprobs: tuple[Logprob, ...] = ()) -> list[Piece]:
         self._logprobs.append((len(self._text), len(self._text) + len(text), logprobs))
         self._text += text
         return self._read(lambda parser: parser.feed(text))
 
-    def rest(self) -> list[Piece]:
-        return self._read(lambda parser: parser.finalize()[1])
+    def rest(self, stop_token: str) -> list[Piece]:
+        """Llama 3 closes a call only with its stop token."""
+        last = stop_token if self._is_in_call else ""
+        pieces = self._read(lambda parser: parser.feed(last) + parser.finalize()[1])
+        return [piece for piece in pieces if (piece.kind, piece.text) != ("content", last)]
 
     def _read(self, parse: Callable[[ResponseParser], Events]) -> list[Piece]:
         given = self._given
@@ -54,6 +58,7 @@ class PieceParser:
             field = event["field"]
             if event["type"] != "region_chunk":
                 self._space = None
+                self._is_in_call = event["type"] == "region_open" and field == CALLS
                 if event["type"] == "region_close" and field == CALLS:
                     calls = event["value"]
                     yield from map(_call, calls if isinstance(calls, list) else [calls])

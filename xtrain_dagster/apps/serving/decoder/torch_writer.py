@@ -70,9 +70,9 @@ class TorchWriter:
         write_tokens(model, inputs, self.sampling, question.max_tokens, mask, take)
         if broken_off := tokenizer.decode(unread, skip_special_tokens=skips):
             answer.add(broken_off, (*logprobs,))  # The first bytes of a character.
-        answer.finish()
-        has_ended = written[-1] in stop_tokens or answer.has_stop_string
-        return Ending(not has_ended, len(question.prompt), len(written))
+        has_ended = written[-1] in stop_tokens
+        answer.finish(tokenizer.id_to_token(written[-1]) if has_ended else "")
+        return Ending(not (has_ended or answer.has_stop_string), len(question.prompt), len(written))
 
     def _inputs(self, prompt: Tokens) -> dict[str, Any]:
         ids, device = torch.tensor([prompt]), self.engine.model.device
