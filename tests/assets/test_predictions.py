@@ -40,7 +40,8 @@ def test_the_sensor_asks_and_the_asset_predicts_only_after_a_change(released):
 
     def is_asked():
         sensor = defs.resolve_sensor_def("tiny_on_new_input")
-        with dg.build_sensor_context(instance, definitions=defs) as context:
+        store = {"store": defs.resources["store"]}
+        with dg.build_sensor_context(instance, definitions=defs, resources=store) as context:
             return bool(sensor.evaluate_tick(context).run_requests)
 
     def status():

@@ -11,7 +11,7 @@ COMPRESSIONS = (".gz", ".zst")
 
 class Predict(Section):
     path: str = Field(min_length=1)
-    """The rows that the live release answers: a file, folder or glob, found as `data.path` is."""
+    """The rows that the live release answers: a file, folder or glob, relative to the recipe."""
     output: str
     """The file that gets them, relative to the recipe. Its suffix names the format."""
     input_column: str | None = None

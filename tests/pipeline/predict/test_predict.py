@@ -7,16 +7,18 @@ import shutil
 import subprocess
 from dataclasses import replace
 
+import psutil
 import pytest
 
 import xtrain_dagster
 from tests.bench import Transcript
-from tests.product import TEST, XTRAIN, xtrain_json
+from tests.product import TEST, XTRAIN, built, gated_recipe, run_here, xtrain_json
 from tests.tiny import TOPICS, topic_rows, write_jsonl
-from tests.waiting import wait_for
+from tests.waiting import has_ended, wait_for
 from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.inference.answering import Answering
+from xtrain_dagster.inference.schemas.held import held_schema
 from xtrain_dagster.inference.torch_engine import TorchEngine
 from xtrain_dagster.pipeline.predict import run
 from xtrain_dagster.pipeline.predict.journal import journal_of
@@ -45,11 +47,15 @@ def questions(rows):
 
 @pytest.fixture
 def with_labels(monkeypatch):
-    """The release's weights, held to labels, which spares training another."""
+    hold_to(Answering(labels=tuple(TOPICS)), monkeypatch)
+
+
+def hold_to(answering, monkeypatch):
+    """The release's weights are asked in another way, which spares training others."""
     opened = run.open_release
 
     def open_release(folder):
-        release, answering = opened(folder), Answering(labels=tuple(TOPICS))
+        release = opened(folder)
         return replace(release, bundle=release.bundle.model_copy(update={"answering": answering}))
 
     monkeypatch.setattr(run, "open_release", open_release)
@@ -84,6 +90,16 @@ def test_rows_that_fail_are_marked_in_their_places(released, with_labels):
     for row, cause in zip((blank, long, other, broken), causes, strict=True):
         assert cause in row["error"]
         assert (row["prediction"], row["confidence"], row["release"]) == (None, None, 1)
+
+
+def test_a_schema_holds(released, monkeypatch):
+    fields = {"topic": {"enum": [*TOPICS]}}
+    schema = held_schema({"type": "object", "properties": fields, "required": ["topic"]})
+    hold_to(Answering(answer_schema=schema), monkeypatch)
+    source = write_jsonl(released.folder / "in.jsonl", questions(TEST[:1]))
+    (row,) = lines_of(xtrain_dagster.predict("tiny", source, "out.jsonl").output)
+    assert json.loads(row["prediction"])["topic"] in TOPICS
+    assert (row["confidence"], row["error"]) == (None, None)
 
 
 def test_an_answer_that_is_cut_off_is_marked(released, monkeypatch):
@@ -175,6 +191,30 @@ def test_a_release_answers_a_folder_though_its_recipe_is_gone(released):
     ]
 
 
+def test_a_table_without_rows_keeps_its_header(released):
+    (released.folder / "in.csv").write_text("id,prompt\n")
+    output = xtrain_dagster.predict("tiny", "in.csv", "out.csv").output
+    assert output.read_text() == "id,prompt,prediction,confidence,release,error\n"
+
+
+@pytest.mark.slow
+def test_the_transform_must_be_the_releases_or_give_the_same_rows(bench):
+    def transform(body):
+        (bench.folder / "recipes" / "tidy.py").write_text(f"def tidy(row):\n    return {body}\n")
+
+    recipe = gated_recipe(bench, {"data.transform": "tidy:tidy"})
+    transform(lowering := "{name: row[name].lower() for name in ('prompt', 'completion')}")
+    built(run_here(recipe))
+    write_jsonl(bench.folder / "in.jsonl", [{"prompt": row["prompt"].upper()} for row in TEST[:9]])
+    first = lines_of(xtrain_dagster.predict("tiny", "in.jsonl", "out.jsonl").output)
+    assert [row["prediction"] for row in first] == [row["completion"] for row in TEST[:9]]
+    transform(f"{lowering}  # a comment")
+    with pytest.raises(UsageError, match="has changed since the release"):
+        xtrain_dagster.predict("tiny", "in.jsonl", "out.jsonl")
+    built(run_here(recipe, to="source_rows"))
+    assert lines_of(xtrain_dagster.predict("tiny", "in.jsonl", "out.jsonl").output) == first
+
+
 @pytest.mark.llama
 @pytest.mark.slow
 def test_a_gguf_release_that_is_killed_ends_with_the_same_file(released_gguf):
@@ -184,7 +224,9 @@ def test_a_gguf_release_that_is_killed_ends_with_the_same_file(released_gguf):
     journal = folder / ".out.csv.gz.journal"
     with subprocess.Popen(command) as process:
         wait_for(lambda: journal.exists() and journal.read_bytes().count(b"\n") > 1)
+        servers = psutil.Process(process.pid).children(recursive=True)
         process.kill()
+    wait_for(lambda: all(has_ended(each.pid) for each in servers), 20)
     assert not (folder / "out.csv.gz").exists()
     resumed = xtrain_dagster.predict("tiny", "in.jsonl", "out.csv.gz")
     whole = xtrain_dagster.predict("tiny", "in.jsonl", "whole.csv.gz")

@@ -114,7 +114,7 @@ def test_a_workbooks_numbers_and_dates_stay_what_they_are(tmp_path):
     book.save(source := tmp_path / "in.xlsx")
     good, bad = rows_in(source)
     assert (good.values["zip"], bad.values["zip"]) == ("00501", "2")
-    assert "shows #N/A" in str(bad.record)
+    assert "shows #N/A" in bad.record["prompt"].cause
     sheet = openpyxl.load_workbook(convert(source, ".xlsx")).active
     assert (sheet["B2"].value, sheet["C2"].value) == (datetime(2024, 2, 1), 501)
     assert sheet["C2"].number_format == "00000"

@@ -2,15 +2,17 @@
 
 import pytest
 
-from xtrain_dagster.pipeline.predict.questions import NoColumnError, Questions
+from xtrain_dagster.pipeline.predict.questions import Questions
+from xtrain_dagster.pipeline.predict.stand_ins import NoColumnError
 from xtrain_dagster.pipeline.predict.trained import TrainedOn
+from xtrain_dagster.stages.data.readers.tables import Faulty
 from xtrain_dagster.stages.data.values import BadRowError
 
 ASK, SECRET = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "secret"}
 
 
-def asked(row, column=None, columns=None, labels=(), **trained):
-    return Questions(TrainedOn(columns or {}, **trained), column, labels).of(row)
+def asked(row, column=None, columns=None, **trained):
+    return Questions(TrainedOn(columns or {}, **trained), column, ()).of(row)
 
 
 def texts(row, **options):
@@ -74,13 +76,14 @@ def test_a_transform_runs_though_the_answer_that_it_reads_is_missing(answer):
         return {"prompt": row["body"].upper(), "completion": answer(row)}
 
     row = {"body": "hi"}
-    assert texts(row, transform=transform, labels=("a", "b")) == ["HI"]
-    assert row == {"body": "hi"}
+    questions = Questions(TrainedOn({}, transform=transform), None, ("a", "b"))
+    assert questions.of(row).messages == (ASK | {"content": "HI"},)
+    assert (row, questions.made_up) == ({"body": "hi"}, {"team"})
 
 
 def test_a_made_up_value_never_reaches_a_prompt():
     with pytest.raises(BadRowError, match="needs the column subject"):
-        asked({"body": "hi"}, transform=lambda row: {"prompt": row["subject"] + row["body"]})
+        asked({"text": "hi"}, transform=lambda row: {"prompt": row["subject"] + row["text"]})
 
 
 def test_a_row_that_a_transform_drops_is_asked_as_it_is_written():
@@ -94,3 +97,18 @@ def test_a_named_column_goes_through_the_transform():
 
     options = {"column": "note", "columns": {"input": "body"}, "transform": transform}
     assert texts({"note": "hi", "body": "other"}, **options) == ["HI"]
+
+
+@pytest.mark.parametrize("name", ["prompt", "body"])
+def test_a_named_column_gets_the_name_that_the_transform_asks_for(name):
+    def transform(row):
+        return {"completion": row["team"], "prompt": row[name].upper()}
+
+    assert texts({"note": "hi", "body": "other"}, column="note", transform=transform) == ["HI"]
+
+
+def test_a_cell_that_shows_an_error_counts_only_in_the_question():
+    cell, columns = Faulty("#N/A", "B2 shows #N/A"), {"input": "body", "output": "team"}
+    assert texts({"body": "hi", "team": cell, "other": cell}, columns=columns) == ["hi"]
+    with pytest.raises(BadRowError, match="B2 shows"):
+        asked({"body": cell}, columns=columns)

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -37,8 +38,10 @@ class Journal:
         self.file = file
 
     def begun(self) -> Begun | None:
+        """None unless it holds answers."""
         with suppress(ValueError):
-            return Begun.model_validate(next(self._lines(), (None,))[0])
+            (first, _), _ = islice(self._lines(), 2)
+            return Begun.model_validate(first)
         return None
 
     def begin(self, begun: Begun) -> int:
@@ -81,13 +84,14 @@ class Journal:
 
 @contextmanager
 def journal_of(output: Path) -> Iterator[Journal]:
-    """One that is empty in the end is removed."""
+    """One that holds no answers in the end is removed."""
     path = output.with_name(f".{output.name}.journal")
     with _locked(path, output) as file:
+        journal = Journal(file)
         try:
-            yield Journal(file)
+            yield journal
         finally:
-            if not os.fstat(file.fileno()).st_size:
+            if not journal.begun():
                 path.unlink(missing_ok=True)
 
 

@@ -1,26 +1,28 @@
 """From a row, with or without its answer, to the turns that the gate would ask with."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any, NamedTuple
 
-from xtrain_dagster.pipeline.predict.trained import TRANSFORM, TrainedOn
+from xtrain_dagster.pipeline.predict.stand_ins import (
+    STAND_INS,
+    NoColumnError,
+    Values,
+    with_stand_ins,
+)
+from xtrain_dagster.pipeline.predict.trained import TrainedOn
 from xtrain_dagster.stages.data import columns as names
 from xtrain_dagster.stages.data.columns import first_of, named_fields
 from xtrain_dagster.stages.data.formats import WrongKindError, read_row
+from xtrain_dagster.stages.data.readers.tables import Faulty
 from xtrain_dagster.stages.data.row import Message, Row, dump_row
-from xtrain_dagster.stages.data.values import BadFileError, BadRowError, column_name, is_blank
+from xtrain_dagster.stages.data.values import BadFileError, BadRowError, column_name
 from xtrain_dagster.stages.data.vendors.logs import RESPONSES
 
 ASKING = ("input", "prompt", "messages", "text")
 """Those of `data.columns` that hold a row's question."""
 ANSWERING = (*names.ANY_REPLY, *names.LABEL, *RESPONSES, "error")
-STAND_INS = ("0", "1")
-"""For an answer that a transform reads. They pass for text, numbers and JSON."""
-MOST_STAND_INS = 16
-
-Values = dict[str, Any]
+BESIDE_A_QUESTION = (*names.SYSTEM, "tools")
 
 
 class Question(NamedTuple):
@@ -30,20 +32,21 @@ class Question(NamedTuple):
     """As in the gate, a row that `data.transform` drops or cannot read is asked as it is."""
 
 
-class NoColumnError(BadRowError):
-    """The row has no column that a prompt is made from."""
-
-
 class Questions:
     def __init__(self, trained: TrainedOn, column: str | None, labels: Sequence[str]) -> None:
         """`column` holds the whole question, in place of those that training read."""
-        self.trained, self.column, self.columns = trained, column, trained.columns
-        self.stand_ins = [STAND_INS, *([labels[:2]] if len(labels) > 1 else [])]
-        self.role = next((each for each in ASKING if each in trained.columns), "input")
-        self.own_name = trained.columns.get(self.role, column)
-        if column:
-            system = {k: v for k, v in trained.columns.items() if k == "system"}
-            self.columns = system | {self.role: str(self.own_name)}
+        self.trained, self.column, self.labels = trained, column, labels
+        columns = trained.columns
+        role = next((each for each in ASKING if each in columns), None)
+        self.trained_name = columns[role] if role else None
+        """What the training rows called the column of the question, if the recipe says."""
+        self.answers = [columns[ours] for ours in ("output", "answer") if ours in columns]
+        kept = {ours: name for ours, name in columns.items() if ours in (role, "system")}
+        self.columns = kept if column else columns
+        self.made_up: set[str] = set()
+        """The columns that a transform has asked for in vain so far."""
+        used = {*names.READ, *map(column_name, self.named)}
+        self.used = used - {*ANSWERING, *map(column_name, self.answers)}
 
     @property
     def named(self) -> tuple[str, ...]:
@@ -58,6 +61,9 @@ class Questions:
         """Raises BadRowError."""
         if isinstance(record, BadRowError):
             raise record
+        for name, value in record.items():
+            if isinstance(value, Faulty) and column_name(name) in self.used:
+                raise BadRowError(value.cause)
         if self.column:
             record = self._renamed(record, self.column)
         if not self.trained.transform:
@@ -66,62 +72,48 @@ class Questions:
             return self._transformed(record)
         except BadRowError as error:
             with suppress(NoColumnError):
-                return self._read(record)._replace(is_untransformed=True)
+                return self._read(record, takes_text=False)._replace(is_untransformed=True)
             raise error
 
     def _renamed(self, given: Values, column: str) -> Values:
-        wanted = column_name(column)
-        found = [value for name, value in given.items() if column_name(name) == wanted]
+        """Where the recipe does not say which column is the question, no other may pass for it."""
+        found = [value for name, value in given.items() if column_name(name) == column_name(column)]
         if not found:
             raise NoColumnError(f"it has no column {column}")
-        own = column_name(self.own_name)
-        others = {name: value for name, value in given.items() if column_name(name) != own}
-        return others | {str(self.own_name): found[0]}
+        if own := self.trained_name:
+            others = {k: v for k, v in given.items() if column_name(k) != column_name(own)}
+            return others | {own: found[0]}
+        return self._without_others(given) | {"prompt": found[0]}
+
+    def _without_others(self, given: Values) -> Values:
+        kept = {*BESIDE_A_QUESTION, *map(column_name, self.columns.values())}
+        return {name: value for name, value in given.items() if column_name(name) in kept}
 
     def _transformed(self, given: Values) -> Question:
-        """A transform may read the answer. One is made up for it, if the prompt does not tell."""
-        failures = []
-        for pair in self.stand_ins:
-            try:
-                changed, lacking = self._apply(given, pair[0])
-                question = self._read(changed)
-                if lacking and question != self._read(self._apply(given, pair[1])[0]):
-                    raise NoColumnError(f"{TRANSFORM} needs the column {', '.join(lacking)}")
-                return question
-            except BadRowError as error:
-                failures.append(error)
-        raise failures[0]
+        def ask(row: Values) -> Question:
+            transform = self.trained.transform
+            assert transform, "only then is it called"
+            question, made_up = with_stand_ins(
+                transform, row, self.answers, self.labels, self._read
+            )
+            self.made_up.update(made_up)
+            return question
 
-    def _apply(self, given: Values, stand_in: str) -> tuple[Values, list[str]]:
-        """The changed row, and the columns that got the stand-in."""
-        assert self.trained.transform, "only then is it called"
-        lacking = [name for name in self._answer_columns(given) if is_blank(given.get(name))]
-        while True:
-            try:
-                changed = self.trained.transform(deepcopy(given) | dict.fromkeys(lacking, stand_in))
-            except Exception as error:  # It is the user's code.
-                key = error.args[0] if isinstance(error, KeyError) and error.args else None
-                is_new = isinstance(key, str) and key not in (*given, *lacking, stand_in)
-                if not is_new or len(lacking) >= MOST_STAND_INS:
-                    cause = f"{type(error).__name__}: {error}"
-                    raise NoColumnError(f"{TRANSFORM} raised {cause:.200}") from None
-                lacking.append(str(key))
-                continue
-            if not isinstance(changed, dict):
-                raise BadRowError(f"{TRANSFORM} drops it")
-            return changed, lacking
-
-    def _answer_columns(self, given: Values) -> Iterator[str]:
-        columns = self.trained.columns
-        yield from (columns[ours] for ours in ("output", "answer") if ours in columns)
-        yield from (name for name in given if column_name(name) in names.ANY_REPLY)
-
-    def _read(self, given: Values) -> Question:
-        if self.column and (self.own_name in given or not self.trained.transform):
-            kept = {*map(column_name, self.columns.values()), *names.SYSTEM, "tools"}
-            given = {name: value for name, value in given.items() if column_name(name) in kept}
         try:
-            row = _prompt_row(given, self.columns, self.trained.system_prompt)
+            return ask(given)
+        except NoColumnError as error:
+            if self.column and not self.trained_name:  # The transform has told its name for it.
+                for name in error.lacking:
+                    with suppress(NoColumnError):
+                        return ask(self._without_others(given) | {name: given["prompt"]})
+            raise
+
+    def _read(self, given: Values, *, takes_text: bool = True) -> Question:
+        if self.column and self.trained_name in given:
+            given = self._without_others(given)
+        try:
+            system = self.trained.system_prompt
+            row = _prompt_row(given, self.columns, system, takes_text=takes_text)
             dump_row(row).encode()
         except UnicodeError:
             raise BadRowError("its text is damaged, or its encoding cannot be told") from None
@@ -134,7 +126,9 @@ class Questions:
         return Question(row.messages, row.tools)
 
 
-def _prompt_row(given: Values, columns: Mapping[str, str], system_prompt: str | None) -> Row:
+def _prompt_row(
+    given: Values, columns: Mapping[str, str], system_prompt: str | None, *, takes_text: bool
+) -> Row:
     fields = named_fields(given, columns)
     if first_of(fields, names.CHOSEN) and first_of(fields, names.REJECTED):
         with suppress(BadRowError):  # A pair's prompt may be the part that both sides begin with.
@@ -146,7 +140,7 @@ def _prompt_row(given: Values, columns: Mapping[str, str], system_prompt: str | 
     try:
         return read_row(fields, "prompt", system_prompt)[0]
     except WrongKindError:
-        if "text" not in fields:
+        if "text" not in fields or not takes_text:
             raise NoColumnError("it has no column that holds a prompt") from None
     fields.put("input", fields.pop("text"), "text")
     return read_row(fields, "prompt", system_prompt)[0]

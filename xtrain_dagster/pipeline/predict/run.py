@@ -47,7 +47,7 @@ def run_prediction(
             f"{output} is the input, or would be read as a part of it. Choose another."
         )
     with ExitStack() as stack:
-        journal = stack.enter_context(journal_of(output))
+        journal = stack.enter_context(journal_of(output.resolve()))
         registry.usable(request.release)
         files = with_digests(found, store)
         options = [request.input_column, request.split, request.max_new_tokens, CHUNK_ROWS, VERSION]
@@ -64,7 +64,7 @@ def run_prediction(
         inputs = Inputs(request.path, files, hints, store)
         surveyed = survey(inputs, questions, request.column_field)
         check_size(output, surveyed.rows, len(surveyed.names) + len(ADDED))
-        notices += _notices(listing, surveyed, [*unread])
+        notices += _notices(listing, surveyed, [*unread], sorted(questions.made_up))
         work = _Work(release, inputs, questions, surveyed, journal, reporter)
         resumed = journal.begin(_begun(key, listing))
         if resumed:
@@ -143,11 +143,20 @@ def _release(
     return asked
 
 
-def _notices(listing: Release, surveyed: Survey, unread: list[str]) -> Iterator[str]:
+def _notices(
+    listing: Release, surveyed: Survey, unread: list[str], made_up: list[str]
+) -> Iterator[str]:
     if listing.verdict == "ungated":
         yield f"Release {listing.number} is ungated: no task or validation set judged it."
+    if not surveyed.rows:
+        yield "The input has no rows."
     if unread:
         yield f"Not read: {first_few(unread)}."
+    if made_up:
+        yield (
+            f"data.transform reads {first_few(made_up)}, which the input lacks. That was taken for "
+            "the answer. If it shapes the prompt too, add it to the input."
+        )
     for name, new in surveyed.names.items():
         if name != new:
             yield f"The input's column {name} is written as {new}."

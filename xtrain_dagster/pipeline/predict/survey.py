@@ -1,11 +1,12 @@
 """One reading of all the rows before the model loads: their number, and their columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.pipeline.predict.inputs import RAW_LINE, InputRow, Inputs
-from xtrain_dagster.pipeline.predict.questions import ASKING, NoColumnError, Questions
+from xtrain_dagster.pipeline.predict.questions import ASKING, Questions
+from xtrain_dagster.pipeline.predict.stand_ins import NoColumnError
 from xtrain_dagster.stages.data.values import BadRowError, EmptyRowError, column_name
 
 ADDED = ("prediction", "confidence", "release", "error")
@@ -22,7 +23,9 @@ class Survey:
 def survey(inputs: Inputs, questions: Questions, column_option: str) -> Survey:
     """Refuses a file in which no row can be asked. `column_option` is for that message."""
     count, names = 0, dict[str, None]()
-    for file, rows in groupby(inputs, lambda row: row.file):
+    headers: dict[str, None] = {}
+    hints = replace(inputs.hints, header_is=lambda found: headers.update(dict.fromkeys(found)))
+    for file, rows in groupby(replace(inputs, hints=hints), lambda row: row.file):
         own, fault, is_readable = dict[str, None](), None, False
         for row in rows:
             count += 1
@@ -37,7 +40,7 @@ def survey(inputs: Inputs, questions: Questions, column_option: str) -> Survey:
                 f"{shown}. Name the one that holds the text with {column_option}."
             )
         names.update(own)
-    return Survey(count, _apart_from_added(list(names)))
+    return Survey(count, _apart_from_added(list(names or headers)))
 
 
 def _fault(row: InputRow, questions: Questions) -> str | None:

@@ -15,6 +15,7 @@ BATCH_ROWS = 1024
 
 def read_parquet(stream: io.BufferedReader, hints: Hints) -> Records:
     file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    hints.header_is(file.schema_arrow.names)
     widest, line = 1, 1
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         widest = max(widest, group.total_byte_size // max(group.num_rows, 1))

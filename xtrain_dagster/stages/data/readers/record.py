@@ -34,6 +34,8 @@ class Hints:
     """Hears of each part of the file that gives no record, such as a hidden sheet."""
     read_as: Callable[[str], None] = lambda suffix: None
     """Hears the file's type, which its name may not tell."""
+    header_is: Callable[[list[str]], None] = lambda names: None
+    """Hears a table's columns, which it has even without rows."""
 
     @property
     def by_position(self) -> bool:

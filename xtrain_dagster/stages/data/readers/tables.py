@@ -171,6 +171,7 @@ def under_header(rows: Iterator[Cells], hints: Hints) -> Records:
     for name in (*sorted(READ), *map(column_name, hints.columns)):
         if names[name] > 1:
             raise BadFileError(f"two columns are named {name}. Rename one of them.", line)
+    hints.header_is([*filter(None, header)])
     least = 1 if hints.keeps_all else max(len(names), 2)
     if any(len([*filter(str.strip, cells)]) >= least for _, cells in head[:index]):
         hints.leave_out(f"the rows above the header on line {line}")
@@ -193,13 +194,14 @@ def _first_filled(rows: Iterator[Cells]) -> list[Cells]:
 def _by_position(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
     for line, cells in rows:
         used = [cell for at, cell in enumerate(cells) if str(at) in hints.columns]
-        record = _fault(used) or cells
-        yield line, written_row(header, cells, record) if hints.keeps_all else record
+        yield line, written_row(header, cells, cells) if hints.keeps_all else _fault(used) or cells
 
 
 def _by_name(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
     wanted = {*READ, *map(column_name, hints.columns)}
     used_at = [at for at, name in enumerate(header) if column_name(name) in wanted]
+    if hints.keeps_all:  # Its reader knows better which cells it needs.
+        used_at = []
     nameless = {at for at, name in enumerate(header) if not name and not hints.keeps_all}
     is_name_a_text = hints.keeps_all and len(header) == 1
     for line, cells in rows:
