@@ -1,13 +1,15 @@
-"""A recipe with `data.answer_schema`, from rows in another order of keys to a release."""
+"""A recipe with `data.answer_schema`, from rows in another order of keys to a release in use."""
 
 import json
 
 import jsonschema
 import pytest
 
+from tests.apps.serving.serving import serving
 from tests.product import TEST, TRAIN, built, gated_recipe, run_here
 from tests.stages.data.rig import refusal
 from tests.tiny import TOPICS, write_jsonl
+from xtrain_dagster import predict
 from xtrain_dagster.inference.engine import UNENDED
 from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.stages.evaluate.pages import HTML
@@ -52,6 +54,14 @@ def released_with(bench, changes, stage):
     assert {each.value for each in topics.fields} == {"t", "é"}
     assert all(each.score >= topics.score for each in topics.fields)
     assert "By field" in (folder / stage / HTML).read_text()
+    predict("tiny", bench.data.parent / "test.jsonl", out := bench.folder / "out.jsonl")
+    predicted = [json.loads(line)["prediction"] for line in out.read_text().splitlines()]
+    assert predicted == [*answers.tasks["topics"].answers]
+    with serving(bench.folder / "serve.log") as served:
+        for row, scored in zip(TEST[:8], predicted, strict=False):
+            messages = [{"role": "user", "content": row["prompt"]}]
+            reply = served.client.chat.completions.create(model="tiny", messages=messages)
+            assert reply.choices[0].message.content == scored
     return open_release(folder.parent), topics
 
 

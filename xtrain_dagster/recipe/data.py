@@ -169,6 +169,13 @@ class Data(Source):
             raise ValueError("put labels such as yes, no and true in quotes, spelt as in the rows")
         return [str(each) if isinstance(each, int) else each for each in labels]
 
+    @field_validator("answer_schema", mode="before")
+    @classmethod
+    def _one_error_for_a_file_and_a_schema(cls, given: object) -> object:
+        if given == "" or not isinstance(given, str | dict | None):
+            raise ValueError(f"give a file, or the schema's keywords, and not {given!r:.60}")
+        return given
+
     @model_validator(mode="after")
     def _answers_are_of_one_kind(self) -> Self:
         if self.labels and self.answer_schema is not None:

@@ -69,14 +69,27 @@ def relayed(engine):
     """With every parameter that the front passes on to it."""
     schema = {"name": "answer", "strict": True, "schema": {"type": "object"}}
     common = GREEDY | {
-        "stream": True, "seed": 1, "stop": ["a"], "n": 1, "max_tokens": 8, "min_tokens": 1,
-        "frequency_penalty": 1, "presence_penalty": 1, "repetition_penalty": 1.1,
-        "logit_bias": {"1": 1}, "stop_token_ids": [1],
-        "ignore_eos": True, "skip_special_tokens": False,
+        "stream": True,
+        "seed": 1,
+        "stop": ["a"],
+        "n": 1,
+        "max_tokens": 8,
+        "min_tokens": 1,
+        "frequency_penalty": 1,
+        "presence_penalty": 1,
+        "repetition_penalty": 1.1,
+        "logit_bias": {"1": 1},
+        "stop_token_ids": [1],
+        "ignore_eos": True,
+        "skip_special_tokens": False,
     }
     chat = probe_request(WITH_TOOLS, NAME) | {
-        "logprobs": True, "top_logprobs": 2, "max_completion_tokens": 8,
-        "tool_choice": "auto", "parallel_tool_calls": False, "reasoning_effort": "low",
+        "logprobs": True,
+        "top_logprobs": 2,
+        "max_completion_tokens": 8,
+        "tool_choice": "auto",
+        "parallel_tool_calls": False,
+        "reasoning_effort": "low",
         "chat_template_kwargs": {"enable_thinking": True},
     }
     held = {"response_format": {"type": "json_schema", "json_schema": schema}}

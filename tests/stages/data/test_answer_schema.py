@@ -158,6 +158,9 @@ def test_a_changed_schema_reruns_only_what_it_changes(bench):
     ("changes", "cause"),
     [
         (NAMED, "cannot read"),
+        ({"data.answer_schema": ["team"]}, "give a file, or the schema's keywords"),
+        ({"data.answer_schema": {"team": "string"}}, "put a field under properties"),
+        ({"data.answer_schema": {"type": ["string", None]}}, '"null" needs its quotes'),
         ({"data.answer_schema": "http://127.0.0.1:9/a.json"}, "nothing is fetched"),
         ({"data.answer_schema": {"type": "number", "minimum": 0}}, "at #/minimum: "),
         ({"data.answer_schema": {"type": "object"}, "data.labels": "auto"}, "and not both"),

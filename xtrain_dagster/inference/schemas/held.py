@@ -249,6 +249,8 @@ def _allow_only(node: Schema, keywords: set[str], place: str, where: str) -> Non
     for keyword in node:
         if keyword not in keywords:
             cause = f"not every engine holds an answer to this keyword {where}. Take it out"
+            if keyword not in Draft202012Validator.VALIDATORS:
+                cause = "no engine knows this keyword. Take it out, or put a field under properties"
             raise SchemaError(f"{place}/{keyword}", cause)
 
 
@@ -273,4 +275,7 @@ def _require_json(value: object, place: str, depth: int) -> None:
 def _require_valid(schema: object, place: str) -> None:
     if error := best_match(_META_SCHEMA.iter_errors(schema)):
         inside = "".join(f"/{step}" for step in error.absolute_path)
-        raise SchemaError(place + inside, f"it is not a valid JSON schema: {error.message}")
+        cause = f"it is not a valid JSON schema: {error.message}"
+        if error.instance is None and "type" in error.absolute_path:
+            cause = 'as a type, "null" needs its quotes'
+        raise SchemaError(place + inside, cause)
