@@ -105,6 +105,8 @@ class Stage(Generic[PinsT]):
     """Whether to load torch ahead for a `worker`. On the `device` that is always done."""
     libraries: tuple[str, ...] = ()
     """Slow modules that `build` imports as it goes. They are loaded while earlier stages run."""
+    chosen_libraries: Callable[[Recipe], tuple[str, ...]] = lambda _: ()
+    """More of them, which only some recipes need."""
     skip: Callable[[Recipe], str | None] = lambda _: None
     """Why this recipe turns the stage off, if it does."""
     internal: bool = False
@@ -138,7 +140,7 @@ class Stage(Generic[PinsT]):
         """What its worker imports, if it has one with torch."""
         placement = "inline" if self.skip(recipe) else self.placement(recipe)
         if placement == "device" or (placement == "worker" and self.needs_torch):
-            return (self.build.partition(":")[0], *self.libraries)
+            return (self.build.partition(":")[0], *self.libraries, *self.chosen_libraries(recipe))
         return ()
 
     def settings(self, recipe: Recipe) -> dict[str, JsonValue]:

@@ -54,6 +54,12 @@ def test_a_server_that_cannot_read_the_scheme_is_refused(quantize, backend, word
         recipe(quantize=quantize, serve={"backend": backend})
 
 
+def test_quark_is_loaded_only_for_its_own_schemes():
+    for scheme, is_loaded in (("quark_fp8", True), ("gguf_q8_0", False)):
+        modules = QUANTIZED_WEIGHTS.torch_modules(recipe(quantize={"scheme": scheme}))
+        assert any("quark" in name for name in modules) == is_loaded
+
+
 def test_without_llama_cpp_a_run_is_told_how_to_get_it(bench, monkeypatch, tmp_path):
     monkeypatch.setenv("XTRAIN_BACKEND_LLAMA_CPP", str(tmp_path))
     invocation = bench.invocation({"quantize.enabled": True, "quantize.scheme": "gguf_q8_0"})

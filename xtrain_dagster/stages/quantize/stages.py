@@ -21,7 +21,7 @@ from xtrain_dagster.stages.evaluate.stages import (
 from xtrain_dagster.stages.quantize.checks import (
     check_merge_memory,
 )
-from xtrain_dagster.stages.quantize.table import CHECKS, quantizer_of
+from xtrain_dagster.stages.quantize.table import CHECKS, LIBRARIES, quantizer_of
 from xtrain_dagster.store.entry import Entry, Metrics
 
 
@@ -121,7 +121,8 @@ QUANTIZED_WEIGHTS = Stage(
     reads=("quantize", "model.torch_dtype", *SCORING, *THRESHOLDS),
     placement=lambda _: "device",
     all_cards=True,
-    libraries=(*SCORING_LIBRARIES, "xtrain_dagster.models.quark_ahead"),
+    libraries=SCORING_LIBRARIES,
+    chosen_libraries=lambda recipe: LIBRARIES[quantizer_of(recipe.quantize)],
     skip=_why_not_quantized,
     judges="quantized_weights",
     serves="weights",

@@ -19,6 +19,11 @@ EXPORTS: Table[Callable[[Any, Reporter], tuple[Entry, list[str]]]] = Table(
     __package__, {"quark": "quark_export:exported", "gguf": "gguf.export:exported"}
 )
 """Each gives notices, and an entry of its own: a new threshold does not quantize again."""
+LIBRARIES = {
+    "quark": (f"{__package__}.quark_export", "xtrain_dagster.models.quark_ahead"),
+    "gguf": (f"{__package__}.gguf.export",),
+}
+"""What each loads while earlier stages run."""
 
 
 def quantizer_of(settings: Quantize) -> str:
