@@ -141,7 +141,7 @@ def test_gc_spares_a_release_for_as_long_as_it_is_served(released, monkeypatch):
         real.probes,
     )
     monkeypatch.setattr(
-        model_server, "ServerProcess", lambda *_: SimpleNamespace(stop=lambda: None)
+        model_server, "ServerProcess", lambda *_: SimpleNamespace(stop=lambda: None, url="")
     )
     running = model_server.start_server(served, CPU, home.logs, share_cards=False)
     assert collect_garbage(home, {"support": 1}, 0, dry_run=False).releases == {"support": [3]}
