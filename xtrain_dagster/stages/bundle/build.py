@@ -20,6 +20,7 @@ from xtrain_dagster.stages.bundle.kubernetes import llama_manifest, manifest
 from xtrain_dagster.stages.bundle.parsers import with_parsers
 from xtrain_dagster.stages.bundle.stages import BundleInputs, BundleMetrics, ServePins
 from xtrain_dagster.stages.evaluate.stages import read_answering
+from xtrain_dagster.stages.quantize.stages import QuantizedMetrics
 from xtrain_dagster.store.entry import PAGE, Output
 
 BundleJob = Job[ServePins, BundleInputs]
@@ -43,12 +44,15 @@ def build(job: BundleJob, reporter: Reporter) -> Output:
     folder = job.inputs.served.path / "model"
     serve, about_parsers = with_parsers(serve, folder)
     notices += about_parsers
+    exported = job.inputs.quantized_weights
+    # llama-server would give some of a template's variables values of its own, such as the date.
+    defaults = QuantizedMetrics.of(exported).template_defaults if exported else {}
     bundle = Bundle(
         serve=serve,
         served_name=recipe.meta.run_name,
-        quantized=job.inputs.quantized_weights is not None,
+        quantized=exported is not None,
         trust_remote_code=recipe.model.trust_remote_code,
-        chat_template_kwargs=recipe.model.chat_template_kwargs,
+        chat_template_kwargs=defaults | recipe.model.chat_template_kwargs,
         answering=read_answering(job.inputs.answering),
     )
     bundle.write(job.out / BUNDLE)
