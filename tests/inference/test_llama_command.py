@@ -68,7 +68,8 @@ def test_each_slot_has_the_whole_length_and_the_models_own_penalty(folder):
 
     words = command(folder, slots=3, max_model_len=1000)
 
-    assert "--parallel 3 --ctx-size 3072 --no-kv-unified" in words
+    assert "--parallel 3 --ctx-size 3072" in words
+    assert "--no-kv-unified" in words
     assert "--temp 0 --top-k 0 --top-p 1 --min-p 0 --repeat-penalty 1.05" in words
     assert '--chat-template-kwargs {"enable_thinking": false}' in words
 

@@ -59,10 +59,9 @@ def padded(context: int) -> int:
 
 def base_command(model: str, host: str, port: int, slots: int, context: int) -> list[str]:
     command = [SERVER, "--model", model, "--host", host, "--port", str(port)]
-    # In a shared cache, a few long requests would make each other fail.
     command += ["--parallel", str(slots), "--ctx-size", str(slots * padded(context))]
-    command += ["--no-kv-unified", "--no-cache-idle-slots", "--no-context-shift", "--fit", "off"]
-    return [*command, "--offline", "--no-ui", "--no-slots", "--log-verbosity", "2"]
+    command += ["--no-cache-idle-slots", "--no-context-shift", "--fit", "off"]
+    return [*command, "--offline", "--no-ui", "--no-slots", "--log-verbosity", "1"]
 
 
 def serving_command(
@@ -71,7 +70,9 @@ def serving_command(
     """Decodes as the gate did, unless a request says otherwise. `model` names `folder`'s file."""
     serve, penalty = bundle.serve, generation_settings(folder).get("repetition_penalty") or 1
     command = base_command(model, host, port, slots or serve.slots, serve.max_model_len)
-    command += ["--alias", bundle.served_name, "--cache-ram", str(PROMPT_CACHE_MIB)]
+    # In a shared cache, one request could take the room of all and make the others fail.
+    command += ["--no-kv-unified", "--cache-ram", str(PROMPT_CACHE_MIB)]
+    command += ["--alias", bundle.served_name]
     command += ["--samplers", SAMPLERS, "--temp", "0", "--top-k", "0", "--top-p", "1"]
     command += ["--min-p", "0", "--repeat-penalty", str(penalty)]
     command += ["--repeat-last-n", str(serve.max_model_len), "--jinja", "--no-prefill-assistant"]

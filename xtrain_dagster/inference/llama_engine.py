@@ -55,6 +55,8 @@ SAMPLING_DEFAULTS = {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": 0}
 """Those of transformers, for what neither the task nor the model sets."""
 NO_TEMPLATE = ("--chat-template", "chatml")
 """Prompts come as tokens, so a template that llama.cpp cannot read is no obstacle."""
+SHARED_CACHE = "--kv-unified"
+"""With a cache for each slot, a batch can hold only equally many tokens of neighbouring slots."""
 REPEATABLE = ("--cache-ram", "0", "--swa-full", "--slot-prompt-similarity", "0.00001")
 EMPTYING = {"n_predict": 1, "cache_prompt": False, "samplers": ["top_k"], "top_k": 1}
 
@@ -164,7 +166,13 @@ class LlamaEngine:
     def _start(self, slots: int, context: int) -> LlamaProcess:
         def command(port: int) -> list[str]:
             base = base_command(str(self.weights.gguf), LOOPBACK, port, slots, context)
-            return [*base, *REPEATABLE, *NO_TEMPLATE, *device_flags(self.device, self.device.count)]
+            return [
+                *base,
+                SHARED_CACHE,
+                *REPEATABLE,
+                *NO_TEMPLATE,
+                *device_flags(self.device, self.device.count),
+            ]
 
         server = LlamaProcess(self.program, command, self.log)
         # In a thread, since a notebook's own thread already runs an event loop.
