@@ -85,10 +85,12 @@ def choose_labels(
     if not (prompts and isinstance(engine, SlottedChooser)):
         return _choose_together(engine, prompts, tree, advance, pick)
     chooser, slots = engine.slotted(max(map(len, prompts)) + tree.depth)
-    # llama.cpp batches equally many tokens of each prompt, so alike lengths go together.
-    order, chosen = sorted(range(len(prompts)), key=lambda row: len(prompts[row])), {}
-    for start in range(0, len(order), slots):
-        rows = order[start : start + slots]
+    # Each slot goes through its own run of the sorted prompts, and keeps what they begin with.
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    chosen: dict[int, ChosenLabel] = {}
+    turns = math.ceil(len(order) / slots)
+    for turn in range(turns):
+        rows = order[turn::turns]
         found = _choose_together(chooser, [prompts[row] for row in rows], tree, advance, pick)
         chosen.update(zip(rows, found, strict=True))
     return [chosen[row] for row in range(len(prompts))]

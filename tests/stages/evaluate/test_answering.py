@@ -7,6 +7,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.stage import Silence, run_build
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
+from xtrain_dagster.stages.data.shards import read_split
 from xtrain_dagster.stages.evaluate.stages import read_answering
 
 AUTO = {"data.labels": "auto"}
@@ -65,6 +66,15 @@ def test_the_label_of_a_row_that_was_replaced_goes(bench):
     rows = [row | {"id": n} for n, row in enumerate(chats(["a", "b"]))]
     typo = chats(["typo"])[0] | {"id": 0}
     assert decided(bench, [typo, *rows], AUTO | {"data.id_column": "id"})[0].labels == ("a", "b")
+
+
+def test_the_label_of_an_excluded_row_goes(bench):
+    rows = [*chats(["a", "b"]), {"prompt": "Who called today?", "completion": "Ann Example"}]
+    assert decided(bench, rows, AUTO)[0].labels == ("Ann Example", "a", "b")
+    kept = read_split(bench.build("dataset_shards", AUTO)["dataset_shards"].path, "train")
+    (row,) = (row for row in kept if row.messages[-1]["content"] == "Ann Example")
+    (bench.folder / "recipes/gone.txt").write_text(row.id)
+    assert decided(bench, rows, AUTO | {"data.exclude": "gone.txt"})[0].labels == ("a", "b")
 
 
 def test_listed_labels_hold_whatever_their_order(bench):

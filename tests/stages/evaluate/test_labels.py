@@ -41,7 +41,7 @@ def test_the_baseline_answers_with_the_label_that_transformers_finds_likeliest(b
         )
 
 
-def test_labels_make_a_new_release_of_the_same_weights_and_a_grown_test_does_not(released, capsys):
+def test_labels_make_a_new_release_of_the_same_weights(released, capsys):
     outcome = run_here(gated_recipe(released, LABELS))
     assert outcome.ok, outcome.error
     assert outcome.stages["checkpoint"].status == "reused"
@@ -59,6 +59,10 @@ def test_labels_make_a_new_release_of_the_same_weights_and_a_grown_test_does_not
     for text in (capsys.readouterr().out, (gate.path / "report.html").read_text()):
         assert "At a confidence of 0.9, it answers" in text
 
+
+@pytest.mark.slow
+def test_a_grown_test_alone_makes_no_release(released):
+    assert run_here(gated_recipe(released, LABELS)).ok
     write_jsonl(released.data.parent / "test.jsonl", [*TEST, {**TEST[0], "prompt": "a new one"}])
     outcome = run_here(gated_recipe(released, LABELS))
     assert outcome.stages["eval_report"].status == "built"

@@ -45,10 +45,13 @@ class ItemInputs(Inputs):
 
 class AnsweringPins(Pins):
     answer_schema: dict[str, JsonValue] | None
+    mixed_sources: int
+    """Rows that move to data.mix may leave the shards as they were."""
 
     def content(self) -> dict[str, JsonValue]:
         # As text, because the order of its keys is the order of an answer's.
-        return {"data.answer_schema": json.dumps(self.answer_schema)}
+        schema = json.dumps(self.answer_schema)
+        return {"data.answer_schema": schema, "the sources of data.mix": self.mixed_sources}
 
 
 class AnsweringInputs(Inputs):
@@ -79,7 +82,8 @@ def read_answering(entry: Entry) -> Answering:
 
 
 def _pin_answering(invocation: Invocation) -> AnsweringPins:
-    return AnsweringPins(answer_schema=read_answer_schema(invocation.file))
+    schema, mix = read_answer_schema(invocation.file), invocation.recipe.data.mix
+    return AnsweringPins(answer_schema=schema, mixed_sources=len(mix))
 
 
 def _scoring_placement(recipe: Recipe) -> Placement:
@@ -123,7 +127,7 @@ ANSWERING_RULES = Stage(
     build="xtrain_dagster.stages.evaluate.build_answering:build",
     pin=_pin_answering,
     inputs=AnsweringInputs,
-    reads=("data.system_prompt", "data.labels", "data.mix", "eval.max_new_tokens"),
+    reads=("data.system_prompt", "data.labels", "eval.max_new_tokens"),
     stale_after=("data.answer_schema",),
     in_receipt=False,
     internal=True,
