@@ -72,7 +72,10 @@ def test_an_engines_error_is_passed_on_without_its_paths(client_of, engine, form
     assert refusal.value.body["message"] == 'Too long for /v1/completions: File "…", #/a/b'
 
 
-@pytest.mark.parametrize("ending", [[], [{"error": {"message": "out of memory"}}, "[DONE]"]])
+@pytest.mark.parametrize(
+    "ending",
+    [[], [{"error": {"message": "out of memory"}}, "[DONE]"], chunks(reason="abort")[1]],
+)
 def test_a_stream_that_breaks_off_raises(client_of, engine, ending):
     client = client_of("vllm")
     engine.script += [(200, [chunks({"content": "fr"})[1][0], *ending])] * 2
@@ -81,7 +84,7 @@ def test_a_stream_that_breaks_off_raises(client_of, engine, ending):
         client.responses.create(model="any", input="apple", stream=True),
     ):
         next(stream)
-        with pytest.raises(openai.APIError, match=r"broke off|out of memory"):
+        with pytest.raises(openai.APIError, match=r"broke off|out of memory|gave the answer up"):
             list(stream)
 
 

@@ -26,6 +26,8 @@ from xtrain_dagster.inference.process import Json
 from xtrain_dagster.releases.released import Released
 
 SYSTEM_ROLES = ("system", "developer")
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort")
 READ_MEDIA = (VLLM, SGLANG, FALLBACK)
 MEDIA_PARTS = ("image_url", "video_url", "audio_url")
 # A template reads these, but they are no settings of it. The last three are transformers' own.
@@ -83,7 +85,7 @@ def _served_part(part: Json) -> Json:
 
 
 def tool_fields(body: Json, release: Released, engine: str, names: Collection[str]) -> Json:
-    """What becomes of `tools`, `tool_choice` and `parallel_tool_calls`. `names`: the template's."""
+    """What becomes of the TOOL_FIELDS. `names` are the template's."""
     with reading("tools"):
         tools = scored_tools(body.get("tools"))
     offered = [_name_of(tool["function"], "tools") for tool in tools]
@@ -111,8 +113,8 @@ def tool_fields(body: Json, release: Released, engine: str, names: Collection[st
             tools, choice = [tools[offered.index(name)]], "required"
     if engine == FALLBACK and body.get("parallel_tool_calls") is False:
         raise unsupported("parallel_tool_calls", engine, "Leave it out.")
-    parallel = body.get("parallel_tool_calls", True)
-    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+    given = {name: body[name] for name in TOOL_FIELDS if name in body}
+    return given | {"tools": tools, "tool_choice": choice}
 
 
 def _name_of(function: object, param: str) -> str:
@@ -123,7 +125,7 @@ def _name_of(function: object, param: str) -> str:
 
 
 def template_fields(body: Json, release: Released, engine: str, names: Collection[str]) -> Json:
-    """What becomes of `chat_template_kwargs` and `reasoning_effort`, which a template reads."""
+    """What becomes of the TEMPLATE_FIELDS. `names` are the template's."""
     own = release.bundle.chat_template_kwargs
     reasons = release.bundle.serve.reasoning_parser != "none"
     asked = [

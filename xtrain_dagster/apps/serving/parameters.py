@@ -67,6 +67,7 @@ class _ResponseText(_Fields):
 
 class _ResponseReasoning(_Fields):
     effort: str | None = None
+    summary: None = None
 
 
 _Limit = Annotated[int, Field(ge=1, lt=2**31)]

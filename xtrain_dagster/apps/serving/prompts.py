@@ -38,22 +38,21 @@ def with_prompts(request: ModelRequest, model: "ReleasedModel") -> ModelRequest:
 def require_countable(prompt: object, request: ModelRequest, context: int) -> None:
     """Tokenizing megabytes would take seconds."""
     if len(json.dumps(prompt, ensure_ascii=False)) > MOST_CHARACTERS_IN_A_TOKEN * context:
-        raise _too_long(f"It is past the maximum context length of {context} tokens.", request)
+        raise _too_long(request, context, "The prompt has far more.")
 
 
 def room_after(request: ModelRequest, context: int, needed: int = 1) -> int:
     """The most tokens that an answer can have. Refuses prompts that leave fewer than `needed`."""
     length = max(map(len, request.prompts))
     if length + needed > context:
-        raise _too_long(
-            f"The prompt has {length} tokens and an answer needs {needed}, but the model's maximum "
-            f"context length is {context} tokens. Shorten it.",
-            request,
-        )
+        cause = f"The prompt has {length}, and an answer needs {needed}."
+        raise _too_long(request, context, cause)
     return context - length
 
 
-def _too_long(reason: str, request: ModelRequest) -> RequestError:
+def _too_long(request: ModelRequest, context: int, cause: str) -> RequestError:
+    """Clients such as LiteLLM know this error by its first words."""
+    reason = f"This model's maximum context length is {context} tokens. {cause} Shorten it."
     return RequestError(reason, PROMPT_FIELDS[request.route], code="context_length_exceeded")
 
 

@@ -16,6 +16,7 @@ from xtrain_dagster.inference.process import Json
 
 ONE_ANSWER_A_REQUEST = (LLAMA, FALLBACK)
 """llama-server has `n`, but only up to its number of slots, and counts the first answer alone."""
+FAILED = ("error", "abort")
 SEEDS = 2**32 - 1
 """llama.cpp's have 32 bits, and the last of them means a random one."""
 
@@ -34,6 +35,8 @@ async def relayed(
             llama = LlamaExchange(request, body, tokens)
         async for part in _parts(server, llama.body if llama else body):
             usage, own = part.get("usage") or usage, part.get("choices") or []
+            if any(choice.get("finish_reason") in FAILED for choice in own):
+                raise server_failure("it gave the answer up.")
             if llama:
                 own = [each for choice in own for each in llama.choices(choice)]
             own = [choice | {"index": number + choice.get("index", 0)} for choice in own]
@@ -81,7 +84,7 @@ async def _parts(server: ModelServer, body: Json) -> AsyncIterator[Json]:
                 if value.strip() == b"[DONE]":
                     return
                 if field == b"data":
-                    if "error" in (part := json.loads(value)):
+                    if (part := json.loads(value)).get("error"):
                         raise engine_error(part, _status_of(part["error"]), folder)
                     yield part
     except (aiohttp.ClientError, ValueError) as error:

@@ -23,8 +23,6 @@ from xtrain_dagster.releases.released import Released
 
 # An engine would take each of these that is missing from generation_config.json, or use its own.
 GREEDY = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
-TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
-TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort")
 LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 NAMES_IN_RESPONSES = {
     "messages": "input",
@@ -103,8 +101,9 @@ class ClientReader:
         if not body.get("logprobs") and body.pop("top_logprobs", 0):
             raise RequestError("It needs logprobs to be true.", "top_logprobs")
         system, names = self.answering.system_prompt, self._template_names
+        replaced = conversation.TOOL_FIELDS + conversation.TEMPLATE_FIELDS
         return {
-            **{name: body[name] for name in body if name not in TOOL_FIELDS + TEMPLATE_FIELDS},
+            **{name: value for name, value in body.items() if name not in replaced},
             "messages": conversation.served_messages(body["messages"], system, self.engine),
             **conversation.tool_fields(body, self.release, self.engine, names),
             **conversation.template_fields(body, self.release, self.engine, names),

@@ -31,8 +31,6 @@ class ServedModel:
         self.model = self.labels = None
         self._reasons = self.release.bundle.serve.reasoning_parser != "none"
         self.context = self.release.bundle.serve.max_model_len
-        if server.engine == SGLANG:
-            self.context -= 1  # It keeps a token for itself.
         if charges or self.release.answering.labels or server.engine in NEED_TOKENS:
             from xtrain_dagster.apps.serving.label_answers import LabelAnswers
             from xtrain_dagster.pipeline.released_model import ReleasedModel
