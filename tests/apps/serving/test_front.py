@@ -1,6 +1,8 @@
 """Replies at the public port, as the `openai` client reads them."""
 
+import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 
 import openai
 import pytest
@@ -23,9 +25,13 @@ def engine():
 
 
 @pytest.fixture
-def client_of(_first_release, engine):
+def release(_first_release):
+    return release_with(_first_release, system_prompt="old")
+
+
+@pytest.fixture
+def client_of(release, engine):
     with ExitStack() as stack:
-        release = release_with(_first_release, system_prompt="old")
         yield lambda name: stack.enter_context(public_port(release, name, engine.address))
 
 
@@ -96,6 +102,24 @@ def test_llama_server_gets_the_gates_tokens_in_which_a_users_text_stays_text(cli
     turns = [{"role": "system", "content": "old"}, *ASK["messages"]]
     assert plain == tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     assert spelt.count(tokenizer.eos_token_id) == 2
+
+
+def test_the_space_that_a_template_puts_before_a_reply_is_no_part_of_it(release, engine, tmp_path):
+    folder = shutil.copytree(release.weights.folder, tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    release = replace(release, weights=release.weights.model_copy(update={"folder": folder}))
+    whole = {"choices": [{"text": "  a b", "finish_reason": "stop"}]}
+    pieces = [{"choices": [{"text": text}]} for text in (" ", " a", " b")]
+    engine.script += [(200, whole), (200, [*pieces, "[DONE]"]), (200, whole)]
+    with public_port(release, "llama.cpp", engine.address) as client:
+        assert client.chat.completions.create(**ASK).choices[0].message.content == " a b"
+        stream = client.chat.completions.create(**ASK, stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in stream) == " a b"
+        assert client.completions.create(model="any", prompt="x").choices[0].text == "  a b"
 
 
 @pytest.mark.parametrize("name", ["llama.cpp", "transformers"])

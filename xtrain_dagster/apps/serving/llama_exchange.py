@@ -12,10 +12,15 @@ OF_CHATS = ("messages", "logprobs", "top_logprobs", "response_format")
 
 
 class LlamaExchange:
-    """With `tokens` it is asked for a completion of those, and so does not render the prompt."""
+    """With `tokens` it is asked for a completion of those, and so does not render the prompt.
 
-    def __init__(self, request: ModelRequest, body: Json, tokens: Tokens | None) -> None:
-        self._request = request
+    `padding` is the white space that the template puts before a chat's answer.
+    """
+
+    def __init__(
+        self, request: ModelRequest, body: Json, tokens: Tokens | None, padding: str
+    ) -> None:
+        self._request, self._padding = request, padding if request.is_chat else ""
         self._writer = (ChatWriter if request.is_chat else CompletionWriter)("", request.body)
         self.body = {name: value for name, value in body.items() if name != "repetition_penalty"}
         self.body["repeat_penalty"] = body["repetition_penalty"]
@@ -36,11 +41,13 @@ class LlamaExchange:
             for step in steps:
                 del step["top_logprobs"][top:]
             return [choice]
-        writer, reason = self._writer, choice.get("finish_reason")
+        writer, reason, text = self._writer, choice.get("finish_reason"), choice["text"]
+        if self._padding.startswith(text):
+            text, self._padding = "", self._padding.removeprefix(text)
+        else:
+            text, self._padding = text.removeprefix(self._padding), ""
         chunks = [] if writer.pieces else writer.opening()
-        chunks += writer.add(
-            Piece("content", choice["text"], (*(_logprob(s, top) for s in steps),))
-        )
+        chunks += writer.add(Piece("content", text, (*(_logprob(s, top) for s in steps),)))
         ending = Ending(reason == "length", 0, 0)  # The usage is not read from the writer.
         if not self._request.is_streamed:
             chunks = [writer.whole(ending)]

@@ -22,9 +22,9 @@ SEEDS = 2**32 - 1
 
 
 async def relayed(
-    request: ModelRequest, server: ModelServer, *, as_tokens: bool
+    request: ModelRequest, server: ModelServer, *, as_tokens: bool, padding: str
 ) -> AsyncIterator[Json]:
-    """One part, or a stream's. The last has the usage. `as_tokens` is for llama-server."""
+    """One part, or a stream's. The last has the usage. The options are for llama-server."""
     choices: list[Json] = []
     usages: list[Json] = []
     copies, context = request.body.get("n", 1), server.release.bundle.serve.max_model_len
@@ -32,7 +32,7 @@ async def relayed(
         usage = llama = None
         if server.engine == LLAMA:
             tokens = request.prompts[number // copies] if as_tokens else None
-            llama = LlamaExchange(request, body, tokens)
+            llama = LlamaExchange(request, body, tokens, padding)
         async for part in _parts(server, llama.body if llama else body):
             usage, own = part.get("usage") or usage, part.get("choices") or []
             if any(choice.get("finish_reason") in FAILED for choice in own):

@@ -29,16 +29,20 @@ class ServedModel:
         self.server, self.release = server, server.release
         self._reader = ClientReader(self.release, server.engine)
         self.model = self.labels = None
+        self._padding = ""
         self._reasons = self.release.bundle.serve.reasoning_parser != "none"
         self.context = self.release.bundle.serve.max_model_len
         if charges or self.release.answering.labels or server.engine in NEED_TOKENS:
             from xtrain_dagster.apps.serving.label_answers import LabelAnswers
+            from xtrain_dagster.apps.serving.reply_padding import reply_padding
             from xtrain_dagster.pipeline.released_model import ReleasedModel
 
             self.model = ReleasedModel(self.release)
             self.labels = LabelAnswers(self.model) if self.release.answering.labels else None
             encoder = self.model.encoder
             self._reasons &= not encoder.writer.thinking.is_off(encoder.generation_prompt)
+            if server.engine == LLAMA and not (self.labels or self._reasons):
+                self._padding = reply_padding(self.model)
 
     def read(self, route: str, sent: Json) -> ModelRequest:
         """Raises RequestError. It tokenizes, so call it from a thread."""
@@ -52,7 +56,8 @@ class ServedModel:
     async def answer(self, request: ModelRequest) -> AsyncGenerator[Json]:
         """One part with choices and usage, or a stream's parts. Raises RequestError."""
         if self.labels is None:
-            async for part in relayed(request, self.server, as_tokens=self._is_plain(request)):
+            plain = self._is_plain(request)
+            async for part in relayed(request, self.server, as_tokens=plain, padding=self._padding):
                 yield part
             return
         loop, chooser = asyncio.get_running_loop(), self.server.chooser
