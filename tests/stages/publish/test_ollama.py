@@ -145,7 +145,7 @@ def test_a_rollback_reaches_it_at_once_or_when_it_is_back(ollama, released_gguf,
     ollama.faults["GET"] = ["503"] * 4
     code, failed = rollback()
     assert (code, failed["release"], context_of(ollama)) == (1, 1, 1024)
-    assert "xtrain rollback tiny --to 1 --send" in failed["error"]
+    assert "run the same command with --to 1" in failed["error"]
     assert is_behind(invocation_of(path, send=True))
     assert (send().ok, context_of(ollama)) == (True, 8192), "the run itself arrives at release 2"
     assert not is_behind(invocation_of(path, send=True))

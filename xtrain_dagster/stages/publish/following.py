@@ -46,7 +46,7 @@ def failure_to_follow(done: SendResult, release: Release) -> StageError | None:
         return None
     return done.failure(
         f"Release {release.number} is live here, and not at every destination.",
-        f"To try again: xtrain rollback {release.recipe} --to {release.number} --send",
+        f"To try again, run the same command with --to {release.number}.",
     )
 
 
