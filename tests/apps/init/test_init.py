@@ -8,8 +8,9 @@ import pytest
 from tests.product import built, run_here, xtrain_json
 from tests.stages.data.rig import said
 from tests.tiny import shared_data, topic_rows, write_jsonl
-from xtrain_dagster.apps.init.draft import InitOptions, _why_not_quantized, draft_for_data
+from xtrain_dagster.apps.init.draft import InitOptions, draft_for_data
 from xtrain_dagster.apps.init.saving import name_from
+from xtrain_dagster.apps.init.scheme import choose_scheme_for
 from xtrain_dagster.apps.init.settings import GPU_MODELS
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.home import Home
@@ -305,5 +306,18 @@ def test_no_credential_in_a_url_becomes_the_recipes_name(url):
 
 
 def test_fp8_is_left_off_on_a_card_where_vllm_would_refuse_it():
-    assert "8.9" in _why_not_quantized(Device(kind="cuda", name="A100", arch="sm_80"), None)
-    assert _why_not_quantized(Device(kind="cuda", name="L4", arch="sm_89"), None) is None
+    assert "8.9" in choose_scheme_for(Device(kind="cuda", name="A100", arch="sm_80"), None).why_none
+    assert choose_scheme_for(Device(kind="cuda", name="L4", arch="sm_89"), None).name == "quark_fp8"
+
+
+def test_without_a_gpu_or_llama_cpp_it_says_how_to_get_that(capsys, tiny_model, monkeypatch):
+    monkeypatch.setenv("XTRAIN_BACKEND_LLAMA_CPP", "nowhere")
+    assert main(["init", table(["text", "label"]), "--model", str(tiny_model)]) == 0
+    assert "xtrain backend install llama.cpp" in capsys.readouterr().err
+    assert load_recipe(Path("recipes/tickets.yaml")).recipe.quantize.applied_scheme is None
+
+
+@pytest.mark.llama
+def test_without_a_gpu_it_picks_llama_cpp_where_that_is_installed(capsys, tiny_model):
+    _, recipe = init(capsys, table(["text", "label"]), "--model", str(tiny_model))
+    assert (recipe.quantize.applied_scheme, recipe.serve.backend) == ("gguf_q8_0", "llama.cpp")

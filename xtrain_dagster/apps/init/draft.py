@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import jinja2
@@ -11,6 +10,7 @@ from pydantic import JsonValue
 
 from xtrain_dagster.apps.init.held_out import choose_test
 from xtrain_dagster.apps.init.preview import ModelFiles, Preview, open_model, preview
+from xtrain_dagster.apps.init.scheme import choose_scheme_for
 from xtrain_dagster.apps.init.settings import METHODS, choose, model_for
 from xtrain_dagster.apps.init.summary import summary_of
 from xtrain_dagster.apps.init.survey import Columns, survey
@@ -18,7 +18,6 @@ from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError, XtrainError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.inference.vllm_check import lacks_fp8
 from xtrain_dagster.recipe.json_schema import SCHEMA_FILE
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Model, Recipe
@@ -28,7 +27,6 @@ from xtrain_dagster.stages.data.kinds import METHODS as KINDS
 from xtrain_dagster.stages.data.row import Kind, Row
 from xtrain_dagster.stages.data.sources.urls import bare, is_url
 from xtrain_dagster.stages.data.tokens.view import Shown
-from xtrain_dagster.stages.quantize.architectures import why_no_fp8
 from xtrain_dagster.store.store import Store
 
 HUB = "hf:"
@@ -80,6 +78,7 @@ def draft_for_data(
     context = files.context if files else None
     width = (files.config.get("hidden_size") or files.config.get("n_embd")) if files else None
     settings = choose(found.rows, left, method, model, device, seen.longest, context, width)
+    scheme = choose_scheme_for(device, files)
     text = _template().render(
         schema=SCHEMA_FILE,
         name=path.stem,
@@ -92,7 +91,7 @@ def draft_for_data(
         thinks=bool(switches),
         on_gpu=device.torch_name == "cuda",
         test=test,
-        why_not_quantized=_why_not_quantized(device, files),
+        scheme=scheme,
     )
     findings: dict[str, object] = {
         "rows": found.total,
@@ -117,7 +116,7 @@ def draft_for_data(
         f"{method} on {model}, about {settings.steps:,} steps on {device.name}",
         f"{test.metric} on {100 * test.share:g}% of the rows, about {test.rows:,} today",
     )
-    notices = (*found.notices, seen.problem) if seen.problem else found.notices
+    notices = (*found.notices, *filter(None, (seen.problem, scheme.advice)))
     return RecipeDraft(text, findings, summary, notices, seen.sequences)
 
 
@@ -183,16 +182,6 @@ def _relative(path: Path, folder: Path) -> str:
     whole, here = Path(os.path.abspath(path.expanduser())), Path.cwd()
     together = whole.is_relative_to(here) and folder.is_relative_to(here)
     return os.path.relpath(whole, folder) if together else str(whole)
-
-
-def _why_not_quantized(device: Device, files: ModelFiles | None) -> str | None:
-    if device.torch_name != "cuda":
-        return "FP8 weights are faster on a GPU only"
-    if lacks_fp8(device):
-        return "vLLM loads FP8 weights from compute capability 8.9 on"
-    if not find_spec("quark"):
-        return "it needs the quantize extra"
-    return why_no_fp8(files.config) if files else None
 
 
 def _template() -> jinja2.Template:

@@ -18,6 +18,7 @@ ROWS_TRIED = 20
 
 @dataclass(frozen=True)
 class ModelFiles:
+    weights: Weights
     config: dict[str, Any]
     tokenizer: Any
 
@@ -45,7 +46,9 @@ def open_model(invocation: Invocation) -> ModelFiles:
     check_loadable(weights, "model.name")
     from xtrain_dagster.models.tokenizer import load_tokenizer
 
-    return ModelFiles(read_config(weights), load_tokenizer(weights, invocation.recipe.model))
+    return ModelFiles(
+        weights, read_config(weights), load_tokenizer(weights, invocation.recipe.model)
+    )
 
 
 def preview(rows: list[Row], files: ModelFiles, model: Model) -> Preview:

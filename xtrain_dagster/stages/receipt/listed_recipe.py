@@ -54,6 +54,7 @@ _DATA = _source(
     eval_path=location,
     exclude=location,
     labels=verbatim,
+    answer_schema=lambda given: verbatim(given) if isinstance(given, dict) else location(given),
     mix=_source("weight"),
 )
 _TRAIN = fields(
@@ -100,7 +101,9 @@ listed_recipe = fields(
     train=_TRAIN,
     eval=_EVAL,
     quantize=fields("enabled scheme ptpc threshold_pct calibration_rows"),
-    serve=fields("backend reasoning_parser tool_call_parser tensor_parallel max_model_len port"),
+    serve=fields(
+        "backend reasoning_parser tool_call_parser tensor_parallel slots max_model_len port"
+    ),
     publish=fields(
         hf=fields("repo private"),
         billing=fields(x402=fields("network asset price_per_1k_tokens pay_to")),
