@@ -22,14 +22,10 @@ from xtrain_dagster.stages.data.readers.escapes import (
     unescaped,
     with_line_feeds,
 )
+from xtrain_dagster.stages.data.readers.header import HEADER_WITHIN, find_header
 from xtrain_dagster.stages.data.readers.record import Hints, Records, split_names
 from xtrain_dagster.stages.data.readers.suffixes import unreadable
-from xtrain_dagster.stages.data.readers.tables import (
-    HEADER_WITHIN,
-    Faulty,
-    find_header,
-    under_header,
-)
+from xtrain_dagster.stages.data.readers.tables import Faulty, under_header
 from xtrain_dagster.stages.data.readers.written import Cells, Shown, parts_joined
 from xtrain_dagster.stages.data.values import BadFileError, as_text, column_name
 
