@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from xtrain_dagster.inference.engine import Chooser, Tokens
+from xtrain_dagster.inference.engine import Advance, Chooser, Tokens
 from xtrain_dagster.inference.labels import ChosenLabel, LabelTree, Pick, choose_labels, likeliest
 from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.recipe.schema import Model
@@ -37,9 +37,13 @@ class ReleasedModel:
         return (*self.encoder.prompt(messages, tools),)
 
     def label(
-        self, engine: Chooser, prompts: Sequence[Tokens], pick: Pick = likeliest
+        self,
+        engine: Chooser,
+        prompts: Sequence[Tokens],
+        pick: Pick = likeliest,
+        advance: Advance = lambda _: None,
     ) -> list[Labelled]:
-        chosen = choose_labels(engine, prompts, self.label_tree, lambda _: None, pick)
+        chosen = choose_labels(engine, prompts, self.label_tree, advance, pick)
         return [
             Labelled(each, self.release.calibration.confidence(each.probability)) for each in chosen
         ]

@@ -33,10 +33,11 @@ class Answerer:
         self.longest = self.context - (model.label_tree.depth if labels else 2)
 
     def answer(self, rows: Sequence[InputRow], advance: Advance) -> list[Answer]:
-        """`advance` hears of written answers as they come, which take long."""
+        """`advance` hears of the distinct prompts as they are answered."""
         prepared = [*map(self._prepare, rows)]
         asked = dict(each for each in prepared if not isinstance(each, Answer))
-        found = self._label(asked) if self.model.answering.labels else self._write(asked, advance)
+        ask = self._label if self.model.answering.labels else self._write
+        found = ask(asked, advance)
         return [
             each
             if isinstance(each, Answer)
@@ -55,10 +56,11 @@ class Answerer:
             return Answer(error=f"it is too long: {len(prompt):,} tokens, and {room}")
         return prompt, question
 
-    def _label(self, asked: dict[Tokens, Question]) -> dict[Tokens, Answer]:
+    def _label(self, asked: dict[Tokens, Question], advance: Advance) -> dict[Tokens, Answer]:
+        labelled = self.model.label(self.engine, [*asked], advance=advance)
         return {
             prompt: Answer(each.chosen.label, round(each.confidence, CONFIDENCE_DIGITS))
-            for prompt, each in zip(asked, self.model.label(self.engine, [*asked]), strict=True)
+            for prompt, each in zip(asked, labelled, strict=True)
         }
 
     def _write(self, asked: dict[Tokens, Question], advance: Advance) -> dict[Tokens, Answer]:

@@ -31,6 +31,7 @@ from xtrain_dagster.store.store import Store
 
 CHUNK_ROWS = 256
 """What a kill loses at most. A batch decides the last bits of its answers, so it is fixed."""
+SYSTEM_CHARACTERS_A_CHUNK, MOST_CHUNKS_AS_ONE = 100, 8
 
 Lease = Callable[[], AbstractContextManager[Device]]
 
@@ -104,7 +105,7 @@ class _Work:
         model, rows = ReleasedModel(self.release), islice(self.inputs, done, None)
         with release_engine(model, device, self.reporter.log) as opened:
             answerer = Answerer(model, opened, self.questions, cap)
-            while chunk := [*islice(rows, CHUNK_ROWS)]:
+            while chunk := [*islice(rows, _chunk_rows(self.release))]:
                 try:
                     self.journal.add(answerer.answer(chunk, advance))
                 except NotANumberError:
@@ -121,6 +122,17 @@ class _Work:
             values = {names[name]: value for name, value in row.values.items()}
             added = (answer.prediction, answer.confidence, number, answer.error)
             yield OutputRow(values | dict(zip(ADDED, added, strict=True)), row.schema)
+
+
+def _chunk_rows(release: Released) -> int:
+    """Each slot of llama-server reads the system prompt anew for each chunk.
+
+    Beside a label's few tokens a long one would take most of the time, so its chunks are larger.
+    """
+    if not (release.weights.gguf and release.answering.labels):
+        return CHUNK_ROWS
+    size = len(release.answering.system_prompt or "")
+    return CHUNK_ROWS * min(1 + size // SYSTEM_CHARACTERS_A_CHUNK, MOST_CHUNKS_AS_ONE)
 
 
 def _begun(key: str, listing: Release) -> Begun:
