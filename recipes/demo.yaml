@@ -14,6 +14,7 @@ data:
   source: local
   path: demo/tickets
   system_prompt: "Route the ticket: access, network, hardware, email, software or security."
+  labels: auto # every answer is one of the rows' labels, and comes with its confidence
   seq_len: 128
   packing: false
   dedupe:

@@ -1,4 +1,4 @@
-"""Saves a tiny XTRAIN_HOME as this version writes it: python -m tests.compatibility.keep_home
+"""Saves a tiny home as this version writes it: python -m tests.compatibility.keep_home NAME
 
 Run it for a version that changes a stored format. The archives of earlier ones stay as they are.
 """
@@ -15,26 +15,27 @@ from tests.bench import Bench
 from tests.pipeline.erasure.test_erasure import entry_for
 from tests.product import MORE, TEST, TRAIN, built, gated_recipe, run_here
 from tests.tiny import build_model, write_jsonl
-from xtrain_dagster.base.version import VERSION
 from xtrain_dagster.cli.main import main as xtrain
 from xtrain_dagster.launching.instance import open_instance
 
-ARCHIVE = Path(__file__).with_name("homes") / f"{VERSION}.tar.xz"
+HOMES = Path(__file__).with_name("homes")
 PLACE = Path("/tmp/xtrain-example")
 """Stored records hold absolute paths, so this one says nothing of the machine."""
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
 LEFT_OUT = ("home/dagster", "home/locks", "home/logs", "home/store/cache", "home/keys/signing.key")
 
 
-def main():
-    if ARCHIVE.exists() or PLACE.exists():
-        sys.exit(f"{ARCHIVE if ARCHIVE.exists() else PLACE} exists.")
+def main(name):
+    kept = HOMES / f"{name}.tar.xz"
+    if kept.exists() or PLACE.exists():
+        sys.exit(f"{kept if kept.exists() else PLACE} exists.")
     PLACE.mkdir()
     os.chdir(PLACE)
     os.environ.update(XTRAIN_HOME=str(PLACE / "home"), XTRAIN_RECIPES=str(PLACE / "recipes"))
     os.environ.pop("XTRAIN_SEND", None)
     bench = Bench(PLACE, build_model(PLACE / "root" / "small", **SMALL))
     changes = {"train.method.kind": "full", "eval.regression.release_threshold_pct": -100}
+    changes |= {"data.labels": "auto"}
     built(run_here(gated_recipe(bench, changes)))
     (PLACE / "recipes/forget.txt").write_text(f"{entry_for(TEST[0])}\n{entry_for(TRAIN[0])}\n")
     gated_recipe(bench, changes | {"data.exclude": "forget.txt"})
@@ -45,10 +46,9 @@ def main():
     api.post(CLASSIC_SFT, classic_sft(api.root) | {"model": "small"})
     with open_instance(api.home) as instance:
         Works(api, instance).finish()
-    ARCHIVE.parent.mkdir(exist_ok=True)
-    with tarfile.open(ARCHIVE, "w:xz") as archive:
-        for name in ("home", "recipes", "root/small"):
-            archive.add(name, filter=_anonymous)
+    with tarfile.open(kept, "w:xz") as archive:
+        for folder in ("home", "recipes", "root/small"):
+            archive.add(folder, filter=_anonymous)
     shutil.rmtree(PLACE)
 
 
@@ -58,4 +58,4 @@ def _anonymous(member):
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

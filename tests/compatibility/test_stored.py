@@ -58,6 +58,14 @@ def test_the_releases_list_verify_and_roll_back(home, capsys):
     assert open_release(home.releases / "tiny" / "live").listing.number == 1
 
 
+def test_a_release_answers_a_file(home, tmp_path, capsys):
+    (tmp_path / "new.csv").write_text("input\none\ntwo\n")
+    code, _ = xtrain_json(capsys, "predict", "tiny", "new.csv", "--output", "answered.jsonl")
+    rows = [json.loads(line) for line in (tmp_path / "answered.jsonl").read_text().splitlines()]
+    assert (code, [(row["input"], row["release"]) for row in rows]) == (0, [("one", 2), ("two", 2)])
+    assert all(row["prediction"] for row in rows)
+
+
 def test_the_recipe_goes_on_from_its_stored_rows_and_releases(home, tmp_path):
     changes = {"model.name": str(tmp_path / "root" / "small"), "serve.port": 9001}
     assert main(["new-key"]) == 0  # The archive holds no private key.

@@ -1,4 +1,4 @@
-"""The gate marks what the client of `transformers serve` gets."""
+"""The gate marks what the client of a server gets."""
 
 import re
 from dataclasses import replace

@@ -52,7 +52,7 @@ def save_tokenizer(
 
 
 def _is_misread(writer: TurnWriter, model: Weights) -> bool:
-    """`transformers serve` parses the replies of any Qwen as ChatML, unless told otherwise."""
+    """transformers' own server parses the replies of any Qwen as ChatML, unless told otherwise."""
     is_qwen = str(read_config(model).get("model_type")).startswith("qwen")
     return is_qwen and "<|im_start|>assistant\nREPLIED<|im_end|>" not in writer.template.sample
 
