@@ -172,6 +172,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.home:
         os.environ["XTRAIN_HOME"] = arguments.home
+    os.environ.setdefault("TQDM_DISABLE", "1")
     folder = release_folder(arguments.recipe, None)
     release, chance = open_release(folder), random.Random(0)
     if not release.weights.gguf:

@@ -23,6 +23,10 @@ CONTEXT_STEP = 256
 """It rounds a slot's context to a multiple of this."""
 CACHE_SHARE = 0.5
 """Of the memory that the weights leave. It fills its whole cache with zeros when it starts."""
+OWN_CACHES = "--no-kv-unified"
+"""One for each slot, so that no request can take the room of the others."""
+SHARED_CACHE = "--kv-unified"
+"""For requests of a known length. Unequal prompts then share a batch, which is faster."""
 PROMPT_CACHE_MIB = 1024
 SAMPLERS = "penalties;dry;temperature;top_n_sigma;top_k;typ_p;top_p;min_p;xtc"
 """The temperature comes before the cuts, as in the other servers. By default it comes last."""
@@ -65,14 +69,18 @@ def base_command(model: str, host: str, port: int, slots: int, context: int) -> 
 
 
 def serving_command(
-    bundle: Bundle, folder: Path, model: str, host: str, port: int, slots: int | None = None
+    bundle: Bundle,
+    folder: Path,
+    model: str,
+    host: str,
+    port: int,
+    slots: int | None = None,
+    cache: str = OWN_CACHES,
 ) -> list[str]:
     """Decodes as the gate did, unless a request says otherwise. `model` names `folder`'s file."""
     serve, penalty = bundle.serve, generation_settings(folder).get("repetition_penalty") or 1
     command = base_command(model, host, port, slots or serve.slots, serve.max_model_len)
-    # In a shared cache, one request could take the room of all and make the others fail.
-    command += ["--no-kv-unified", "--cache-ram", str(PROMPT_CACHE_MIB)]
-    command += ["--alias", bundle.served_name]
+    command += [cache, "--cache-ram", str(PROMPT_CACHE_MIB), "--alias", bundle.served_name]
     command += ["--samplers", SAMPLERS, "--temp", "0", "--top-k", "0", "--top-p", "1"]
     command += ["--min-p", "0", "--repeat-penalty", str(penalty)]
     command += ["--repeat-last-n", str(serve.max_model_len), "--jinja", "--no-prefill-assistant"]
@@ -109,7 +117,11 @@ def llama_environment(environment: Mapping[str, str], key: str) -> dict[str, str
 
 def _token_bytes(config: dict[str, Any]) -> int:
     """In 16 bits. Too much for a model whose layers do not all attend to everything."""
-    heads = config.get("num_attention_heads") or config.get("n_head") or 1
-    width = config.get("head_dim") or (config.get("hidden_size") or config["n_embd"]) // heads
-    layers = config.get("num_hidden_layers") or config["n_layer"]
+
+    def size(*names: str) -> int:
+        return next((config[name] for name in names if config.get(name)), 1)
+
+    heads = size("num_attention_heads", "n_head", "n_heads")
+    width = config.get("head_dim") or size("hidden_size", "n_embd", "d_model") // heads
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
     return 2 * 2 * layers * (config.get("num_key_value_heads") or heads) * width

@@ -28,6 +28,7 @@ from xtrain_dagster.inference.engine import (
 )
 from xtrain_dagster.inference.llama_client import ANCHOR, PROBABILITIES, LlamaClient, LlamaProcess
 from xtrain_dagster.inference.llama_command import (
+    SHARED_CACHE,
     base_command,
     device_flags,
     generation_settings,
@@ -55,8 +56,6 @@ SAMPLING_DEFAULTS = {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": 0}
 """Those of transformers, for what neither the task nor the model sets."""
 NO_TEMPLATE = ("--chat-template", "chatml")
 """Prompts come as tokens, so a template that llama.cpp cannot read is no obstacle."""
-SHARED_CACHE = "--kv-unified"
-"""With a cache for each slot, a batch can hold only equally many tokens of neighbouring slots."""
 REPEATABLE = ("--cache-ram", "0", "--swa-full", "--slot-prompt-similarity", "0.00001")
 EMPTYING = {"n_predict": 1, "cache_prompt": False, "samplers": ["top_k"], "top_k": 1}
 

@@ -7,10 +7,12 @@ import yaml
 
 from tests.product import run_here
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.command import SERVERS, Bundle, server_command
 from xtrain_dagster.programs.table import PROGRAMS
 from xtrain_dagster.recipe.release import Serve
 from xtrain_dagster.stages.bundle.kubernetes import manifest
+from xtrain_dagster.stages.bundle.parsers import with_parsers
 from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE
 
 MXFP4_ON_SGLANG = {
@@ -52,6 +54,7 @@ def test_each_server_gets_its_own_spelling():
         ({"serve.tensor_parallel": 3}, r"3 cards cannot share the 4 attention heads.*\[1, 2, 4\]"),
         ({"serve.max_model_len": 9000}, "reads at most 8192 tokens"),
         ({"serve.backend": "sglang", "serve.tool_call_parser": "olmo3"}, "sglang has no olmo3"),
+        ({"serve.slots": 2}, "vllm-rocm sizes its own batches"),
         (MXFP4_ON_SGLANG, "SGLang runs quark_mxfp4 only on gfx950"),
     ],
 )
@@ -112,3 +115,25 @@ def test_a_name_stays_text_in_the_script_and_the_manifest(released, tmp_path):
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     assert f"--served-model-name={name.replace('$', '$$')}" in container["command"]
     assert container["resources"]["limits"] == {"amd.com/gpu": 1}
+
+
+def test_a_parser_that_llama_cpp_makes_for_itself_is_noted(tmp_path):
+    _, notices = with_parsers(Serve(backend="llama.cpp", tool_call_parser="mistral"), tmp_path)
+
+    assert [each.partition(",")[0] for each in notices] == [
+        "serve.tool_call_parser: llama.cpp has no mistral parser"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "flag"),
+    [("vllm-rocm", "--structured-outputs-config"), ("sglang", "--grammar-backend")],
+)
+def test_a_schema_is_held_to_by_the_library_that_the_gate_used(backend, flag):
+    plain = bundle(backend=backend)
+    held = plain.model_copy(update={"answering": Answering(answer_schema={"type": "object"})})
+
+    command = server_command(held, "model", "127.0.0.1", 8000)
+
+    assert "guidance" in command[command.index(flag) + 1]
+    assert flag not in server_command(plain, "model", "127.0.0.1", 8000)

@@ -16,7 +16,13 @@ from xtrain_dagster.inference.command import SERVERS, server_command
 from xtrain_dagster.inference.decoder_client import DecoderChooser
 from xtrain_dagster.inference.engine import Chooser
 from xtrain_dagster.inference.llama_client import LlamaClient, LlamaProcess
-from xtrain_dagster.inference.llama_command import device_flags, room_for, serving_command
+from xtrain_dagster.inference.llama_command import (
+    OWN_CACHES,
+    SHARED_CACHE,
+    device_flags,
+    room_for,
+    serving_command,
+)
 from xtrain_dagster.inference.process import LOOPBACK, Json, Reply, ServerProcess, request
 from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.inference.served_choosers import SglangChooser, VllmChooser
@@ -111,8 +117,11 @@ def _start_llama(
     if cards < serve.tensor_parallel:
         notices.append(f"serve.tensor_parallel does not apply on {device.name}.")
 
+    # For labels only xtrain asks, and it has refused a prompt that is too long.
+    cache = SHARED_CACHE if release.answering.labels else OWN_CACHES
+
     def command(port: int) -> list[str]:
-        serving = serving_command(bundle, file.parent, str(file), LOOPBACK, port, slots)
+        serving = serving_command(bundle, file.parent, str(file), LOOPBACK, port, slots, cache)
         return [*serving, *device_flags(device, cards)]
 
     process = LlamaProcess(program, command, log)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.inference.parsers import REASONING_PARSERS, TOOL_PARSERS, parser_for
+from xtrain_dagster.programs.table import LLAMA_CPP
 from xtrain_dagster.recipe.release import Serve
 
 END_OF_REASONING = {"gemma4": "<channel|>", "gpt_oss": "<|channel|>", "mistral": "[/THINK]"}
@@ -26,6 +27,13 @@ def with_parsers(serve: Serve, model: Path) -> tuple[Serve, list[str]]:
     reasoning: str = serve.reasoning_parser
     tools: str = serve.tool_call_parser
     notices = []
+    if serve.backend == LLAMA_CPP:
+        named = {"reasoning_parser": reasoning, "tool_call_parser": tools}
+        notices += [
+            f"serve.{field}: llama.cpp has no {name} parser, and makes one from the chat template."
+            for field, name in named.items()
+            if name not in ("auto", "none")
+        ]
     if reasoning == "auto":
         reasoning = parser_for(template, REASONING_PARSERS) or "none"
     token = END_OF_REASONING.get(reasoning, "</think>")

@@ -8,6 +8,7 @@ from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import MERGED_TYPE, keyed_dtype
 from xtrain_dagster.programs.table import LLAMA_CPP
+from xtrain_dagster.recipe.release import Serve
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.bundle.parsers import check_parsers
 from xtrain_dagster.stages.evaluate.pins import scoring_dtype
@@ -53,6 +54,10 @@ def _pin(invocation: Invocation) -> ServePins:
 
     heads = config.get("num_attention_heads") or config.get("n_head")
     is_llama = serve.backend == LLAMA_CPP
+    if serve.slots != Serve().slots and not is_llama:
+        raise UsageError(
+            f"serve.slots is for {LLAMA_CPP}, and {serve.backend} sizes its own batches. Remove it."
+        )
     if heads and not is_llama:  # llama.cpp deals out whole layers.
         shared = config.get("num_key_value_heads") or heads
         # Both servers split the key-value heads among the cards, or copy each to several.
