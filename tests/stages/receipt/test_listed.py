@@ -28,6 +28,7 @@ SCHEMA = Recipe.model_json_schema()
 LEFT_OUT = (
     "automation",
     "autotune.plan_path",
+    "predict",
     "publish",
     "receipt.output",
     "serve.image",
