@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import shutil
 import threading
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
@@ -64,6 +65,18 @@ def release_with(first_release, **answering):
     serve = release.bundle.serve.model_copy(update={"max_model_len": 1024})
     changes = {"answering": Answering(**answering), "serve": serve}
     return replace(release, bundle=release.bundle.model_copy(update=changes))
+
+
+def with_parsers(release, **parsers):
+    serve = release.bundle.serve.model_copy(update=parsers)
+    return replace(release, bundle=release.bundle.model_copy(update={"serve": serve}))
+
+
+def with_template(release, folder, template):
+    shutil.copytree(release.weights.folder, folder)
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.jinja").write_text(template)
+    return replace(release, weights=release.weights.model_copy(update={"folder": folder}))
 
 
 @contextmanager

@@ -1,20 +1,31 @@
 """Replies at the public port, as the `openai` client reads them."""
 
-import shutil
 from contextlib import ExitStack
-from dataclasses import replace
 
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.apps.serving.public_port import USAGE, Engine, public_port, release_with
+from tests.apps.serving.public_port import (
+    USAGE,
+    Engine,
+    public_port,
+    release_with,
+    with_parsers,
+    with_template,
+)
 from tests.tiny import build_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the completions route
 
 ASK = {"model": "any", "messages": [{"role": "user", "content": "big red apple"}]}
+
+TEMPLATE = (
+    "{{ reasoning_effort }}{{ tools or '' }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @pytest.fixture
@@ -105,13 +116,11 @@ def test_llama_server_gets_the_gates_tokens_in_which_a_users_text_stays_text(cli
 
 
 def test_the_space_that_a_template_puts_before_a_reply_is_no_part_of_it(release, engine, tmp_path):
-    folder = shutil.copytree(release.weights.folder, tmp_path / "model")
-    (folder / "chat_template.jinja").unlink()
-    (folder / "chat_template.jinja").write_text(
+    template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    release = replace(release, weights=release.weights.model_copy(update={"folder": folder}))
+    release = with_template(release, tmp_path / "model", template)
     whole = {"choices": [{"text": "  a b", "finish_reason": "stop"}]}
     pieces = [{"choices": [{"text": text}]} for text in (" ", " a", " b")]
     engine.script += [(200, whole), (200, [*pieces, "[DONE]"]), (200, whole)]
@@ -122,10 +131,50 @@ def test_the_space_that_a_template_puts_before_a_reply_is_no_part_of_it(release,
         assert client.completions.create(model="any", prompt="x").choices[0].text == "  a b"
 
 
-@pytest.mark.parametrize("name", ["llama.cpp", "transformers"])
+def test_a_setting_of_the_template_keeps_the_schema_on_llama_server(release, engine, tmp_path):
+    release = with_parsers(release, reasoning_parser="none", tool_call_parser="none")
+    release = with_template(release, tmp_path / "model", TEMPLATE)
+    with public_port(release, "llama.cpp", engine.address) as client:
+        client.chat.completions.create(
+            **ASK, reasoning_effort="low", response_format={"type": "json_object"}
+        )
+    (body,) = engine.asked
+    assert build_tokenizer().decode(body["prompt"]).startswith("low")
+    assert body["json_schema"]["type"] == "object"
+
+
+def test_llama_servers_reasoning_and_calls_have_no_logprobs_and_no_stop(release, engine, tmp_path):
+    def step(delta, text):
+        end = {"id": build_tokenizer().eos_token_id, "bytes": [], "logprob": -2}
+        entry = {"bytes": [*text.encode()], "logprob": -1, "top_logprobs": [end]}
+        return {"choices": [{"delta": delta, "logprobs": {"content": [entry]}}]}
+
+    begun = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{"}}
+    steps = [
+        step({"reasoning_content": "red!"}, "red!"),
+        step({"content": "red"}, "red"),
+        step({"tool_calls": [begun]}, "{"),
+        step({"tool_calls": [{"index": 0, "function": {"arguments": "}"}}]}, "}"),
+    ]
+    engine.script += [(200, steps + chunks(reason="tool_calls")[1]), chunks({"content": "red"})]
+    ask = ASK | {"tools": [{"type": "function", "function": {"name": "f"}}], "stop": "red!"}
+    release = with_template(release, tmp_path / "model", TEMPLATE)
+    with public_port(release, "llama.cpp", engine.address) as client:
+        (choice,) = client.chat.completions.create(**ask, logprobs=True, top_logprobs=1).choices
+        with pytest.raises(openai.BadRequestError, match=r"tool_choice: .* could not make"):
+            client.chat.completions.create(**ask, tool_choice="required")
+    said, (entry,) = choice.message, choice.logprobs.content
+    assert (said.reasoning_content, said.content) == ("red!", "red")
+    assert (entry.token, entry.top_logprobs[0].token) == ("red", "<|im_end|>")
+    assert [(c.function.name, c.function.arguments) for c in said.tool_calls] == [("f", "{}")]
+    assert (choice.finish_reason, "stop" in engine.asked[0]) == ("tool_calls", False)
+
+
+@pytest.mark.parametrize("name", ["llama.cpp", "transformers", "vllm"])
 def test_several_answers_are_numbered_seeded_apart_and_all_counted(client_of, engine, name):
     reply = client_of(name).completions.create(model="any", prompt=["red", "big"], n=2, seed=7)
     assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
+    assert all("n" not in body for body in engine.asked)  # vLLM refuses it when greedy.
     assert [body["seed"] for body in engine.asked] == [7, 8, 7, 8]
     assert engine.asked[0]["prompt"] == engine.asked[1]["prompt"] != engine.asked[2]["prompt"]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (22, 8)

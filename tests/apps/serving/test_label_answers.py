@@ -76,6 +76,12 @@ def test_streams_and_the_other_routes_give_the_same(client, odds):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "red apple"
 
 
+def test_text_offsets_begin_after_each_answers_own_prompt(client):
+    reply = client.completions.create(model="any", prompt=["wet", "apple"], n=2, logprobs=0)
+    offsets = [choice.logprobs.text_offset for choice in reply.choices]
+    assert offsets == [[3, 6], [3, 6], [5, 8], [5, 8]]
+
+
 def test_a_temperature_samples_among_the_labels_by_their_probabilities(client):
     def sampled(seed=0, **settings):
         reply = client.chat.completions.create(**ASK, n=128, seed=seed, logprobs=True, **settings)

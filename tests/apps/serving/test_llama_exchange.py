@@ -4,14 +4,13 @@ import asyncio
 import json
 import math
 from contextlib import ExitStack
-from dataclasses import replace
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from tests.apps.serving.public_port import public_port, release_with
+from tests.apps.serving.public_port import public_port, release_with, with_parsers
 from tests.product import TEST
 from tests.tiny import TOPICS, build_tokenizer
 from xtrain_dagster.apps.serving.model_server import start_server
@@ -41,8 +40,7 @@ def server(first_gguf_release, tmp_path_factory):
 def client_of(first_gguf_release, server):
     def client_of(reasoning_parser="none", **answering):
         release = release_with(first_gguf_release, **answering)
-        serve = release.bundle.serve.model_copy(update={"reasoning_parser": reasoning_parser})
-        release = replace(release, bundle=release.bundle.model_copy(update={"serve": serve}))
+        release = with_parsers(release, reasoning_parser=reasoning_parser)
         port = public_port(release, server.engine, server.process.url, server.chooser)
         return stack.enter_context(port)
 
@@ -59,7 +57,7 @@ def test_chats_and_responses_are_what_the_client_expects(client_of, reasoning_pa
     assert [(c.message.content, c.finish_reason) for c in reply.choices] == [(ANSWER, "stop")] * 2
     assert (reply.model_extra, reply.usage.prompt_tokens) == ({}, length)
     steps = reply.choices[0].logprobs.content
-    assert ("".join(step.token for step in steps), steps[0].top_logprobs) == (ANSWER, [])
+    assert [(step.token, step.top_logprobs) for step in steps] == [(ANSWER, [])]
 
     options = {"logprobs": True, "top_logprobs": 2, "stream_options": {"include_usage": True}}
     with client.chat.completions.stream(**ASK, **options) as stream:
@@ -80,6 +78,37 @@ def test_a_completion_has_the_older_form_of_logprobs(client_of):
     (choice,) = Completion.model_validate_json(raw.text).choices
     assert choice.text == "".join(choice.logprobs.tokens) == ANSWER
     assert len(choice.logprobs.top_logprobs[0]) == 2
+    assert choice.logprobs.text_offset == [len(PROMPT)]
+
+
+@pytest.mark.parametrize("reasoning_parser", ["none", "qwen3"])
+def test_a_stream_has_the_plain_replys_text_tokens_and_usage(client_of, reasoning_parser):
+    client, length = client_of(reasoning_parser), len(build_tokenizer().encode(PROMPT))
+
+    def answer(**settings):
+        reply = client.chat.completions.create(**ASK, **settings)
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = client.chat.completions.create(**ASK, **settings, **options)
+        (whole,), parts = reply.choices, [chunk.choices[0] for chunk in chunks]
+        assert "".join(part.delta.content or "" for part in parts) == whole.message.content
+        assert parts[-1].finish_reason == whole.finish_reason
+        assert tokens_of(parts) == tokens_of([whole])
+        assert last.usage.prompt_tokens == reply.usage.prompt_tokens == length
+        written = reply.usage.completion_tokens
+        assert last.usage.completion_tokens == written
+        return whole.message.content, tokens_of([whole]), whole.finish_reason, written
+
+    def tokens_of(choices):
+        return [step.token for each in choices if each.logprobs for step in each.logprobs.content]
+
+    assert answer(stop=f"{ANSWER}!", logprobs=True) == (ANSWER, [ANSWER], "stop", 2)
+    assert answer(stop=f"{ANSWER}!", max_tokens=1) == (ANSWER, [], "length", 1)
+    (wet,) = build_tokenizer().encode("wet")
+    endless = {"logit_bias": {str(wet): 100}, "logprobs": True}
+    assert answer(**endless, stop=["twetw"]) == ("we", ["wet"], "stop", 3)
+    spelt = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "日本"}}}
+    cut = [answer(response_format=spelt, max_tokens=limit)[0] for limit in range(2, 6)]
+    assert all('"日本"'.startswith(text.strip()) for text in cut)
 
 
 def test_a_temperature_samples_a_seed_repeats_and_a_bias_holds(client_of):
@@ -104,6 +133,8 @@ def test_the_releases_schema_holds_on_every_route(client_of, reasoning_parser):
         client.completions.create(model="any", prompt=PROMPT).choices[0].text,
     ):
         assert json.loads(text) in ({"sure": True}, {"sure": False})
+    any_object = {"response_format": {"type": "json_object"}, "max_tokens": 12}
+    assert "{" in client.chat.completions.create(**ASK, **any_object).choices[0].message.content
 
 
 def test_any_text_gets_a_label_and_the_options_sum_to_one(client_of):

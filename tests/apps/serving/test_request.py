@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.apps.serving.public_port import release_with
+from tests.apps.serving.public_port import release_with, with_parsers
 from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.parameters import CHAT, COMPLETIONS, ENGINES, RESPONSES
 from xtrain_dagster.apps.serving.relay import engine_bodies
@@ -17,6 +17,7 @@ LEAST = {CHAT: {"messages": [ASK]}, COMPLETIONS: {"prompt": "apple"}, RESPONSES:
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in "fg"]
 NAMED = {"type": "function", "function": {"name": "g"}}
+NO_CALLS, REASONS = {"tool_call_parser": "none"}, {"reasoning_parser": "qwen3"}
 TEMPLATE = "{{ messages }}{{ tools }}{{ enable_thinking }}{{ reasoning_effort }} style"
 
 
@@ -142,6 +143,8 @@ def schema_format(schema):
         (CHAT, ENGINES, {"response_format": {"type": "json_object"}, "tools": TOOLS}),
         (CHAT, ENGINES, {"response_format": {"type": "json_schema"}}),
         (CHAT, ENGINES, {"response_format": schema_format({"type": "array", "uniqueItems": True})}),
+        (CHAT, ENGINES, {"ignore_eos": True, "response_format": {"type": "json_object"}}),
+        (CHAT, ["llama.cpp"], {"ignore_eos": True, "tools": TOOLS}),
         (CHAT, ["llama.cpp", "transformers"], {"min_tokens": 2}),
         (COMPLETIONS, ["llama.cpp", "transformers"], {"echo": True}),
         (COMPLETIONS, ENGINES, {"best_of": 2}),
@@ -169,6 +172,29 @@ def test_tools_and_settings_need_a_template_that_reads_them(sent):
     for body in ({"tools": TOOLS}, {"reasoning_effort": "low"}):
         with pytest.raises(RequestError, match="chat template"):
             sent(release=plain, **body)
+
+
+@pytest.mark.parametrize(
+    ("parsers", "route", "engines", "body"),
+    [
+        (NO_CALLS, CHAT, ["llama.cpp", "vllm"], {"tool_choice": "required", "tools": TOOLS}),
+        (NO_CALLS, RESPONSES, ["llama.cpp", "vllm"], {"tool_choice": NAMED, "tools": TOOLS}),
+        (NO_CALLS, CHAT, ENGINES, {"parallel_tool_calls": False, "tools": TOOLS}),
+        (REASONS, COMPLETIONS, ["vllm"], {"response_format": schema_format(SCHEMA)}),
+    ],
+)
+def test_what_the_releases_parsers_would_undo_is_refused(sent, parsers, route, engines, body):
+    for engine in engines:
+        with pytest.raises(RequestError) as refusal:
+            sent(route, engine, with_parsers(sent.release, **parsers), **body)
+        assert (refusal.value.status, refusal.value.param) == (400, next(iter(body)))
+
+
+def test_a_limit_is_one_that_the_engine_reads_as_the_rest_of_the_context(sent):
+    assert sent(release=sent.plain)["max_tokens"] == 64
+    pictured = {"engine": "sglang", "messages": image("data:image/png;base64,AAAA")}
+    assert "max_tokens" not in sent(**pictured, max_tokens=64)
+    assert sent(**pictured, max_tokens=9)["max_tokens"] == 9
 
 
 def test_a_named_tool_is_the_only_one_that_llama_server_may_call(sent):

@@ -29,6 +29,7 @@ SYSTEM_ROLES = ("system", "developer")
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort")
 READ_MEDIA = (VLLM, SGLANG, FALLBACK)
+READ_CALLS_BY_PARSER = (LLAMA, VLLM, SGLANG)
 MEDIA_PARTS = ("image_url", "video_url", "audio_url")
 # A template reads these, but they are no settings of it. The last three are transformers' own.
 NOT_VARIABLES = (
@@ -102,6 +103,8 @@ def tool_fields(body: Json, release: Released, engine: str, names: Collection[st
     if engine not in (FALLBACK, LABELS) and "tools" not in names:  # Those two fill the gap.
         reason = f"This release's chat template cannot show them. {advice}"
         raise RequestError(reason, "tools", code="unsupported_value")
+    if release.bundle.serve.tool_call_parser == "none" and engine in READ_CALLS_BY_PARSER:
+        _refuse_without_parser(body, engine)
     if isinstance(choice, dict):
         name = _name_of(choice.get("function", choice), "tool_choice")
         if name not in offered:
@@ -115,6 +118,16 @@ def tool_fields(body: Json, release: Released, engine: str, names: Collection[st
         raise unsupported("parallel_tool_calls", engine, "Leave it out.")
     given = {name: body[name] for name in TOOL_FIELDS if name in body}
     return given | {"tools": tools, "tool_choice": choice}
+
+
+def _refuse_without_parser(body: Json, engine: str) -> None:
+    """SGLang can force a call without one, by a schema of its own."""
+    reason = "It needs a serve.tool_call_parser, and this release has none. Leave it out."
+    is_forced = body.get("tool_choice", "auto") != "auto"
+    if is_forced and engine != SGLANG:
+        raise RequestError(reason, "tool_choice", code="unsupported_value")
+    if not is_forced and body.get("parallel_tool_calls") is False:
+        raise RequestError(reason, "parallel_tool_calls", code="unsupported_value")
 
 
 def _name_of(function: object, param: str) -> str:

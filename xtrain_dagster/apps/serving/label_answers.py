@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.request import ModelRequest
-from xtrain_dagster.inference.engine import Chooser, Tokens
+from xtrain_dagster.inference.engine import Chooser
 from xtrain_dagster.inference.labels import ChosenLabel, Pick, likeliest
 from xtrain_dagster.inference.openai_replies import ChatWriter, CompletionWriter
 from xtrain_dagster.inference.pieces import Ending, Logprob, Piece
@@ -41,10 +41,10 @@ class LabelAnswers:
         answers = self._model.label(chooser, prompts, sampler(request.body))
         choices: list[Json] = []
         written = 0
-        for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        for index, answer in enumerate(answers):
             count = min(len(answer.chosen.tokens), request.body["max_tokens"])
             about = {"index": index, "confidence": answer.confidence}
-            choices += [each | about for each in self._choices(request, prompt, answer, count)]
+            choices += [each | about for each in self._choices(request, index, answer, count)]
             written += count
         read = sum(map(len, request.prompts))
         usage = {
@@ -57,10 +57,13 @@ class LabelAnswers:
         return [*({"choices": [each]} for each in choices), {"choices": [], "usage": usage}]
 
     def _choices(
-        self, request: ModelRequest, prompt: Tokens, answer: Labelled, count: int
+        self, request: ModelRequest, index: int, answer: Labelled, count: int
     ) -> list[Json]:
-        writer = (ChatWriter if request.is_chat else CompletionWriter)("", request.body)
-        top, ending = request.top_logprobs, Ending(False, len(prompt), count)
+        body, asked = request.body, index // request.body.get("n", 1)
+        if not request.is_chat:
+            body = body | {"prompt": body["prompt"][asked]}
+        writer = (ChatWriter if request.is_chat else CompletionWriter)("", body)
+        top, ending = request.top_logprobs, Ending(False, len(request.prompts[asked]), count)
         logprobs = () if top is None else (*self._logprobs(answer.chosen, top),)
         added = writer.add(Piece("content", answer.chosen.label, logprobs))
         if not request.is_streamed:

@@ -26,7 +26,7 @@ def with_prompts(request: ModelRequest, model: "ReleasedModel") -> ModelRequest:
     if request.is_chat and media_in(body["messages"]):
         return request
     for each in [[body["messages"], body.get("tools")]] if request.is_chat else body["prompt"]:
-        require_countable(each, request, model.release.bundle.serve.max_model_len)
+        _require_countable(each, request, model.release.bundle.serve.max_model_len)
     try:
         if request.is_chat:
             return replace(request, prompts=(_chat_prompt(body, model),))
@@ -35,7 +35,7 @@ def with_prompts(request: ModelRequest, model: "ReleasedModel") -> ModelRequest:
         raise RequestError(f"The model cannot read it: {error}.", field) from None
 
 
-def require_countable(prompt: object, request: ModelRequest, context: int) -> None:
+def _require_countable(prompt: object, request: ModelRequest, context: int) -> None:
     """Tokenizing megabytes would take seconds."""
     if len(json.dumps(prompt, ensure_ascii=False)) > MOST_CHARACTERS_IN_A_TOKEN * context:
         raise _too_long(request, context, "The prompt has far more.")

@@ -1,13 +1,14 @@
 """Having the model's server answer. Only its choices and its usage are passed on."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from http import HTTPStatus
 
 import aiohttp
 
 from xtrain_dagster.apps.serving.errors import engine_error, server_failure
-from xtrain_dagster.apps.serving.llama_exchange import LlamaExchange
+from xtrain_dagster.apps.serving.llama_exchange import LlamaExchange, ModelText
 from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.apps.serving.parameters import CHAT, COMPLETIONS, FALLBACK, LLAMA, SGLANG, VLLM
 from xtrain_dagster.apps.serving.replies import EVENTS
@@ -22,7 +23,7 @@ SEEDS = 2**32 - 1
 
 
 async def relayed(
-    request: ModelRequest, server: ModelServer, *, as_tokens: bool, padding: str
+    request: ModelRequest, server: ModelServer, *, as_tokens: bool, text: ModelText | None
 ) -> AsyncIterator[Json]:
     """One part, or a stream's. The last has the usage. The options are for llama-server."""
     choices: list[Json] = []
@@ -30,21 +31,23 @@ async def relayed(
     copies, context = request.body.get("n", 1), server.release.bundle.serve.max_model_len
     for number, body in enumerate(engine_bodies(request, server.engine, context)):
         usage = llama = None
-        if server.engine == LLAMA:
+        if text is not None:
             tokens = request.prompts[number // copies] if as_tokens else None
-            llama = LlamaExchange(request, body, tokens, padding)
-        async for part in _parts(server, llama.body if llama else body):
-            usage, own = part.get("usage") or usage, part.get("choices") or []
-            if any(choice.get("finish_reason") in FAILED for choice in own):
-                raise server_failure("it gave the answer up.")
-            if llama:
-                own = [each for choice in own for each in llama.choices(choice)]
-            own = [choice | {"index": number + choice.get("index", 0)} for choice in own]
-            if not request.is_streamed:
-                choices += own
-                continue
-            for choice in own:  # The `openai` client takes two in one chunk for two answers.
-                yield {"choices": [choice]}
+            llama = LlamaExchange(request, body, tokens, text)
+        async with aclosing(_parts(server, llama.body if llama else body)) as parts:
+            async for said in parts:
+                if any(each.get("finish_reason") in FAILED for each in said.get("choices") or []):
+                    raise server_failure("it gave the answer up.")
+                part = llama.translated(said) if llama else said
+                usage, own = part.get("usage") or usage, part.get("choices") or []
+                own = [choice | {"index": number + choice.get("index", 0)} for choice in own]
+                if request.is_streamed:
+                    for choice in own:  # The `openai` client takes two in a chunk for two answers.
+                        yield {"choices": [choice]}
+                else:
+                    choices += own
+                if llama and llama.is_stopped:
+                    break
         usages += [usage] if usage else []
     yield {"choices": choices, "usage": _total(usages, copies)}
 
@@ -55,10 +58,14 @@ def engine_bodies(request: ModelRequest, engine: str, context: int) -> list[Json
         body["stream_options"] = {"include_usage": True}
     if body["top_k"] < 1:
         body["top_k"] = -1 if engine == SGLANG else 0
-    # vLLM lowers a limit to the room that is left. Without one, a completion would get 16 tokens.
-    if engine == VLLM and ("max_tokens" in body or not request.is_chat):
+    # vLLM lowers a limit to the room that is left. Without one it takes generation_config.json's.
+    if engine == VLLM:
         body["max_tokens"] = min(body.get("max_tokens", context), context)
-    if engine not in ONE_ANSWER_A_REQUEST:
+    # SGLang refuses a limit past the room, and only it knows how much room an image leaves.
+    if engine == SGLANG and request.is_chat and body.get("max_tokens", 0) >= context:
+        del body["max_tokens"]
+    refuses_n = engine == VLLM and body["temperature"] == 0 and body.get("n", 1) > 1
+    if engine not in ONE_ANSWER_A_REQUEST and not refuses_n:
         return [body]
     copies, bodies = body.pop("n", 1), []
     for own in [body] if request.is_chat else [body | {"prompt": each} for each in body["prompt"]]:
@@ -68,7 +75,7 @@ def engine_bodies(request: ModelRequest, engine: str, context: int) -> list[Json
     return bodies
 
 
-async def _parts(server: ModelServer, body: Json) -> AsyncIterator[Json]:
+async def _parts(server: ModelServer, body: Json) -> AsyncGenerator[Json]:
     folder = str(server.release.weights.folder)
     try:
         async with server.post(CHAT if "messages" in body else COMPLETIONS, body) as reply:

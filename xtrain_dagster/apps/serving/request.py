@@ -8,9 +8,11 @@ from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.parameters import (
     COMPLETIONS,
     LABELS,
+    LLAMA,
     LOGPROBS,
     MOST_ANSWERS,
     RESPONSES,
+    VLLM,
     effective,
     unsupported,
 )
@@ -86,9 +88,24 @@ class ClientReader:
         response_format = self._response_format(body.pop("response_format", None), body)
         if response_format:
             body["response_format"] = response_format
+        self._require_held(route, body)
         if body.get("top_p") == 0:  # Only the likeliest token is left, but vLLM would refuse it.
             body |= GREEDY
         return ModelRequest(route, given, self._defaults | body)
+
+    def _require_held(self, route: str, body: Json) -> None:
+        """Refuses what would keep the engine from holding the answer to its schema or tools."""
+        has_schema = "response_format" in body
+        if body.get("ignore_eos") and (has_schema or (self.engine == LLAMA and "tools" in body)):
+            reason = "An answer that is held to a schema or to tools must end. Leave it out."
+            raise RequestError(reason, "ignore_eos", code="unsupported_value")
+        reads_reasoning = self.release.bundle.serve.reasoning_parser != "none"
+        if has_schema and route == COMPLETIONS and self.engine == VLLM and reads_reasoning:
+            reason = (
+                "vLLM holds this model to a schema only after its reasoning, which a raw prompt "
+                'may never end. Ask in a chat, or send {"type": "text"}.'
+            )
+            raise RequestError(reason, "response_format", code="unsupported_value")
 
     def _completion(self, body: Json) -> Json:
         prompt = body["prompt"]

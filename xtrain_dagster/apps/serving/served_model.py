@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 
 from xtrain_dagster.apps.serving.errors import RequestError, server_failure
+from xtrain_dagster.apps.serving.llama_exchange import ModelText
 from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.apps.serving.parameters import LLAMA, RESPONSES, SGLANG
 from xtrain_dagster.apps.serving.prompts import room_after, with_prompts
@@ -29,20 +30,24 @@ class ServedModel:
         self.server, self.release = server, server.release
         self._reader = ClientReader(self.release, server.engine)
         self.model = self.labels = None
-        self._padding = ""
-        self._reasons = self.release.bundle.serve.reasoning_parser != "none"
+        self._text: ModelText | None = None
+        self._reads_reasoning = self.release.bundle.serve.reasoning_parser != "none"
+        self._reasons = self._reads_reasoning
         self.context = self.release.bundle.serve.max_model_len
         if charges or self.release.answering.labels or server.engine in NEED_TOKENS:
             from xtrain_dagster.apps.serving.label_answers import LabelAnswers
             from xtrain_dagster.apps.serving.reply_padding import reply_padding
+            from xtrain_dagster.inference.token_bytes import TokenBytes
             from xtrain_dagster.pipeline.released_model import ReleasedModel
 
             self.model = ReleasedModel(self.release)
             self.labels = LabelAnswers(self.model) if self.release.answering.labels else None
             encoder = self.model.encoder
             self._reasons &= not encoder.writer.thinking.is_off(encoder.generation_prompt)
-            if server.engine == LLAMA and not (self.labels or self._reasons):
-                self._padding = reply_padding(self.model)
+            if server.engine == LLAMA and not self.labels:
+                bytes_of = TokenBytes(self.model.tokenizer)
+                padding = "" if self._reasons else reply_padding(self.model, bytes_of)
+                self._text = ModelText(padding, bytes_of)
 
     def read(self, route: str, sent: Json) -> ModelRequest:
         """Raises RequestError. It tokenizes, so call it from a thread."""
@@ -57,7 +62,7 @@ class ServedModel:
         """One part with choices and usage, or a stream's parts. Raises RequestError."""
         if self.labels is None:
             plain = self._is_plain(request)
-            async for part in relayed(request, self.server, as_tokens=plain, padding=self._padding):
+            async for part in relayed(request, self.server, as_tokens=plain, text=self._text):
                 yield part
             return
         loop, chooser = asyncio.get_running_loop(), self.server.chooser
@@ -86,5 +91,6 @@ class ServedModel:
 
     def _is_plain(self, request: ModelRequest) -> bool:
         """Whether the answer has no reasoning or calls, which only an engine's chat route reads."""
-        has_more = "tools" in request.body or "chat_template_kwargs" in request.body
-        return not request.is_chat or not (self._reasons or has_more)
+        may_turn_it_on = self._reads_reasoning and "chat_template_kwargs" in request.body
+        has_more = self._reasons or may_turn_it_on or "tools" in request.body
+        return not request.is_chat or not has_more

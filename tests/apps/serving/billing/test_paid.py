@@ -178,8 +178,12 @@ def test_the_price_counts_the_system_prompt_that_is_added_and_the_releases_cap(s
 def test_a_tools_result_and_an_image_are_priced_too(shop):
     result = {"type": "function_call_output", "call_id": "1", "output": "apple " * 100}
     assert price(shop.open(), "responses", input=[result], max_output_tokens=1) > 100
-    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 100}
-    assert price(shop, "responses", input=[image], max_output_tokens=1) > 100
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 100_000}
+    assert price(shop, "responses", input=[image], max_output_tokens=1) == 1024
+    turns = [{"role": "user", "content": [image]}]
+    assert shop.ask(payment_for(shop.required(messages=turns), "upto"), messages=turns).is_success
+    assert shop.model.asked[0]["max_tokens"] == QUESTION["max_tokens"]
+    assert shop.facilitator.settled[0][2] == 3 * (PROMPT_TOKENS + 2)
 
 
 @pytest.mark.parametrize("stream", [False, True])
