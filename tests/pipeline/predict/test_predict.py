@@ -92,6 +92,17 @@ def test_rows_that_fail_are_marked_in_their_places(released, with_labels):
         assert (row["prediction"], row["confidence"], row["release"]) == (None, None, 1)
 
 
+def test_it_asks_with_the_served_system_prompt_and_no_stray_column(released, monkeypatch):
+    hold_to(Answering(system_prompt="big", labels=tuple(TOPICS)), monkeypatch)
+    (released.folder / "in.csv").write_text("input_text,System\nred plum,old wet\n")
+    (released.folder / "plain.csv").write_text("prompt\nred plum\n")
+    stray, plain = (
+        xtrain_dagster.predict("tiny", f"{n}.csv", f"{n}.jsonl") for n in ("in", "plain")
+    )
+    assert lines_of(stray.output)[0]["confidence"] == lines_of(plain.output)[0]["confidence"] > 0
+    assert "not shown System" in stray.notices[0]
+
+
 def test_a_schema_holds(released, monkeypatch):
     fields = {"topic": {"enum": [*TOPICS]}}
     schema = held_schema({"type": "object", "properties": fields, "required": ["topic"]})

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.pipeline.predict.inputs import Inputs
-from xtrain_dagster.pipeline.predict.output import check_size, write_output
+from xtrain_dagster.pipeline.predict.output import check_size, is_among, write_output
 from xtrain_dagster.pipeline.predict.writers.rows import OutputRow, Rows
 from xtrain_dagster.pipeline.predict.writers.table import WRITERS
+from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.predict import FORMATS
 from xtrain_dagster.stages.data.parse import as_object
 from xtrain_dagster.stages.data.readers import escapes
@@ -35,10 +36,10 @@ TEXTS = [
 ]
 
 
-def rows_in(path, columns=()):
+def rows_in(path, columns=(), **hints):
     store = Store(path.parent / "store")
     file = SourceFile(name=path.name, location=str(path), digest=store.digests([path])[0])
-    return list(Inputs(str(path), (file,), Hints(columns=columns), store))
+    return list(Inputs(str(path), (file,), Hints(columns=columns, **hints), store))
 
 
 def write(path, rows, schema=None):
@@ -201,3 +202,88 @@ def test_no_row_and_no_cell_is_left_out(tmp_path, name, content, expected):
 def test_a_cell_keeps_its_line_ends_and_is_asked_as_training_reads_it(tmp_path):
     (row,) = rows_in(file_of(tmp_path, "a.csv", 'id,prompt\r\n1,"a\r\nb"\r\n'))
     assert (row.values["prompt"], row.record["prompt"]) == ("a\r\nb", "a\nb")
+
+
+TICKETS = "1,a,Incident,Network\n2,b,Question,System\n3,c,Incident,Network\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "expected"),
+    [
+        ("a.csv", f"id,body,type,area\n{TICKETS}", "body", ["a", "b", "c"]),
+        ("a.csv", f"id,prompt,type,area\n{TICKETS}", "prompt", ["a", "b", "c"]),
+        ("a.csv", f"id,note,type,area\n{TICKETS}", "note", ["a", "b", "c"]),
+        ("a.csv", f"Body\n\nid,body,type,area\n{TICKETS}", "body", ["a", "b", "c"]),
+        ("a.csv", ",body,type\n0,a,Incident\n1,b,Question\n", "body", ["a", "b"]),
+        ("a.txt", 'id\tbody\r\n1\ta\r\n2\t"b\nc"\r\n'.encode("utf-16"), "body", ["a", "b\nc"]),
+        ("a.txt", "id\tnote\n1\ta\n", "note", ["a"]),
+        ("a.txt", "body\na, b\n", "body", ["a, b"]),
+        ("a.txt", "Hi, question\nb\n", "text", ["Hi, question", "b"]),
+        ("a.tsv", "body\nHello, a\nb\n", "body", ["Hello, a", "b"]),
+        ("a.csv", 'body\r\nHallo, a\r\n"b; c"\r\n', "body", ["Hallo, a", "b; c"]),
+        ("a.csv", 'a\nThanks; b\n"Hi, c"\nd | e\n', "0", ["a", "Thanks; b", "Hi, c", "d | e"]),
+        ("a.csv", "Hello, a\nb\nHi, c\n", "0", ["Hello, a", "b", "Hi, c"]),
+        ("a.csv", "a\nb,x\nc,y\n", "0", ["a", "b", "c"]),
+        ("a.jsonl", '{"prompt": "a", "items": ["pen", "ink"]}\n', "prompt", ["a"]),
+        ("a.json", '{"items": [{"body": "a"}]}', "body", ["a"]),
+    ],
+    ids=range(16),
+)
+def test_a_file_without_answers_gives_each_question_whole(
+    tmp_path, name, content, column, expected
+):
+    columns = (column,) if column in ("body", "0") else ()
+    rows = rows_in(file_of(tmp_path, name, content), columns)
+    assert [row.record[column] for row in rows] == expected
+
+
+def test_no_question_is_cut_at_a_comma_where_there_is_no_header(tmp_path):
+    *_, last = rows_in(file_of(tmp_path, "a.csv", "a,x\nb,y\nHi, c,z\n"), ("0",))
+    assert "3 cells under 2 columns" in str(last.record)
+    with pytest.raises(UsageError, match="one column or more"):
+        rows_in(file_of(tmp_path, "b.csv", "Hello, a\nHi, b\n"), ("0",))
+
+
+def test_a_stray_blank_line_joins_no_queries(tmp_path):
+    rows = rows_in(file_of(tmp_path, "a.txt", "a\nb\nc\n\nd\ne\n"), one_line_rows=True)
+    assert [row.record["text"] for row in rows] == [*"abcde"]
+    wrapped = "word " * 14 + "\nend."
+    rows = rows_in(file_of(tmp_path, "b.txt", f"{wrapped}\n\n{wrapped}\n"), one_line_rows=True)
+    assert [row.record["text"] for row in rows] == [wrapped, wrapped]
+
+
+def test_a_nameless_column_keeps_its_place(tmp_path):
+    (row,) = rows_in(file_of(tmp_path, "a.csv", "id,,prompt,\n1,,a,\n"))
+    assert [*row.values] == ["id", "column 2", "prompt"]
+
+
+def test_a_sheet_or_split_is_taken_by_its_very_name_or_refused(tmp_path):
+    book, titles = openpyxl.Workbook(), ["Sheet1 (2)", "Q1+Q2", "5%"]
+    for title in titles:
+        (sheet := book.create_sheet(title)).append(["body", "answer"][: 1 + (title == "5%")])
+        sheet.append([title])
+    book.save(sheets := tmp_path / "a.xlsx")
+    splits = file_of(tmp_path, "a.json", json.dumps({t: [{"body": t}] for t in (*titles, "data")}))
+    assert [row.record["body"] for row in rows_in(sheets, ("body",))] == titles
+    for path in (sheets, splits):
+        for title in titles:
+            assert [row.record["body"] for row in rows_in(path, ("body",), part=title)] == [title]
+    for path in (sheets, splits, file_of(tmp_path, "a.csv", "body\na\n")):
+        with pytest.raises(UsageError, match=r"it has no .*Janury"):
+            rows_in(path, ("body",), part="Janury")
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        *((path, True) for path in ("../data", "../data/*.csv", "../data/**/*.csv", "../d*")),
+        ("data/*.csv", True),
+        *((path, False) for path in ("../data/*.jsonl", "../data/*/*.csv", "../data/t.csv")),
+    ],
+)
+def test_an_output_is_found_among_the_files_of_a_glob(tmp_path, monkeypatch, path, expected):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("recipes", "data"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+    file = RecipeFile.model_construct(name="x", path=tmp_path / "recipes" / "x.yaml")
+    assert is_among(tmp_path / "recipes/../data/routed.csv", path, file) is expected

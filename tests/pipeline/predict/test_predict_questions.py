@@ -4,6 +4,7 @@ import pytest
 
 from xtrain_dagster.pipeline.predict.questions import Questions
 from xtrain_dagster.pipeline.predict.stand_ins import NoColumnError
+from xtrain_dagster.pipeline.predict.tested import PromptParts
 from xtrain_dagster.pipeline.predict.trained import TrainedOn
 from xtrain_dagster.stages.data.readers.tables import Faulty
 from xtrain_dagster.stages.data.values import BadRowError
@@ -49,9 +50,66 @@ def test_a_chat_is_asked_its_last_question():
     assert texts({"messages": [ASK, SECRET, ASK, SECRET]}) == ["hi", "secret", "hi"]
 
 
-def test_a_rows_own_system_prompt_wins():
-    assert texts({"prompt": "hi"}, system_prompt="Route.") == ["Route.", "hi"]
-    assert texts({"prompt": "hi", "system": "Own."}, system_prompt="Route.") == ["Own.", "hi"]
+def test_a_system_column_counts_only_if_the_release_had_one():
+    row, route = {"prompt": "hi", "System": "Own."}, {"system_prompt": "Route."}
+    own = PromptParts(own_system_prompts=True)
+    assert texts({"prompt": "hi"}, **route) == ["Route.", "hi"]
+    assert texts(row, tested=own, **route) == ["Own.", "hi"]
+    assert texts(row, columns={"system": "system"}, **route) == ["Own.", "hi"]
+    assert texts(row, tested=PromptParts(), **route) == ["Route.", "hi"]
+    assert texts(row, tested=own, column="prompt", **route) == ["Route.", "hi"]
+    chat = {"messages": [{"role": "system", "content": "Own."}, ASK]}
+    assert texts(chat, tested=PromptParts(), **route) == ["Own.", "hi"]
+    with pytest.raises(BadRowError, match="whether its rows had System"):
+        asked(row, **route)
+
+
+def test_a_columns_name_brings_no_system_prompt():
+    assert texts({"input_text": "hi"}) == ["hi"]
+    assert texts({"input_text": "hi"}, system_prompt="Route.") == ["Route.", "hi"]
+
+
+@pytest.mark.parametrize("column", [None, "body"])
+@pytest.mark.parametrize("transform", [None, lambda row: {**row}])
+def test_a_column_that_training_never_had_stays_out(column, transform):
+    names = ("System", "Question", "Context", "Instructions", "History", "Tools", "Contents")
+    row, options = dict.fromkeys(names, "x"), {"column": column, "transform": transform}
+    assert texts(
+        row | {"body": "hi"}, columns={"input": "body"}, tested=PromptParts(), **options
+    ) == ["hi"]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "tested"),
+    [
+        ({"body": "hi", "Question": "Q7"}, {"input": "body"}, PromptParts(some_joined=True)),
+        ({"body": "hi", "Question": "Q7"}, {"input": "body"}, None),
+        ({"prompt": "hi", "Context": "web"}, {}, PromptParts()),
+        ({"prompt": "", "Context": "web"}, {}, PromptParts()),
+        ({"text": "hi", "Context": "web"}, {}, PromptParts()),
+        ({"prompt": "hi", "Question": "Q7"}, {}, PromptParts()),
+    ],
+)
+def test_a_row_fails_where_it_is_unclear_which_columns_were_trained_on(row, columns, tested):
+    with pytest.raises(BadRowError, match="does not tell whether its prompts held"):
+        asked(row, columns=columns, tested=tested)
+
+
+def test_two_columns_are_joined_as_in_the_test():
+    some, every = PromptParts(some_joined=True), PromptParts(some_joined=True, all_joined=True)
+    assert texts({"instruction": "a", "input": "b"}, tested=some) == ["a\n\nb"]
+    assert texts({"question": "a", "context": "b"}, tested=every) == ["a\n\nb"]
+
+
+def test_no_stray_column_takes_the_place_of_the_recipes():
+    columns = {"input": "body"}
+    assert (
+        texts({"text": "hi"}, columns=columns)
+        == texts({"id": 1, "prompt": "hi"}, columns=columns)
+        == ["hi"]
+    )
+    with pytest.raises(NoColumnError, match="no column body"):
+        asked({"Description": "hi", "Context": "web"}, columns=columns)
 
 
 def test_columns_are_the_releases_unless_one_is_named():
@@ -69,6 +127,9 @@ def test_columns_are_the_releases_unless_one_is_named():
         lambda row: row["team"].strip(),
         lambda row: int(row.pop("team")),
         lambda row: {"a": "A", "b": "B"}[row["team"]],
+        lambda row: ["a", "b"][row["team"]],
+        lambda row: row.get("team").strip(),
+        lambda row: {**row}["team"],
     ],
 )
 def test_a_transform_runs_though_the_answer_that_it_reads_is_missing(answer):
@@ -84,6 +145,21 @@ def test_a_transform_runs_though_the_answer_that_it_reads_is_missing(answer):
 def test_a_made_up_value_never_reaches_a_prompt():
     with pytest.raises(BadRowError, match="needs the column subject"):
         asked({"text": "hi"}, transform=lambda row: {"prompt": row["subject"] + row["text"]})
+
+
+@pytest.mark.parametrize("answer", [{}, {"team": ""}])
+@pytest.mark.parametrize("column", [None, "prompt"])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda row: {"prompt": "Solve " + row["prompt"], "answer": row["team"].split("####")[1]},
+        lambda row: {"prompt": "Solve " + row["prompt"], "answer": {"HW": "a"}[row["team"]]},
+        lambda row: {"prompt": "Solve " + row["prompt"]} if row.get("team") == "HW" else None,
+    ],
+)
+def test_no_row_skips_the_transform_for_want_of_its_answer(transform, column, answer):
+    with pytest.raises(BadRowError, match="needs the column team"):
+        asked({"prompt": "hi"} | answer, column, transform=transform)
 
 
 def test_a_row_that_a_transform_drops_is_asked_as_it_is_written():

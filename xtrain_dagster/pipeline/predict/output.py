@@ -3,6 +3,7 @@
 import glob
 import gzip
 import io
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.files import replacing
 from xtrain_dagster.pipeline.predict.writers.rows import Rows
 from xtrain_dagster.pipeline.predict.writers.table import WRITERS
+from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.predict import why_no_format
 from xtrain_dagster.stages.data.readers.suffixes import type_suffix
 from xtrain_dagster.stages.data.sources.pinned import Found
@@ -32,15 +34,34 @@ def check_output(output: Path) -> None:
         raise UsageError(f"{output} is there, and is not a file. Choose another name.")
 
 
-def is_among(output: Path, path: str, files: Sequence[Found] = ()) -> bool:
+def is_among(output: Path, path: str, file: RecipeFile, files: Sequence[Found] = ()) -> bool:
     """Whether it is one of the `files` that `path` names, or would be once it is written."""
-    if output.is_relative_to(Path(path).resolve()):
+    if output.resolve().is_relative_to(file.resolve(path).resolve()):
         return True
-    pattern = Path(path).parts
-    if len(output.parts) == len(pattern) and all(map(fnmatchcase, output.parts, pattern)):
-        return True
+    pattern, bases = Path(path).expanduser(), [file.path.parent]
+    if not any(glob.iglob(str(pattern), root_dir=file.path.parent, recursive=True)):
+        bases.append(Path.cwd())
+    parts = pattern.parts
+    fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    for base in bases:
+        root = base.joinpath(*parts[:fixed]).resolve()
+        # A link may lie among the matches, or lead to them.
+        for place in (output.resolve(), Path(os.path.abspath(output))):
+            if place.is_relative_to(root) and _matches(
+                place.relative_to(root).parts, parts[fixed:]
+            ):
+                return True
     on_disk = filter(Path.exists, (Path(each.location) for each in files))
     return output.exists() and any(map(output.samefile, on_disk))
+
+
+def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    """A folder that matches is read with all that is in it."""
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
+    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
 def check_size(output: Path, rows: int, columns: int) -> None:

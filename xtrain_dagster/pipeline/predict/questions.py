@@ -1,28 +1,29 @@
 """From a row, with or without its answer, to the turns that the gate would ask with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+from xtrain_dagster.pipeline.predict.shown_columns import ASKING, unshown
 from xtrain_dagster.pipeline.predict.stand_ins import (
     STAND_INS,
     NoColumnError,
+    UntransformedError,
     Values,
     with_stand_ins,
 )
 from xtrain_dagster.pipeline.predict.trained import TrainedOn
 from xtrain_dagster.stages.data import columns as names
 from xtrain_dagster.stages.data.columns import first_of, named_fields
-from xtrain_dagster.stages.data.formats import WrongKindError, read_row
+from xtrain_dagster.stages.data.formats import DEFAULT_SYSTEM_PROMPT, WrongKindError, read_row
+from xtrain_dagster.stages.data.readers.record import Hints
 from xtrain_dagster.stages.data.readers.tables import Faulty
 from xtrain_dagster.stages.data.row import Message, Row, dump_row
 from xtrain_dagster.stages.data.values import BadFileError, BadRowError, column_name
 from xtrain_dagster.stages.data.vendors.logs import RESPONSES
 
-ASKING = ("input", "prompt", "messages", "text")
-"""Those of `data.columns` that hold a row's question."""
 ANSWERING = (*names.ANY_REPLY, *names.LABEL, *RESPONSES, "error")
-BESIDE_A_QUESTION = (*names.SYSTEM, "tools")
 
 
 class Question(NamedTuple):
@@ -45,35 +46,46 @@ class Questions:
         self.columns = kept if column else columns
         self.made_up: set[str] = set()
         """The columns that a transform has asked for in vain so far."""
-        used = {*names.READ, *map(column_name, self.named)}
+        self.unasked: set[str] = set()
+        """The columns so far whose names alone would have put them into a prompt."""
+        used = {*names.READ, *map(column_name, self.columns.values())}
         self.used = used - {*ANSWERING, *map(column_name, self.answers)}
 
-    @property
-    def named(self) -> tuple[str, ...]:
-        """The file's own names for its columns, by which its header is found."""
-        if self.column and self.column.isdecimal():
-            return (self.column,)
-        if self.column:
-            return (self.column, *(name for name in self.columns.values() if not name.isdecimal()))
-        return (*self.columns.values(),)
+    def hints(self, part: str | None, leave_out: Callable[[str], None]) -> Hints:
+        """The question's column alone marks a header, since the file need have no other."""
+        trained = self.trained
+        named = [name for ours, name in self.columns.items() if ours in ASKING]
+        if any(map(str.isdecimal, named)) and not all(map(str.isdecimal, self.columns.values())):
+            named = [*self.columns.values()]  # A number among names is a name too.
+        return Hints(
+            split=trained.split,
+            columns=(self.column,) if self.column else (*named,),
+            whole_documents=trained.whole_documents,
+            part=part,
+            one_line_rows=bool(trained.tested and not trained.tested.line_breaks),
+            leave_out=leave_out,
+        )
 
     def of(self, record: Values | BadRowError) -> Question:
         """Raises BadRowError."""
         if isinstance(record, BadRowError):
             raise record
-        for name, value in record.items():
-            if isinstance(value, Faulty) and column_name(name) in self.used:
-                raise BadRowError(value.cause)
         if self.column:
             record = self._renamed(record, self.column)
         if not self.trained.transform:
-            return self._read(record)
+            return self._read(record, record)
+        self._refuse_faulty(record)
         try:
             return self._transformed(record)
-        except BadRowError as error:
+        except UntransformedError as error:
             with suppress(NoColumnError):
-                return self._read(record, takes_text=False)._replace(is_untransformed=True)
+                return self._read(record, record, takes_text=False)._replace(is_untransformed=True)
             raise error
+
+    def _refuse_faulty(self, given: Values) -> None:
+        for name, value in given.items():
+            if isinstance(value, Faulty) and column_name(name) in self.used:
+                raise BadRowError(value.cause)
 
     def _renamed(self, given: Values, column: str) -> Values:
         """Where the recipe does not say which column is the question, no other may pass for it."""
@@ -85,16 +97,17 @@ class Questions:
             return others | {own: found[0]}
         return self._without_others(given) | {"prompt": found[0]}
 
-    def _without_others(self, given: Values) -> Values:
-        kept = {*BESIDE_A_QUESTION, *map(column_name, self.columns.values())}
-        return {name: value for name, value in given.items() if column_name(name) in kept}
+    def _without_others(self, given: Values, *kept: str) -> Values:
+        """The answer stays for the transform. It goes into no prompt."""
+        wanted = {*ANSWERING, *map(column_name, (*self.columns.values(), *self.answers, *kept))}
+        return {name: value for name, value in given.items() if column_name(name) in wanted}
 
     def _transformed(self, given: Values) -> Question:
         def ask(row: Values) -> Question:
             transform = self.trained.transform
             assert transform, "only then is it called"
             question, made_up = with_stand_ins(
-                transform, row, self.answers, self.labels, self._read
+                transform, row, self.answers, self.labels, partial(self._read, row)
             )
             self.made_up.update(made_up)
             return question
@@ -108,11 +121,22 @@ class Questions:
                         return ask(self._without_others(given) | {name: given["prompt"]})
             raise
 
-    def _read(self, given: Values, *, takes_text: bool = True) -> Question:
-        if self.column and self.trained_name in given:
-            given = self._without_others(given)
+    def _shown(self, written: Values, given: Values) -> Values:
+        """`given` is the row after the transform, less what the model must not see."""
+        read = (name for name in given if column_name(name) in names.READ)
+        made = [name for name in read if name not in written or written[name] != given[name]]
+        if self.column and self.trained_name:
+            return self._without_others(given, *made)
+        if self.column:
+            return given
+        left_out = unshown(given, self.columns, self.trained, made)
+        self.unasked.update(name for name in left_out if given[name] != self.trained.system_prompt)
+        return {name: value for name, value in given.items() if name not in left_out}
+
+    def _read(self, written: Values, given: Values, *, takes_text: bool = True) -> Question:
+        self._refuse_faulty(given := self._shown(written, given))
+        system = self.trained.system_prompt
         try:
-            system = self.trained.system_prompt
             row = _prompt_row(given, self.columns, system, takes_text=takes_text)
             dump_row(row).encode()
         except UnicodeError:
@@ -123,6 +147,11 @@ class Questions:
             raise BadRowError(error.cause) from None
         if row.messages[-1]["role"] == "assistant":
             raise BadRowError("it ends with two turns of the assistant's")
+        # The format of `input_text` brings a system prompt, which the release may never have had.
+        is_brought = not system and "input_text" in map(column_name, given)
+        had_own = self.trained.tested and self.trained.tested.own_system_prompts
+        if is_brought and not had_own and row.messages[0]["content"] == DEFAULT_SYSTEM_PROMPT:
+            return Question(row.messages[1:], row.tools)
         return Question(row.messages, row.tools)
 
 

@@ -25,7 +25,6 @@ from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Release
 from xtrain_dagster.releases.released import Released, open_release
-from xtrain_dagster.stages.data.readers.record import Hints
 from xtrain_dagster.stages.data.sources.local import with_digests
 from xtrain_dagster.store.store import Store
 
@@ -43,7 +42,7 @@ def run_prediction(
     registry, store = Registry.of(home, file.name), Store(home.store)
     check_output(output)
     found, notices = find_files(request.path, request.path_field, file)
-    if is_among(output.resolve(), request.path, found):
+    if is_among(output, request.path, file, found):
         raise UsageError(
             f"{output} is the input, or would be read as a part of it. Choose another."
         )
@@ -58,14 +57,13 @@ def run_prediction(
         release = open_release(folder := registry.folder(listing.number))
         if release.answering.labels and request.max_new_tokens:
             raise UsageError("--max-new-tokens: this release answers with labels. Leave it out.")
-        trained, unread = trained_on(folder, file, store), dict[str, None]()
+        trained, unread = trained_on(folder, release, file, store), dict[str, None]()
         questions = Questions(trained, request.input_column, release.answering.labels)
-        split = request.split or trained.split
-        hints = Hints(split, questions.named, trained.whole_documents, leave_out=unread.setdefault)
+        hints = questions.hints(request.split, unread.setdefault)
         inputs = Inputs(request.path, files, hints, store)
         surveyed = survey(inputs, questions, request.column_field)
         check_size(output, surveyed.rows, len(surveyed.names) + len(ADDED))
-        notices += _notices(listing, surveyed, [*unread], sorted(questions.made_up))
+        notices += _notices(listing, surveyed, [*unread], questions)
         work = _Work(release, inputs, questions, surveyed, journal, reporter)
         resumed = journal.begin(_begun(key, listing))
         if resumed:
@@ -156,7 +154,7 @@ def _release(
 
 
 def _notices(
-    listing: Release, surveyed: Survey, unread: list[str], made_up: list[str]
+    listing: Release, surveyed: Survey, unread: list[str], questions: Questions
 ) -> Iterator[str]:
     if listing.verdict == "ungated":
         yield f"Release {listing.number} is ungated: no task or validation set judged it."
@@ -164,7 +162,11 @@ def _notices(
         yield "The input has no rows."
     if unread:
         yield f"Not read: {first_few(unread)}."
-    if made_up:
+    if surveyed.paragraphs:
+        yield "Blank lines part the text into rows, and some of those hold several lines."
+    if unasked := sorted(questions.unasked):
+        yield f"The model was not shown {first_few(unasked)}: its test prompts had no such part."
+    if made_up := sorted(questions.made_up):
         yield (
             f"data.transform reads {first_few(made_up)}, which the input lacks. That was taken for "
             "the answer. If it shapes the prompt too, add it to the input."

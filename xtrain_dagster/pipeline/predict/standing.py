@@ -33,7 +33,7 @@ class StandingRequest:
             )
         output = file.path.parent / Path(section.output).expanduser()
         for source in (file.recipe.data, *file.recipe.data.mix):
-            if source.path and is_among(output.resolve(), str(file.resolve(source.path))):
+            if source.path and is_among(output, source.path, file):
                 raise UsageError(f"predict.output: {output} would be trained on. Choose another.")
         live = Registry.of(home, file.name).usable()
         self.request = Request(

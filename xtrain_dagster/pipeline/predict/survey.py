@@ -5,7 +5,8 @@ from itertools import groupby
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.pipeline.predict.inputs import RAW_LINE, InputRow, Inputs
-from xtrain_dagster.pipeline.predict.questions import ASKING, Questions
+from xtrain_dagster.pipeline.predict.questions import Questions
+from xtrain_dagster.pipeline.predict.shown_columns import ASKING
 from xtrain_dagster.pipeline.predict.stand_ins import NoColumnError
 from xtrain_dagster.stages.data.values import BadRowError, EmptyRowError, column_name
 
@@ -18,18 +19,28 @@ class Survey:
     rows: int
     names: dict[str, str]
     """Each column's name in the output, in the order in which they first appear."""
+    paragraphs: bool = False
+    """Whether a row of plain text has several lines."""
 
 
 def survey(inputs: Inputs, questions: Questions, column_option: str) -> Survey:
     """Refuses a file in which no row can be asked. `column_option` is for that message."""
     count, names = 0, dict[str, None]()
     headers: dict[str, None] = {}
-    hints = replace(inputs.hints, header_is=lambda found: headers.update(dict.fromkeys(found)))
+    types: list[str] = []
+    paragraphs = False
+    hints = replace(
+        inputs.hints,
+        header_is=lambda found: headers.update(dict.fromkeys(found)),
+        read_as=types.append,
+    )
     for file, rows in groupby(replace(inputs, hints=hints), lambda row: row.file):
         own, fault, is_readable = dict[str, None](), None, False
         for row in rows:
             count += 1
             own.update(dict.fromkeys(row.values))
+            if types[-1] == ".txt" and not hints.whole_documents:
+                paragraphs = paragraphs or "\n" in row.values["text"]
             if not is_readable:
                 cause = _fault(row, questions)
                 fault, is_readable = fault or cause, cause is None
@@ -40,7 +51,7 @@ def survey(inputs: Inputs, questions: Questions, column_option: str) -> Survey:
                 f"{shown}. Name the one that holds the text with {column_option}."
             )
         names.update(own)
-    return Survey(count, _apart_from_added(list(names or headers)))
+    return Survey(count, _apart_from_added(list(names or headers)), paragraphs)
 
 
 def _fault(row: InputRow, questions: Questions) -> str | None:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.pipeline.predict.tested import PromptParts, tested_parts
 from xtrain_dagster.recipe.functions import Code, load_pinned, pin_function
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.splits import parts_of
 from xtrain_dagster.releases.receipt import StageRecord, read_receipt
+from xtrain_dagster.releases.released import Released
 from xtrain_dagster.stages.data.parse import Transform
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.store.entry import MANIFEST, Manifest
@@ -22,13 +24,16 @@ TRANSFORM = "data.transform"
 class TrainedOn:
     columns: dict[str, str]
     system_prompt: str | None = None
+    """The one that it is served with, which need not be `data.system_prompt`."""
     transform: Transform | None = None
     split: str = "train"
     whole_documents: bool = False
+    tested: PromptParts | None = None
+    """None where the release keeps no question of the recipe's own."""
 
 
-def trained_on(release: Path, file: RecipeFile, store: Store) -> TrainedOn:
-    receipt, transform = read_receipt(release), None
+def trained_on(folder: Path, release: Released, file: RecipeFile, store: Store) -> TrainedOn:
+    receipt, transform = read_receipt(folder), None
     data: dict[str, Any] = receipt.recipe["data"]
     if name := data.get("transform"):
         code = pin_function(name, TRANSFORM, file)
@@ -41,10 +46,11 @@ def trained_on(release: Path, file: RecipeFile, store: Store) -> TrainedOn:
         transform = load_pinned(code, TRANSFORM)
     return TrainedOn(
         columns=data.get("columns") or {},
-        system_prompt=data.get("system_prompt"),
+        system_prompt=release.answering.system_prompt,
         transform=transform,
         split=parts_of(data["split"])[0].name,
         whole_documents=data.get("sample_by") == "document",
+        tested=tested_parts(folder, release.listing, release.answering.system_prompt),
     )
 
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 from xtrain_dagster.base.charsets import NotTextError, as_utf8
 from xtrain_dagster.base.errors import cause_of
 from xtrain_dagster.stages.data.columns import KNOWN
-from xtrain_dagster.stages.data.readers.record import Hints, Records
+from xtrain_dagster.stages.data.readers.record import QUESTION, Hints, Records
 from xtrain_dagster.stages.data.readers.suffixes import (
     BINARY_SUFFIXES,
     PROSE,
@@ -40,6 +40,7 @@ OTHER_TYPES = {
     b"%PDF-": "a PDF document",
     b"{\\rtf": "an RTF document",
 }
+WITH_PARTS = (".xlsx", ".json", ".jsonl", ".ndjson")
 MARKUP = (".html", ".htm", ".xml", ".yaml", ".yml", ".toml", ".sql", ".xls", ".fods")
 """As paragraphs, their syntax would be trained on."""
 PAGE = re.compile(r"<(!doctype html|html|\?xml)\b", re.IGNORECASE)
@@ -74,6 +75,8 @@ def read_records(raw: Any, name: str, hints: Hints) -> Records:
                 shutil.copyfileobj(stream, spool)
                 spool.seek(0)
                 stream = io.BufferedReader(spool, BUFFER)
+            if hints.part is not None and suffix not in WITH_PARTS:
+                raise BadFileError(f"it has no sheets or splits, so none named {hints.part}.")
             hints.read_as(suffix)
             yield from READERS[suffix](stream, hints)
         except NotTextError:
@@ -136,6 +139,19 @@ def _text_type(head: bytes, name: str, hints: Hints) -> str:
     first = text.partition("\n")[0].translate(str.maketrans(";\t|", ",,,", '"'))
     names = set(map(column_name, first.split(",")))
     if suffix == ".txt":  # Excel gives this suffix to a table.
+        if hints.keeps_all and not hints.whole_documents and _heads_questions(text, names, hints):
+            return ".csv"
         is_prose = "\t" not in text and any(name.count("_") > 3 for name in names)
         return ".csv" if len(names & wanted) > 1 and not is_prose else ".txt"
     return ".csv" if names & wanted else ".txt"
+
+
+def _heads_questions(text: str, names: set[str], hints: Hints) -> bool:
+    """A table that has no answers has one known name at most. `names` are its first line's."""
+    has_tab = "\t" in text.partition("\n")[0].strip()
+    if names & QUESTION and (has_tab or len(names) == 1):
+        return True
+    has_a_sentence = any(name.count("_") > 3 for name in names)
+    if names & hints.own_names:
+        return has_tab or not has_a_sentence
+    return has_tab and not has_a_sentence

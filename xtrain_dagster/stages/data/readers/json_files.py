@@ -9,7 +9,13 @@ from xtrain_dagster.stages.data.columns import PROMPT, REPLY
 from xtrain_dagster.stages.data.messages import holds_turns
 from xtrain_dagster.stages.data.readers.json_scanner import CHUNK, Scanner
 from xtrain_dagster.stages.data.readers.lines import FENCE, open_text, read_lines
-from xtrain_dagster.stages.data.readers.record import VALIDATION, Hints, Records, split_names
+from xtrain_dagster.stages.data.readers.record import (
+    QUESTION,
+    VALIDATION,
+    Hints,
+    Records,
+    split_names,
+)
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
     BadFileError,
@@ -26,7 +32,10 @@ _COLUMN = re.compile(r'\{\s*"[^"]*"\s*:\s*(\{\s*"\d+"\s*:|\[\s*")')
 
 def read_json(stream: io.BufferedReader, hints: Hints) -> Records:
     head = stream.peek(CHUNK)[:CHUNK]
-    if _is_one_row_a_line(FENCE.sub("", head.decode("utf-8-sig", "replace")), hints):
+    text = FENCE.sub("", head.decode("utf-8-sig", "replace"))
+    if hints.part is not None and not text.lstrip().startswith("{"):
+        raise BadFileError(f"it has no splits, so none named {hints.part}.")
+    if hints.part is None and _is_one_row_a_line(text, hints):
         for number, line in enumerate(read_lines(stream), 1):
             if (line := line.strip()) and not FENCE.fullmatch(line):
                 yield number, line.removesuffix(",")
@@ -60,7 +69,7 @@ def _is_one_row_a_line(head: str, hints: Hints) -> bool:
 
 def _holders(hints: Hints) -> tuple[str, ...]:
     """The names under which an object may hold the rows."""
-    return (*split_names(hints), *WRAPPERS)
+    return (*split_names(hints), *WRAPPERS) if hints.part is None else split_names(hints)
 
 
 def _items(scanner: Scanner) -> Records:
@@ -82,7 +91,8 @@ def _object(scanner: Scanner, hints: Hints) -> Records:
         if not isinstance(name, str) or not scanner.take(":"):
             raise scanner.broken("expected a name in quotes and a colon")
         is_list = scanner.peek() == "["
-        if is_list and column_name(name) in _holders(hints) and not _is_row([*names, *values]):
+        is_holder = is_list and column_name(name) in _holders(hints)
+        if is_holder and not _is_row([*names, *values], hints):
             wraps = True
             yield from _items(scanner)
         elif is_list and wraps:
@@ -98,6 +108,8 @@ def _object(scanner: Scanner, hints: Hints) -> Records:
         if values:
             hints.leave_out(f"{first_few([*map(repr, values)])}, beside the list of rows")
         return
+    if hints.part is not None:
+        raise BadFileError(f"it has no split {hints.part}, only {first_few([*map(repr, values)])}.")
     are_lists = all(isinstance(value, list) for value in values.values())
     if are_lists and {"train", "test", *VALIDATION} & set(values):
         raise BadFileError(
@@ -106,8 +118,10 @@ def _object(scanner: Scanner, hints: Hints) -> Records:
     yield from enumerate(_by_row(values) or ["{" + ",".join(members) + "}"], line)
 
 
-def _is_row(names: list[str]) -> bool:
+def _is_row(names: list[str], hints: Hints) -> bool:
     found = set(map(column_name, names))
+    if hints.keeps_all and hints.part is None and found & (QUESTION | hints.own_names):
+        return True
     return bool(found & {*TURNS} or (found & {*PROMPT} and found & {*REPLY}))
 
 

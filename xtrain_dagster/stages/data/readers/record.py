@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from xtrain_dagster.stages.data.columns import CONTEXT, MESSAGES, PROMPT
 from xtrain_dagster.stages.data.values import column_name
 
 Records = Iterator[tuple[int, Any]]
 """Each record's line, and its fields: an object, a list, JSON text to parse, or a BadRowError."""
 VALIDATION = ("validation", "valid", "val", "dev")
+QUESTION = frozenset({*PROMPT, *CONTEXT, *MESSAGES, "text"})
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,14 @@ class Hints:
     """The file's own names that the recipe mentions. They help to find a header."""
     whole_documents: bool = False
     keeps_all: bool = False
-    """For rows that are written out again: tables give each as a `Written`, blank ones too."""
+    """For rows that are written out again: tables give each as a `Written`, blank ones too.
+
+    Such rows need have no answer, so the question's column alone tells what a file is.
+    """
+    part: str | None = None
+    """A sheet or split that the file must have. It takes the place of `split`."""
+    one_line_rows: bool = False
+    """Blank lines in plain text make paragraphs only of wrapped prose."""
     leave_out: Callable[[str], None] = lambda part: None
     """Hears of each part of the file that gives no record, such as a hidden sheet."""
     read_as: Callable[[str], None] = lambda suffix: None
@@ -41,8 +50,14 @@ class Hints:
     def by_position(self) -> bool:
         return bool(self.columns) and all(name.isdecimal() for name in self.columns)
 
+    @property
+    def own_names(self) -> frozenset[str]:
+        return frozenset(column_name(name) for name in self.columns if not name.isdecimal())
+
 
 def split_names(hints: Hints) -> tuple[str, ...]:
     """What a file may call the split that is wanted."""
+    if hints.part is not None:
+        return (column_name(hints.part),)
     split = column_name(hints.split)
     return VALIDATION if split in VALIDATION else (split,)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from xtrain_dagster.stages.data.columns import READ
@@ -22,7 +22,10 @@ from xtrain_dagster.stages.data.values import (
 )
 
 DELIMITERS = ",;\t|"
+NO_DELIMITER = "\udfff"
+"""No text that was read holds it, so each row is one cell."""
 SAMPLE_CHARACTERS = 1 << 16
+ROWS_THAT_SHOW_A_TABLE = 5
 
 
 class Faulty(str):
@@ -66,13 +69,36 @@ def _dialect(head: list[str], hints: Hints) -> tuple[str, bool]:
         return find_header(rows, hints)[1], max(widths.values(), default=0) / max(len(rows), 1)
 
     scores = {delimiter: fit(delimiter) for delimiter in DELIMITERS}
-    if len({known for known, _ in scores.values()}) == 1 and scores[","][0]:
+    if len({known for known, _ in scores.values()}) == 1 and scores[","][0] and not hints.keeps_all:
         return ",", False  # The header has one column, so a semicolon is part of the text.
     delimiter = max(scores, key=scores.__getitem__)
     rows = rows_by(delimiter, padded=False)
     index, known = find_header(rows, hints)
+    if hints.keeps_all and rows and _is_one_column(rows, index, known, hints):
+        return NO_DELIMITER, False
     spaced = [cell.startswith(" ") for cell in rows[index][1]] if known else []
     return delimiter, len(spaced) > 1 and not spaced[0] and all(spaced[1:])
+
+
+def _is_one_column(rows: list[Cells], header: int, known: int, hints: Hints) -> bool:
+    """Whether the delimiter that split these rows is only punctuation in their text."""
+    split = [cells for _, cells in rows if len(cells) > 1]
+    if not hints.by_position:
+        if known:
+            return len(rows[header][1]) == 1
+        return len(rows[0][1]) == 1 and 2 * len(split) <= len(rows)
+    if set(hints.columns) != {"0"}:
+        return False
+    # A sentence has a space after its comma.
+    if 2 * sum(not cells[-1].startswith(" ") for cells in split) > len(rows):
+        return False
+    if len(split) < len(rows) or len(set(map(len, split))) > 1:
+        return True
+    if len(rows) < ROWS_THAT_SHOW_A_TABLE:
+        raise BadFileError(
+            "cannot tell whether it has one column or more. Put each text in quotes."
+        )
+    return False
 
 
 def _split(lines: Iterable[str], delimiter: str, padded: bool) -> Iterator[Cells]:
@@ -120,7 +146,10 @@ def under_header(rows: Iterator[Cells], hints: Hints) -> Records:
     numbers = [*filter(None, map(column_name, first))]
     # pandas numbers the columns that have no name.
     if hints.by_position and numbers != [*map(str, range(len(numbers)))]:
-        header = [str(at) for at in range(len(first))]
+        widths = [len(cells) for _, cells in head]
+        # A workbook's first row ends at its last filled cell.
+        width = max(len(first), max(widths, key=widths.count)) if hints.keeps_all else len(first)
+        header = [str(at) for at in range(width)]
         if opens_with_names(head):
             hints.leave_out(f"line {line}, which names the columns")
             line, header = line + 1, [cell.strip() for cell in first]
@@ -155,7 +184,10 @@ def _first_filled(rows: Iterator[Cells]) -> list[Cells]:
 def _by_position(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
     for line, cells in rows:
         used = [cell for at, cell in enumerate(cells) if str(at) in hints.columns]
-        yield line, written_row(header, cells, cells) if hints.keeps_all else _fault(used) or cells
+        if hints.keeps_all:
+            yield line, written_row(header, cells, _surplus(cells, header) or cells)
+        else:
+            yield line, _fault(used) or cells
 
 
 def _by_name(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
@@ -169,11 +201,8 @@ def _by_name(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
         if [cell.strip() for cell in cells] == header and not is_name_a_text:
             continue  # exports that were joined end to end
         padded = [*cells, *[""] * (len(header) - len(cells))]
-        record: object
-        if any(cell.strip() for cell in cells[len(header) :]):
-            cause = f"it has {len(cells)} cells under {len(header)} columns (is a cell not quoted?)"
-            record = BadRowError(cause)
-        else:
+        record: object = _surplus(cells, header)
+        if record is None:
             for at in sorted(nameless):
                 is_row_number = at == 0 and padded[at].isdecimal()  # as pandas writes them
                 if padded[at].strip() and not is_row_number:
@@ -182,6 +211,13 @@ def _by_name(rows: Iterator[Cells], header: list[str], hints: Hints) -> Records:
             named = {name: cell for name, cell in zip(header, padded, strict=False) if name}
             record = _fault(padded[at] for at in used_at) or named
         yield line, written_row(header, padded, record) if hints.keeps_all else record
+
+
+def _surplus(cells: Sequence[str], header: list[str]) -> BadRowError | None:
+    if not any(cell.strip() for cell in cells[len(header) :]):
+        return None
+    cause = f"it has {len(cells)} cells under {len(header)} columns (is a cell not quoted?)"
+    return BadRowError(cause)
 
 
 def _fault(cells: Iterable[str]) -> BadRowError | None:

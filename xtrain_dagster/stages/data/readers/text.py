@@ -2,14 +2,14 @@
 
 import io
 import re
-from itertools import chain
+from itertools import chain, pairwise
 
 from xtrain_dagster.stages.data.readers.lines import first_lines, read_lines
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.values import MAX_ROW_BYTES, too_large
 
 SAMPLE_CHARACTERS = 1 << 18
-WIDEST_WRAP = 132
+NARROWEST_WRAP, WIDEST_WRAP = 55, 132
 LINES_A_STRAY_BLANK = 50
 SENTENCE_END = re.compile(r"[.!?…\u3002\uff01\uff1f\u061f\u0964][\"'”\u2019»)\]*_\u300d\u300f]*$")
 CONTINUATION = re.compile(r"\s*([-*+•>|]\s|\d{1,3}[.)]\s|(A|Answer|Assistant):)")
@@ -21,7 +21,7 @@ def read_text(stream: io.BufferedReader, hints: Hints, *, markdown: bool = False
     """A row for each paragraph. Markdown's code blocks stay whole, and headings join their text."""
     rest = read_lines(stream)
     head = first_lines(rest, SAMPLE_CHARACTERS)
-    if hints.keeps_all and not (markdown or hints.whole_documents or _has_paragraphs(head)):
+    if hints.keeps_all and not (markdown or hints.whole_documents) and _is_a_list(head, hints):
         # A list of queries, which need not end as sentences do.
         numbered = enumerate(chain(head, rest), 1)
         yield from ((n, {"text": line.rstrip("\n")}) for n, line in numbered if line.strip())
@@ -64,6 +64,16 @@ def _is_one_paragraph_a_line(head: list[str], markdown: bool) -> bool:
     openers = [line.strip() for line in _under_title(head) if not _continues(line, markdown)]
     whole = [line for line in openers if len(line) > WIDEST_WRAP or SENTENCE_END.search(line)]
     return len(whole) > 1 and sum(map(len, whole)) >= 0.75 * sum(map(len, openers))
+
+
+def _is_a_list(head: list[str], hints: Hints) -> bool:
+    if not _has_paragraphs(head):
+        return True
+    inner = [line.strip() for line, below in pairwise(head) if line.strip() and below.strip()]
+    wrapped = [
+        each for each in inner if len(each) >= NARROWEST_WRAP and not SENTENCE_END.search(each)
+    ]
+    return hints.one_line_rows and 2 * len(wrapped) <= len(inner)
 
 
 def _has_paragraphs(head: list[str]) -> bool:

@@ -61,6 +61,11 @@ def _chosen(heads: dict[Any, list[Cells]], hints: Hints) -> list[Any]:
     """The sheet that is named as the split; or those with a known header; or else the first."""
     visible = [sheet for sheet in heads if sheet.sheet_state == "visible"]
     named = [sheet for sheet in visible if column_name(sheet.title) in split_names(hints)]
+    if hints.part is not None:
+        if not named:
+            titles = ", ".join(repr(sheet.title) for sheet in visible) or "none"
+            raise BadFileError(f"it has no sheet {hints.part!r} with rows. Its sheets: {titles}.")
+        return [sheet for sheet in named if sheet.title == hints.part] or named
     known = {sheet: find_header(heads[sheet], hints)[1] for sheet in visible}
     # One known word may be a note's, where another sheet has a whole header.
     enough = 2 if max(known.values(), default=0) > 1 else 1

@@ -39,7 +39,7 @@ def written_row(header: Sequence[str], cells: Sequence[str], record: Any) -> Wri
     values: dict[str, Any] = {}
     for at, cell in enumerate(cells):
         name = header[at] if at < len(header) else ""
-        if not name and not cell:
+        if not name and not cell and not any(header[at:]):
             continue
         if name in values or (at and not name):  # pandas leaves the first without a name.
             name = f"{name} (column {at + 1})" if name else f"column {at + 1}"
