@@ -1,6 +1,7 @@
 import hashlib
 import io
 import os
+import shutil
 import tarfile
 
 import pytest
@@ -31,8 +32,14 @@ def made_up_build(folder, version="9300 (abc)", flags=NEEDED_FLAGS, converter=Fa
         (folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (folder / name).chmod(0o755)
     if converter:
-        (folder / "convert_hf_to_gguf.py").touch()
+        add_converter(folder)
     return folder
+
+
+def add_converter(folder):
+    (folder / "conversion").mkdir()
+    for name in ("convert_hf_to_gguf.py", "conversion/__init__.py"):
+        (folder / name).touch()
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +58,7 @@ def archive(tmp_path, monkeypatch):
         "pyproject.toml": '[build-system]\nrequires=[]\nbuild-backend="it"\nbackend-path=["."]',
         "it.py": BACKEND,
         **dict.fromkeys(("vendor/llama.cpp/LICENSE", "vendor/llama.cpp/gguf-py/gguf.py"), ""),
-        "vendor/llama.cpp/conversion/llama.py": "",
+        "vendor/llama.cpp/conversion/__init__.py": "",
         "vendor/llama.cpp/convert_hf_to_gguf.py": "# the converter",
     }
     path = tmp_path / "index" / "llama_cpp_python-0.3.38.tar.gz"
@@ -100,7 +107,7 @@ def test_a_named_checkout_goes_before_path_and_has_its_own_converter(
 ):
     made_up_build(on_path)
     made_up_build(tmp_path / "checkout/build/bin")
-    (tmp_path / "checkout/convert_hf_to_gguf.py").touch()
+    add_converter(tmp_path / "checkout")
     monkeypatch.setenv("XTRAIN_BACKEND_LLAMA_CPP", str(tmp_path / "checkout/build"))
     assert require_llama_cpp("It").converter == tmp_path / "checkout/convert_hf_to_gguf.py"
 
@@ -108,7 +115,8 @@ def test_a_named_checkout_goes_before_path_and_has_its_own_converter(
 def test_beside_one_on_path_only_the_converter_is_fetched_and_by_its_hash(
     on_path, archive, monkeypatch
 ):
-    made_up_build(on_path)
+    (made_up_build(on_path) / "convert_hf_to_gguf.py").touch()  # Without its modules.
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)  # As before Python 3.11.4.
     with pytest.raises(UsageError, match="came without it"):
         require_llama_cpp("Exporting", converts=True)
     with pytest.raises(StageError, match="failed"):
@@ -121,15 +129,57 @@ def test_beside_one_on_path_only_the_converter_is_fetched_and_by_its_hash(
     assert (found.server.parent, found.converter.read_text()) == (on_path, "# the converter")
 
 
-def test_a_build_is_made_once_and_again_for_a_cpu_that_lacks_its_instructions(monkeypatch):
+@pytest.fixture
+def builds(monkeypatch):
+    """The folders that were compiled into. Nothing is fetched."""
+    made = []
+
+    def fill(options, _log, folder):
+        folder.mkdir()
+        add_converter(folder)
+        if options is not None:
+            made.append(made_up_build(folder / "bin"))
+
+    monkeypatch.setattr(llama_cpp_build, "_fill", fill)
+    return made
+
+
+def test_beside_a_named_build_nothing_is_compiled(builds, tmp_path, monkeypatch):
+    monkeypatch.setenv("XTRAIN_BACKEND_LLAMA_CPP", str(made_up_build(tmp_path / "x/y/theirs")))
+    install_llama_cpp(CPU, print)
+    assert (builds, find_llama_cpp(converts=True).server.parent.name) == ([], "theirs")
+
+
+def test_a_build_that_no_longer_runs_is_made_again(builds):
+    install_llama_cpp(CPU, print)
+    (builds[0] / "llama-server").write_text("#!/bin/sh\nexit 127\n")
+    install_llama_cpp(CPU, print)
+    assert (len(builds), find_llama_cpp() is not None) == (2, True)
+
+
+def test_rocm_is_one_that_cmake_can_find_or_the_build_is_for_the_cpu(builds, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "core"))
+    monkeypatch.delenv("ROCM_HOME", raising=False)
+    tool = tmp_path / "tools/rocm-sdk"
+    tool.parent.mkdir()
+    tool.write_text(f"#!/bin/sh\necho {tmp_path}/devel\n")
+    tool.chmod(0o755)
+    monkeypatch.setattr(
+        shutil, "which", lambda name, path=None: {"rocm-sdk": str(tool), "c++": name}.get(name)
+    )
+    monkeypatch.delenv("CXX", raising=False)
+    said = []
+    install_llama_cpp(Device(kind="rocm", name="MI300X", arch="gfx942"), said.append)
+    assert ("for the CPU" in said[0], "rocm[devel]" in said[0], len(builds)) == (True, True, 1)
+    (tmp_path / "devel/lib/cmake/hipblas").mkdir(parents=True)
+    assert build_options("rocm")["CMAKE_PREFIX_PATH"] == str(tmp_path / "devel")
+
+
+def test_a_build_is_made_once_and_again_for_a_cpu_that_lacks_its_instructions(builds, monkeypatch):
     def cpu_has(*flags):
         for module in (llama_cpp, llama_cpp_build):
             monkeypatch.setattr(module, "vector_instructions", lambda: {*flags})
 
-    builds = []
-    monkeypatch.setattr(
-        llama_cpp_build, "_fill", lambda _, __, to: builds.append(made_up_build(to / "bin"))
-    )
     cpu_has("avx2", "avx512f")
     install_llama_cpp(CPU, print)
     install_llama_cpp(CPU, print)

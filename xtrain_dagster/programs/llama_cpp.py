@@ -48,7 +48,8 @@ def require_llama_cpp(needed_by: str, *, converts: bool = False) -> LlamaCpp:
     try:
         found = _find()
     except UsageError as error:
-        raise UsageError(f"{needed_by} needs llama.cpp: {error}. Run: {INSTALL}") from None
+        remedy = f"Mend {setting_of(LLAMA_CPP)}, or unset it and run" if _named() else "Run"
+        raise UsageError(f"{needed_by} needs llama.cpp: {error}. {remedy}: {INSTALL}") from None
     if converts and found.converter is None:
         raise UsageError(
             f"{needed_by} needs llama.cpp's converter, and {found.server} came without it. "
@@ -66,11 +67,23 @@ def find_llama_cpp(*, converts: bool = False) -> LlamaCpp | None:
 
 def is_present() -> bool:
     """Whether there is one at all, usable or not."""
-    is_named = bool(os.environ.get(setting_of(LLAMA_CPP), "").strip())
-    return is_named or folder_of(LLAMA_CPP).exists() or shutil.which(SERVER) is not None
+    return bool(_named() or folder_of(LLAMA_CPP).exists() or shutil.which(SERVER))
 
 
-def on_path() -> LlamaCpp:
+def newer_build() -> str:
+    """Advice, to end a sentence."""
+    first = f"unset {setting_of(LLAMA_CPP)} and " if _named() else ""
+    return f"{first}build a newer llama.cpp with `{INSTALL} --force`"
+
+
+def is_own_build_whole() -> bool:
+    try:
+        return _in_folder(folder_of(LLAMA_CPP) / "bin").converter is not None
+    except UsageError:
+        return False
+
+
+def _on_path() -> LlamaCpp:
     if (server := shutil.which(SERVER)) is None:
         raise UsageError("it is not installed")
     return _in_folder(Path(server).resolve().parent)
@@ -84,14 +97,18 @@ def vector_instructions() -> set[str]:
     return {flag for flag in line[1].split() if flag.startswith(VECTOR_FLAGS)} if line else set()
 
 
+def _named() -> str:
+    return os.environ.get(setting_of(LLAMA_CPP), "").strip()
+
+
 def _find() -> LlamaCpp:
-    if chosen := os.environ.get(setting_of(LLAMA_CPP), "").strip():
+    if chosen := _named():
         folder = Path(chosen).expanduser().absolute()
         return _in_folder(folder / "bin" if (folder / "bin" / SERVER).exists() else folder)
     own = folder_of(LLAMA_CPP)
     installed = read_installed(own)
     if installed is None or not (own / "bin" / SERVER).exists():
-        return on_path()
+        return _on_path()
     # A home may be shared by several machines, and the program would die of a signal on this one.
     used = next((each for each in installed.wanted if each.startswith(INSTRUCTIONS)), "")
     if lacking := {*used.split()[1:]} - vector_instructions():
@@ -108,9 +125,14 @@ def _in_folder(folder: Path) -> LlamaCpp:
     places = [folder, *folder.parents[:2]]
     if read_installed(folder_of(LLAMA_CPP)):
         places.append(folder_of(LLAMA_CPP))
-    converter = next((each / CONVERTER for each in places if (each / CONVERTER).is_file()), None)
+    converter = next((each / CONVERTER for each in places if _has_converter(each)), None)
     version = _version(server, server.stat().st_mtime_ns)
     return LlamaCpp(server=server, quantizer=quantizer, converter=converter, version=version)
+
+
+def _has_converter(folder: Path) -> bool:
+    """Some packages ship the script without its modules, and older ones have another layout."""
+    return (folder / CONVERTER).is_file() and (folder / "conversion" / "__init__.py").is_file()
 
 
 @cache

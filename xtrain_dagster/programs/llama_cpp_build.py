@@ -11,7 +11,13 @@ from pathlib import Path
 
 from xtrain_dagster.base.device import Device, host_memory, usable_cores
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.base.requirements import gpu_compiler, missing_compiler
+from xtrain_dagster.base.processes import output_of
+from xtrain_dagster.base.requirements import (
+    gpu_compiler,
+    missing_compiler,
+    path_with_tools,
+    rocm_root,
+)
 from xtrain_dagster.programs.install import pip_for, replace_folder, run_step
 from xtrain_dagster.programs.llama_cpp import (
     CONVERTER_PARTS,
@@ -19,7 +25,8 @@ from xtrain_dagster.programs.llama_cpp import (
     INSTRUCTIONS,
     QUANTIZER,
     SERVER,
-    on_path,
+    find_llama_cpp,
+    is_own_build_whole,
     vector_instructions,
 )
 from xtrain_dagster.programs.places import Installed, Place, folder_of
@@ -44,25 +51,30 @@ OPTIONS = {
 }
 GPU_OPTIONS = {"rocm": "GGML_HIP", "cuda": "GGML_CUDA", "mps": "GGML_METAL"}
 BYTES_A_COMPILER = 2 * 2**30
+UNPACKING_SECONDS = 600
+"""rocm-sdk unpacks its files when it is first asked for them."""
 
 
 def install_llama_cpp(device: Device, log: Callable[[str], None], *, force: bool = False) -> None:
-    """Where a usable one is on PATH and xtrain has built none, only the converter is missing."""
-    if not force and not (folder_of(LLAMA_CPP) / "bin").exists() and (server := _usable_on_path()):
-        log(f"Using {server}. For one built for this machine, run: {INSTALL} --force")
-        replace_folder(LLAMA_CPP, Installed(wanted=(ARCHIVE,)), partial(_fill, None, log))
+    """Beside a usable one that is named or on PATH, only the converter is missing."""
+    has_built = (folder_of(LLAMA_CPP) / "bin").exists()
+    if not force and not has_built and (found := find_llama_cpp()):
+        log(f"Using {found.server}. For one built for this machine, run: {INSTALL} --force")
+        wanted, lacks = Installed(wanted=(ARCHIVE,)), found.converter is None
+        replace_folder(LLAMA_CPP, wanted, partial(_fill, None, log), force=lacks)
         return
     if missing := missing_compiler("cpu"):
         raise UsageError(
             f"Building llama.cpp needs {missing}. Install one, or put a build of llama.cpp on PATH."
         )
     kind = device.kind
-    if missing := missing_compiler(kind):
+    if missing := _missing_toolkit(kind):
         log(f"note: this build is for the CPU, since one for {device.name} needs {missing}.")
         kind = "cpu"
     instructions = " ".join([INSTRUCTIONS, *sorted(vector_instructions())])
     target = kind if kind == "cpu" else f"{kind} {device.arch}"
     wanted = Installed(wanted=(ARCHIVE, target, instructions))
+    force = force or not is_own_build_whole()
     replace_folder(LLAMA_CPP, wanted, partial(_fill, build_options(kind), log), force=force)
 
 
@@ -73,8 +85,7 @@ def build_options(kind: str) -> dict[str, str]:
     }
     if kind == "cuda":
         options["CMAKE_CUDA_COMPILER"] = str(gpu_compiler(kind))
-    if kind == "rocm":
-        root = Path(str(gpu_compiler(kind))).resolve().parents[1]
+    if kind == "rocm" and (root := _rocm_toolkit()):
         options["CMAKE_PREFIX_PATH"] = str(root)
         # CMake refuses hipcc, and wants the clang behind it.
         folders = os.pathsep.join([str(root / "llvm" / "bin"), str(root / "lib" / "llvm" / "bin")])
@@ -83,11 +94,26 @@ def build_options(kind: str) -> dict[str, str]:
     return options
 
 
-def _usable_on_path() -> Path | None:
-    try:
-        return on_path().server
-    except UsageError:
-        return None
+def _missing_toolkit(kind: str) -> str | None:
+    if kind != "rocm":
+        return missing_compiler(kind)
+    return None if _rocm_toolkit() else "hipBLAS's CMake files (rocm[devel], or under ROCM_PATH)"
+
+
+def _rocm_toolkit() -> Path | None:
+    """The wheels that torch needs have a compiler, but nothing that CMake can find."""
+    tool = shutil.which("rocm-sdk", path=path_with_tools())
+    roots = [
+        os.environ.get("ROCM_PATH"),
+        os.environ.get("ROCM_HOME"),
+        tool and (output_of([tool, "path", "--root"], UNPACKING_SECONDS) or "").strip(),
+        rocm_root(),
+        (compiler := shutil.which("hipcc")) and Path(compiler).resolve().parents[1],
+    ]
+    for root in (Path(each) for each in roots if each):
+        if any(root.glob("lib*/cmake/hipblas")) or any(root.glob("lib/*/cmake/hipblas")):
+            return root
+    return None
 
 
 def _fill(options: dict[str, str] | None, log: Callable[[str], None], folder: Path) -> None:
@@ -113,7 +139,9 @@ def _fetch(tools: Place, scratch: Path) -> Path:
     command = [*pip_for(tools, "download"), "--no-deps", "--no-binary", package]
     run_step([*command, "--dest", str(scratch), "--requirement", str(listing)], tools)
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
-        archive.extractall(scratch / "source", filter="data")
+        # Python has the filter from 3.11.4 on. Before, the archive's hash has to do.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(scratch / "source")
     return next(scratch.glob("source/*/vendor/llama.cpp"))
 
 
@@ -121,10 +149,14 @@ def _compile(options: dict[str, str], tools: Place, source: Path, programs: Path
     run_step([*pip_for(tools, "install"), *BUILD_TOOLS], tools)
     build, settings = source / "build", [f"-D{name}={value}" for name, value in options.items()]
     configure = ["cmake", "-S", str(source), "-B", str(build), "-G", "Ninja", "--log-level=WARNING"]
-    run_step([*configure, *settings], tools)
+    # llama.cpp and ROCm's CMake files read these, and would otherwise mix in another ROCm.
+    root = options.get("CMAKE_PREFIX_PATH")
+    within = ["cmake", "-E", "env", f"ROCM_PATH={root}", f"HIP_PATH={root}"] if root else []
+    run_step([*within, *configure, *settings], tools)
     jobs = max(1, min(usable_cores(), host_memory() // BYTES_A_COMPILER))
     run_step(
-        ["cmake", "--build", str(build), "-j", str(jobs), "--target", SERVER, QUANTIZER], tools
+        [*within, "cmake", "--build", str(build), "-j", str(jobs), "--target", SERVER, QUANTIZER],
+        tools,
     )
     programs.mkdir()
     for program in (SERVER, QUANTIZER):
