@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.model_names import adapter_base
+from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.load import load_model
 
 COMMIT, IDS = "c" * 40, torch.tensor([[5, 6, 7]])
@@ -131,6 +132,15 @@ def test_an_adapter_on_the_hub_stands_on_its_base_there(bench, repositories):
     assert (weights.commit, weights.base.name) == (COMMIT, "org/base")
     logits = load_model(weights, torch.float32)(IDS).logits
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_small_files_come_without_bars_and_the_hub_is_asked_once(bench, repositories, capfd):
+    shutil.copytree(bench.model, repositories / "base")
+    weights = base_model(bench, "org/base")
+    folder = local_folder(weights, with_tensors=False)
+    shutil.rmtree(repositories)
+    assert local_folder(weights, with_tensors=False) == folder
+    assert ((folder / "tokenizer.json").is_file(), capfd.readouterr().err) == (True, "")
 
 
 def test_an_adapter_on_the_hub_cannot_name_a_folder_here(bench, repositories):

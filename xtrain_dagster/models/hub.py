@@ -67,6 +67,7 @@ def local_folder(weights: Weights, *, with_tensors: bool = True) -> Path:
     if weights.folder:
         return weights.folder
     from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def download(*patterns: str) -> Path:
         request = partial(
@@ -80,7 +81,8 @@ def local_folder(weights: Weights, *, with_tensors: bool = True) -> Path:
 
     try:
         if not with_tensors:
-            return download()
+            with disable_progress_bars():  # Many checks ask, and mostly find them downloaded.
+                return download()
         folder = download("*.safetensors")
         return folder if any(folder.glob("*.safetensors")) else download(*PICKLED)
     except Exception as error:
