@@ -9,6 +9,7 @@ from tests.product import built, run_here, xtrain_json
 from tests.stages.data.rig import said
 from tests.tiny import shared_data, topic_rows, write_jsonl
 from xtrain_dagster.apps.init.draft import InitOptions, draft_for_data
+from xtrain_dagster.apps.init.preview import Preview
 from xtrain_dagster.apps.init.saving import name_from
 from xtrain_dagster.apps.init.scheme import choose_scheme_for
 from xtrain_dagster.apps.init.settings import GPU_MODELS
@@ -17,9 +18,11 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.stages.data.shards import read_split
+from xtrain_dagster.stages.data.tokens import template
 from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.stages.train.memory import GIB, estimate_for
 from xtrain_dagster.stages.train.shape import shape_of
+from xtrain_dagster.store.store import Store
 
 PAIRS = [(row["prompt"], row["completion"]) for row in topic_rows(200)]
 
@@ -305,9 +308,13 @@ def test_no_credential_in_a_url_becomes_the_recipes_name(url):
     assert name_from(url) == "tickets"
 
 
-def test_fp8_is_left_off_on_a_card_where_vllm_would_refuse_it():
-    assert "8.9" in choose_scheme_for(Device(kind="cuda", name="A100", arch="sm_80"), None).why_none
-    assert choose_scheme_for(Device(kind="cuda", name="L4", arch="sm_89"), None).name == "quark_fp8"
+def test_fp8_is_left_off_on_a_card_where_vllm_would_refuse_it(tmp_path):
+    def scheme(name, arch):
+        card = Device(kind="cuda", name=name, arch=arch)
+        return choose_scheme_for(card, None, Store(tmp_path), Preview())
+
+    assert "8.9" in scheme("A100", "sm_80").why_none
+    assert scheme("L4", "sm_89").name == "quark_fp8"
 
 
 def test_without_a_gpu_or_llama_cpp_it_says_how_to_get_that(capsys, tiny_model, monkeypatch):
@@ -315,6 +322,24 @@ def test_without_a_gpu_or_llama_cpp_it_says_how_to_get_that(capsys, tiny_model, 
     assert main(["init", table(["text", "label"]), "--model", str(tiny_model)]) == 0
     assert "xtrain backend install llama.cpp" in capsys.readouterr().err
     assert load_recipe(Path("recipes/tickets.yaml")).recipe.quantize.applied_scheme is None
+
+
+@pytest.mark.llama
+def test_gguf_is_left_off_where_llama_cpp_cannot_read_the_filled_template(
+    capsys, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(template, "_AS_TEXT", "{% set size = 1000 | filesizeformat %}")
+    tools = [{"type": "function", "function": {"name": "find", "parameters": {}}}]
+    chats = (
+        [{"role": "user", "content": f"item {n}"}, {"role": "assistant", "content": f"shelf {n}"}]
+        for n in range(200)
+    )
+    lines = (json.dumps({"messages": turns, "tools": tools}) for turns in chats)
+    Path("chats.jsonl").write_text("\n".join(lines))
+    assert main(["init", "chats.jsonl", "--model", str(tiny_model)]) == 0
+    written = Path("recipes/chats.yaml")
+    assert "cannot read the chat template" in written.read_text()
+    assert load_recipe(written).recipe.quantize.applied_scheme is None
 
 
 @pytest.mark.llama

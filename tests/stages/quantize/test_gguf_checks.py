@@ -16,6 +16,7 @@ from xtrain_dagster.stages.quantize.gguf.checks import why_no_gguf
 from xtrain_dagster.stages.quantize.gguf.pieces import BYTES, sentencepiece_model
 from xtrain_dagster.stages.quantize.gguf.schemes import fallback_notice
 from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS
+from xtrain_dagster.store.store import Store
 
 CONVERTER = """
 TEXT_MODEL_MAP = {
@@ -78,7 +79,7 @@ def why_not(tiny_model, tmp_path):
         digest = sha256(str(tokenizer.encode("red 12 pears").ids).encode()).hexdigest()
         (script := tmp_path / "convert.py").write_text(CONVERTER + (digest if is_known else ""))
         llama = LlamaCpp(server=script, quantizer=script, converter=script, version="0")
-        return why_no_gguf(llama, weights_at(tmp_path))
+        return why_no_gguf(llama, weights_at(tmp_path), Store(tmp_path / "store"))
 
     return ask
 

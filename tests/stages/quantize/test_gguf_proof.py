@@ -12,15 +12,21 @@ from tests.bench import CPU
 from tests.families.build import build_family
 from tests.families.table import FAMILIES
 from tests.llama import GGUF_RELEASE, export_gguf, weights_at
+from tests.product import gated_recipe, run_here
 from tests.tiny import build_model
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.models.tokenizer import CHATML
+from xtrain_dagster.programs.llama_cpp import require_llama_cpp
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.row import Row
+from xtrain_dagster.stages.data.tokens import template
+from xtrain_dagster.stages.quantize.gguf.converter_source import ConverterSource
 from xtrain_dagster.stages.quantize.gguf.file import GgufFile
 from xtrain_dagster.stages.quantize.gguf.proof import prove_export
+from xtrain_dagster.stages.quantize.gguf.starts import Starts
 from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS
+from xtrain_dagster.store.store import Store
 
 pytestmark = pytest.mark.llama
 
@@ -138,6 +144,29 @@ def test_a_template_that_llama_cpp_cannot_read_is_refused_up_front(bench):
     unreadable = {"model.chat_template": "{{ 1000 | filesizeformat }}" + CHATML}
     with pytest.raises(UsageError, match=r"model\.chat_template: .*filesizeformat"):
         QUANTIZED_WEIGHTS.pin(bench.invocation(GGUF_RELEASE | unreadable))
+
+
+@pytest.mark.slow
+def test_a_template_is_tried_with_its_fills_before_training(bench, monkeypatch):
+    """The fill stands for one that an older llama.cpp cannot read."""
+    monkeypatch.setattr(template, "_AS_TEXT", "{% set size = 1000 | filesizeformat %}")
+    no_system = CHATML.replace("in messages", "in messages if message.role != 'system'")
+    changes = {"model.chat_template": no_system, "data.system_prompt": "Be brief."}
+    outcome = run_here(gated_recipe(bench, GGUF_RELEASE | changes))
+    assert (outcome.exit_code, "filesizeformat" in outcome.error) == (2, True)
+    assert outcome.error.count("model.chat_template: llama-server does not start") == 1
+    stages = {path.parent.name for path in bench.invocation().store.root.glob("**/*/*")}
+    assert ("token_shards" in stages, "checkpoint" in stages) == (True, False)
+
+
+def test_a_server_that_is_older_than_the_converter_is_asked_what_it_knows(tmp_path):
+    llama = require_llama_cpp("This test", converts=True)
+    source, starts = ConverterSource(llama.converter), Starts(llama, Store(tmp_path))
+    classes = ("MistralForCausalLM", "Qwen3MoeForCausalLM", "Gemma3ForConditionalGeneration")
+    assert [*map(source.architecture, classes)] == ["llama", "qwen3moe", "gemma3"]
+    assert starts.why_too_old("qwen3", "qwen2") is None
+    assert "unknown model architecture: 'unheard'" in starts.why_too_old("unheard", "")
+    assert "unknown pre-tokenizer type: 'unheard'" in starts.why_too_old("llama", "unheard")
 
 
 def test_a_weight_that_overflowed_is_refused(folder):

@@ -78,7 +78,7 @@ def draft_for_data(
     context = files.context if files else None
     width = (files.config.get("hidden_size") or files.config.get("n_embd")) if files else None
     settings = choose(found.rows, left, method, model, device, seen.longest, context, width)
-    scheme = choose_scheme_for(device, files)
+    scheme = choose_scheme_for(device, files, invocation.store, seen)
     text = _template().render(
         schema=SCHEMA_FILE,
         name=path.stem,

@@ -1,8 +1,10 @@
 """What the model's own files say: its settings, and rows under its chat template."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.core.invocation import Invocation
@@ -10,6 +12,7 @@ from xtrain_dagster.models.checks import check_loadable
 from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Model
+from xtrain_dagster.stages.data.eval_sets.features import features_of
 from xtrain_dagster.stages.data.row import Row, dump_row
 from xtrain_dagster.stages.data.tokens.view import Shown, view_example
 
@@ -34,6 +37,9 @@ class Preview:
     longest: int = 0
     """In tokens, without the longest hundredth of the rows."""
     problem: str | None = None
+    template: str | None = None
+    """As training would save it, with the fills that these rows need."""
+    variables: dict[str, JsonValue] = field(default_factory=dict)
 
 
 def open_model(invocation: Invocation) -> ModelFiles:
@@ -74,4 +80,11 @@ def preview(rows: list[Row], files: ModelFiles, model: Model) -> Preview:
     if not kept:
         return Preview(problem=problem)
     shown = view_example(kept[0], Tokenizer.from_str(encoder.definition))
-    return Preview(tuple(shown), max(each["length"] for each in kept), problem)
+    features = {
+        name
+        for row in rows
+        for name in features_of([*row.messages, *row.chosen, *row.rejected], row.tools)
+    }
+    template, longest = encoder.writer.template, max(each["length"] for each in kept)
+    source = template.source(features)
+    return Preview(tuple(shown), longest, problem, source, model.chat_template_kwargs)

@@ -1,26 +1,25 @@
 """What a GGUF export needs of the model and the machine, refused before any data is read."""
 
 import json
-import re
-from ast import literal_eval
-from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from pydantic import JsonValue
 from tokenizers import Tokenizer
 
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.base.files import write_atomically
-from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.config import read_config, whole_type
 from xtrain_dagster.models.hub import config_file, local_folder
-from xtrain_dagster.models.stored_template import stored_template
+from xtrain_dagster.models.stored_template import stored_template, template_in
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.programs.llama_cpp import LlamaCpp, require_llama_cpp
+from xtrain_dagster.programs.llama_cpp import LlamaCpp, newer_build, require_llama_cpp
 from xtrain_dagster.stages.evaluate.pins import scoring_dtype
 from xtrain_dagster.stages.quantize.checks import check_merge_memory
+from xtrain_dagster.stages.quantize.gguf.converter_source import ConverterSource
 from xtrain_dagster.stages.quantize.gguf.splitting import is_sentencepiece, splitting_name
+from xtrain_dagster.stages.quantize.gguf.starts import Starts
+from xtrain_dagster.store.store import Store
 
 ONLY_SILU = ("granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3")
 """llama.cpp builds these with SiLU, whatever their config says."""
@@ -31,24 +30,30 @@ NO_WINDOW = ("mistral", "mixtral", "phi3", "qwen2", "qwen3")
 def check(invocation: Invocation) -> dict[str, JsonValue]:
     recipe, base = invocation.recipe, invocation.base_model()
     llama = require_llama_cpp(f"quantize.scheme {recipe.quantize.scheme}", converts=True)
-    if reason := why_no_gguf(llama, base, recipe.serve.max_model_len):
+    if reason := why_no_gguf(llama, base, invocation.store, recipe.serve.max_model_len):
         raise UsageError(
             f"quantize.scheme: {reason}. For a release that is no GGUF file, set "
             "quantize.enabled: false and remove any serve.backend."
         )
     check_merge_memory(read_config(base), scoring_dtype(invocation))
-    _check_template(invocation, llama)
+    _check_template(invocation, recipe.model.chat_template or stored_template(base))
     return {"llama.cpp": llama.version, "llama.cpp's converter": llama.converter_digest}
 
 
-def why_no_gguf(llama: LlamaCpp, base: Weights, served_length: int = 8192) -> str | None:
+def check_saved_template(invocation: Invocation, token_shards: Path) -> None:
+    """Before training. Only the rows tell whether a template gets fills, or which."""
+    _check_template(invocation, template_in(token_shards / "tokenizer"))
+
+
+def why_no_gguf(
+    llama: LlamaCpp, base: Weights, store: Store, served_length: int = 8192
+) -> str | None:
     """Why a model's export would fail or be wrong, as far as its small files show."""
     assert llama.converter is not None, "it was asked for with `converts`"
-    modules = sorted(llama.converter.with_name("conversion").glob("*.py"))
-    source = "".join(path.read_text(encoding="utf-8") for path in (llama.converter, *modules))
+    source = ConverterSource(llama.converter)
     config = read_config(base)
     kind = config.get("model_type")
-    if (name := _class_name(base)) and f'"{name}"' not in _text_models(source):
+    if (name := _class_name(base)) and not source.knows(name):
         return (
             f"llama.cpp's converter does not know {name}, the class of a {whole_type(config)} model"
         )
@@ -61,30 +66,22 @@ def why_no_gguf(llama: LlamaCpp, base: Weights, served_length: int = 8192) -> st
             f"llama.cpp runs a {kind} model without its sliding window, and so is right only with "
             f"a serve.max_model_len of at most {window}"
         )
-    return _why_no_tokenizer(base, source)
+    if (splitting := _splitting(base, source)) is None:
+        return f"llama.cpp does not know how the tokenizer of {base.name} splits text"
+    if llama.server.is_relative_to(llama.converter.parent):
+        return None  # They are of one version.
+    architecture = source.architecture(name) if name else None
+    return Starts(llama, store).why_too_old(architecture, splitting)
 
 
-def _check_template(invocation: Invocation, llama: LlamaCpp) -> None:
-    """It takes a server's start, so a template that has passed is noted."""
-    model = invocation.recipe.model
-    if (template := model.chat_template or stored_template(invocation.base_model())) is None:
+def _check_template(invocation: Invocation, template: str | None) -> None:
+    if template is None:
         return
-    asked = hash_value([llama.version, template, model.chat_template_kwargs])
-    if (passed := invocation.store.cache_folder("llama-templates") / asked).exists():
-        return
-    from xtrain_dagster.stages.quantize.gguf.template import why_unreadable
-
-    if cause := why_unreadable(template, model.chat_template_kwargs):
+    starts = Starts(require_llama_cpp("A GGUF export"), invocation.store)
+    if cause := starts.why_unreadable(template, invocation.recipe.model.chat_template_kwargs):
         raise UsageError(
-            f"model.chat_template: llama-server does not start with this chat template: {cause}. "
-            "Write one that it reads, or try a newer llama.cpp."
+            f"model.chat_template: {cause}. Write one that it reads, or {newer_build()}."
         )
-    write_atomically(passed, "")
-
-
-def _text_models(converter: str) -> str:
-    """Its table of them. It has another for vision towers."""
-    return converter.partition("\nTEXT_MODEL_MAP")[2].partition("\n}")[0] or converter
 
 
 def _class_name(weights: Weights) -> str | None:
@@ -96,21 +93,19 @@ def _class_name(weights: Weights) -> str | None:
     return str(names[0]) if names else None
 
 
-def _why_no_tokenizer(weights: Weights, converter: str) -> str | None:
-    """One that is kept in another form shows only once transformers has loaded it."""
+def _splitting(weights: Weights, source: ConverterSource) -> str | None:
+    """The file's `tokenizer.ggml.pre`. None if there is no name, and empty if none shows.
+
+    A tokenizer that is kept in another form shows only once transformers has loaded it.
+    """
     path = local_folder(weights, with_tensors=False) / "tokenizer.json"
     if not path.is_file():
-        return _why_no_tokenizer(weights.base, converter) if weights.base else None
+        return _splitting(weights.base, source) if weights.base else ""
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception:  # The library raises nothing narrower, and loading it says what is wrong.
-        return None
+        return ""
     definition: dict[str, Any] = json.loads(tokenizer.to_str())
-    if is_sentencepiece(definition) or splitting_name(definition):
-        return None
-    # The converter knows a tokenizer by the hash of the ids that it gives to one text.
-    if (text := re.search(r"^ +chktxt = (.*)", converter, re.M)) is None:
-        return None
-    if sha256(str(tokenizer.encode(literal_eval(text[1])).ids).encode()).hexdigest() in converter:
-        return None
-    return f"llama.cpp does not know how the tokenizer of {weights.name} splits text"
+    if is_sentencepiece(definition):
+        return ""
+    return splitting_name(definition) or source.splitting(tokenizer)

@@ -15,6 +15,7 @@ Metadata = dict[str, str | int | bool]
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
+LEADING_SPACE = "{{ ' ' }}"
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 """All the room that the format has. llama.cpp also stops at tokens that it knows by name."""
 PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
@@ -73,7 +74,7 @@ def _template(tokenizer: Any, chat: bool) -> str:
         (" ", "▁")
     )
     if chat and gains_space and not _adds_space(tokenizer, chat):
-        return "{{ ' ' }}" + template
+        return LEADING_SPACE + template
     return template
 
 

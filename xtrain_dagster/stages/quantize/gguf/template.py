@@ -1,4 +1,4 @@
-"""A chat template as llama.cpp needs it, and whether llama-server takes it at all."""
+"""A chat template as llama.cpp needs it, and whether llama-server starts with one at all."""
 
 import re
 import tempfile
@@ -26,10 +26,12 @@ def with_tools_defined(template: str) -> str:
     return template
 
 
-def why_unreadable(template: str, variables: dict[str, JsonValue]) -> str | None:
-    """llama.cpp has a Jinja of its own, and its server does not start if that fails."""
+def why_no_start(
+    template: str, variables: dict[str, JsonValue], architecture: str, splitting: str
+) -> str | None:
+    """On an empty model, which only the architecture llama can load. `splitting` may be empty."""
     with tempfile.TemporaryDirectory() as name:
-        _write_empty_model(Path(name) / GGUF, with_tools_defined(template))
+        _write_empty_model(Path(name) / GGUF, with_tools_defined(template), architecture, splitting)
         try:
             with serving(Path(name), variables, Device(kind="cpu", name="the CPU")):
                 return None
@@ -37,18 +39,21 @@ def why_unreadable(template: str, variables: dict[str, JsonValue]) -> str | None
             return str(error)
 
 
-def _write_empty_model(path: Path, template: str) -> None:
+def _write_empty_model(path: Path, template: str, architecture: str, splitting: str) -> None:
     """The least that the server loads: one layer of zeros, and a token for each byte."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     kinds = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL, *[TokenType.BYTE] * 256]
-    writer = GGUFWriter(path, "llama")
+    writer = GGUFWriter(path, architecture)
     writer.add_block_count(1)
     writer.add_context_length(LEAST_CONTEXT)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
     writer.add_head_count(1)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_model("gpt2" if splitting else "llama")
+    if splitting:
+        writer.add_tokenizer_pre(splitting)
+        writer.add_token_merges(["a b"])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     writer.add_chat_template(template)
