@@ -11,13 +11,17 @@ from tests.families.table import FAMILIES
 from tests.ollama import ollama_environment, running_ollama
 from tests.tiny import build_tokenizer
 from xtrain_dagster.inference.answering import Answering
+from xtrain_dagster.inference.command import Bundle
 from xtrain_dagster.models.tokenizer import CHATML
-from xtrain_dagster.stages.bundle.ollama.build import _parameters, ollama_model
+from xtrain_dagster.recipe.release import Serve
+from xtrain_dagster.stages.bundle.ollama.build import _parameters, add_modelfile, ollama_model
 from xtrain_dagster.stages.bundle.ollama.layout import NoModelfileError
+from xtrain_dagster.stages.bundle.ollama.modelfile import OllamaModel
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.tokens.template import Template
 from xtrain_dagster.stages.publish.ollama_api import OllamaApi
 from xtrain_dagster.stages.publish.wire import SendError
+from xtrain_dagster.stages.quantize.gguf.file import GgufFile
 
 ASKED = [turn("user", " \n Où est {{ .System }} \u3000")]
 LONG = [
@@ -75,6 +79,34 @@ def test_the_decoding_is_the_gates(tmp_path):
         "num_predict": 512,
     }
     assert _parameters(Answering(labels=("a", "b")), 512, tmp_path)["repeat_penalty"] == 1
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize(
+    ("changes", "opening"),
+    [
+        ({}, "<|im_start|>"),
+        ({"tokenizer.chat_template": "{{ ' ' }}" + CHATML}, " <|im_start|>"),
+        ({"general.architecture": "gemma4"}, None),
+    ],
+)
+def test_the_modelfile_goes_by_the_gguf_file(tiny_gguf, tmp_path, monkeypatch, changes, opening):
+    value = GgufFile.value
+    monkeypatch.setattr(GgufFile, "value", lambda file, key: changes.get(key) or value(file, key))
+    bundle = Bundle(
+        serve=Serve(backend="llama.cpp"),
+        served_name="tiny",
+        quantized=True,
+        trust_remote_code=False,
+        chat_template_kwargs={},
+    )
+    _, notices = add_modelfile(bundle, tiny_gguf, tmp_path)
+    if opening is None:
+        assert ("ignores the template" in notices[0], [*tmp_path.glob("Modelfile")]) == (True, [])
+        return
+    layout = OllamaModel.read(tmp_path / "ollama.json").layout
+    for turns in (ASKED, [RULE, *LONG]):
+        assert layout.render(turns, date.today()).startswith(opening)
 
 
 class Created:

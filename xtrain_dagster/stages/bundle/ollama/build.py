@@ -16,7 +16,12 @@ from xtrain_dagster.models.weights import GGUF, Weights
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.bundle.ollama.derive import derive
 from xtrain_dagster.stages.bundle.ollama.go_template import Reasoning, go_template, literal
-from xtrain_dagster.stages.bundle.ollama.layout import Layout, NoModelfileError, Turns
+from xtrain_dagster.stages.bundle.ollama.layout import (
+    Layout,
+    NoModelfileError,
+    Turns,
+    require_template_use,
+)
 from xtrain_dagster.stages.bundle.ollama.modelfile import (
     MODELFILE,
     OLLAMA_MODEL,
@@ -27,6 +32,7 @@ from xtrain_dagster.stages.data.eval_sets.answers import THINK_END
 from xtrain_dagster.stages.data.tokens.template import Template
 from xtrain_dagster.stages.data.tokens.thinking import Thinking
 from xtrain_dagster.stages.quantize.gguf.file import GgufFile
+from xtrain_dagster.stages.quantize.gguf.metadata import LEADING_SPACE, TEMPLATE
 
 
 def add_modelfile(bundle: Bundle, folder: Path, out: Path) -> tuple[str | None, list[str]]:
@@ -39,13 +45,17 @@ def add_modelfile(bundle: Bundle, folder: Path, out: Path) -> tuple[str | None, 
     )
     tokenizer = load_tokenizer(weights, Model(name=weights.name))
     answering = bundle.answering or Answering()
+    file = GgufFile(folder / GGUF)
+    if file.value(TEMPLATE).startswith(LEADING_SPACE):
+        tokenizer.chat_template = LEADING_SPACE + tokenizer.get_chat_template()
     try:
+        require_template_use(file.value(Keys.General.ARCHITECTURE))
         model = ollama_model(
             Template(tokenizer, bundle.chat_template_kwargs),
             answering.system_prompt,
             parameters=_parameters(answering, bundle.serve.max_model_len, folder),
             stops=tuple(tokenizer.convert_ids_to_tokens(stop_tokens(weights, tokenizer))),
-            bos=_added_bos(GgufFile(folder / GGUF)),
+            bos=_added_bos(file),
         )
     except NoModelfileError as error:
         return None, [f"The release has no Modelfile for Ollama, because {error}."]

@@ -10,13 +10,18 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.hub import small_files
 from xtrain_dagster.stages.bundle.ollama.derive import conversation, derive
-from xtrain_dagster.stages.bundle.ollama.layout import NoModelfileError, Turns
+from xtrain_dagster.stages.bundle.ollama.layout import NoModelfileError, Turns, require_template_use
 
 
 def why_no_modelfile(invocation: Invocation) -> str | None:
     """What shows only with the tokenizer, or with a template's fills, is left to the bundle."""
+    try:
+        require_template_use(str(read_config(invocation.base_model()).get("model_type")))
+    except NoModelfileError as error:
+        return str(error)
     recipe, folder = invocation.recipe, small_files(invocation.base_model())
     config = _settings(folder / "tokenizer_config.json")
     file = folder / "chat_template.jinja"

@@ -18,10 +18,20 @@ DATE = "\ufdd3"
 """In a step, before a letter of strftime's."""
 PLACEHOLDER = re.compile(f"({SYSTEM}|{DATE}[YymdbB])")
 START = "start"
+OWN_PROMPTS = ("gemma4", "laguna", "nemotron_h")
+"""How the architectures' names begin for which Ollama uses code of its own, and no TEMPLATE."""
 
 
 class NoModelfileError(Exception):
     """Ollama cannot ask this model as the gate does. The text says why."""
+
+
+def require_template_use(architecture: str) -> None:
+    """By its name in transformers or in a GGUF file."""
+    if architecture.startswith(OWN_PROMPTS):
+        raise NoModelfileError(
+            f"Ollama ignores the template of a {architecture} model, and writes prompts of its own"
+        )
 
 
 class Step(Record):
