@@ -28,6 +28,13 @@ class RecipeFile(Record):
     sha256: str
     recipe: Recipe
     notices: tuple[str, ...] = ()
+    overridden: tuple[str, ...] = ()
+    """The fields that were set from outside the file."""
+
+    def is_overridden(self, *fields: str) -> bool:
+        """Whether one of them was, or a part of one, or a section around one."""
+        is_in_part = any(is_under(each, fields) for each in self.overridden)
+        return is_in_part or any(is_under(field, self.overridden) for field in fields)
 
     def resolve(self, path: str | Path) -> Path:
         """An input path: beside the recipe or, where nothing is there, in the working directory."""
@@ -77,6 +84,7 @@ def load_recipe(path: Path, overrides: Mapping[str, object] | None = None) -> Re
         sha256=hashlib.sha256(content).hexdigest(),
         recipe=recipe,
         notices=tuple(document.notices),
+        overridden=tuple(overrides),
     )
 
 

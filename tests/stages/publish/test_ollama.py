@@ -16,6 +16,9 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.tokenizer import CHATML
+from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip
+from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.publish.destinations.table import publishers_of
@@ -63,6 +66,15 @@ def invocation_of(path, send=False):
 def test_what_could_never_reach_ollama_is_refused_also_without_send(bench, changes, cause):
     with pytest.raises(UsageError, match=cause):
         check_sending(invocation_of(point_at(bench, "http://127.0.0.1:9", changes)))
+
+
+def test_a_model_whose_template_ollama_ignores_is_refused(bench, tmp_path):
+    model = shutil.copytree(bench.model, tmp_path / "gemma")
+    config = json.loads((model / "config.json").read_bytes()) | {"model_type": "gemma4_text"}
+    (model / "config.json").write_text(json.dumps(config))
+    path = point_at(bench, "http://127.0.0.1:9", {"model.name": str(model)})
+    with pytest.raises(UsageError, match="ignores the template of a gemma4_text model"):
+        check_sending(invocation_of(path))
 
 
 @pytest.mark.parametrize("name", ["Tiny", "acme/tiny.1:v1-q8_0"])
@@ -154,6 +166,70 @@ def test_a_rollback_reaches_it_at_once_or_when_it_is_back(ollama, released_gguf,
     path.write_text("broken: [")
     assert (rollback("--to", 2)[0], context_of(ollama)) == (0, 1024)
     assert xtrain_json(capsys, "verify", "tiny")[0] == 0
+
+
+def contexts(ollama):
+    return {name: model["parameters"]["num_ctx"] for name, model in ollama.models.items()}
+
+
+@pytest.mark.llama
+@pytest.mark.slow
+def test_a_rollback_reaches_each_ollama_that_took_the_release(
+    ollama, released_gguf, capsys, monkeypatch
+):
+    with Ollama(Home.from_environment().releases / "tiny" / "live") as shells:
+        publish = {"ollama": {}, "retry_seconds": [0]}
+        gated_recipe(released_gguf, GGUF_RELEASE | SHORTER | {"publish": publish})
+        monkeypatch.setenv("OLLAMA_HOST", ollama.address)
+        assert send().ok
+        assert send(overrides={"publish.ollama.model": "prod"}).ok
+        assert not send(overrides={"publish.ollama.url": "http://127.0.0.1:9"}).ok
+        monkeypatch.setenv("OLLAMA_HOST", shells.address)
+        code, done = xtrain_json(capsys, "rollback", "tiny")
+    assert (code, len(done["destinations"]), shells.requests) == (0, 2, [])
+    assert contexts(ollama) == {"tiny": 8192, "prod": 8192}
+
+
+@pytest.mark.llama
+def test_one_that_was_withdrawn_from_gets_nothing_and_is_not_passed_over(
+    ollama, released_gguf, capsys
+):
+    def rollback(*more):
+        ollama.requests.clear()
+        code, said = xtrain_json(capsys, "rollback", "tiny", "--to", 1, *more)
+        assert {*ollama.requests} <= {"GET /api/tags", "POST /api/show"}
+        return code, said.get("error")
+
+    point_at(released_gguf, ollama.address, SHORTER)
+    assert send().ok
+    assert (rollback("--no-send")[0], ollama.requests) == (1, [])
+    point_at(released_gguf, ollama.address, {"publish.enabled": False})
+    assert rollback()[0] == 1
+    gated_recipe(released_gguf, GGUF_RELEASE)
+    for code, error in (rollback(), rollback("--send")):
+        assert (code, "has release 2" in error, "ollama rm tiny" in error) == (1, True, True)
+    point_at(released_gguf, ollama.address)
+    ollama.models.clear()
+    assert (rollback()[0], ollama.models) == (0, {})
+    assert (rollback()[0], ollama.requests) == (0, [])
+
+
+@pytest.mark.llama
+def test_a_run_that_fails_still_mends_a_rollback_that_was_missed(ollama, released_gguf, capsys):
+    path = point_at(released_gguf, ollama.address, SHORTER)
+    assert send().ok
+    ollama.faults["GET"] = ["503"] * 3
+    assert xtrain_json(capsys, "rollback", "tiny")[0] == 1
+    invocation = invocation_of(path, send=True)
+    now, last = watched(invocation), Attempts(invocation.home, "tiny").last(whole=False)
+    last = last.model_copy(update={"watched": now, "settings": settings_stamp(invocation)})
+    refused = last.model_copy(update={"ending": "refused", "live": 1})
+    assert (sensor_skip(invocation, last, now), schedule_skip(invocation, refused)) == (None, None)
+    assert "refused" in sensor_skip(invocation, refused, now)
+
+    assert not send(overrides={"meta.seed": 7}).ok, "there is no such checkpoint"
+    assert context_of(ollama) == 8192
+    assert "refused" in schedule_skip(invocation, refused)
 
 
 @pytest.mark.llama

@@ -7,6 +7,7 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.attempt import Attempt
 from xtrain_dagster.pipeline.automation.stamp import Watched, settings_stamp, watched
 from xtrain_dagster.recipe.automation import Automation
+from xtrain_dagster.stages.publish.catching_up import missed_rollback
 from xtrain_dagster.stages.publish.survey import is_behind
 
 
@@ -15,7 +16,7 @@ def schedule_skip(invocation: Invocation, last: Attempt | None) -> str | None:
         return None
     if last.watched != watched(invocation) or _more_has_changed(invocation, last):
         return None
-    if last.succeeded and is_behind(invocation):
+    if missed_rollback(invocation) or (last.succeeded and is_behind(invocation)):
         return None
     return _nothing_changed(last)
 
@@ -23,6 +24,9 @@ def schedule_skip(invocation: Invocation, last: Attempt | None) -> str | None:
 def sensor_skip(invocation: Invocation, last: Attempt | None, now: Watched) -> str | None:
     """After a success only new data counts. After anything else, so does an edit."""
     if last is None or last.watched != now:
+        return None
+    # Once for each rollback, or a sensor would start run after run while Ollama is down.
+    if last.live != invocation.registry.live_number() and missed_rollback(invocation):
         return None
     if last.succeeded:
         return "No new data."

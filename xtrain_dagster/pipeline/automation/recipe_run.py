@@ -13,7 +13,8 @@ from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
-from xtrain_dagster.stages.publish.stages import ListingMetrics
+from xtrain_dagster.stages.publish.catching_up import catch_up
+from xtrain_dagster.stages.publish.stages import PUBLISHED_LISTING, ListingMetrics
 
 
 class RecipeRun:
@@ -54,6 +55,8 @@ class RecipeRun:
         if variable and (problem := address_problem(variable)):
             consequence = "so alerts wait for a process that has it"
             log(f"automation.webhook_env: {problem} here, {consequence}.")
+        if PUBLISHED_LISTING.name in stages:
+            catch_up(self.invocation, log)
         self.run = Run(self.invocation, stages, force)
         self._stamp_settings()
         return self.run

@@ -18,6 +18,7 @@ from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Delivery, Release
+from xtrain_dagster.stages.publish.placements import Placement
 from xtrain_dagster.stages.receipt.contents import published_names
 
 
@@ -86,6 +87,8 @@ class Publisher(ABC):
     recipe: Recipe
     secrets: set[str] = field(default_factory=set, repr=False)
     """Those that it has read, to be kept out of all that is recorded."""
+    is_overridden: bool = False
+    """Whether `--set` has a part in naming it."""
 
     @property
     @abstractmethod
@@ -110,6 +113,9 @@ class Publisher(ABC):
     @abstractmethod
     def request(self, outgoing: Outgoing) -> JsonValue:
         """All that decides what is sent."""
+
+    def is_at(self, placed: Placement) -> bool:
+        return False
 
     def still_holds(self, outgoing: Outgoing) -> bool:
         """Whether a release that arrived is there today. Most destinations are not asked."""

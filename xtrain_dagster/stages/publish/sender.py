@@ -11,6 +11,7 @@ from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.publish.publisher import Outgoing, Publisher
 from xtrain_dagster.stages.publish.survey import Standing, standing_of, waited_for, why_not_sent
 
@@ -36,6 +37,10 @@ class SendResult:
         return failure
 
 
+def sending_lock(home: Home, registry: Registry, destination: str) -> FileLock:
+    return FileLock(home.locks / f"send-{registry.root.name}-{destination}.lock")
+
+
 @dataclass(frozen=True)
 class Sender:
     reporter: Reporter
@@ -49,6 +54,10 @@ class Sender:
         again: bool,
     ) -> SendResult:
         """For a run, which fails with any destination."""
+        for publisher in publishers:
+            publisher.is_overridden = invocation.file.is_overridden(
+                f"publish.{publisher.name}", "meta.run_name"
+            )
         why_not = partial(why_not_sent, invocation)
         done = self.deliver_to(publishers, invocation.home, outgoing, why_not, again=again)
         if done.failures:
@@ -72,7 +81,7 @@ class Sender:
         done, registry, number = SendResult(), outgoing.registry, outgoing.release.number
         for publisher in publishers:
             # Or a run's release could arrive after the one that a rollback has sent meanwhile.
-            with FileLock(home.locks / f"send-{registry.root.name}-{publisher.name}.lock"):
+            with sending_lock(home, registry, publisher.name):
                 outgoing = Outgoing.of(registry, number)
                 reason = why_not(outgoing)
                 if waiting := waited_for(publisher, done.standings):

@@ -12,7 +12,7 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.releases.release import Delivery
 from xtrain_dagster.stages.publish.delivery_log import CONFIRMABLE, DeliveryLog
 from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Outgoing, Publisher
-from xtrain_dagster.stages.publish.wire import SendError
+from xtrain_dagster.stages.publish.wire import SendError, is_worth_retrying
 
 MAX_ANSWER_CHARACTERS = 20_000
 
@@ -33,7 +33,7 @@ class Transfer:
 
     @property
     def _backoff(self) -> Backoff:
-        return Backoff(self.publisher.recipe.publish.retry_seconds, when=_is_worth_retrying)
+        return Backoff(self.publisher.recipe.publish.retry_seconds, when=is_worth_retrying)
 
     def _try(self) -> Arrived:
         outgoing = self.log.outgoing()
@@ -104,11 +104,8 @@ class Transfer:
             kept = text[:MAX_ANSWER_CHARACTERS]
         last = outgoing.release.destinations.get(self.publisher.name)
         fields.setdefault("private", bool(last and last.private))
-        request = self.publisher.fingerprint(outgoing)
-        if self.publisher.follows_live and last and last.request == request:
-            fields.setdefault("where", last.where)  # A rollback finds it by this.
         delivery = Delivery(
-            request=request,
+            request=self.publisher.fingerprint(outgoing),
             address=self._scrubbed(self.publisher.address),
             at=datetime.now(UTC),
             answer=kept,
@@ -119,10 +116,6 @@ class Transfer:
     def _scrubbed(self, text: str) -> str:
         """A server may repeat the key that it was given."""
         return text_without_secrets(text, self.publisher.secrets)
-
-
-def _is_worth_retrying(error: BaseException) -> bool:
-    return isinstance(error, SendError) and error.transient
 
 
 def _wait_until(moment: datetime, longest_wait: float) -> None:

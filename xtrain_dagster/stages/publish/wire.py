@@ -80,6 +80,10 @@ def with_progress(
         reporter.progress(sent, size, f"bytes to {destination}")
 
 
+def is_worth_retrying(error: BaseException) -> bool:
+    return isinstance(error, SendError) and error.transient
+
+
 def require_url(url: str, place: str) -> None:
     """The message leaves the address out, as it may hold a key."""
     try:

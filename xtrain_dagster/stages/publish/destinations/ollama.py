@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.redaction import text_without_secrets
+from xtrain_dagster.base.retrying import Backoff
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.models.weights import GGUF
@@ -19,8 +22,14 @@ from xtrain_dagster.releases.release import Delivery
 from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.stages.bundle.ollama.modelfile import OLLAMA_MODEL, OllamaModel
 from xtrain_dagster.stages.publish.ollama_api import OllamaApi, url_in_variable
+from xtrain_dagster.stages.publish.placements import Placement
 from xtrain_dagster.stages.publish.publisher import Absent, Arrived, Outgoing, Publisher
-from xtrain_dagster.stages.publish.wire import SendError, require_url, with_progress
+from xtrain_dagster.stages.publish.wire import (
+    SendError,
+    is_worth_retrying,
+    require_url,
+    with_progress,
+)
 
 WEIGHTS = f"model/{GGUF}"
 NAME = re.compile(r"(\w[\w-]{0,79}/)?\w[\w.-]{0,79}(:(?P<tag>\w[\w.-]{0,79}))?", re.ASCII)
@@ -43,8 +52,12 @@ class OllamaPublisher(Publisher):
     @property
     def address(self) -> str:
         host = os.environ.get("OLLAMA_HOST", "").strip()
-        is_written = "url" in self.settings.model_fields_set
-        return (self.settings.url if is_written or not host else url_in_variable(host)).rstrip("/")
+        url = self.settings.url if self.has_own_url or not host else url_in_variable(host)
+        return url.rstrip("/")
+
+    @property
+    def has_own_url(self) -> bool:
+        return "url" in self.settings.model_fields_set
 
     @property
     def model(self) -> str:
@@ -77,7 +90,7 @@ class OllamaPublisher(Publisher):
         if cause := why_no_modelfile(invocation):
             raise UsageError(
                 f"publish.ollama: Ollama cannot write this model's prompts, because {cause}. "
-                "Give another model.chat_template, or remove publish.ollama."
+                "Remove publish.ollama, and use xtrain serve."
             )
 
     def check(self) -> None:
@@ -85,6 +98,24 @@ class OllamaPublisher(Publisher):
 
     def request(self, outgoing: Outgoing) -> JsonValue:
         return [outgoing.release.weights, outgoing.release.bundle, self.model]
+
+    def is_at(self, placed: Placement) -> bool:
+        return (text_without_secrets(self.address), self.model) == (placed.address, placed.model)
+
+    def has_release(self, outgoing: Outgoing, number: int | None) -> bool:
+        """Whether the name has that release's weights or, with None, any release's."""
+        api = OllamaApi(self.address, self.timeout)
+
+        def held() -> set[str]:
+            return api.weights_of(self.model) if api.digest_of(self.model) else set()
+
+        backoff = Backoff(self.recipe.publish.retry_seconds, when=is_worth_retrying)
+        if not (weights := backoff.call(held)):
+            return False
+        own = _weights_of_releases(outgoing)
+        if number is None:
+            return bool(weights & {*own.values()})
+        return number not in own or own[number] in weights  # A lost receipt proves nothing.
 
     def still_holds(self, outgoing: Outgoing) -> bool:
         sent = outgoing.release.destinations[self.name].answer
@@ -129,23 +160,41 @@ class OllamaPublisher(Publisher):
                 error.cause = f"{self.model} was left as it was, because {error.cause}"
                 raise
             self._require_own_name(outgoing)  # Minutes may have passed.
+            self._note(outgoing, None)
             api.create(self.model, definition)
+            self._note(outgoing, outgoing.release.number)
         finally:
             api.discard(trial)
         return Arrived({"digest": api.digest_of(self.model), "checked": checked}, self.model)
+
+    def _note(self, outgoing: Outgoing, release: int | None) -> None:
+        placed = Placement(
+            address=text_without_secrets(self.address),
+            model=self.model,
+            release=release,
+            at=datetime.now(UTC),
+            is_overridden=self.is_overridden,
+        )
+        placed.write(placed.path(outgoing.registry))
 
     def _require_own_name(self, outgoing: Outgoing) -> None:
         """The gate has compared this release with the recipe's own releases, and with no other."""
         api = OllamaApi(self.address, self.timeout)
         if api.digest_of(self.model) is None:
             return
-        held, history = api.weights_of(self.model), outgoing.history
-        for number in sorted([*(each.number for each in history.releases), *history.damaged])[::-1]:
-            with suppress(StageError):
-                if read_receipt(outgoing.registry.folder(number)).files.get(WEIGHTS) in held:
-                    return
+        if api.weights_of(self.model) & {*_weights_of_releases(outgoing).values()}:
+            return
         raise SendError(
             f"it has a model {self.model} that is no release of {outgoing.release.recipe} in this "
             "home, which was left alone. Choose another publish.ollama.model or, to replace it on "
             f"purpose: ollama rm {self.model}"
         )
+
+
+def _weights_of_releases(outgoing: Outgoing) -> dict[int, str | None]:
+    """The SHA-256 of each one's GGUF file, where its receipt can be read."""
+    found, history = {}, outgoing.history
+    for number in [*(each.number for each in history.releases), *history.damaged]:
+        with suppress(StageError):
+            found[number] = read_receipt(outgoing.registry.folder(number)).files.get(WEIGHTS)
+    return found
