@@ -1,13 +1,16 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from tests.releases.rig import GATE, TENSORS, add, candidate
 from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
-from xtrain_dagster.releases.decision import Candidate, Override
+from xtrain_dagster.releases.decision import Candidate, Override, decide
 from xtrain_dagster.releases.history import Packaging, already_judged
+from xtrain_dagster.releases.manner import CalibratedOn, Manner
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Judgement
 from xtrain_dagster.store.store import Store
@@ -172,3 +175,29 @@ def test_only_weights_that_could_go_live_face_todays_releases(
     unquantized = Packaging(packaging, gates_off=frozenset({"quantized_weights"}))
     found = already_judged(registry.snapshot(), GATE, question, unquantized)
     assert (found and found.number) == stands
+
+
+def held(labels, items):
+    return Manner(Answering(labels=tuple(labels)), CalibratedOn(items=items))
+
+
+@pytest.mark.parametrize(
+    ("weights", "undone", "manner", "allowed"),
+    [
+        ("weights 1", held("abc", "old"), held("abc", "old"), False),
+        ("weights 1", held("abc", "old"), held("abc", "grown"), False),
+        ("quantized", held("abc", "old"), held("abc", "old"), False),
+        ("weights 1", held("ab", "grown"), held("ab", "grown"), False),
+        ("weights 1", None, held("abc", "old"), False),
+        ("weights 1", held("ab", "grown"), held("ab", "mended"), True),
+        ("weights 1", held("abc", "old"), held("abd", "old"), True),
+        ("weights 1", held("ab", "old"), held("ab", "old"), True),
+    ],
+)
+def test_the_live_weights_may_not_answer_as_a_rolled_back_release_did(
+    registry, weights, undone, manner, allowed
+):
+    add(registry), add(registry, candidate("weights 1", 1, bundle="second")), roll_back(registry)
+    manners = {1: held("ab", "old"), 2: undone}
+    asked = candidate(weights, 1, bundle="third", manner=manner, earlier_manners=manners)
+    assert decide(replace(asked, checkpoint="weights 1"), registry.snapshot()).allowed == allowed

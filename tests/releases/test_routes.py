@@ -130,6 +130,39 @@ def test_a_cap_that_fails_both_models_alike(released):
     assert "topics of release 1" in refused(gated_recipe(released, changes))
 
 
+def longer(rows):
+    return [row | {"completion": row["completion"] + " red old"} for row in rows]
+
+
+@pytest.mark.slow
+def test_each_model_is_scored_under_the_cap_that_it_is_served_with(bench):
+    write_jsonl(bench.data / "rows.jsonl", longer(TRAIN))
+    write_test(bench, longer(TEST))
+    first = run_here(gated_recipe(bench, {"eval.max_new_tokens": None}))
+    score = first.stages["eval_report"].metrics["tasks"]["topics"]["score"]
+    cut = f"topics: 0.0 against {score:.1f} for the live release"
+    assert cut in refused(gated_recipe(bench, {"eval.max_new_tokens": 1}))
+    built(run_here(gated_recipe(bench, {"eval.max_new_tokens": 12})))
+    assert cut in refused(gated_recipe(bench, {"eval.max_new_tokens": 1}), accept_test="shorter")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["loss", "lm-eval"])
+def test_a_cap_or_labels_that_no_score_would_show(bench, task):
+    write_jsonl(bench.data / "rows.jsonl", longer(TRAIN))
+    write_test(bench, longer(TEST))
+    changes = {"eval.suites": [{"name": "topics", "path": "test.jsonl", "metric": "loss"}]}
+    if task == "lm-eval":
+        lenient = {"eval.regression.threshold_pct": -100}
+        changes = own_tasks(bench, "choose") | lenient
+    changes |= {"train.schedule.epochs": 2, "train.optimizer.lr": 0.005}
+    built(run_here(bench.recipe(changes)))
+    capped = bench.recipe(changes | {"eval.max_new_tokens": 1})
+    assert "because of eval.max_new_tokens" in refused(capped)
+    fewer = bench.recipe(changes | {"data.labels": ["fruit red old", "animal red old"]})
+    assert "because of data.labels: 'tool red old'" in refused(fewer)
+
+
 def test_a_metric_that_is_edited_to_pass_anything(bench):
     recipe = gated_recipe(bench, {"eval.suites.0.metric": "marks:same"})
     module = bench.data.parent / "marks.py"
@@ -186,6 +219,18 @@ def test_rolled_back_weights_do_not_return_with_a_new_description(released, caps
     xtrain_json(capsys, "rollback", "tiny")
     error = refused(gated_recipe(released, {"meta.description": "Routes nouns."}))
     assert "the weights of release 2, which was rolled back" in error
+
+
+@pytest.mark.slow
+def test_rolled_back_labels_do_not_return_with_a_new_port_or_calibration(released, capsys):
+    labels, port = {"data.labels": "auto"}, {"serve.port": 9001}
+    built(run_here(gated_recipe(released, labels)))
+    xtrain_json(capsys, "rollback", "tiny")
+    assert "cap of release 2, which was rolled" in refused(gated_recipe(released, labels | port))
+    write_test(released, [*TEST, *MORE[:5]])
+    assert "cap of release 2, which was rolled" in refused(gated_recipe(released, labels))
+    built(run_here(gated_recipe(released, port)))
+    assert live() == 3
 
 
 def test_a_reason_left_in_the_launchpad_covers_no_later_experiment(released, monkeypatch):

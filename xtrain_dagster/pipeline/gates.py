@@ -1,6 +1,7 @@
 """A run's gates: the releases that they compare with, their verdicts, and the decision on them."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from xtrain_dagster.base.errors import GateRefusedError
@@ -13,10 +14,11 @@ from xtrain_dagster.pipeline.consent import Consent
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.releases.decision import Candidate, Decision, Evidence, decide
 from xtrain_dagster.releases.history import Packaging, already_judged
+from xtrain_dagster.releases.manner import Manner, calibrated_on, manner_of
 from xtrain_dagster.releases.release import Judgement, Reference
 from xtrain_dagster.releases.verdict import Verdict, read_verdict
 from xtrain_dagster.stages.evaluate.pins import ScorePins
-from xtrain_dagster.stages.evaluate.stages import ScoreInputs
+from xtrain_dagster.stages.evaluate.stages import ANSWERING_RULES, ScoreInputs, read_answering
 from xtrain_dagster.store.entry import Ingredients
 
 
@@ -60,7 +62,7 @@ class Gates:
         served = self.served(stages)
         gates = tuple(self._evidence(stage) for stage in stages if stage.judges)
         trained = (self.run.existing(stage).identity for stage in stages if stage.trains)
-        return Candidate(
+        candidate = Candidate(
             recipe=self.invocation.file.name,
             checkpoint=next(trained) if gates else None,
             gates=gates,
@@ -68,6 +70,23 @@ class Gates:
             served=served,
             override=self.consent.override,
         )
+        if served is None:
+            return candidate
+        answering = read_answering(self.run.existing(STAGES[ANSWERING_RULES.name]))
+        bundle = next(self.run.existing(stage) for stage in stages if stage.serves == "bundle")
+        manner = Manner(answering, calibrated_on(bundle.path))
+        return replace(candidate, manner=manner, earlier_manners=self._earlier_manners)
+
+    @cached_property
+    def _earlier_manners(self) -> dict[int, Manner | None]:
+        state = self.releases.state
+        numbers = [state.live, *state.rolled_back] if state.live else []
+        return {number: manner_of(self.registry.folder(number)) for number in numbers}
+
+    def with_calibration(self, bundle: Stage[Pins], asked: Ingredients) -> Ingredients:
+        """The served weights keep their identity when their last gate fits another one."""
+        on = calibrated_on(self.run.existing(self.before(bundle)[-1]).path)
+        return asked.also_pinning({"the calibration's items": on.items}) if on else asked
 
     def decision(self, after: Iterable[str]) -> Decision:
         if isinstance(self.invocation, Replay):  # It compares weights, and releases none.

@@ -79,6 +79,8 @@ class Run(Builder):
         if stage.trains:
             self.start = self.start or StartChoice(self, self.gates, asked).choose()
             return self.start.ingredients
+        if stage.serves == "bundle":
+            return self.gates.with_calibration(stage, asked)
         if stage.records_run and (reason := self.gates.override_reason(stage)):
             return asked.also_pinning({"the reason for the override": reason})
         return self.gates.with_references(stage, asked) if stage.consults else asked

@@ -1,10 +1,11 @@
 """The one decision on whether weights may go live. It reads no file and changes nothing."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from xtrain_dagster.releases.history import Snapshot
+from xtrain_dagster.releases.manner import Manner
 from xtrain_dagster.releases.release import Release
 
 UNGATED = "an ungated model never leaves the machine"
@@ -46,6 +47,10 @@ class Candidate:
     served: tuple[str, str] | None = None
     """The identities of the served weights and of their bundle, once both are made."""
     override: Override | None = None
+    manner: Manner | None = None
+    """Known with `served`."""
+    earlier_manners: Mapping[int, Manner | None] = field(default_factory=dict)
+    """Of the live release and of those that were rolled back, by number."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +135,9 @@ def _against_replacing(
                 f"Refused: the gate has not compared these weights with release {live.number}, "
                 f"which is live. Run again with --force {each.gate}."
             )
-    if history.lost_champion and weights != live.weights:
+    mine, current = candidate.manner, candidate.earlier_manners.get(live.number)
+    answers_alike = (mine and mine.answering) == (current and current.answering)
+    if history.lost_champion and not (weights == live.weights and answers_alike):
         fate = "damaged" if history.lost_champion in history.damaged else "gone"
         yield Objection(
             f"Refused: release {history.lost_champion}, the champion, is {fate}, so nothing can "
@@ -144,21 +151,35 @@ def _against_replacing(
             "which stays live. Give the recipe its test back.",
             f"ungated-{last.comparison}",
         )
-    if weights == live.weights:
-        return
     for number in history.state.rolled_back:
-        undone = history.numbered(number) or history.damaged.get(number)
-        if undone and (
-            undone.weights == weights
-            or undone.checkpoint == candidate.checkpoint != live.checkpoint
-        ):
+        if what := _brought_back(number, live, candidate, weights, history):
             yield Objection(
-                f"Refused: these are the weights of release {number}, which was rolled back. "
+                f"Refused: these are {what} of release {number}, which was rolled back. "
                 f"Release {live.number} stays live. To undo the rollback: "
                 f"xtrain rollback {candidate.recipe} --to {number}",
                 f"rolled-back-{last.comparison}",
             )
             return
+
+
+def _brought_back(
+    number: int, live: Release, candidate: Candidate, weights: str, history: Snapshot
+) -> str | None:
+    """What the candidate shares with that rolled-back release, and not with the live one."""
+    undone = history.numbered(number) or history.damaged.get(number)
+    if not undone or (undone.weights != weights and undone.checkpoint != candidate.checkpoint):
+        return None
+    is_retrained = candidate.checkpoint != live.checkpoint
+    if weights != live.weights and (undone.weights == weights or is_retrained):
+        return "the weights"
+    mine, current = candidate.manner, candidate.earlier_manners.get(live.number)
+    if mine is None or mine == current:
+        return None
+    theirs = candidate.earlier_manners.get(number) or mine  # In doubt, the live release stays.
+    if current and mine.answering == current.answering:
+        return "the weights and the calibration" if theirs == mine else None
+    is_theirs = theirs.answering == mine.answering
+    return "the weights and the system prompt, labels, schema and cap" if is_theirs else None
 
 
 def _excuse(objection: Objection, candidate: Candidate, history: Snapshot) -> str | None:

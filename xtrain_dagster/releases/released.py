@@ -11,6 +11,7 @@ from xtrain_dagster.inference.calibration import CALIBRATION, Calibration
 from xtrain_dagster.inference.command import BUNDLE, Bundle
 from xtrain_dagster.inference.probes import Probes
 from xtrain_dagster.models.weights import Weights, weights_in
+from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import LISTING, Release
 
 
@@ -22,16 +23,18 @@ class Released:
     probes: Probes
     """A few evaluation prompts, and what exactly these weights answered."""
     calibration: Calibration = field(default_factory=Calibration)
+    recipe_prompt: str | None = None
+    """Its recipe's `data.system_prompt`, where the bundle is of format 1."""
 
     @property
     def answering(self) -> Answering:
         return self.bundle.answering or Answering(system_prompt=self._probed_system_prompt())
 
     def _probed_system_prompt(self) -> str | None:
-        """The one that the release was tested with, if there was just one."""
+        """The one that the release was tested with, if there was just one, or else its recipe's."""
         openings = [probe.messages[0] for probe in self.probes.items]
         prompts = {each["content"] if each["role"] == "system" else None for each in openings}
-        return prompts.pop() if len(prompts) == 1 else None
+        return prompts.pop() if len(prompts) == 1 else self.recipe_prompt
 
 
 def read_bundle(folder: Path) -> Bundle:
@@ -52,7 +55,8 @@ def open_release(folder: Path) -> Released:
         has_labels = bundle.answering and bundle.answering.labels
         calibration = Calibration.read(reports / CALIBRATION) if has_labels else Calibration()
     weights = weights_in(folder, f"release {listing.number}", listing.weights, listing.base_model)
-    return Released(listing, weights, bundle, probes, calibration)
+    prompt = None if bundle.answering else read_receipt(folder).recipe["data"]["system_prompt"]
+    return Released(listing, weights, bundle, probes, calibration, prompt or None)
 
 
 @contextmanager

@@ -11,14 +11,16 @@ from tests.stages.data.conversations import trained_runs
 from tests.stages.data.rig import assistant, system, user
 from tests.tiny import build_tokenizer
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import among
 from xtrain_dagster.inference.labels import choose_labels
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.data.eval_sets import test_set
 from xtrain_dagster.stages.data.eval_sets.items import Item
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
-from xtrain_dagster.stages.evaluate.held import is_held, no_longer_answered
+from xtrain_dagster.stages.evaluate.held import is_held
 from xtrain_dagster.stages.evaluate.label_tokens import label_tree
+from xtrain_dagster.stages.evaluate.narrowing import AnswerLimits, no_longer_answered
 from xtrain_dagster.stages.evaluate.replies import KeptEngine
 from xtrain_dagster.stages.evaluate.suites import own_task
 from xtrain_dagster.store.entry import Ingredients
@@ -143,7 +145,30 @@ def test_a_suite_is_held_to_labels_if_they_can_answer_it(references, metric, hel
         (suite(["c"]), ["a", "c"], [], False),
         (suite(["a", "c"], "loss", "validation"), ["a", "c"], ["a", "b"], True),
         (suite(["a", "c"], "loss", "validation"), ["a", "b"], ["a", "b"], False),
+        (suite(["a", "c"], "loss"), ["a", "c"], ["a", "b"], True),
+        (suite(["a", "c"], "loss"), [], ["a", "b"], True),
+        (suite(["a", ""], "loss"), [], ["a", "b"], False),
     ],
 )
 def test_labels_may_not_take_away_what_the_live_release_answers(test, before, now, lost):
-    assert any(no_longer_answered(test, "release 1", before, now)) == lost
+    limits = (AnswerLimits(Answering(labels=each), len) for each in (before, now))
+    assert any(no_longer_answered(test, "release 1", *limits)) == lost
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "field"),
+    [
+        ({"max_new_tokens": 3}, {"max_new_tokens": 2}, "eval.max_new_tokens"),
+        ({"labels": ["1", "100"]}, {"max_new_tokens": 2}, "eval.max_new_tokens"),
+        ({}, {"max_new_tokens": 3}, None),
+        ({"max_new_tokens": 2}, {"max_new_tokens": 1}, None),
+        ({}, {"answer_schema": {"type": "integer", "maximum": 9}}, "data.answer_schema"),
+        ({}, {"answer_schema": {"type": "integer"}}, None),
+    ],
+)
+def test_nor_may_a_cap_or_a_schema_where_only_a_loss_is_taken(before, now, field):
+    limits = (AnswerLimits(Answering(**each), len) for each in (before, now))
+    said = [*no_longer_answered(suite(["1", "100"], "loss"), "release 1", *limits)]
+    assert [each.partition("because of ")[2] for each in said] == (
+        [f"{field}: '100'."] if field else []
+    )

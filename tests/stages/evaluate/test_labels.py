@@ -1,12 +1,13 @@
 """The gate on a model that is held to labels."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.product import TEST, gated_recipe, run_here
+from tests.product import MORE, TEST, TRAIN, gated_recipe, run_here
 from tests.tiny import TOPICS, write_jsonl
 from xtrain_dagster.cli.summary import print_summary
 from xtrain_dagster.releases.released import open_release
@@ -61,12 +62,34 @@ def test_labels_make_a_new_release_of_the_same_weights(released, capsys):
 
 
 @pytest.mark.slow
-def test_a_grown_test_alone_makes_no_release(released):
-    assert run_here(gated_recipe(released, LABELS)).ok
-    write_jsonl(released.data.parent / "test.jsonl", [*TEST, {**TEST[0], "prompt": "a new one"}])
-    outcome = run_here(gated_recipe(released, LABELS))
-    assert outcome.stages["eval_report"].status == "built"
-    assert outcome.stages["published_listing"].metrics["release"] == 2
+def test_other_items_make_a_release_with_their_calibration_and_the_same_ones_do_not(released):
+    def served(changes, **options):
+        outcome = run_here(gated_recipe(released, LABELS | changes), **options)
+        assert outcome.ok, outcome.error
+        release = open_release(outcome.stages["published_listing"].path)
+        fitted = read(outcome.stages["eval_report"], "calibration.json")
+        assert release.calibration.slope == pytest.approx(fitted["slope"], abs=1e-3)
+        return release.listing.number, release.calibration.rows
+
+    assert served({}) == (2, 60)
+    write_jsonl(released.data.parent / "test.jsonl", grown := [*TEST, *MORE[:5]])
+    assert served({}) == (3, 65)
+    shutil.rmtree(released.folder / "home/store/scores")
+    write_jsonl(released.data.parent / "test.jsonl", grown[::-1])
+    assert served({"eval.suites.0.name": "renamed"}, force=["serving_bundle"]) == (3, 65)
+
+
+@pytest.mark.slow
+def test_nothing_that_an_ancestor_was_trained_on_calibrates(released):
+    recipes = released.data.parent
+    write_jsonl(recipes / "seen.jsonl", [*TRAIN[:30], *MORE[:10], *TEST])
+    changes = LABELS | {"train.schedule.epochs": 1, "train.optimizer.lr": 1e-4}
+    for name, parent, rows in (("child", "tiny", MORE[:20]), ("last", "child", MORE[20:])):
+        write_jsonl(recipes / f"{name}.jsonl", rows)
+        own = {"model.name": f"release:{parent}", "data.path": f"{name}.jsonl"}
+        suite = {"eval.suites.0.path": "seen.jsonl" if name == "last" else "test.jsonl"}
+        outcome = run_here(gated_recipe(released, changes | own | suite, name))
+    assert outcome.stages["eval_report"].metrics["confidence"]["items"] == len(TEST)
 
 
 @pytest.mark.slow

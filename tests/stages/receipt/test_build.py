@@ -15,7 +15,9 @@ from tests.product import built, run_here
 from xtrain_dagster.base.cid import file_cid
 from xtrain_dagster.base.files import files_under
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.releases.receipt import read_receipt
+from xtrain_dagster.stages.receipt.card import model_card
 from xtrain_dagster.stages.receipt.keys import new_signing_key, trusted_keys
 from xtrain_dagster.stages.receipt.licences import licence_fields
 from xtrain_dagster.stages.receipt.verify import verify_folder
@@ -116,3 +118,18 @@ def test_a_key_that_cannot_sign_stops_the_run_before_training(bench, monkeypatch
     assert outcome.exit_code == 2
     assert outcome.error.startswith("XTRAIN_SIGNING_KEY must be the path of a key file")
     assert "hush" not in outcome.error
+
+
+def test_the_card_says_how_the_release_was_asked_and_quotes_no_row(released):
+    receipt = read_receipt(live(released))
+    receipt.recipe["data"] |= {"system_prompt": "Sort it.", "labels": ["spam", "ham"]}
+    card = model_card(receipt, Answering(system_prompt="Sort it.", labels=("ham", "spam")))
+    assert "'content': 'Sort it.'" in card
+    assert "held to its 2 labels" in card
+    assert "The labels: spam, ham." in card
+
+    receipt.recipe["data"]["labels"] = "auto"
+    card = model_card(receipt, Answering(system_prompt="In the rows.", labels=("Ann", "Bert")))
+    assert "needs the system prompt that its training rows share" in card
+    assert not any(text in card for text in ("Sort it.", "In the rows.", "Bert"))
+    assert "held to a JSON schema" in model_card(receipt, Answering(answer_schema={"type": "null"}))

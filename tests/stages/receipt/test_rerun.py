@@ -96,3 +96,15 @@ def test_real_workers_take_the_plans_settings_and_the_base_release_from_the_rece
     assert read_receipt(outcome.stages["receipt"].path).parent.recipe == "tiny"
     code, found = xtrain_json(capsys, "verify", "second", "--rerun")
     assert (code, found["rerun"]["stages"]) == (0, SAME)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_no_workers")
+def test_a_changed_schema_file_is_named(bench, capsys):
+    write_jsonl(bench.data / "rows.jsonl", [row | {"completion": "1"} for row in MORE])
+    (schema := bench.data.parent / "answer.json").write_text('{"type": "integer"}')
+    built(run_here(bench.recipe({"data.answer_schema": "answer.json"})))
+    schema.write_text('{"type": "number"}')
+    shutil.rmtree(bench.folder / "home" / "store" / "source_rows")
+    code, found = xtrain_json(capsys, "verify", "tiny", "--rerun")
+    assert (code, "the answers' schema changed" in found["error"]) == (2, True)

@@ -15,6 +15,7 @@ from xtrain_dagster.models.config import MULTIMODAL, auto_class_name, is_float32
 from xtrain_dagster.models.processor import lacks_processor
 from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.programs.table import LLAMA_CPP
+from xtrain_dagster.releases.manner import CALIBRATED_ON, calibrated_on
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.stages.bundle.kubernetes import llama_manifest, manifest
 from xtrain_dagster.stages.bundle.parsers import with_parsers
@@ -72,6 +73,9 @@ def build(job: BundleJob, reporter: Reporter) -> Output:
         terms["merged as"] = job.pins.merged_type
     if bundle.answering != Answering():  # The same weights, asked otherwise, are another release.
         terms["answering"] = job.inputs.answering.identity
+    if on := calibrated_on((exported or job.inputs.eval_report).path):
+        on.write(job.out / CALIBRATED_ON)
+        terms["calibrated on"] = on.items
     if recipe.quantize.is_gguf:
         from xtrain_dagster.stages.bundle.ollama.build import add_modelfile  # It loads torch.
 

@@ -3,6 +3,7 @@
 from pydantic import JsonValue
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.core.inputs import Awaited
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.models.config import read_config
@@ -35,6 +36,8 @@ class ServePins(Pins):
 
 class BundleInputs(ServedInputs):
     answering: Entry
+    eval_report: Awaited
+    """Of the last gate, the run puts into the key only what the confidence is calibrated on."""
 
 
 class BundleMetrics(Metrics):

@@ -25,7 +25,7 @@ class SchemaRows:
         if row.kind == "conversation":
             return replace(row, messages=self._turns(row.messages, strict=self._strict))
         if row.kind == "prompt":  # Its answer is for the rewards, which may want something else.
-            return replace(row, text=self._answer(row.text, strict=False))
+            return replace(row, text=self.answer(row.text, strict=False))
         chosen = self._turns(row.chosen, strict=self._strict and row.label is not False)
         rejected = self._turns(row.rejected, strict=False)
         if rejected and rejected == chosen:
@@ -40,10 +40,11 @@ class SchemaRows:
             elif "tool_calls" in turn and strict:
                 raise BadRowError("it calls a tool, which data.answer_schema lets no answer do")
             else:
-                held.append(turn | {"content": self._answer(turn["content"], strict=strict)})
+                held.append(turn | {"content": self.answer(turn["content"], strict=strict)})
         return tuple(held)
 
-    def _answer(self, content: str, *, strict: bool) -> str:
+    def answer(self, content: str, *, strict: bool) -> str:
+        """Raises BadRowError, if `strict`."""
         answer = content
         if THINK_END in content and not content.lstrip().startswith(("{", "[", '"', "```")):
             answer = content.partition(THINK_END)[2].lstrip()

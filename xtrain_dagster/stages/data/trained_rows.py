@@ -36,11 +36,15 @@ def write_trained_rows(folder: Path, inputs: DataInputs, parent: Path | None) ->
 
 
 def read_trained_rows(release: Reference, store: Store, today: Entry) -> pa.Table:
+    return trained_rows_in(release.folder, release.release.entries[SOURCE_ROWS.name], store, today)
+
+
+def trained_rows_in(release: Path, source_key: str, store: Store, today: Entry) -> pa.Table:
     """Format 1 has ids and files only. Its `source_rows` give the rest, or else today's do."""
-    table = pq.read_table(release.folder / TRAINED_ROWS)
+    table = pq.read_table(release / TRAINED_ROWS)
     if "origin" in table.column_names:
         return table
-    source = store.get(SOURCE_ROWS.name, release.release.entries[SOURCE_ROWS.name]) or today
+    source = store.get(SOURCE_ROWS.name, source_key) or today
     described = _described(table["id"].combine_chunks(), source.path)
     if described["answer"].null_count:  # Its rows are of format 1 too, and have no such column.
         rows = RowTable(source.path)
@@ -51,6 +55,11 @@ def read_trained_rows(release: Reference, store: Store, today: Entry) -> pa.Tabl
         ]
         described = described.set_column(5, "answer", pa.array(answers, pa.int64()))
     return described.set_column(1, "file", table["file"])
+
+
+def prompts_in(rows: pa.Table) -> set[int]:
+    """Their hashes, before `data.transform` and after it."""
+    return {*rows["prompt"].to_pylist(), *rows["origin"].to_pylist()}
 
 
 def rows_that_left(release: Path, inputs: DataInputs) -> dict[str, str | None]:

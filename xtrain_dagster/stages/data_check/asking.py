@@ -58,13 +58,10 @@ def disputed_rows(
     if not items or not usual:
         return
 
-    # Under the cap of its own gate, the live model need not answer those items again.
-    cap = next((test.marking.max_new_tokens for test in accepted.tests if test.task.labelled), None)
-
     def score(metric: str, some: Iterable[Item]) -> TaskScores:
         some = tuple(some)
         task = own_task("the new rows", "suite", metric, some)
-        test = TestSet(task=task, items=some, marking=Marking(max_new_tokens=cap))
+        test = TestSet(task=task, items=some, marking=Marking())
         return scorer.score(job.references[0].weights, test)
 
     ask = disputes.on_labels if labels else disputes.on_free_text

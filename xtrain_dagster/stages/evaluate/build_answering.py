@@ -16,7 +16,7 @@ from xtrain_dagster.stages.data.eval_sets.test_set import system_prompt_of
 from xtrain_dagster.stages.data.parts import joined, read_parts
 from xtrain_dagster.stages.data.row import Row, with_reply
 from xtrain_dagster.stages.data.shards import Split, read_groups, rows_in
-from xtrain_dagster.stages.evaluate.stages import AnsweringInputs, AnsweringPins
+from xtrain_dagster.stages.evaluate.stages import AnsweringInputs, AnsweringPins, GateInputs
 from xtrain_dagster.store.entry import Output
 
 MOST_FOUND = 2000
@@ -36,14 +36,14 @@ UNUSED_PROMPT = (
 
 def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Output:
     data = job.recipe.data
-    prompt, notices = _system_prompt(_own_groups(job.inputs), data.system_prompt or None)
+    prompt, notices = _system_prompt(own_groups(job.inputs), data.system_prompt or None)
     answering = Answering(
         system_prompt=prompt,
         answer_schema=job.pins.answer_schema,
         max_new_tokens=job.recipe.eval.max_new_tokens,
     )
     if data.labels:
-        rows = (row for group in _own_groups(job.inputs) for row in rows_in(group))
+        rows = (row for group in own_groups(job.inputs) for row in rows_in(group))
         written = Counter(text for row in rows for text in _answers(row))
         # Of the texts that count as one answer, the model learns the commonest.
         usual = {
@@ -62,7 +62,7 @@ def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Outpu
     return Output(identity=hash_file(job.out / ANSWERING), notices=tuple(notices))
 
 
-def _own_groups(inputs: AnsweringInputs) -> Iterator[pa.Table]:
+def own_groups(inputs: AnsweringInputs | GateInputs) -> Iterator[pa.Table]:
     """The main source's rows that are kept, to train on or held out."""
     parts = read_parts(inputs.source_rows.path)
     own = joined(table for part, table in parts.items() if part.role == "own")

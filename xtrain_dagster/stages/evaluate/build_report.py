@@ -1,7 +1,5 @@
 """Builds `baseline_report` and `eval_report`, and puts quantized weights through the same gate."""
 
-from collections.abc import Container, Sequence
-
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
@@ -10,18 +8,20 @@ from xtrain_dagster.inference.calibration import CALIBRATION
 from xtrain_dagster.inference.probes import PROBES
 from xtrain_dagster.models.weights import Weights, entry_weights
 from xtrain_dagster.releases.findings import FINDINGS, Findings
+from xtrain_dagster.releases.manner import CALIBRATED_ON
 from xtrain_dagster.releases.release import ACCEPTED
-from xtrain_dagster.releases.released import read_bundle
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
 from xtrain_dagster.stages.data.eval_sets.items import TASKS, Tasks
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
-from xtrain_dagster.stages.data.trained_rows import read_trained_rows
+from xtrain_dagster.stages.data.trained_rows import prompts_in, read_trained_rows
+from xtrain_dagster.stages.evaluate.ancestors import inherited_prompts
 from xtrain_dagster.stages.evaluate.calibrating import calibrate
 from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess
 from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore
 from xtrain_dagster.stages.evaluate.gate import Rival
 from xtrain_dagster.stages.evaluate.held import label_caveats
+from xtrain_dagster.stages.evaluate.narrowing import lost_answers
 from xtrain_dagster.stages.evaluate.pages import baseline_page, write_pages
 from xtrain_dagster.stages.evaluate.report import TITLES, PastRelease, Report
 from xtrain_dagster.stages.evaluate.scorer import Scorer
@@ -77,8 +77,10 @@ def judge(
         scorer.probes(weights).write(job.out / PROBES)
         answering, shards = scorer.answering, job.inputs.dataset_shards.path
         calibrated = (
-            calibrate(scorer, weights, _inherited(job, releases)) if answering.labels else None
+            calibrate(scorer, weights, inherited_prompts(job)) if answering.labels else None
         )
+        for release in (each for each in releases if each.role == "live"):
+            missing += lost_answers(scorer, job.inputs, weights, release)
         trained = trained_by_both(shards, live.folder, scorer.tests, scorer.sieve) if live else None
         case = Case(
             job.invocation.file,
@@ -99,6 +101,7 @@ def judge(
     if calibrated:
         notices += calibrated.notices()
         calibrated.calibration.write(job.out / CALIBRATION)
+        calibrated.on.write(job.out / CALIBRATED_ON)
     notices += [
         f"An operator replaced the test that {each.weights.name} was accepted on: {reason}"
         for each in job.references
@@ -143,18 +146,10 @@ def _earlier(job: GateJob) -> tuple[list[Earlier], list[str]]:
             missing.append(f"Nothing can be compared with {title}: {error}.")
             continue
         rows = read_trained_rows(reference, invocation.store, job.inputs.source_rows)
-        seen = {*rows["prompt"].to_pylist(), *rows["origin"].to_pylist()}
+        seen = prompts_in(rows)
         is_new = reference.new_test_reason is not None
-        answering = read_bundle(reference.folder).answering
-        labels = answering.labels if answering else ()
-        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new, labels))
+        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new))
     return releases, missing
-
-
-def _inherited(job: GateJob, releases: Sequence[Earlier]) -> Container[int]:
-    """The prompts that the release was trained on from which a warm start continued."""
-    parent = job.parent.weights.name if job.parent else None
-    return next((each.trained_on for each in releases if each.weights.name == parent), ())
 
 
 def _trend(invocation: Invocation) -> tuple[PastRelease, ...]:

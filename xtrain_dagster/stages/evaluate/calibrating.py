@@ -1,11 +1,14 @@
 """The held-out answers that a candidate's confidence is calibrated on."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.inference.calibration import Calibration
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.releases.manner import CalibratedOn
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet
+from xtrain_dagster.stages.evaluate.ancestors import Inherited
 from xtrain_dagster.stages.evaluate.confidence import figures, fit
 from xtrain_dagster.stages.evaluate.figures import Confidence
 from xtrain_dagster.stages.evaluate.held import is_held
@@ -19,8 +22,11 @@ FEW_ITEMS = 100
 class Calibrated(NamedTuple):
     calibration: Calibration
     confidence: Confidence | None
+    on: CalibratedOn
+    doubts: list[str]
 
     def notices(self) -> Iterator[str]:
+        yield from self.doubts
         if self.confidence is None:
             yield (
                 "The confidence is not calibrated, because no held-out row was answered with a "
@@ -33,9 +39,9 @@ class Calibrated(NamedTuple):
             )
 
 
-def calibrate(scorer: Scorer, weights: Weights, trained_on: Container[int]) -> Calibrated:
-    """`trained_on` has the prompts that the weights saw before this run, in a warm start."""
+def calibrate(scorer: Scorer, weights: Weights, inherited: Inherited) -> Calibrated:
     answers: dict[str, tuple[float, float, int]] = {}
+    marked = []
     for test in _tests(scorer):
         scores = scorer.score(weights, test)
         if not scores.is_finite:  # The gate refuses for that.
@@ -43,12 +49,15 @@ def calibrate(scorer: Scorer, weights: Weights, trained_on: Container[int]) -> C
         for item, chance, points in zip(
             test.items, scores.probabilities, scores.values, strict=True
         ):
-            if item.origin not in trained_on:
-                answers.setdefault(item.asking, (chance, points / 100, item.origin))
+            if item.origin not in inherited.prompts and item.asking not in answers:
+                answers[item.asking] = (chance, points / 100, item.origin)
+                marked.append([item.content, test.task.metric, test.marking.metric_sha256])
+    on = CalibratedOn(items=hash_value(sorted(marked)))
     if not answers:
-        return Calibrated(Calibration(), None)
+        return Calibrated(Calibration(), None, on, inherited.notices)
     probabilities, right, prompts = zip(*answers.values(), strict=True)
-    return Calibrated(fit(probabilities, right), figures(probabilities, right, prompts))
+    found = figures(probabilities, right, prompts)
+    return Calibrated(fit(probabilities, right), found, on, inherited.notices)
 
 
 def _tests(scorer: Scorer) -> list[TestSet]:

@@ -15,7 +15,6 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
 )
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.evaluate.gate import Rival, assess
-from xtrain_dagster.stages.evaluate.held import no_longer_answered
 from xtrain_dagster.stages.evaluate.metrics import marker_of
 from xtrain_dagster.stages.evaluate.report import TITLES, Report
 from xtrain_dagster.stages.evaluate.rules import Rules
@@ -38,8 +37,6 @@ class Earlier:
     """The hashes of the prompts that it has seen."""
     has_new_test: bool = False
     """It may score nothing on that, and is then no bar to anything."""
-    labels: Sequence[str] = ()
-    """Those that it is held to."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Case:
     """The baseline and, for an export, the unquantized candidate."""
     releases: Sequence[Earlier] = ()
     missing: Sequence[str] = ()
-    """Why a release is not among them."""
+    """Why a release is not among them, and any other reason to refuse that no score shows."""
     trained: TestSet | None = None
     """Rows that the candidate and the live release were both trained on."""
     answering: Answering = field(default_factory=Answering)
@@ -74,10 +71,6 @@ def score_and_assess(case: Case, score: Score) -> GateResult:
     tests = list(case.today)
     if live:
         missing += _too_few_left(live)
-    if live and not live.has_new_test:
-        for test in live.accepted.tests:
-            name, labels = live.weights.name, case.answering.labels
-            missing += no_longer_answered(test, name, live.labels, labels)
     for test, as_today in _earlier_tests(case):
         try:
             scores = score(case.candidate, as_today)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.stages.data.eval_sets.answers import plain_answer
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet, answers_recur
-from xtrain_dagster.stages.evaluate.rules import MARGIN
 
 
 def is_generated(test: TestSet) -> bool:
@@ -26,30 +25,7 @@ def is_held(test: TestSet, labels: Sequence[str]) -> bool:
     return ":" in test.task.metric and answers_recur(test.items)
 
 
-def no_longer_answered(
-    test: TestSet, name: str, before: Sequence[str], labels: Sequence[str]
-) -> Iterator[str]:
-    """What a release's clients would lose, and no score shows. `before` are its labels."""
-    if not labels or not test.items:
-        return
-    was_served = is_held(test, before) if before else is_generated(test)
-    if was_served and not is_held(test, labels):
-        yield (
-            f"{test.task.name}: {name} was accepted on it, and the candidate answers only with "
-            "data.labels, none of which is one of its answers."
-        )
-    if test.task.source == "validation":  # A loss is the same whatever the labels are.
-        old, new = ({*map(plain_answer, each)} for each in (before, labels))
-        answers = [plain_answer(item.label) for item in test.items]
-        lost = [each for each in answers if each not in new and (each in old or not old)]
-        if 100 * len(lost) / len(answers) > MARGIN:
-            yield (
-                f"{test.task.name}: {len(lost):,} of the {len(answers):,} rows that {name} was "
-                f"accepted on have an answer that the candidate cannot give: {_some(lost)}."
-            )
-
-
-def _some(answers: Sequence[str]) -> str:
+def some_answers(answers: Sequence[str]) -> str:
     return first_few([repr(each[:40]) for each in dict.fromkeys(answers)])
 
 
@@ -67,5 +43,5 @@ def label_caveats(tests: Sequence[TestSet], labels: Sequence[str]) -> Iterator[s
             if others:
                 yield (
                     f"{name}: {len(others):,} of {test.task.items:,} items cannot be answered "
-                    f"right, because their answer is no label: {_some(others)}."
+                    f"right, because their answer is no label: {some_answers(others)}."
                 )

@@ -84,7 +84,7 @@ class Scorer:
         return self.answering
 
     def score(self, weights: Weights, test: TestSet) -> TaskScores:
-        """As those weights are served: under their own system prompt, labels and schema."""
+        """As those weights are served: under their own system prompt, labels, schema and cap."""
         answering, asked = self.answering_of(weights), test
         if test.task.basis in ("today", "trained"):  # A release's own test has its prompt already.
             asked = test.with_system_prompt(self.answering.system_prompt, answering.system_prompt)
@@ -123,11 +123,14 @@ class Scorer:
         if test.task.source == "harness" and test not in self.tests:
             # lm-eval may have been upgraded since.
             fingerprint = self._harness_task(test).task.fingerprint
+        cap, room = self._limits(weights, test)
         question: dict[str, JsonValue] = {
             "items": fingerprint,
-            "cap": test.marking.max_new_tokens,
+            "cap": cap,
             "chat": self.job.pins.chat,
         }
+        if room:
+            question["room"] = room
         if test.task.source == "suite" and ":" in test.task.metric:
             # The packages under it may be newer than the test.
             question["marked by"] = self._code(test).digest
@@ -135,6 +138,15 @@ class Scorer:
             question["held to"] = hash_value(held.as_text())
         work = partial(self._score, weights, test, held)
         return self._kept(SCORES, weights, question, ModelScores, work).tasks[""]
+
+    def _limits(self, weights: Weights, test: TestSet) -> tuple[int | None, int]:
+        """The cap that the weights are served with. Without one, room for the test's own."""
+        answering, tested = self.answering_of(weights), test.marking.max_new_tokens
+        if answering.labels or test.task.unit != "points":
+            return tested, 0
+        if answering.max_new_tokens:
+            return answering.max_new_tokens, 0
+        return None, tested or 0
 
     def probes(self, weights: Weights) -> Probes:
         asked = probe_questions(self.tests, self.answering)
@@ -221,7 +233,7 @@ class Scorer:
         task, items = test.task, list(test.items)
         self.reporter.log(f"Scoring {weights.name} on {task.name}: {task.items} items")
         subject = self._subject(weights, task.name)
-        subject.cap = test.marking.max_new_tokens
+        subject.cap, subject.room = self._limits(weights, test)
         try:
             if task.source == "harness":
                 from xtrain_dagster.stages.evaluate.harness_scores import score_harness

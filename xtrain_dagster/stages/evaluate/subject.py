@@ -46,6 +46,8 @@ class Subject(TemplateLM):
         self.context, self.chat, self.reader = context, chat, ReplyReader(self.encoder.writer)
         self.cap: int | None = None
         """The most tokens of an answer, in place of a task's own limit."""
+        self.room = 0
+        """Without a cap, the least that a task's own limit is raised to."""
         self.reporter, self.note = reporter, ""
         self.for_likelihood = False
         """Set for multiple choice, where a model that is about to think scores at chance."""
@@ -123,7 +125,7 @@ class Subject(TemplateLM):
         if expects_calls or any(tools):
             reader = reader.of_calls or reader
         own_cap = asked.max_new_tokens + (REASONING_TOKENS if self.thinks else 0)
-        cap = min(self.cap or own_cap, self.context * 3 // 4)
+        cap = min(self.cap or max(own_cap, self.room), self.context * 3 // 4)
         if asked.must_end:
             cap += 1  # The stop token is no part of the answer.
         # Reasoning often holds a task's stop strings, so only the answer after it is cut.

@@ -9,6 +9,7 @@ from xtrain_dagster.base.files import files_under
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.markdown import table
 from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.inference.command import BUNDLE, Bundle
 from xtrain_dagster.releases.envelope import Envelope
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.release import RECEIPT
@@ -42,7 +43,9 @@ def build(job: ReceiptJob, reporter: Reporter) -> Output:
     files = {name: file.sha256 for name, file in stored.items()} | _hashes(job.out)
     sign_model(files_in("model/", files), key.path, job.out / MODEL_SIGNATURE)
     (job.out / PUBLIC_KEY).write_bytes(key.public.pem)
-    (job.out / CARD).write_text(model_card(receipt), "utf-8", errors="replace")
+    answering = Bundle.read(job.inputs.serving_bundle.path / BUNDLE).answering
+    assert answering is not None, "only a bundle of format 1 has none"
+    (job.out / CARD).write_text(model_card(receipt, answering), "utf-8", errors="replace")
     write_trained_rows(job.out, job.inputs, job.parent.trained_rows.parent if job.parent else None)
     paths = local_paths(job.recipe.model_dump(mode="json"), receipt.recipe_as_written)
     if paths.paths:

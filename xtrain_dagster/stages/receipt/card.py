@@ -1,4 +1,4 @@
-"""The model card: a release's `README.md`, written from its receipt and nothing else."""
+"""The model card: a release's `README.md`, which quotes nothing but its receipt."""
 
 import json
 import re
@@ -12,6 +12,7 @@ import yaml
 from xtrain_dagster.base.markdown import code_block, table
 from xtrain_dagster.base.numbers import score_text
 from xtrain_dagster.base.redaction import HIDDEN
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.models.config import CAUSAL, MULTIMODAL
 from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.recipe.schema import Recipe
@@ -44,7 +45,7 @@ answer = model.generate(**inputs, max_new_tokens=128)[0, inputs["input_ids"].sha
 print(tokenizer.decode(answer, skip_special_tokens=True))"""
 
 
-def model_card(receipt: Receipt) -> str:
+def model_card(receipt: Receipt, answering: Answering) -> str:
     # Without the fields that a receipt leaves out, `publish` is not a valid section.
     recipe = Recipe.model_validate({**receipt.recipe, "publish": {}})
     gate = GateMetrics.of(
@@ -62,7 +63,7 @@ def model_card(receipt: Receipt) -> str:
         "## Training data",
         *_data(receipt, origins),
         "## Usage",
-        *_usage(receipt, recipe),
+        *_usage(receipt, recipe, answering),
         "## Provenance",
         "`receipt.json` is a signed in-toto Statement of what these files were made from, and "
         f"`model.sig` an OpenSSF model signature. The signing key's id is `{receipt.key_id}`. "
@@ -152,21 +153,43 @@ def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
         yield table(["Shard", "CID"], cids.items(), _text)
 
 
-def _usage(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
+def _usage(receipt: Receipt, recipe: Recipe, answering: Answering) -> Iterator[str]:
     usage = _with_llama_cpp if recipe.quantize.is_gguf else _with_transformers
-    yield from usage(receipt, recipe)
+    is_the_recipes = answering.system_prompt == recipe.data.system_prompt
+    yield from usage(receipt, recipe, answering.system_prompt if is_the_recipes else None)
+    if answering.system_prompt and not is_the_recipes:
+        yield (
+            "It needs the system prompt that its training rows share, and was scored with it. "
+            "This card quotes no row, so the example above lacks it."
+        )
+    yield from _held_to(recipe, answering)
     if any(name.startswith("adapter/") for name in receipt.stages[CHECKPOINT.name].files):
         yield "The weights have the adapter merged in. `adapter/` holds it alone, for PEFT."
 
 
-def _with_llama_cpp(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
+def _held_to(recipe: Recipe, answering: Answering) -> Iterator[str]:
+    if answering.labels:
+        limit = f"its {len(answering.labels):,} labels"
+    elif answering.answer_schema is not None:
+        limit = "a JSON schema"
+    else:
+        return
+    yield (
+        f"When it was scored, its answers were held to {limit}, as `xtrain serve` holds them. "
+        "Used as above it writes freely, and may score lower."
+    )
+    if isinstance(recipe.data.labels, tuple):  # Those that `auto` found are the rows' text.
+        yield f"The labels: {', '.join(map(_text, recipe.data.labels))}."
+
+
+def _with_llama_cpp(receipt: Receipt, recipe: Recipe, system: str | None) -> Iterator[str]:
     command = ["llama-server", "--model", GGUF, "--jinja", "--temp", "0"]
     defaults = QuantizedMetrics.of(receipt.stages[QUANTIZED_WEIGHTS.name]).template_defaults
     if variables := defaults | recipe.model.chat_template_kwargs:
         command += ["--chat-template-kwargs", json.dumps(variables)]
     yield f"`{GGUF}` was scored through llama.cpp. In a folder that holds a copy of these files:"
     yield code_block(shlex.join(command))
-    if system := recipe.data.system_prompt:
+    if system:
         yield "Send it the system prompt that it was trained with:"
         yield code_block(system)
     if "Modelfile" in receipt.stages[SERVING_BUNDLE.name].files:
@@ -174,8 +197,8 @@ def _with_llama_cpp(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
         yield code_block("ollama create NAME -f Modelfile")
 
 
-def _with_transformers(receipt: Receipt, recipe: Recipe) -> Iterator[str]:
-    system, variables = recipe.data.system_prompt, recipe.model.chat_template_kwargs
+def _with_transformers(receipt: Receipt, recipe: Recipe, system: str | None) -> Iterator[str]:
+    variables = recipe.model.chat_template_kwargs
     hub = receipt.recipe["publish"]["hf"]
     messages = [{"role": "system", "content": system}] if system else []
     is_multimodal = BundleMetrics.of(receipt.stages[SERVING_BUNDLE.name]).multimodal

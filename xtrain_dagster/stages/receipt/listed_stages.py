@@ -28,6 +28,7 @@ PINS: dict[str, Rule] = {
             "llama.cpp",
             "llama.cpp's converter",
             "scoring with the chat template",
+            "the answers' schema",
             "the baseline model",
             "the batch over all devices",
             "the columns to slice by",

@@ -120,6 +120,7 @@ def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
     sources = today.model_copy(update={"sources": tuple(narrowed)})
     for name, value in sources.content().items():
         changes_rows = name == "the excluded rows" or name.endswith(".transform")
+        changes_rows |= name == "the answers' schema" and name in then.pinned
         if changes_rows and value != then.pinned.get(name):
             raise UsageError(f"Since the release, {name} changed.")
     return sources

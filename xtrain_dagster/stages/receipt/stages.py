@@ -53,7 +53,7 @@ def _pin(invocation: Invocation) -> ReceiptPins:
 RECEIPT = Stage(
     name="receipt",
     description="The signed record of what the release was made from, and its model card.",
-    version=4,
+    version=5,
     build="xtrain_dagster.stages.receipt.build:build",
     pin=_pin,
     inputs=ReceiptInputs,
