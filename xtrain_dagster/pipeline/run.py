@@ -87,7 +87,12 @@ class Run(Builder):
 
     def inputs(self, stage: Stage[Pins], execute: Execute) -> dict[str, Entry]:
         self.gates.require_passes(stage, execute)
-        return super().inputs(stage, execute)
+        inputs = super().inputs(stage, execute)
+        exports = "quantized_weights" in self.pins and self.invocation.recipe.quantize.is_gguf
+        if stage.trains and exports and not self.replay:
+            check = resolve_name("xtrain_dagster.stages.quantize.gguf.checks:check_saved_template")
+            check(self.invocation, inputs["token_shards"].path)
+        return inputs
 
     def job(self, stage: Stage[Pins], inputs: Mapping[str, Entry], key: str, out: Path) -> AnyJob:
         return replace(
