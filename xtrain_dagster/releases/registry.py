@@ -28,6 +28,7 @@ from xtrain_dagster.releases.damage import SERVED, damage_of
 from xtrain_dagster.releases.decision import Candidate, Existing, decide
 from xtrain_dagster.releases.history import NewTest, Snapshot, State
 from xtrain_dagster.releases.listings import read_listings
+from xtrain_dagster.releases.manner import manner_of
 from xtrain_dagster.releases.release import (
     LISTING,
     TENSORS,
@@ -203,7 +204,7 @@ class Registry:
             state = snapshot.state
             if state.live is None:
                 raise UsageError(f"{self.root.name} has no release yet.")
-            choices = snapshot.before_live if number is None else [number]
+            choices = self._earlier_models(snapshot) if number is None else [number]
             if not choices:
                 raise UsageError(
                     f"{self.root.name} has no release before {state.live} to go back to."
@@ -213,6 +214,20 @@ class Registry:
             rolled_back = tuple(sorted(undone - {target.number}))
             self._update(state, live=target.number, rolled_back=rolled_back)
         return target
+
+    def _earlier_models(self, snapshot: Snapshot) -> list[int]:
+        """Going back to the live model under another calibration would change no answer."""
+        live, earlier = snapshot.live, list(snapshot.before_live)
+        if live is None or (now := manner_of(self.folder(live.number))) is None:
+            return earlier
+
+        def is_recalibrated(number: int) -> bool:
+            release, was = snapshot.numbered(number), manner_of(self.folder(number))
+            if release is None or was is None or release.weights != live.weights:
+                return False
+            return was.answering == now.answering and was.calibrated_on != now.calibrated_on
+
+        return [number for number in earlier if not is_recalibrated(number)] or earlier
 
     def accept_test(self, number: int, test: bytes, reason: str) -> None:
         """Candidates are compared with this release on `test`, and no longer on its own."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.product import MORE, TEST, TRAIN, gated_recipe, run_here
+from tests.product import MORE, TEST, TRAIN, gated_recipe, run_here, xtrain_json
 from tests.tiny import TOPICS, write_jsonl
 from xtrain_dagster.cli.summary import print_summary
 from xtrain_dagster.releases.released import open_release
@@ -62,7 +62,9 @@ def test_labels_make_a_new_release_of_the_same_weights(released, capsys):
 
 
 @pytest.mark.slow
-def test_other_items_make_a_release_with_their_calibration_and_the_same_ones_do_not(released):
+def test_other_items_make_a_release_with_their_calibration_and_the_same_ones_do_not(
+    released, capsys
+):
     def served(changes, **options):
         outcome = run_here(gated_recipe(released, LABELS | changes), **options)
         assert outcome.ok, outcome.error
@@ -77,6 +79,8 @@ def test_other_items_make_a_release_with_their_calibration_and_the_same_ones_do_
     shutil.rmtree(released.folder / "home/store/scores")
     write_jsonl(released.data.parent / "test.jsonl", grown[::-1])
     assert served({"eval.suites.0.name": "renamed"}, force=["serving_bundle"]) == (3, 65)
+    # Release 2 gives the very answers that are being rolled back.
+    assert xtrain_json(capsys, "rollback", "tiny")[1]["release"] == 1
 
 
 @pytest.mark.slow
