@@ -247,3 +247,21 @@ def test_a_release_of_format_1_keeps_the_rest_of_its_test(tmp_path, capsys):
     write_jsonl(tmp_path / "recipes/test.jsonl", topic_rows(9, seed=4))
     untrained = changes | DEFAULT_GATE | {"train.schedule.max_steps": 1}
     assert "(release 2) on 59 items" in run_here("tiny", overrides=untrained).error
+
+
+@pytest.mark.slow
+def test_a_reply_that_became_a_label_goes_once_its_release_is_pruned(released):
+    bench, row = released, {"prompt": "which one is this", "completion": f"{SECRET} "}
+    write_jsonl(bench.data / "notes.jsonl", [row])
+    changes = {"data.labels": "auto", "eval.regression.release_threshold_pct": -100}
+    built(run_here(gated_recipe(bench, changes)))
+    assert "releases/tiny/0002/bundle/bundle.json" in holders("Quixberg")
+    (found,) = (each for each in Shards(bench).train if SECRET in str(each.messages))
+    forget(bench, found.id)
+    built(run_here(gated_recipe(bench, changes | LISTED)))
+    assert main(["gc", "--purge-excluded"]) == 0
+    assert holders("Quixberg") == ["releases/tiny/0002/bundle/bundle.json"]
+    # The release that the live one was compared with keeps its weights.
+    built(run_here(gated_recipe(bench, changes | LISTED | {"meta.seed": 5})))
+    assert main(["gc", "--keep", "1"]) == main(["gc", "--purge-excluded"]) == 0
+    assert holders("Quixberg") == []

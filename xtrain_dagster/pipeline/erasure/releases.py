@@ -51,6 +51,9 @@ def erase_from_releases(home: Home, eraser: Eraser, *, dry_run: bool) -> Iterato
             changes = _test_of_format_1(history, release, eraser, _Locked(home.store))
             for reports in sorted(folder.glob("*/")):
                 changes |= eraser.from_folder(reports)
+            # The labels of a release that can still be served are a part of the model.
+            if release.name.isdecimal() and int(release.name) in history.state.pruned:
+                changes |= eraser.from_folder(release / "bundle")
             if changes and not dry_run:
                 _record_and_write(release, changes, home)
             yield from changes

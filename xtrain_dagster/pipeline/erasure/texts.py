@@ -82,6 +82,8 @@ class Eraser:
 
     def _cleared(self, value: JsonValue, name: str = "") -> JsonValue:
         if isinstance(value, dict):
+            if name == "spellings":  # By label.
+                return {key: each for key, each in value.items() if not self.quotes.are_in(key)}
             return {key: self._cleared(each, key) for key, each in value.items()}
         if isinstance(value, list):
             if name in QUOTING_LISTS:

@@ -120,4 +120,5 @@ SERVING_BUNDLE = Stage(
     ),
     placement=lambda recipe: "worker" if recipe.quantize.is_gguf else "inline",
     serves="bundle",
+    quotes_rows=True,
 )

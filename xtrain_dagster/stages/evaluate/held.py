@@ -26,7 +26,7 @@ def is_held(test: TestSet, labels: Sequence[str]) -> bool:
 
 
 def some_answers(answers: Sequence[str]) -> str:
-    return first_few([repr(each[:40]) for each in dict.fromkeys(answers)])
+    return first_few([repr(each[:80]) for each in dict.fromkeys(answers)])
 
 
 def label_caveats(tests: Sequence[TestSet], labels: Sequence[str]) -> Iterator[str]:
