@@ -10,7 +10,7 @@ from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.alerts import heartbeat
 from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts
-from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip
+from xtrain_dagster.pipeline.automation.due import has_rollback_to_send, schedule_skip, sensor_skip
 from xtrain_dagster.pipeline.automation.stamp import Watched, watched
 from xtrain_dagster.pipeline.automation.waiting import rows_waiting
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
@@ -98,7 +98,10 @@ def new_data_sensor(file: RecipeFile) -> dg.SensorDefinition:
             return dg.SkipReason(reason)
         if (still := time.time() - cursor.seen_at) < automation.settle_seconds:
             return dg.SkipReason("The data has changed. Waiting for it to settle.")
-        asked = hash_value([cursor.seen_at, last and last.run_id, invocation.file.sha256])[:16]
+        live = invocation.registry.live_number()
+        asked = hash_value([cursor.seen_at, last and last.run_id, invocation.file.sha256, live])[
+            :16
+        ]
         if cursor.too_few and cursor.too_few[0] == asked:
             return dg.SkipReason(cursor.too_few[1])
         if reason := _too_few(invocation, last, now):
@@ -125,7 +128,7 @@ def _as_it_is_now(file: RecipeFile, store: StoreResource, gpu: RocmGpu) -> Invoc
 def _too_few(invocation: Invocation, last: Attempt | None, now: Watched) -> str | None:
     """Rows wait only after a success, and only if they are all that has changed."""
     least = invocation.recipe.automation.min_new_rows
-    if least == 1:
+    if least == 1 or (last and has_rollback_to_send(invocation, last)):
         return None
     if last and not (last.succeeded and last.watched and last.watched.model == now.model):
         return None

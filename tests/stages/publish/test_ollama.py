@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 import httpx2
 import pytest
@@ -12,6 +13,7 @@ from tests.llama import GGUF_RELEASE
 from tests.ollama import ollama_environment, running_ollama
 from tests.product import built, gated_recipe, run_here, xtrain_json
 from tests.stages.publish.ollama import Ollama
+from xtrain_dagster.assets.automation import _too_few
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
@@ -226,6 +228,8 @@ def test_a_run_that_fails_still_mends_a_rollback_that_was_missed(ollama, release
     refused = last.model_copy(update={"ending": "refused", "live": 1})
     assert (sensor_skip(invocation, last, now), schedule_skip(invocation, refused)) == (None, None)
     assert "refused" in sensor_skip(invocation, refused, now)
+    patient = load_recipe(path, {"automation.min_new_rows": 50})
+    assert _too_few(replace(invocation, file=patient), last, now) is None
 
     assert not send(overrides={"meta.seed": 7}).ok, "there is no such checkpoint"
     assert context_of(ollama) == 8192

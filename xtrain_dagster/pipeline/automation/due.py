@@ -25,14 +25,18 @@ def sensor_skip(invocation: Invocation, last: Attempt | None, now: Watched) -> s
     """After a success only new data counts. After anything else, so does an edit."""
     if last is None or last.watched != now:
         return None
-    # Once for each rollback, or a sensor would start run after run while Ollama is down.
-    if last.live != invocation.registry.live_number() and missed_rollback(invocation):
+    if has_rollback_to_send(invocation, last):
         return None
     if last.succeeded:
         return "No new data."
     if last.origin != "automation" and last.is_retryable:
         return None  # Nothing else will take up the data that this run left.
     return None if _more_has_changed(invocation, last) else _nothing_changed(last)
+
+
+def has_rollback_to_send(invocation: Invocation, last: Attempt) -> bool:
+    """Once for each rollback, or a sensor would start run after run while Ollama is down."""
+    return last.live != invocation.registry.live_number() and missed_rollback(invocation)
 
 
 def wants_full_retrain(last: Attempt) -> bool:

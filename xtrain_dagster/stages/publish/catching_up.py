@@ -6,6 +6,7 @@ from functools import partial
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Silence
+from xtrain_dagster.stages.bundle.ollama.modelfile import OLLAMA_MODEL
 from xtrain_dagster.stages.publish.destinations.table import followers_of
 from xtrain_dagster.stages.publish.placements import placements_of
 from xtrain_dagster.stages.publish.publisher import Outgoing
@@ -19,7 +20,11 @@ def missed_rollback(invocation: Invocation) -> bool:
     if why_not_sent(invocation, None) or not followers or not registry.live_number():
         return False
     history = registry.inspect()
-    return history.live is not None and any(
+    if (live := history.live) is None or live.verdict == "ungated":
+        return False
+    if not (registry.folder(live.number) / "bundle" / OLLAMA_MODEL).is_file():
+        return False  # No run could send it.
+    return any(
         placed.may_be_rolled_back(history) and follower.is_at(placed)
         for placed in placements_of(registry)
         for follower in followers
