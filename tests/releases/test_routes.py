@@ -157,6 +157,7 @@ def test_a_cap_or_labels_that_no_score_would_show(bench, task):
         changes = own_tasks(bench, "choose") | lenient
     changes |= {"train.schedule.epochs": 2, "train.optimizer.lr": 0.005}
     built(run_here(bench.recipe(changes)))
+    built(run_here("tiny", accept_test="it excuses today's answering, and no later one"))
     capped = bench.recipe(changes | {"eval.max_new_tokens": 1})
     assert "because of eval.max_new_tokens" in refused(capped)
     fewer = bench.recipe(changes | {"data.labels": ["fruit red old", "animal red old"]})

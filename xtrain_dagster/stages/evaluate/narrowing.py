@@ -63,7 +63,8 @@ def lost_answers(
         AnswerLimits(scorer.answering_of(each), partial(_count_tokens, scorer, each))
         for each in (live.weights, candidate)
     )
-    if live.has_new_test or not live.accepted.tests or before.answering == now.answering:
+    is_excused = live.accepted.answering == inputs.answering.identity
+    if is_excused or not live.accepted.tests or before.answering == now.answering:
         return
     own = [test for test in live.accepted.tests if test.task.source != "harness"]
     for test in own or [_own_rows(inputs)]:

@@ -82,7 +82,7 @@ def accepted_today(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs, live: P
         raise UsageError("--accept-test: the recipe has no test that could refuse a model.")
     own = served_answering(live).system_prompt
     tests = accepted_on(counted, read_answering(inputs.answering).system_prompt).asked_with(own)
-    return Accepted(system_prompt=own, tests=tuple(tests))
+    return Accepted(system_prompt=own, tests=tuple(tests), answering=inputs.answering.identity)
 
 
 def trained_by_both(

@@ -21,8 +21,12 @@ class MissingEvidenceError(Exception):
 
 
 class Accepted(Stored):
+    FORMAT = 2
+
     system_prompt: str | None = None
     tests: tuple[TestSet, ...] = ()
+    answering: str | None = None
+    """In an operator's test, the identity of the labels, schema and cap that they accepted too."""
 
     def without(self, exclusions: Exclusions) -> "Accepted":
         def rest(test: TestSet) -> TestSet:
