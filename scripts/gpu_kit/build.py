@@ -11,7 +11,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 MIB = 2**20
 LIMIT_BYTES = 55 * MIB
-PLATFORMS = [*(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 29)), "manylinux2014_x86_64"]
+PLATFORMS = [*(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 32)), "manylinux2014_x86_64"]
+"""llguidance has no wheel for a glibc before 2.31."""
 UNUSED = (
     "pandas/tests/*",
     "lm_eval/tasks/*/*",
