@@ -108,7 +108,7 @@ def rollback(
     from xtrain_dagster.store.store import Store
 
     registry, home = registry_of(recipe), Home.from_environment()
-    choices = registry.inspect().before_live if to is None else []
+    choices = registry.earlier_models(registry.inspect()) if to is None else []
     release = registry.roll_back(to, Store(home.store))
     for number in (each for each in choices if each > release.number):
         say(f"Release {number} is damaged, and was passed over.")

@@ -204,7 +204,7 @@ class Registry:
             state = snapshot.state
             if state.live is None:
                 raise UsageError(f"{self.root.name} has no release yet.")
-            choices = self._earlier_models(snapshot) if number is None else [number]
+            choices = self.earlier_models(snapshot) if number is None else [number]
             if not choices:
                 raise UsageError(
                     f"{self.root.name} has no release before {state.live} to go back to."
@@ -215,7 +215,7 @@ class Registry:
             self._update(state, live=target.number, rolled_back=rolled_back)
         return target
 
-    def _earlier_models(self, snapshot: Snapshot) -> list[int]:
+    def earlier_models(self, snapshot: Snapshot) -> list[int]:
         """Going back to the live model under another calibration would change no answer."""
         live, earlier = snapshot.live, list(snapshot.before_live)
         if live is None or (now := manner_of(self.folder(live.number))) is None:

@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.product import MORE, TEST, TRAIN, gated_recipe, run_here, xtrain_json
+from tests.product import MORE, TEST, TRAIN, gated_recipe, run_here
 from tests.tiny import TOPICS, write_jsonl
+from xtrain_dagster.cli.main import main
 from xtrain_dagster.cli.summary import print_summary
 from xtrain_dagster.releases.released import open_release
 
@@ -80,7 +81,10 @@ def test_other_items_make_a_release_with_their_calibration_and_the_same_ones_do_
     write_jsonl(released.data.parent / "test.jsonl", grown[::-1])
     assert served({"eval.suites.0.name": "renamed"}, force=["serving_bundle"]) == (3, 65)
     # Release 2 gives the very answers that are being rolled back.
-    assert xtrain_json(capsys, "rollback", "tiny")[1]["release"] == 1
+    assert main(["rollback", "tiny"]) == 0
+    said = capsys.readouterr()
+    assert "Release 1 of tiny is live" in said.out
+    assert "is damaged" not in said.err
 
 
 @pytest.mark.slow
