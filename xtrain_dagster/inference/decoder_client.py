@@ -4,10 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import aiohttp
-
 from xtrain_dagster.inference.engine import Choice
-from xtrain_dagster.inference.process import request
+from xtrain_dagster.inference.process import post_json
 
 CHOOSE = "/choose"
 
@@ -18,11 +16,4 @@ class DecoderChooser:
 
     def choose(self, choices: Sequence[Choice]) -> list[list[float]]:
         """Raises aiohttp.ClientError, with the server's words if it refused."""
-        return asyncio.run(self._ask(choices))
-
-    async def _ask(self, choices: Sequence[Choice]) -> list[list[float]]:
-        async with request("POST", self.url + CHOOSE, {"choices": choices}) as reply:
-            if not reply.ok:
-                raise aiohttp.ClientError(f"{reply.status} {await reply.text()}")
-            chances: list[list[float]] = await reply.json()
-            return chances
+        return asyncio.run(post_json(self.url + CHOOSE, {"choices": choices}))

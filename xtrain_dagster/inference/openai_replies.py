@@ -160,7 +160,9 @@ def _logprob_entry(logprob: Logprob) -> Json:
     return entry(logprob) | {"top_logprobs": [entry(Logprob(*top)) for top in logprob.top]}
 
 
+def usage_of(read: int, written: int) -> Json:
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
 def _usage(ending: Ending) -> Json:
-    read, written = ending.prompt_tokens, ending.answer_tokens
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return {"usage": usage}
+    return {"usage": usage_of(ending.prompt_tokens, ending.answer_tokens)}

@@ -103,8 +103,13 @@ def request(
 
 
 async def first_choice(url: str, body: Json) -> Json:
-    """Of a completion. Raises aiohttp.ClientError, with the server's words if it refused."""
+    """Of a completion."""
+    return (await post_json(url, body))["choices"][0]
+
+
+async def post_json(url: str, body: Json) -> Any:
+    """Raises aiohttp.ClientError, with the server's words if it refused."""
     async with request("POST", url, body) as reply:
         if not reply.ok:
             raise aiohttp.ClientError(f"{reply.status} {await reply.text()}")
-        return (await reply.json())["choices"][0]
+        return await reply.json()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from xtrain_dagster.inference.engine import Choice, Tokens, among
-from xtrain_dagster.inference.process import Json, ServerProcess, first_choice, request
+from xtrain_dagster.inference.process import Json, ServerProcess, first_choice, post_json
 from xtrain_dagster.inference.vllm_engine import MOST_CHOICES, choices_request, likelihood_request
 
 
@@ -43,11 +43,8 @@ class SglangChooser:
         return _choose(self.server, choices, self._chances)
 
     async def _chances(self, prompt: Tokens, options: Tokens) -> list[float]:
-        url = f"{self.server.url}/generate"
-        async with request("POST", url, sglang_request(prompt, options)) as reply:
-            if not reply.ok:
-                raise aiohttp.ClientError(f"{reply.status} {await reply.text()}")
-            (scored,) = (await reply.json())["meta_info"]["output_token_ids_logprobs"]
+        reply = await post_json(f"{self.server.url}/generate", sglang_request(prompt, options))
+        (scored,) = reply["meta_info"]["output_token_ids_logprobs"]
         # Its JSON has null for a number that is not finite.
         found = {token: math.nan if chance is None else chance for chance, token, _ in scored}
         return [found[token] for token in options]

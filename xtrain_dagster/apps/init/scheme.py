@@ -8,12 +8,11 @@ from xtrain_dagster.base.device import Device
 from xtrain_dagster.inference.vllm_check import lacks_fp8
 from xtrain_dagster.programs.llama_cpp import INSTALL, find_llama_cpp, newer_build
 from xtrain_dagster.programs.table import LLAMA_CPP
+from xtrain_dagster.recipe.schema import DEFAULT_GGUF
 from xtrain_dagster.stages.quantize.architectures import why_no_fp8
 from xtrain_dagster.stages.quantize.gguf.checks import why_no_gguf
 from xtrain_dagster.stages.quantize.gguf.starts import Starts
 from xtrain_dagster.store.store import Store
-
-GGUF_SCHEME = "gguf_q8_0"
 
 
 @dataclass(frozen=True)
@@ -37,16 +36,16 @@ def choose_scheme_for(
 def _without_a_card(files: ModelFiles | None, store: Store, seen: Preview) -> SuggestedScheme:
     if (llama := find_llama_cpp(converts=True)) is None:
         return SuggestedScheme(
-            why_none=f"after `{INSTALL}`, replace this line with: scheme: {GGUF_SCHEME}",
+            why_none=f"after `{INSTALL}`, replace this line with: scheme: {DEFAULT_GGUF}",
             advice=f"llama.cpp would serve this model faster here. To get it, run `{INSTALL}`, "
-            f"and put `scheme: {GGUF_SCHEME}` in place of `enabled: false` in the recipe.",
+            f"and put `scheme: {DEFAULT_GGUF}` in place of `enabled: false` in the recipe.",
         )
     if files and (reason := why_no_gguf(llama, files.weights, store)):
         return SuggestedScheme(why_none=reason)
     if seen.template and Starts(llama, store).why_unreadable(seen.template, seen.variables):
         reason = "this llama-server cannot read the chat template that these rows need"
         return SuggestedScheme(why_none=f"{reason}, so {newer_build()}")
-    return SuggestedScheme(GGUF_SCHEME, LLAMA_CPP)
+    return SuggestedScheme(DEFAULT_GGUF, LLAMA_CPP)
 
 
 def _why_not_fp8(device: Device, files: ModelFiles | None) -> str | None:

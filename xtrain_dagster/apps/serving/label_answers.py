@@ -8,7 +8,7 @@ from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.request import ModelRequest
 from xtrain_dagster.inference.engine import Chooser
 from xtrain_dagster.inference.labels import ChosenLabel, Pick, likeliest
-from xtrain_dagster.inference.openai_replies import ChatWriter, CompletionWriter
+from xtrain_dagster.inference.openai_replies import ChatWriter, CompletionWriter, usage_of
 from xtrain_dagster.inference.pieces import Ending, Logprob, Piece
 from xtrain_dagster.inference.process import Json
 from xtrain_dagster.inference.token_bytes import TokenBytes
@@ -46,12 +46,7 @@ class LabelAnswers:
             about = {"index": index, "confidence": answer.confidence}
             choices += [each | about for each in self._choices(request, index, answer, count)]
             written += count
-        read = sum(map(len, request.prompts))
-        usage = {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-        }
+        usage = usage_of(sum(map(len, request.prompts)), written)
         if not request.is_streamed:
             return [{"choices": choices, "usage": usage}]
         return [*({"choices": [each]} for each in choices), {"choices": [], "usage": usage}]

@@ -8,7 +8,7 @@ from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.request import ModelRequest
 from xtrain_dagster.inference.engine import Tokens
 from xtrain_dagster.inference.llama_client import UNPARSED
-from xtrain_dagster.inference.openai_replies import ChatWriter, CompletionWriter
+from xtrain_dagster.inference.openai_replies import ChatWriter, CompletionWriter, usage_of
 from xtrain_dagster.inference.pieces import Ending, Logprob, Piece
 from xtrain_dagster.inference.process import Json
 from xtrain_dagster.inference.schemas.held import ANY_OBJECT
@@ -132,5 +132,4 @@ def _asked(body: Json, tokens: Tokens | None) -> Json:
 
 
 def _usage(timings: Json) -> Json:
-    read, written = timings["cache_n"] + timings["prompt_n"], timings["predicted_n"]
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return usage_of(timings["cache_n"] + timings["prompt_n"], timings["predicted_n"])

@@ -13,6 +13,7 @@ from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.apps.serving.parameters import CHAT, COMPLETIONS, FALLBACK, LLAMA, SGLANG, VLLM
 from xtrain_dagster.apps.serving.replies import EVENTS
 from xtrain_dagster.apps.serving.request import ModelRequest
+from xtrain_dagster.inference.openai_replies import usage_of
 from xtrain_dagster.inference.process import Json
 
 ONE_ANSWER_A_REQUEST = (LLAMA, FALLBACK)
@@ -111,4 +112,4 @@ def _total(usages: list[Json], copies: int) -> Json | None:
         return usages[0] if usages else None
     prompt = sum(each["prompt_tokens"] for each in usages[::copies])
     answer = sum(each["completion_tokens"] for each in usages)
-    return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+    return usage_of(prompt, answer)

@@ -9,7 +9,7 @@ from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.parameters import RESPONSES
 from xtrain_dagster.apps.serving.request import ModelRequest
 from xtrain_dagster.apps.serving.response_events import ResponseWriter
-from xtrain_dagster.inference.openai_replies import LAST_EVENT
+from xtrain_dagster.inference.openai_replies import LAST_EVENT, as_events
 from xtrain_dagster.inference.process import Json
 
 EVENTS = "text/event-stream"
@@ -29,7 +29,7 @@ def reply_bytes(
 
 def error_event(error: RequestError) -> bytes:
     """The `openai` client raises on it, on every route."""
-    return _data(error.as_json())
+    return as_events([error.as_json()])
 
 
 async def _completion(
@@ -45,7 +45,7 @@ async def _completion(
         if not request.is_streamed:
             yield json.dumps(head | part).encode()
         elif part["choices"] or wants_usage:
-            yield _data(head | part)
+            yield as_events([head | part])
     if request.is_streamed:
         yield LAST_EVENT
 
@@ -65,8 +65,6 @@ async def _response(
 
 
 def _named(events: Iterable[Json]) -> bytes:
-    return b"".join(b"event: %b\n%b" % (event["type"].encode(), _data(event)) for event in events)
-
-
-def _data(event: Json) -> bytes:
-    return b"data: %b\n\n" % json.dumps(event).encode()
+    return b"".join(
+        b"event: %b\n%b" % (event["type"].encode(), as_events([event])) for event in events
+    )

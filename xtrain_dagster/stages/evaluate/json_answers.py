@@ -8,11 +8,10 @@ from xtrain_dagster.inference.engine import UNENDED, Advance, Decoding, Tokens
 from xtrain_dagster.inference.schemas.writing import AnswerWriter
 from xtrain_dagster.stages.data.tokens.responses import has_reasoning
 from xtrain_dagster.stages.data.tokens.turns import TurnWriter
+from xtrain_dagster.stages.evaluate.reading import PROMPT_TOKENS
 
 Generate = Callable[[list[Tokens], Decoding, Advance], list[str]]
 
-PROMPT_TOKENS = 16
-"""Enough of a prompt's end to tell whether it has begun or ended the reasoning."""
 EXACT_CAP = 64
 """Up to so many tokens, as in a probe, an answer gets just what a server would give it."""
 

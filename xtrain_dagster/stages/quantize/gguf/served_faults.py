@@ -10,7 +10,9 @@ from typing import Any
 
 from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.inference.tool_order import in_served_order
+from xtrain_dagster.inference.tree import prefixes
 from xtrain_dagster.models.stopping import ASK, RENDERING_ERRORS, REPLY, render_turns
+from xtrain_dagster.stages.data import wording
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.row import Message, Row, with_reply
 from xtrain_dagster.stages.quantize.gguf.server import Post
@@ -99,10 +101,10 @@ class Served:
             return "llama.cpp would put a second BOS before a prompt"
         if text not in (own, own.removeprefix(self.tokenizer.bos_token or "")):
             theirs, ours = self.tokenizer.decode(found), self.tokenizer.decode(wanted)
-            at = _first_difference(theirs, ours)
+            at = wording.shared_length(theirs, ours)
             part = slice(max(0, at - CHARACTERS_QUOTED), at + CHARACTERS_QUOTED)
             return f"llama.cpp renders the chat template as {theirs[part]!r}, not {ours[part]!r}"
-        at = _first_difference(found, wanted)
+        at = prefixes.shared_length(found, wanted)
         theirs, ours = (
             self.tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (found, wanted)
         )
@@ -135,11 +137,6 @@ class Served:
         return token in self.tokenizer.encode(
             self.tokenizer.decode(token), add_special_tokens=False
         )
-
-
-def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
 
 
 def _prompt_of(row: Row) -> list[Message]:
