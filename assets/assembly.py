@@ -26,6 +26,7 @@ from xtrain_dagster.resources.publishers import Publishers
 from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.site import gpu_resource, launcher_resource
 from xtrain_dagster.resources.store import StoreResource
+from xtrain_dagster.resources.teacher import TeacherResource
 
 Catalog = Sequence[RecipeFile | BrokenRecipe]
 
@@ -98,6 +99,7 @@ def default_resources(home: Home) -> dict[str, Any]:
         "launchpad": RunOptions(),
         "monitor": Monitor(),
         "publishers": Publishers(),
+        "teacher": TeacherResource(),
     }
 
 

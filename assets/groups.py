@@ -18,6 +18,7 @@ from xtrain_dagster.resources.monitor import Monitor
 from xtrain_dagster.resources.publishers import Publishers
 from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
+from xtrain_dagster.resources.teacher import TeacherResource
 
 ADHOC_PARTITIONS = dg.DynamicPartitionsDefinition(name=ADHOC)
 
@@ -26,7 +27,8 @@ def recipe_assets(
     file: RecipeFile | None, after: Sequence[dg.AssetKey]
 ) -> list[dg.AssetsDefinition]:
     """Its first steps wait for `after`. Without a file, the run's partition names the recipe."""
-    return [_asset(stage, file, after) for stage in STAGES.assets]
+    stages = STAGES.assets_of(file.recipe) if file else STAGES.assets
+    return [_asset(stage, stages, file, after) for stage in stages]
 
 
 def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:
@@ -42,10 +44,14 @@ def broken_asset(recipe: BrokenRecipe) -> dg.AssetsDefinition:
 
 
 def _asset(
-    stage: Stage[Pins], file: RecipeFile | None, after: Sequence[dg.AssetKey]
+    stage: Stage[Pins],
+    stages: Sequence[Stage[Pins]],
+    file: RecipeFile | None,
+    after: Sequence[dg.AssetKey],
 ) -> dg.AssetsDefinition:
     group = file.name if file else ADHOC
     key = dg.AssetKey([group, stage.name])
+    inputs = [name for name in STAGES.asset_inputs(stage) if STAGES[name] in stages]
     checks = {CHECK: "The weights are not measurably worse."} if stage.judges else {}
     if check := STAGES.check_of(stage.name):
         checks[check.name] = check.description
@@ -53,7 +59,7 @@ def _asset(
     @dg.asset(
         key=key,
         # A run freezes the parent's live release at its first step, so all first steps wait for it.
-        deps=[dg.AssetKey([group, name]) for name in STAGES.asset_inputs(stage)] or after,
+        deps=[dg.AssetKey([group, name]) for name in inputs] or after,
         group_name=group,
         description=stage.description,
         code_version=STAGES.code_version(stage, file.recipe) if file else str(stage.version),
@@ -73,8 +79,9 @@ def _asset(
         launcher: WorkerLauncher,
         monitor: dg.ResourceParam[Monitor],
         publishers: Publishers,
+        teacher: TeacherResource,
     ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
-        step = Step(context, stage, launchpad, gpu, store, launcher, monitor, publishers)
+        step = Step(context, stage, launchpad, gpu, store, launcher, monitor, publishers, teacher)
         path = file.path if file else store.home.noted_path(context.partition_key)
         if path is None:
             raise UsageError(f"No recipe is known as {context.partition_key}. Use xtrain run FILE.")

@@ -23,6 +23,7 @@ from xtrain_dagster.resources.monitor import Monitor
 from xtrain_dagster.resources.publishers import Publishers
 from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
+from xtrain_dagster.resources.teacher import TeacherResource
 from xtrain_dagster.runtime.worker import Work
 from xtrain_dagster.store.entry import Output
 
@@ -64,6 +65,7 @@ class Step:
     launcher: WorkerLauncher
     monitor: Monitor
     publishers: Publishers = field(default_factory=Publishers)
+    teacher: TeacherResource = field(default_factory=TeacherResource)
 
     def __post_init__(self) -> None:
         self._reporter = StepReporter(self.context, self.monitor, self.stage.name)
@@ -79,6 +81,8 @@ class Step:
         if (stage.trains or stage.leads_to_training) and self._will_train():
             serves = any(STAGES[name].serves for name in self.selected_stages())
             require_room(job.invocation, job.key if stage.trains else None, serves=serves)
+        endpoints = self.teacher.endpoints(self.context.run.run_id)
+        job = replace(job, invocation=replace(job.invocation, endpoints=endpoints))
         placement = stage.placement(job.recipe)
         if stage.checks and not job.references:
             placement = "worker"  # There is no model to ask.

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.inference.placing import device_map, place_copies
 from xtrain_dagster.pipeline.graph import STAGES
-from xtrain_dagster.stages.evaluate.in_process import cards_of_copies
+from xtrain_dagster.stages.asking.in_process import cards_of_copies
 
 CARDS = [f"cuda:{n}" for n in range(4)]
 

@@ -46,7 +46,7 @@ def plan(
     from xtrain_dagster.stages.train.stages import CHECKPOINT
 
     file = open_recipe(recipe, assignments)
-    selected = select_stages(to, (), force or [])
+    selected = select_stages(file.recipe, to, (), force or [])
     launchpad = RunOptions(
         overrides=parse_assignments(assignments or []),
         force=force or [],

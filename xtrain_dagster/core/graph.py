@@ -29,6 +29,9 @@ class Graph:
     def assets(self) -> list[Stage[Pins]]:
         return [stage for stage in self if not stage.internal]
 
+    def assets_of(self, recipe: Recipe) -> list[Stage[Pins]]:
+        return [stage for stage in self.assets if stage.is_part_of(recipe)]
+
     @property
     def last(self) -> Stage[Pins]:
         return [*self][-1]
@@ -65,7 +68,7 @@ class Graph:
 
     def code_version(self, stage: Stage[Pins], recipe: Recipe) -> str:
         """Dagster does not pass staleness down the graph, so this covers all earlier stages too."""
-        stages = self.lineage([stage.name], awaited=False)
+        stages = [s for s in self.lineage([stage.name], awaited=False) if s.is_part_of(recipe)]
         fields = [field for each in stages for field in each.stale_after]
         return hash_value([settings_hash(stages, recipe), flatten(recipe, fields)])[:12]
 

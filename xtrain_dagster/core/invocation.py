@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.model_names import pin_model
+from xtrain_dagster.inference.endpoints import Endpoints
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
@@ -31,6 +32,7 @@ class Invocation:
     on_validation: Callable[[int, int, float], None] | None = None
     """Hears the step, the planned steps and the validation loss, which is NaN if training has
     diverged. It is pickled on its way to the worker, and may end training with a StageError."""
+    endpoints: Endpoints = field(default_factory=Endpoints)
     _models: dict[tuple[str, str | None], Weights] = field(default_factory=dict, repr=False)
 
     @property

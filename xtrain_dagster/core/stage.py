@@ -109,6 +109,8 @@ class Stage(Generic[PinsT]):
     """More of them, which only some recipes need."""
     skip: Callable[[Recipe], str | None] = lambda _: None
     """Why this recipe turns the stage off, if it does."""
+    optional: bool = False
+    """A recipe that skips it does not have it at all: no asset, and no line in a plan or a run."""
     internal: bool = False
     """It has no asset, and is built by the first stage that needs it."""
     copy: tuple[str, str] | None = None
@@ -135,6 +137,9 @@ class Stage(Generic[PinsT]):
     """It reads every earlier stage that is `in_receipt`, and an override enters its key."""
     releases: bool = False
     """Its result lives in the registry. `build` is called every time, with a draft and a sender."""
+
+    def is_part_of(self, recipe: Recipe) -> bool:
+        return not (self.optional and self.skip(recipe))
 
     def torch_modules(self, recipe: Recipe) -> tuple[str, ...]:
         """What its worker imports, if it has one with torch."""

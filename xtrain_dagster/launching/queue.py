@@ -14,6 +14,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.launching.run import add_adhoc_recipe, run_config, select_stages
 from xtrain_dagster.recipe.catalog import ADHOC, name_of
+from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.resources.dagster_private import cancel_run, enqueue_run
 from xtrain_dagster.resources.run_history import job_name
 from xtrain_dagster.resources.run_options import DEVICE_TAG, JOB_TAG
@@ -57,7 +58,8 @@ class Queue:
         """Queue the recipe's stages up to `to`. A second call completes one that was cut off."""
         if not self._instance.has_run(run_id):
             add_adhoc_recipe(self._instance, self._home, recipe)
-        assets = [dg.AssetKey([ADHOC, name]) for name in select_stages(to, (), ())]
+        stages = select_stages(load_recipe(recipe).recipe, to, (), ())
+        assets = [dg.AssetKey([ADHOC, name]) for name in stages]
         tags = {"dagster/partition": name_of(recipe), JOB_TAG: label}
         enqueue_run(self._instance, self._job, run_id, assets, run_config(launchpad), tags)
 

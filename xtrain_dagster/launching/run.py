@@ -21,6 +21,7 @@ from xtrain_dagster.pipeline.upkeep.room import require_history_room
 from xtrain_dagster.recipe.catalog import ADHOC, find_recipe, is_listed, name_of, recipe_paths
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.overrides import refuse_secrets
+from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.resources.run_history import holding, job_name, reap_killed_runs
 from xtrain_dagster.resources.run_options import COMMAND_TAG
@@ -57,7 +58,7 @@ def run(
     path = find_recipe(str(recipe), folder)
     file = load_recipe(path, overrides)
     refuse_secrets(overrides or {})
-    selected = select_stages(to, only, force)
+    selected = select_stages(file.recipe, to, only, force)
     if accept_test is not None and (not accept_test.strip() or EVAL_REPORT.name not in selected):
         raise UsageError(
             f"--accept-test needs a reason, and a run that includes {EVAL_REPORT.name}."
@@ -87,7 +88,7 @@ def run(
     predicts = file.recipe.predict and not (to or only or copy_of or trial)
     steps = [*selected, PREDICTIONS] if predicts else selected
     assets = [dg.AssetKey([group, name]) for name in steps]
-    is_whole = len(steps) == len(STAGES.assets) + bool(file.recipe.predict)
+    is_whole = len(steps) == len(STAGES.assets_of(file.recipe)) + bool(file.recipe.predict)
 
     def execute(instance: dg.DagsterInstance) -> Outcome:
         run_id = str(uuid.uuid4())
@@ -154,13 +155,18 @@ def _require_own_name(recipe: Path, home: Home, folder: Path) -> None:
         )
 
 
-def select_stages(to: str | None, only: Sequence[str], force: Sequence[str]) -> list[str]:
+def select_stages(
+    recipe: Recipe, to: str | None, only: Sequence[str], force: Sequence[str]
+) -> list[str]:
     STAGES.check_names([*filter(None, [to]), *only])
     STAGES.check_names(force, internal_too=True)
     if to and only:
         raise UsageError("Give --to or --only, not both.")
     wanted = only or [stage.name for stage in STAGES.lineage([to or STAGES.last.name])]
-    selected = [stage.name for stage in STAGES.assets if stage.name in wanted]
+    selected = [stage.name for stage in STAGES.assets_of(recipe) if stage.name in wanted]
+    for name in filter(None, [to, *only]):
+        if name not in selected:
+            raise UsageError(f"This recipe has no {name}, because {STAGES[name].skip(recipe)}")
     included = set(STAGES.with_checks(selected))
     for name in selected:
         needed = STAGES.needs(STAGES[name], awaited=False)

@@ -7,6 +7,7 @@ STAGES = Graph(
     Table(
         "xtrain_dagster.stages",
         {
+            "written_rows": "generate.stages:WRITTEN_ROWS",
             "source_rows": "data.stages:SOURCE_ROWS",
             "eval_items": "evaluate.stages:EVAL_ITEMS",
             "dataset_shards": "data.stages:DATASET_SHARDS",

@@ -28,7 +28,8 @@ def plan(run: Run, to: str) -> dict[str, PlannedStage]:
     stages = STAGES.lineage([to])
     for stage in stages:
         steps[stage.name] = _step(run, stage, steps)
-    return {stage.name: steps[stage.name] for stage in stages if not stage.internal}
+    shown = STAGES.assets_of(run.invocation.recipe)
+    return {stage.name: steps[stage.name] for stage in stages if stage in shown}
 
 
 def plan_sending(run: Run, steps: dict[str, PlannedStage], *, send: bool) -> dict[str, Standing]:

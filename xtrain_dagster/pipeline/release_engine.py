@@ -13,7 +13,7 @@ from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.pipeline.released_model import ReleasedModel
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.stages.evaluate.engines import Loading, context_of, open_engine
+from xtrain_dagster.stages.asking.engines import Loading, context_of, open_engine
 
 
 class ReleaseEngine(NamedTuple):

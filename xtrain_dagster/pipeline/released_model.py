@@ -9,10 +9,10 @@ from xtrain_dagster.inference.labels import ChosenLabel, LabelTree, Pick, choose
 from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.releases.released import Released
+from xtrain_dagster.stages.asking.label_tokens import label_tree
 from xtrain_dagster.stages.data.row import Message
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 from xtrain_dagster.stages.data.tokens.template import Tools
-from xtrain_dagster.stages.evaluate.label_tokens import label_tree
 
 
 class Labelled(NamedTuple):

@@ -151,6 +151,10 @@ class Data(Source):
     """Says that the answers are labels: those listed, or with `auto` whichever the rows have."""
     answer_schema: Location | dict[str, Any] | None = None
     """A JSON schema that every answer holds to: a JSON or YAML file, or the schema itself."""
+    generate: Literal["answers", "questions"] | None = None
+    """What the teacher writes: the answers that rows lack, or questions on documents."""
+    questions_per_passage: int = Field(default=3, ge=1, le=20)
+    """For `generate: questions`: the most that are written on each passage."""
     max_invalid_fraction: float = Field(default=0.1, ge=0, le=1)
     """The run stops when more of a source's rows than this are invalid."""
     decontaminate: bool = True

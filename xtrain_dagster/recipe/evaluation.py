@@ -7,8 +7,9 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from xtrain_dagster.recipe.section import Section
+from xtrain_dagster.recipe.teacher import Judge
 
-SUITE_METRICS = ("exact_match", "contains", "json_match", "tool_call", "loss")
+SUITE_METRICS = ("exact_match", "contains", "json_match", "tool_call", "judge", "loss")
 VALIDATION_LOSS = "validation_loss"
 NO_GATE = {"harness": {"tasks": []}, "regression": {"per_task": {VALIDATION_LOSS: "report_only"}}}
 """The `eval` section of a run that releases nothing. The trainer gets every validation row."""
@@ -35,7 +36,9 @@ class Suite(Section):
     path: Path | None = None
     """A file in any row format; without one, the rows of `data.test_split`. A reply is an item."""
     metric: str = "exact_match"
-    """`exact_match`, `contains`, `json_match`, `tool_call`, `loss` or a `module:function`."""
+    """`exact_match`, `contains`, `json_match`, `tool_call`, `judge`, `loss` or `module:name`."""
+    rubric: str | None = Field(default=None, min_length=1)
+    """For `judge`: what makes an answer good, in plain words."""
     slices: tuple[str, ...] = ()
     """Columns to break the score down by. A value whose items collapse is refused."""
     transform: bool = True
@@ -64,6 +67,8 @@ class Eval(Section):
     harness: Harness = Harness()
     suites: tuple[Suite, ...] = ()
     """Tests of your own."""
+    judge: Judge | None = None
+    """The model that marks answers for `metric: judge`. It is given like `teacher`."""
     max_new_tokens: int | None = Field(default=None, ge=1)
     """Cap on an answer, less its stop token. By default a task's own, or one that fits a suite."""
     regression: Regression = Regression()

@@ -12,6 +12,7 @@ from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS, Eval, Quantize
 from xtrain_dagster.recipe.predict import Predict
 from xtrain_dagster.recipe.release import Publish, ReceiptSection, Serve
 from xtrain_dagster.recipe.section import Section
+from xtrain_dagster.recipe.teacher import Teacher
 from xtrain_dagster.recipe.telemetry import Telemetry
 from xtrain_dagster.recipe.train import Precision, Train
 
@@ -121,6 +122,8 @@ class Recipe(Section):
     autotune: Autotune = Autotune()
     model: Model
     data: Data
+    teacher: Teacher | None = None
+    """The model that writes rows for `data.generate`. A name alone stands for its `model`."""
     train: Train = Train()
     eval: Eval = Eval()
     quantize: Quantize = Quantize()
@@ -173,6 +176,14 @@ class Recipe(Section):
                 "data.test_split holds out rows that no test uses. Add an entry without a path "
                 "to eval.suites"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _generating_has_a_teacher(self) -> Self:
+        if self.data.generate and not self.teacher:
+            raise ValueError("data.generate needs a teacher: a model's name, or a url and a model")
+        if self.teacher and not self.data.generate:
+            raise ValueError("teacher has nothing to write. Set data.generate, or remove teacher")
         return self
 
     @property

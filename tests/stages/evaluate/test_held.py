@@ -15,11 +15,11 @@ from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import among
 from xtrain_dagster.inference.labels import choose_labels
 from xtrain_dagster.recipe.schema import Model
+from xtrain_dagster.stages.asking.label_tokens import label_tree
 from xtrain_dagster.stages.data.eval_sets import test_set
 from xtrain_dagster.stages.data.eval_sets.items import Item
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 from xtrain_dagster.stages.evaluate.held import is_held
-from xtrain_dagster.stages.evaluate.label_tokens import label_tree
 from xtrain_dagster.stages.evaluate.narrowing import AnswerLimits, no_longer_answered
 from xtrain_dagster.stages.evaluate.replies import KeptEngine
 from xtrain_dagster.stages.evaluate.suites import own_task

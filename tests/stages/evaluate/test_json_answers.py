@@ -9,10 +9,10 @@ from xtrain_dagster.inference.engine import UNENDED, Decoding
 from xtrain_dagster.inference.schemas.held import held_schema
 from xtrain_dagster.inference.schemas.masks import Reasoning, SchemaMasks
 from xtrain_dagster.recipe.schema import Model
+from xtrain_dagster.stages.asking.json_answers import generate_json
+from xtrain_dagster.stages.asking.reading import ReplyReader
 from xtrain_dagster.stages.data.eval_sets.answers import final_answer
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
-from xtrain_dagster.stages.evaluate.json_answers import generate_json
-from xtrain_dagster.stages.evaluate.reading import ReplyReader
 
 ALLOWED = '"fruit"'
 SCHEMA = held_schema({"const": "fruit"})

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from tests.product import DEFAULT_GATE, TEST, TRAIN, built, gated_recipe, mislabelled, run_here
 from tests.tiny import write_jsonl
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.stages.evaluate import evidence, in_process
+from xtrain_dagster.stages.asking import in_process
+from xtrain_dagster.stages.evaluate import evidence
 from xtrain_dagster.stages.evaluate.gate import assess
 from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.stages.quantize import quark_export

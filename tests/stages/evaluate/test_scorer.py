@@ -8,7 +8,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.last_used import last_entry
 from xtrain_dagster.inference.probes import PROBES, Probes
 from xtrain_dagster.inference.torch_engine import TorchEngine
-from xtrain_dagster.stages.evaluate import in_process
+from xtrain_dagster.stages.asking import in_process
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
 
 BRIEF = GATED | {"train.schedule.epochs": 1}

@@ -6,8 +6,9 @@ import pytest
 
 from tests.product import GATED, TEST, TRAIN, gated_recipe, run_here
 from tests.tiny import write_jsonl
+from xtrain_dagster.stages.asking import in_process
 from xtrain_dagster.stages.bundle import stages as bundle
-from xtrain_dagster.stages.evaluate import in_process, pins, scorer
+from xtrain_dagster.stages.evaluate import pins, scorer
 from xtrain_dagster.stages.quantize import stages as quantize
 
 

@@ -16,11 +16,11 @@ from xtrain_dagster.inference.pieces import Piece
 from xtrain_dagster.pipeline.release_engine import ReleaseEngine, release_engine
 from xtrain_dagster.pipeline.released_model import ReleasedModel
 from xtrain_dagster.releases.released import Released
+from xtrain_dagster.stages.asking.json_answers import generate_json
+from xtrain_dagster.stages.asking.reading import ReplyReader
 from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END, UNREADABLE, read_json
 from xtrain_dagster.stages.data.row import Message
 from xtrain_dagster.stages.data.values import BadRowError
-from xtrain_dagster.stages.evaluate.json_answers import generate_json
-from xtrain_dagster.stages.evaluate.reading import ReplyReader
 
 DEFAULT_TOKENS, DEFAULT_JSON_TOKENS = 256, 4096
 

@@ -52,7 +52,7 @@ from xtrain_dagster.stages.data.values import BadFileError
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.store.store import Store
 
-FORMAT = 4
+FORMAT = 5
 BATCH_ROWS = 4096
 BATCH_CHARACTERS = 8 << 20
 SMALL_FILE_BYTES = 4 << 20

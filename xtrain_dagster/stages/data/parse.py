@@ -61,6 +61,12 @@ class Parsed(NamedTuple):
     raw_answer: int | None = None
     slices: str | None = None
     """The values of `ParseRules.slices`, as a JSON object."""
+    teacher: str | None = None
+    """The model that wrote its answer."""
+    made_from: str | None = None
+    """For a written row, the id of the prompt or the passage that the teacher was given."""
+    passage: str | None = None
+    """For a written question, the part of the document that it is about."""
 
     @property
     def slice_values(self) -> dict[str, str]:

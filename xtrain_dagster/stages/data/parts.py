@@ -25,6 +25,9 @@ SCHEMA = pa.schema(
         "raw_prompt": pa.int64(),
         "raw_answer": pa.int64(),
         "slices": pa.string(),
+        "teacher": pa.string(),
+        "made_from": pa.string(),
+        "passage": pa.large_string(),
     }
 )
 
@@ -39,7 +42,7 @@ class Part(Record):
 
 
 class Parts(Stored):
-    FORMAT = 2
+    FORMAT = 3
 
     parts: tuple[Part, ...]
 
@@ -55,5 +58,5 @@ def open_parts(folder: Path) -> tuple[tuple[Part, ...], pa.Table]:
 
 
 def joined(tables: Iterable[pa.Table]) -> pa.Table:
-    """Format 1 lacks the last four columns, which become nulls."""
+    """Earlier formats lack the last columns, which become nulls."""
     return pa.concat_tables([SCHEMA.empty_table(), *tables], promote_options="default")

@@ -47,6 +47,10 @@ class TokenPins(Pins):
         return {"the kind of data": self.kind, "the model's tokenizer": self.model.identity}
 
 
+class SourceInputs(Inputs):
+    written_rows: Entry | None
+
+
 class DatasetInputs(Inputs):
     source_rows: Entry
     eval_items: Entry
@@ -122,6 +126,7 @@ SOURCE_ROWS = Stage(
     version=3,
     build="xtrain_dagster.stages.data.ingest:build",
     pin=_pin_sources,
+    inputs=SourceInputs,
     metrics=SourceMetrics,
     reads=(*(f"data.{name}" for name in Source.model_fields), "data.max_invalid_fraction"),
     ignores=("data.path", "data.hf_id", "data.cid", "data.gateway"),

@@ -55,7 +55,7 @@ class Asker:
                     f"({item.prompt[:60]!r}): {cause.rstrip('.')}"
                 )
         if metric == "tool_call":
-            from xtrain_dagster.stages.evaluate.reading import ReplyReader
+            from xtrain_dagster.stages.asking.reading import ReplyReader
 
             if ReplyReader(self.encoder.writer).of_calls is None:
                 return f"tool_call cannot read the form in which {name} writes its calls"
@@ -63,8 +63,8 @@ class Asker:
 
     def require_labels(self, answering: Answering, *, samples: bool) -> None:
         """`samples`: it is trained on answers of its own, so no row shows whether it reasons."""
-        from xtrain_dagster.stages.evaluate.label_tokens import label_tree
-        from xtrain_dagster.stages.evaluate.reading import ReplyReader
+        from xtrain_dagster.stages.asking.label_tokens import label_tree
+        from xtrain_dagster.stages.asking.reading import ReplyReader
 
         encoder = self.encoder
         label_tree(encoder, answering.labels, answering.spellings)

@@ -14,7 +14,7 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.programs.llama_cpp import require_llama_cpp
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import LISTING, Release
-from xtrain_dagster.stages.evaluate.memory import check_merging, fit_copy
+from xtrain_dagster.stages.asking.memory import check_merging, fit_copy
 
 BASELINE = "eval.regression.baseline"
 

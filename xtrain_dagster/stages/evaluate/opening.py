@@ -8,7 +8,7 @@ from xtrain_dagster.inference.engine import Engine
 from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Model
-from xtrain_dagster.stages.evaluate.engines import Loading, context_of, free_memory, open_engine
+from xtrain_dagster.stages.asking.engines import Loading, context_of, free_memory, open_engine
 from xtrain_dagster.stages.evaluate.replies import KeptEngine
 from xtrain_dagster.stages.evaluate.stages import ScoreJob
 from xtrain_dagster.stages.evaluate.subject import Subject

@@ -28,7 +28,7 @@ SCORING = (
 )
 SCORING_LIBRARIES = (
     "xtrain_dagster.stages.evaluate.opening",
-    "xtrain_dagster.stages.evaluate.in_process",
+    "xtrain_dagster.stages.asking.in_process",
     "xtrain_dagster.stages.evaluate.suite_scores",
 )
 THRESHOLDS = (

@@ -14,8 +14,8 @@ from xtrain_dagster.inference.openai_replies import ChatWriter
 from xtrain_dagster.inference.pieces import Ending, Logprob, Piece
 from xtrain_dagster.inference.token_bytes import TokenBytes
 from xtrain_dagster.recipe.schema import Model
+from xtrain_dagster.stages.asking.reading import ReplyReader
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
-from xtrain_dagster.stages.evaluate.reading import ReplyReader
 
 NAMES = ["qwen3", "qwen3_5", "deepseek_distill", "gptoss", "gemma4", "mistral3"]
 

@@ -9,13 +9,13 @@ from xtrain_dagster.inference.engine import Decoding, Tokens
 from xtrain_dagster.inference.pieces import Logprob, Piece
 from xtrain_dagster.inference.schemas.held import Schema
 from xtrain_dagster.inference.schemas.masks import Reasoning
+from xtrain_dagster.stages.asking.reading import PROMPT_TOKENS, ReplyReader
 from xtrain_dagster.stages.data.tokens.responses import (
     ResponseTemplate,
     has_reasoning,
     response_template,
 )
 from xtrain_dagster.stages.data.tokens.template import Tools
-from xtrain_dagster.stages.evaluate.reading import PROMPT_TOKENS, ReplyReader
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 
 from xtrain_dagster.inference.pieces import Logprob, Piece
+from xtrain_dagster.stages.asking.reading import REASONING_FIELDS
 from xtrain_dagster.stages.data.eval_sets.answers import THINK_END
 from xtrain_dagster.stages.data.tokens.responses import PARSING_ERRORS, ResponseTemplate
 from xtrain_dagster.stages.data.tokens.template import Tools
-from xtrain_dagster.stages.evaluate.reading import REASONING_FIELDS
 
 CALLS = "tool_calls"
 

@@ -26,10 +26,10 @@ from xtrain_dagster.inference.schemas.held import ANY_OBJECT, Schema, SchemaErro
 from xtrain_dagster.inference.token_bytes import TokenBytes
 from xtrain_dagster.inference.torch_engine import TorchEngine
 from xtrain_dagster.pipeline.released_model import ReleasedModel
+from xtrain_dagster.stages.asking.reading import ReplyReader
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 from xtrain_dagster.stages.data.tokens.template import Tools
 from xtrain_dagster.stages.data.values import BadRowError
-from xtrain_dagster.stages.evaluate.reading import ReplyReader
 
 MOST_TOP_LOGPROBS = 20
 TEMPLATES_KEPT = 4

@@ -37,6 +37,8 @@ class Item(Record):
     raw_prompt: int | None = None
     """A hash of its row's prompt before `data.transform`."""
     slices: dict[str, str] = {}
+    teacher: str | None = None
+    """The model that wrote the reference, unless a person did."""
 
     @property
     def question(self) -> str:

@@ -2,7 +2,7 @@ import pytest
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.stages.evaluate.memory import Copy, fit_copy
+from xtrain_dagster.stages.asking.memory import Copy, fit_copy
 
 GIB = 2**30
 LLAMA_70B = {

@@ -22,7 +22,7 @@ from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.stopping import stop_tokens
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.release import Serve
-from xtrain_dagster.stages.evaluate.memory import Copy, fit_copy
+from xtrain_dagster.stages.asking.memory import Copy, fit_copy
 
 CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "n_ctx")
 LM_EVAL_DEFAULT_CONTEXT = 2048
@@ -66,7 +66,7 @@ def open_engine(
     if loading.vllm:
         return _vllm(loading.vllm, weights, tokenizer, loading)
     # It takes seconds to import, which a model that a server runs is spared.
-    from xtrain_dagster.stages.evaluate.in_process import load_engine
+    from xtrain_dagster.stages.asking.in_process import load_engine
 
     dtype, cards = loading.dtype, _copy(weights, loading).cards
     return nullcontext(load_engine(weights, tokenizer, dtype, loading.device, cards, loading.say))

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from xtrain_dagster.inference.engine import UNENDED, Advance, Decoding, Tokens
 from xtrain_dagster.inference.schemas.writing import AnswerWriter
+from xtrain_dagster.stages.asking.reading import PROMPT_TOKENS
 from xtrain_dagster.stages.data.tokens.responses import has_reasoning
 from xtrain_dagster.stages.data.tokens.turns import TurnWriter
-from xtrain_dagster.stages.evaluate.reading import PROMPT_TOKENS
 
 Generate = Callable[[list[Tokens], Decoding, Advance], list[str]]
 

@@ -1,0 +1,62 @@
+"""The recipe's `teacher` and `eval.judge`: the other models that a run asks."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from xtrain_dagster.recipe.section import Section, Variable
+
+
+class Price(Section):
+    input: float = Field(ge=0)
+    """Of a million prompt tokens."""
+    output: float = Field(ge=0)
+    """Of a million tokens of reply."""
+
+
+class AskedModel(Section):
+    model: str = Field(min_length=1)
+    """With `url`, its name there. Without, a model that xtrain runs, named as in `model.name`."""
+    url: str | None = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
+    """An OpenAI-compatible endpoint, such as `https://api.openai.com/v1`. Rows are sent to it."""
+    api_key_env: Variable | None = None
+    """The variable that holds the endpoint's key. Without it, none is sent."""
+    max_tokens: int = Field(default=1024, ge=1)
+    """The longest reply. One that is cut off is not used."""
+    concurrency: int = Field(default=8, ge=1, le=1024)
+    """Requests that the endpoint works on at once."""
+    extra_body: dict[str, JsonValue] = {}
+    """More fields for each request to the endpoint, such as `reasoning_effort`."""
+    price: Price | None = None
+    """What the endpoint charges, in your currency."""
+    max_cost: float | None = Field(default=None, ge=0)
+    """The most that one run may spend, by `price`."""
+    max_requests: int | None = Field(default=None, ge=0)
+    """The most requests that one run may make."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_alone_is_the_model(cls, fields: object) -> object:
+        return {"model": fields} if isinstance(fields, str) else fields
+
+    @model_validator(mode="after")
+    def _its_fields_apply(self) -> Self:
+        if self.max_cost is not None and self.price is None:
+            raise ValueError(
+                "max_cost needs a price, with the input and output of a million tokens"
+            )
+        for name in ("api_key_env", "concurrency", "extra_body"):
+            if not self.url and getattr(self, name) != AskedModel.model_fields[name].default:
+                raise ValueError(f"{name} is for an endpoint. Give its url, or remove {name}")
+        return self
+
+
+class Teacher(AskedModel):
+    examples: int | None = Field(default=None, ge=0)
+    """Answered rows that it is shown for each label. By default 1, and none for a release."""
+
+
+class Judge(AskedModel):
+    verdicts: Path | None = None
+    """A file of answers that people have marked. The judge is measured against them."""
