@@ -107,6 +107,9 @@ class Stage(Generic[PinsT]):
     """Slow modules that `build` imports as it goes. They are loaded while earlier stages run."""
     chosen_libraries: Callable[[Recipe], tuple[str, ...]] = lambda _: ()
     """More of them, which only some recipes need."""
+    estimates: tuple[str, ...] = ()
+    """For `xtrain plan`: each a `module:function`, from the run's Builder to the `Share`s that a
+    build would still ask of a teacher or a judge. It asks nothing, and imports no torch."""
     skip: Callable[[Recipe], str | None] = lambda _: None
     """Why this recipe turns the stage off, if it does."""
     optional: bool = False

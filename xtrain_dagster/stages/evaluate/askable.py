@@ -89,19 +89,15 @@ class HeldOutSieve:
         causes = self.misfits(items)
         if not causes:
             return items
-        total, (first, cause) = len({*map(_row_of, items)}), next(iter(causes.items()))
+        total, (first, cause) = len({item.row_id for item in items}), next(iter(causes.items()))
         found = f"{name}: {len(causes):,} of {total:,} held-out rows do not fit the chat template"
         example = f"Row {first}: {cause.rstrip('.')}. To find a row: xtrain data why ID"
         if len(causes) > MOST_LEFT_OUT * total:
             raise UsageError(f"{found}. Mend them, or set model.chat_template. {example}")
         self.notices.append(f"{found}, and are not scored: {first_few([*causes])}. {example}")
-        return [item for item in items if _row_of(item) not in causes]
+        return [item for item in items if item.row_id not in causes]
 
     def misfits(self, items: Iterable[Item]) -> dict[str, str]:
         """The causes, by the row's id."""
         causes = ((item, asker.misfit(item)) for item in items for asker in self.askers)
-        return {_row_of(item): cause for item, cause in causes if cause}
-
-
-def _row_of(item: Item) -> str:
-    return item.id.partition(":")[0]
+        return {item.row_id: cause for item, cause in causes if cause}

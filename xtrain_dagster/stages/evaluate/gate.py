@@ -172,7 +172,7 @@ def _flips(task: Task, items: Sequence[Item], old: TaskScores, new: TaskScores) 
 
 def score_against(task: Task, found: Comparison, rival: str) -> str:
     return (
-        f"{task.name}: {score_text(task, found.own_score)} against "
+        f"{task.title}: {score_text(task, found.own_score)} against "
         f"{score_text(task, found.score)} for {rival} on {found.items} items"
     )
 
@@ -198,7 +198,7 @@ def _reasons(task: Task, rival: Rival, found: Comparison) -> Iterator[str]:
         yield f"{scores} {difference} is past the margin of {delta_text(task, found.margin)}."
     for part in found.collapsed[:COLLAPSES_NAMED]:
         yield (
-            f"{task.name}: {part.column} {part.value[:80]!r} collapsed, to "
+            f"{task.title}: {part.column} {part.value[:80]!r} collapsed, to "
             f"{score_text(task, part.score)} against {score_text(task, part.before)} for {rival} "
             f"on its {part.items} items."
         )

@@ -1,6 +1,6 @@
 """Scores by content: a model is loaded only for what no run or recipe has scored it on yet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.metadata import version
@@ -95,6 +95,17 @@ class Scorer:
         else:
             scores = self._in_parts(weights, asked)
         return scores.model_copy(update={"fingerprint": test.task.fingerprint})
+
+    def mark(self, test: TestSet, answers: Sequence[str]) -> TaskScores:
+        """Answers that came from elsewhere, one for each of the test's items."""
+        from xtrain_dagster.stages.evaluate.suite_scores import marked
+
+        return marked(test.task, test.items, answers, self._metric(test))
+
+    def subject_for(self, weights: Weights, test: TestSet) -> "Subject":
+        subject = self._subject(weights, test.task.name)
+        subject.cap, subject.room = self._limits(weights, test)
+        return subject
 
     def _in_parts(self, weights: Weights, test: TestSet) -> TaskScores:
         """Items that one of today's tests has too take their marks from there."""
@@ -232,8 +243,7 @@ class Scorer:
 
         task, items = test.task, list(test.items)
         self.reporter.log(f"Scoring {weights.name} on {task.name}: {task.items} items")
-        subject = self._subject(weights, task.name)
-        subject.cap, subject.room = self._limits(weights, test)
+        subject = self.subject_for(weights, test)
         try:
             if task.source == "harness":
                 from xtrain_dagster.stages.evaluate.harness_scores import score_harness

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.stages.data.eval_sets.items import Task
@@ -27,6 +27,8 @@ class TaskScores(Record):
     """Empty for a loss, and for a metric that scores no single item."""
     probabilities: tuple[float, ...] = ()
     """Where the answers were held to labels, each one's among them. Not calibrated."""
+    reasons: tuple[str, ...] = Field(default=(), exclude_if=lambda reasons: not reasons)
+    """Where a judge marked the answers, why it gave each mark."""
     cut_prompts: int = 0
     """Requests that lost their beginning to the model's context length."""
 
@@ -48,7 +50,7 @@ class TaskScores(Record):
         def some(values: Sequence[object]) -> tuple[object, ...]:
             return tuple(values[n] for n in positions) if values else ()
 
-        names = ("values", "weights", "answers", "probabilities")
+        names = ("values", "weights", "answers", "probabilities", "reasons")
         fields = {name: some(getattr(self, name)) for name in names}
         return self.model_copy(update=fields)
 
@@ -57,7 +59,7 @@ class TaskScores(Record):
 
 
 class ModelScores(Stored):
-    FORMAT = 2
+    FORMAT = 3
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
     weights: str

@@ -33,12 +33,16 @@ def score_answers(
     tools = [item.tools for item in items]
     advance, expects_calls = subject.progress(len(items)), task.metric == "tool_call"
     answers = tuple(subject.answers(prompts, decoding, advance, tools, expects_calls=expects_calls))
+    return marked(task, items, answers, metric)
+
+
+def marked(task: Task, items: Sequence[Item], answers: Sequence[str], metric: Metric) -> TaskScores:
     values = []
     for item, answer in zip(items, answers, strict=True):
         # The metric sees every answer, so that a broken one fails on the baseline, before training.
         mark = metric(answer.removeprefix(UNENDED), item)
         values.append(0.0 if answer.startswith(UNENDED) else 100 * mark)
-    return TaskScores.of_marks(task, values, answers)
+    return TaskScores.of_marks(task, values, tuple(answers))
 
 
 def score_labels(

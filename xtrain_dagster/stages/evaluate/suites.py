@@ -9,7 +9,7 @@ from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
 from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
-from xtrain_dagster.stages.data.eval_sets.items import Item, Task, turn_items
+from xtrain_dagster.stages.data.eval_sets.items import Item, Task, teachers_of, turn_items
 from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
@@ -83,4 +83,5 @@ def own_task(
         higher_is_better=metric != "loss",
         items=len(items),
         fingerprint=fingerprint_of(items, metric, metric_sha256),
+        agreement_with=teachers_of(items, metric),
     )

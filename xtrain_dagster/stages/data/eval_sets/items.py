@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
@@ -50,6 +52,10 @@ class Item(Record):
         return fingerprint(self.question) if self.raw_prompt is None else self.raw_prompt
 
     @property
+    def row_id(self) -> str:
+        return self.id.partition(":")[0]
+
+    @property
     def label(self) -> str:
         return self.reference.strip()
 
@@ -83,11 +89,25 @@ class Task(Record):
     """The recipe's test, what a release was accepted on, or rows that were trained on."""
     of: str | None = None
     """The name that the recipe knows it by, where that is another."""
+    agreement_with: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    """The teacher that wrote references of it. Its score is then agreement, and no accuracy."""
+
+    @property
+    def title(self) -> str:
+        if self.agreement_with:
+            return f"{self.name} (agreement with {self.agreement_with})"
+        return self.name
 
 
 class Tasks(Stored):
     tasks: tuple[Task, ...]
     notices: tuple[str, ...] = ()
+
+
+def teachers_of(items: Iterable[Item], metric: str) -> str | None:
+    """Those that wrote the references. A loss is a loss on whoever's text."""
+    names = sorted({item.teacher for item in items if item.teacher})
+    return " and ".join(names) if names and metric != "loss" else None
 
 
 def write_items(folder: Path, items: Iterable[Item]) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Self
 
+from pydantic import Field
+
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.recipe.evaluation import Harness
 from xtrain_dagster.recipe.user_code import UserCode
-from xtrain_dagster.stages.data.eval_sets.items import Item, Task
+from xtrain_dagster.stages.data.eval_sets.items import Item, Task, teachers_of
 from xtrain_dagster.stages.data.row import Message
 
 TEXT_METRICS = ("exact_match", "contains", "json_match")
@@ -16,7 +18,8 @@ TEXT_METRICS = ("exact_match", "contains", "json_match")
 class Marking(Record):
     max_new_tokens: int | None = None
     metric_sha256: str | None = None
-    """Of its code, where the metric is the user's function."""
+    """Of its code, where the metric is the user's function; or of its rubric."""
+    rubric: str | None = Field(default=None, exclude_if=lambda rubric: rubric is None)
     harness: Harness | None = None
     """For an lm-eval task, the settings that choose its items."""
 
@@ -34,8 +37,9 @@ class TestSet(Record):
     def with_items(self, items: Iterable[Item]) -> Self:
         items = tuple(items)
         fingerprint = fingerprint_of(items, self.task.metric, self.marking.metric_sha256)
-        task = self.task.model_copy(update={"items": len(items), "fingerprint": fingerprint})
-        return self.model_copy(update={"task": task, "items": items})
+        teachers = teachers_of(items, self.task.metric)
+        test = self.with_task(items=len(items), fingerprint=fingerprint, agreement_with=teachers)
+        return test.model_copy(update={"items": items})
 
     def with_task(self, **changes: object) -> Self:
         return self.model_copy(update={"task": self.task.model_copy(update=changes)})
