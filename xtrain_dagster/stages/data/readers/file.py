@@ -17,11 +17,13 @@ import pyarrow as pa
 from xtrain_dagster.base.charsets import NotTextError, as_utf8
 from xtrain_dagster.base.errors import cause_of
 from xtrain_dagster.stages.data.columns import KNOWN
+from xtrain_dagster.stages.data.readers.documents.file import read_passages
 from xtrain_dagster.stages.data.readers.record import QUESTION, Hints, Records
 from xtrain_dagster.stages.data.readers.suffixes import (
     BINARY_SUFFIXES,
     PROSE,
     READERS,
+    is_table,
     type_suffix,
     unreadable,
 )
@@ -66,6 +68,9 @@ def read_records(raw: Any, name: str, hints: Hints) -> Records:
             compressed = stream.peek(4).startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"))
             if compressed:
                 stream = io.BufferedReader(_decompressed(stream), BUFFER)
+            if hints.passages and not is_table(name):
+                yield from enumerate(read_passages(stream, name, hints.leave_out), 1)
+                return
             suffix = _binary_type(stream.peek(4096), name)
             if suffix is None:
                 stream = io.BufferedReader(_Blocks(as_utf8(stream)), BUFFER)

@@ -25,6 +25,15 @@ class Written:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """The record of a document that a teacher is to write questions on."""
+
+    text: str
+    title: str | None
+    """The document's, if it opens with one."""
+
+
+@dataclass(frozen=True)
 class Hints:
     split: str = "train"
     columns: tuple[str, ...] = ()
@@ -39,6 +48,8 @@ class Hints:
     """A sheet or split that the file must have. It takes the place of `split`."""
     one_line_rows: bool = False
     """Blank lines in plain text make paragraphs only of wrapped prose."""
+    passages: bool = False
+    """A file that is no table gives each `Passage`, with its number in the place of a line."""
     leave_out: Callable[[str], None] = lambda part: None
     """Hears of each part of the file that gives no record, such as a hidden sheet."""
     read_as: Callable[[str], None] = lambda suffix: None

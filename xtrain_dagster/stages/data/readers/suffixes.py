@@ -29,6 +29,31 @@ BINARY_SUFFIXES = (".xlsx", ".parquet", ".arrow", ".feather")
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 PROSE = (".txt", ".md", ".markdown")
 READABLE = "JSONL, JSON, CSV, TSV, Parquet, Arrow, xlsx, text and Markdown, also under gzip or zstd"
+DOCUMENTS: Table[Callable[[bytes, Callable[[str], None]], str]] = Table(
+    f"{__package__}.documents",
+    {
+        ".md": "markup:read_markdown",
+        ".markdown": "markup:read_markdown",
+        ".txt": "markup:read_plain",
+        ".html": "markup:read_html",
+        ".htm": "markup:read_html",
+        ".xhtml": "markup:read_html",
+        ".pdf": "pdf:read_pdf",
+        ".docx": "word:read_word",
+    },
+)
+"""Each gives a document's text, and tells of the parts that it leaves out."""
+OTHER_DOCUMENTS = (".doc", ".rtf", ".odt", ".pages", ".epub", ".ppt", ".pptx", ".odp", ".xls")
+SAVE_AS = "Save it as .docx or PDF"
+
+
+def is_document(name: str) -> bool:
+    return type_suffix(name) in DOCUMENTS
+
+
+def is_table(name: str) -> bool:
+    """Among documents, such a file holds people's own rows."""
+    return type_suffix(name) in READERS and not is_document(name)
 
 
 def unreadable(what: str, remedy: str = "Export the rows as one of those.") -> BadFileError:

@@ -7,9 +7,8 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
-from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources import local, urls
-from xtrain_dagster.stages.data.sources.pinned import Found, Listing
+from xtrain_dagster.stages.data.sources.pinned import Found, Listing, Wanted
 
 FIELDS = ("path", "window_days", "include_evolutions")
 DREAM = re.compile(r"[^/]+/(\d{8}_\d{6})_(training|evolutions)\.jsonl")
@@ -17,13 +16,13 @@ DREAM = re.compile(r"[^/]+/(\d{8}_\d{6})_(training|evolutions)\.jsonl")
 records = local.records
 
 
-def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
+def pin(spec: Source, field: str, invocation: Invocation, kind: Wanted) -> Listing:
     items = local.with_digests(_dreams(spec, field, invocation.file), invocation.store)
     grouped = [each.model_copy(update={"group": each.name.rpartition("_")[2]}) for each in items]
     return Listing(items=tuple(grouped))
 
 
-def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
+def stamp(spec: Source, field: str, file: RecipeFile, kind: Wanted) -> object:
     return [(each.name, each.stamp) for each in _dreams(spec, field, file)]
 
 

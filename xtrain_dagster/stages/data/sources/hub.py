@@ -14,9 +14,8 @@ from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.splits import SplitPart, parts_of
 from xtrain_dagster.stages.data.readers.record import Hints, Records
-from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources import local
-from xtrain_dagster.stages.data.sources.pinned import Found, Listing, SourceFile
+from xtrain_dagster.stages.data.sources.pinned import Found, Listing, SourceFile, Wanted
 from xtrain_dagster.stages.data.sources.slices import sliced
 from xtrain_dagster.stages.data.values import BadFileError
 from xtrain_dagster.store.store import Store
@@ -31,7 +30,7 @@ class Resolved(Stored):
     """Of the split or its slice, where the data set's card states it."""
 
 
-def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
+def pin(spec: Source, field: str, invocation: Invocation, kind: Wanted) -> Listing:
     if (folder := invocation.file.resolve(spec.hf_id)).is_dir():
         files = local.with_digests(_folder_files(spec, field, invocation.file), invocation.store)
         digest = hash_value({each.name: each.digest for each in files})
@@ -50,7 +49,7 @@ def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing
     return Listing(items=(item,))
 
 
-def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
+def stamp(spec: Source, field: str, file: RecipeFile, kind: Wanted) -> object:
     if file.resolve(spec.hf_id).is_dir():
         return [(each.name, each.stamp) for each in _folder_files(spec, field, file)]
     if re.fullmatch("[0-9a-f]{40}", spec.revision or ""):

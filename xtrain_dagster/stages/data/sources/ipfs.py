@@ -13,10 +13,9 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.readers.record import Hints, Records
-from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources import urls
 from xtrain_dagster.stages.data.sources.local import is_data, is_visible, name_order, not_read
-from xtrain_dagster.stages.data.sources.pinned import Listing, SourceFile
+from xtrain_dagster.stages.data.sources.pinned import Listing, SourceFile, Wanted
 from xtrain_dagster.store.store import Store
 
 FIELDS = ("cid", "path", "hf_id", "gateway", "split", "sample_by")
@@ -24,7 +23,7 @@ MAX_BLOCK_BYTES = 4 << 20
 FOLDERS = (DIRECTORY, SHARDED_DIRECTORY)
 
 
-def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
+def pin(spec: Source, field: str, invocation: Invocation, kind: Wanted) -> Listing:
     """The files under the CID. A CID never changes, so the gateway is asked only once."""
     root, inner = _address(spec, field)
     memo = invocation.store.cache_folder("ipfs") / f"v1-{root}.json"
@@ -47,7 +46,7 @@ def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing
     return Listing(items=tuple(named), notices=tuple(notices))
 
 
-def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
+def stamp(spec: Source, field: str, file: RecipeFile, kind: Wanted) -> object:
     return [*map(str, _address(spec, field))]
 
 

@@ -18,10 +18,17 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.readers.record import Hints, Records
-from xtrain_dagster.stages.data.readers.suffixes import PROSE, READERS, type_suffix
-from xtrain_dagster.stages.data.row import Kind
+from xtrain_dagster.stages.data.readers.suffixes import (
+    DOCUMENTS,
+    OTHER_DOCUMENTS,
+    PROSE,
+    READERS,
+    is_document,
+    is_table,
+    type_suffix,
+)
 from xtrain_dagster.stages.data.sources import bucket, urls
-from xtrain_dagster.stages.data.sources.pinned import Found, Listing, SourceFile
+from xtrain_dagster.stages.data.sources.pinned import Found, Listing, SourceFile, Wanted
 from xtrain_dagster.stages.data.sources.slices import require_one_file, sliced
 from xtrain_dagster.store.store import Store
 
@@ -44,15 +51,17 @@ IsMissed = Callable[[str, bool], bool]
 """Given a broken link's name and whether it may be a folder: could rows have come through it?"""
 
 
-def pin(spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
+def pin(spec: Source, field: str, invocation: Invocation, kind: Wanted) -> Listing:
     files, notices = data_files(spec, field, invocation.file, kind)
     tests = [each.name for each in files if TEST_SET.search(each.name.lower())]
+    if kind == "documents":
+        tests = [*filter(is_table, tests)]
     if tests and len(tests) < len(files) and field.endswith(".path"):
         notices.append(f"{field} includes {first_few(tests)}. If that is a test set, move it out.")
     return Listing(items=with_digests(files, invocation.store), notices=tuple(notices))
 
 
-def stamp(spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
+def stamp(spec: Source, field: str, file: RecipeFile, kind: Wanted) -> object:
     return [(each.name, each.stamp) for each in data_files(spec, field, file, kind)[0]]
 
 
@@ -102,23 +111,28 @@ def is_visible(name: str) -> bool:
     return not hidden and not name.lower().endswith(HALF_WRITTEN)
 
 
-def is_data(name: str, kind: Kind) -> bool:
+def is_data(name: str, kind: Wanted) -> bool:
     """Notes beside the rows are not rows, unless the method trains on plain text."""
     suffix, base = type_suffix(name), name.rpartition("/")[2].lower()
+    if kind == "documents" and is_document(name):
+        return True
     is_note = suffix in PROSE and (kind != "text" or base.startswith(("readme.", "license.")))
     return suffix in READERS and not is_note and base not in BOOKKEEPING
 
 
 def data_files(
-    spec: Source, field: str, file: RecipeFile, kind: Kind
+    spec: Source, field: str, file: RecipeFile, kind: Wanted
 ) -> tuple[list[Found], list[str]]:
     """The files to read, and a notice of those that are not."""
     files = scan(str(spec.path), field, file, partial(_may_hold_rows, kind=kind))
     data = [each for each in files if each.chosen or is_data(each.name, kind)]
     # Where there is nothing else, read the prose, and let the refusal name its kind.
     data = data or [each for each in files if type_suffix(each.name) in PROSE]
+    held = f" It holds {first_few([each.name for each in files])}." if files else ""
+    if kind == "documents" and all(is_table(each.name) for each in data):
+        types = ", ".join(suffix[1:] for suffix in DOCUMENTS)
+        raise UsageError(f"{field}: {urls.bare(str(spec.path))} has no document ({types}).{held}")
     if not data:
-        held = f" It holds {first_few([each.name for each in files])}." if files else ""
         types = ", ".join(suffix[1:] for suffix in READERS)
         raise UsageError(f"{field}: {urls.bare(str(spec.path))} has no data file ({types}).{held}")
     read = {each.name for each in data}
@@ -128,10 +142,20 @@ def data_files(
     return data, not_read(others, field, kind)
 
 
-def not_read(names: list[str], field: str, kind: Kind) -> list[str]:
+def not_read(names: list[str], field: str, kind: Wanted) -> list[str]:
     if not names:
         return []
-    return [f"{field}: not read, because they are not {kind} data: {first_few(names)}."]
+    if kind != "documents":
+        return [f"{field}: not read, because they are not {kind} data: {first_few(names)}."]
+    # Every document that is passed over is named, and only a few of the pictures beside them.
+    other = [name for name in names if type_suffix(name) in OTHER_DOCUMENTS]
+    rest = [name for name in names if type_suffix(name) not in OTHER_DOCUMENTS]
+    notices = []
+    if other:
+        notices.append(f"{field}: not read until saved as .docx or PDF: {', '.join(other)}.")
+    if rest:
+        notices.append(f"{field}: not read, because they are no documents: {first_few(rest)}.")
+    return notices
 
 
 def recent(files: list[Found], spec: Source, field: str) -> list[Found]:
@@ -163,7 +187,7 @@ def with_digests(files: list[Found], store: Store) -> tuple[SourceFile, ...]:
     )
 
 
-def _may_hold_rows(name: str, may_be_folder: bool, kind: Kind = "text") -> bool:
+def _may_hold_rows(name: str, may_be_folder: bool, kind: Wanted = "text") -> bool:
     return may_be_folder or is_data(name, kind)
 
 

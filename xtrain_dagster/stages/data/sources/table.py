@@ -7,9 +7,10 @@ from xtrain_dagster.base.table import Table
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.data import Data, Source
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.readers.record import Hints, Records
-from xtrain_dagster.stages.data.row import Kind
-from xtrain_dagster.stages.data.sources.pinned import Listing, Role, SourceFile
+from xtrain_dagster.stages.data.sources.pinned import Listing, Role, SourceFile, Wanted
 from xtrain_dagster.store.store import Store
 
 
@@ -17,10 +18,10 @@ class SourceModule(Protocol):
     FIELDS: tuple[str, ...]
     """The field that holds its address, then the others that not every source uses."""
 
-    def pin(self, spec: Source, field: str, invocation: Invocation, kind: Kind) -> Listing:
+    def pin(self, spec: Source, field: str, invocation: Invocation, kind: Wanted) -> Listing:
         """What the source holds now, by content."""
 
-    def stamp(self, spec: Source, field: str, file: RecipeFile, kind: Kind) -> object:
+    def stamp(self, spec: Source, field: str, file: RecipeFile, kind: Wanted) -> object:
         """A value that changes whenever the source may have, found without reading it."""
 
     def records(self, item: SourceFile, spec: Source, hints: Hints, store: Store) -> Records: ...
@@ -39,6 +40,12 @@ SOURCES: Table[SourceModule] = Table(
 
 def address_field(field: str, role: Role, spec: Source) -> str:
     return field if role == "validation" else f"{field}.{SOURCES[spec.source].FIELDS[0]}"
+
+
+def wanted_from(recipe: Recipe, role: Role) -> Wanted:
+    if role == "own" and recipe.data.generate == "questions":
+        return "documents"
+    return kind_for(recipe)
 
 
 def sources_of(data: Data) -> Iterator[tuple[str, Role, Source]]:

@@ -1,0 +1,83 @@
+"""Whether a passage supports an answer, going by their words alone."""
+
+import re
+from collections import Counter
+from itertools import pairwise
+
+from xtrain_dagster.stages.data.dedupe.words import words_of
+from xtrain_dagster.stages.data.wording import normalise
+
+CONTENT_SHARE = 0.8
+NEAR_WORDS = 30
+"""An answer's words lie within a stretch of the passage that is this much longer than it."""
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+PUNCTUATION = r"!-/:-@\[-`{-~\u2000-\u206f\u3000-\u303f«»¿¡।،؟"
+TERM = re.compile(rf"([{UNSPACED}]+)|(?:(?<!\S)-)?\d+(?:\.\d+)*|[^\d\s{UNSPACED}{PUNCTUATION}]+")
+"""Not by `\\w`, which parts words at the vowel signs of Indian scripts."""
+THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+NUMBER_WORDS = words_of("zero one two three four five six seven eight nine ten eleven twelve")
+NUMBERS = {word: str(number) for number, word in enumerate(NUMBER_WORDS)}
+EXACT = re.compile(
+    r"-?\d.*|no|not|never|without|.*teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand"
+    r"|[mb]illion|first|second|third|.*[〇一二三四五六七八九十百千万亿不没].*"
+)
+"""Numbers and negations, of which none may be missing."""
+FILLERS = frozenset(
+    words_of(
+        "a an the and or but of in on at to for from by with as into than that this these those it "
+        "its he she his her they them their there is are was were be been being has have had do "
+        "does did s which who whom also so because will would can could"
+    )
+)
+NO_ANSWER = re.compile(
+    r"\W*(yes|no|true|false|none|n/a|unknown|unclear|ja|nein|oui|non|sí|是|是的|不是|否|はい|いいえ)\W*$"
+    r"|.*\b(not|n't) (\w+ )?(stated?|mention(ed)?|specif(y|ied)|say|provided?|given|known)"
+    r"( in the \w+)?\W*$"
+)
+
+
+def why_unsupported(question: str, answer: str, passage: str) -> str | None:
+    """None where the passage supports it."""
+    said = _terms(answer)
+    content = set(said) - FILLERS or set(said)
+    if not content or NO_ANSWER.match(normalise(answer)):
+        return "the answer is a bare yes or no, or says that there is none"
+    asked = _terms(question)
+    if content <= set(asked) and "or" not in asked:
+        return "the answer only repeats the question"
+    # The first word has a capital whatever it is.
+    names = {term for word in answer.split()[1:] if word[0].isupper() for term in _terms(word)}
+    exact = {term for term in content if term in names or EXACT.fullmatch(term)}
+    if len(answer.split()) > 1 and answer.split()[1][0].isupper():
+        exact |= content & {said[0]}
+    # What it takes from the question, such as the document's subject, is no claim of its own.
+    claimed = content - set(asked) or content
+    if not _has_near(_terms(passage), claimed, exact & claimed, len(said) + NEAR_WORDS):
+        return "the passage does not support the answer"
+    return None
+
+
+def _has_near(terms: list[str], claimed: set[str], exact: set[str], width: int) -> bool:
+    stems = [*map(_stem, terms)]
+    wanted = Counter(map(_stem, claimed))
+    for start in range(max(len(terms) - width, 0) + 1):
+        near = set(stems[start : start + width])
+        found = sum(count for stem, count in wanted.items() if stem in near)
+        if found >= CONTENT_SHARE * len(claimed) and exact <= {*terms[start : start + width]}:
+            return True
+    return False
+
+
+def _terms(text: str) -> list[str]:
+    """Its words and numbers. Text without spaces gives each pair of neighbouring characters."""
+    terms = []
+    for found in TERM.finditer(THOUSANDS.sub("", normalise(text).replace("−", "-"))):
+        if found[1] and len(found[1]) > 1:
+            terms += map("".join, pairwise(found[1]))
+        else:
+            terms.append(NUMBERS.get(found[0], found[0]))
+    return terms
+
+
+def _stem(term: str) -> str:
+    return re.sub(r"(?<=[a-z]{3})(ing|ed|es|s|e)$", "", term)
