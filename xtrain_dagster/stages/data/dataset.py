@@ -13,14 +13,23 @@ from xtrain_dagster.stages.data.dedupe.embedder import Embedder
 from xtrain_dagster.stages.data.dedupe.exact import drop_exact, drop_superseded
 from xtrain_dagster.stages.data.dedupe.near import drop_near
 from xtrain_dagster.stages.data.dedupe.semantic import drop_semantic
+from xtrain_dagster.stages.data.document_ids import note_documents
 from xtrain_dagster.stages.data.eval_sets.features import write_suite_features
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, write_items
 from xtrain_dagster.stages.data.held_out import hold_out, keep_out
-from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics
+from xtrain_dagster.stages.data.marks import document_ids, marked_rows, teachers_at
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, WrittenCounts
 from xtrain_dagster.stages.data.pages import dataset_page
 from xtrain_dagster.stages.data.refusals import CAUSES_SHOWN, MIN_TRAINING_ROWS
 from xtrain_dagster.stages.data.row_table import DROPPED, RowTable
-from xtrain_dagster.stages.data.shards import DROPPED_FILE, FORMAT, SCHEMA, Split, write_parquet
+from xtrain_dagster.stages.data.shards import (
+    DROPPED_FILE,
+    FORMAT,
+    MARKED_SCHEMA,
+    SCHEMA,
+    Split,
+    write_parquet,
+)
 from xtrain_dagster.stages.data.split import apply_weights, shuffled
 from xtrain_dagster.stages.data.stages import DatasetJob
 from xtrain_dagster.stages.data.wording import answers
@@ -31,6 +40,7 @@ CONFLICTS = pa.schema({"group": pa.int64(), "id": pa.string(), "place": pa.strin
 
 def build(job: DatasetJob, reporter: Reporter) -> Output:
     table = RowTable(job.inputs.source_rows.path)
+    note_documents(job.invocation.home, job.invocation.file.name, document_ids(table))
     data, seed = job.recipe.data, job.recipe.meta.seed
     own, mixed, given = (table.read_from(role=r) for r in ("own", "mixed", "validation"))
     _deduplicate(table, own, mixed, job, reporter)
@@ -63,20 +73,32 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
             f"{len(conflicts):,} prompts come with more than one answer, such as {example}. "
             "All are kept, and listed in conflicts.parquet."
         )
-    page = dataset_page(table, train, len(validation), len(test), conflicts)
+    written = _written(table, train, validation, test)
+    page = dataset_page(table, train, len(validation), len(test), conflicts, written)
     (job.out / PAGE).write_text(page, "utf-8")
-    return Output(
-        identity=identity.hexdigest(),
-        metrics=DatasetMetrics(
-            rows_read=len(table.ids),
-            rows_kept=len(train) + len(validation) + len(test),
-            dropped=table.counts(),
-            train_rows=len(train),
-            eval_rows=len(validation),
-            test_rows=len(test),
-            conflicting_prompts=len(conflicts),
-        ).as_json(),
-        notices=tuple(notices),
+    metrics = DatasetMetrics(
+        rows_read=len(table.ids),
+        rows_kept=len(train) + len(validation) + len(test),
+        dropped=table.counts(),
+        train_rows=len(train),
+        eval_rows=len(validation),
+        test_rows=len(test),
+        conflicting_prompts=len(conflicts),
+    )
+    if written:
+        metrics = metrics.model_copy(update={"written": written})
+    return Output(identity=identity.hexdigest(), metrics=metrics.as_json(), notices=tuple(notices))
+
+
+def _written(table: RowTable, *sides: Positions) -> WrittenCounts | None:
+    train, validation, test = (teachers_at(table, side) for side in sides)
+    if not (teachers := train + validation + test):
+        return None
+    return WrittenCounts(
+        teacher=" and ".join(sorted(teachers)),
+        train_rows=train.total(),
+        eval_rows=validation.total(),
+        test_rows=test.total(),
     )
 
 
@@ -122,7 +144,10 @@ def _write_split(table: RowTable, split: Split, positions: Positions, job: Datas
         return
     for number, shard in enumerate(np.array_split(positions, count)):
         path = job.out / f"{split}-{number:05d}-of-{count:05d}.parquet"
-        write_parquet(path, SCHEMA, map(table.contents.take, table.in_batches(shard, scale=8)))
+        if table.table["teacher"].null_count < len(table.ids):
+            write_parquet(path, MARKED_SCHEMA, marked_rows(table, shard))
+        else:
+            write_parquet(path, SCHEMA, map(table.contents.take, table.in_batches(shard, scale=8)))
 
 
 def _conflicts(table: RowTable, kept: Positions, job: DatasetJob) -> list[list[int]]:

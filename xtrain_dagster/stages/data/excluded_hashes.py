@@ -14,16 +14,21 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.stages.data.dedupe.minhash import PERMUTATIONS
 from xtrain_dagster.stages.data.quotes import COMMON_ROWS, Opening, Passage
+from xtrain_dagster.stages.data.wording import fingerprint
 
 SIMILARITY = 0.8
 COMMON_SHARE = 0.05
 FEWEST_TELLING = 8
+ANY_ANSWER = fingerprint("")
+"""Beside a prompt's hash, it excludes that prompt whoever answers it, and however."""
 
 Signatures = NDArray[np.uint16]
 
 
 class Excluded(Stored):
     """The rows that one entry of a list has been seen to name."""
+
+    FORMAT = 2
 
     ids: frozenset[str] = frozenset()
     exchanges: frozenset[tuple[int, int]] = frozenset()
@@ -32,6 +37,10 @@ class Excluded(Stored):
     passages: frozenset[Passage] = frozenset()
     openings: frozenset[Opening] = frozenset()
     """Those of their near copies too."""
+    copies: frozenset[str] = frozenset()
+    """The ids of prompts and passages that are like them, or to which a teacher gave such a row."""
+    questions: frozenset[int] = frozenset()
+    """Hashes of the letters of written questions, which share a stored reply with their siblings."""
 
     def __or__(self, other: "Excluded") -> "Excluded":
         return Excluded(**{name: value | getattr(other, name) for name, value in self})
@@ -67,6 +76,9 @@ class Exclusions:
     def by_id(self) -> dict[str, str]:
         """An entry may itself be a row's id."""
         return {each: entry for entry, known in self.known.items() for each in (entry, *known.ids)}
+
+    def by_copy(self) -> dict[str, str]:
+        return {each: entry for entry, known in self.known.items() for each in known.copies}
 
     def by_exchange(self) -> dict[tuple[int, int], str]:
         """An entry may itself be such a pair, as `lasting_id` writes it."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +12,15 @@ import pyarrow.compute as pc
 
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions, readable_tables
 from xtrain_dagster.stages.data.dedupe.minhash import signatures
-from xtrain_dagster.stages.data.excluded_hashes import Excluded, Exclusions, Signatures
+from xtrain_dagster.stages.data.excluded_hashes import ANY_ANSWER, Excluded, Exclusions, Signatures
+from xtrain_dagster.stages.data.excluded_written import (
+    learn_from_releases,
+    learn_written_ids,
+    of_written,
+    written_from_excluded,
+)
 from xtrain_dagster.stages.data.parallel import ordered_map
+from xtrain_dagster.stages.data.parse import Parsed
 from xtrain_dagster.stages.data.parts import SCHEMA, joined
 from xtrain_dagster.stages.data.quotes import (
     COMMON_ROWS,
@@ -26,15 +34,17 @@ from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.shards import rows_in
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, whole_text
+from xtrain_dagster.stages.data.written import UNANSWERED, WRITTEN
 from xtrain_dagster.store.store import Store
 
 LISTED, COPY = "data.exclude lists it", "it copies a row that data.exclude lists"
 BATCH_ROWS, TEMPLATE_SAMPLE = 4096, 500
+TEXT_COLUMNS = ["row", "slices", "passage"]
 
 
 def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True) -> dict[int, str]:
     """Each one's position and why. With `keep`, what it learns of them is saved in the home."""
-    gather, found = Gather(table.select(["id", "row"])), dict[int, str]()
+    gather, found = Gather(table), dict[int, str]()
     living = np.flatnonzero(np.asarray(table["row"].is_valid(), bool))
     spread = living[:: max(1, len(living) // TEMPLATE_SAMPLE)]
 
@@ -42,10 +52,22 @@ def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True)
     def others() -> list[str]:
         return [text for row in rows_in(gather.take(spread)) for text, _ in turns_of(row)]
 
+    def parsed_at(at: int) -> Parsed:
+        fields: Any = gather.one(at)
+        return Parsed(**fields)
+
+    for at, entry, more, is_copy in written_from_excluded(table, exclusions, others):
+        found[at] = COPY if is_copy else LISTED
+        exclusions.learn(entry, more, keep=keep)
     for at, entry, exchanges in _listed(table, exclusions):
-        found[at] = LISTED
-        (row,) = rows_in(gather.take([at]))
+        if at in found:  # It goes with its passage, and other passages may raise its question too.
+            continue
+        found[at], parsed = LISTED, parsed_at(at)
+        row = parsed.as_row()
         more = Excluded(ids=frozenset([row.id]), openings=frozenset(openings_of(row, others())))
+        if parsed.teacher:
+            exchanges |= {(prompt, ANY_ANSWER) for prompt, _ in exchanges}
+            more |= of_written(parsed, is_copy=False)
         if exchanges:  # Else its prompt is that of many rows.
             signed = frozenset(map(tuple, signatures([whole_text(row)]).tolist()))
             passages = frozenset(passages_of(row))
@@ -53,9 +75,19 @@ def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True)
         exclusions.learn(entry, more, keep=keep)
     for at, entry in _copies(table, living, exclusions):
         found.setdefault(at, COPY)
-        (row,) = rows_in(gather.take([at]))
-        exclusions.learn(entry, Excluded(openings=frozenset(openings_of(row, others()))), keep=keep)
+        parsed = parsed_at(at)
+        more = Excluded(openings=frozenset(openings_of(parsed.as_row(), others())))
+        exclusions.learn(entry, more | of_written(parsed, is_copy=True), keep=keep)
     return found
+
+
+def without_excluded(written: pa.Table, exclusions: Exclusions, store: Store) -> pa.Table:
+    """The rows that a teacher has just written, without the text of those that are excluded."""
+    if not exclusions.known:
+        return written
+    learn_written_ids((table for _, table in stored_tables(store)), exclusions)
+    found = excluded_rows(written, exclusions)
+    return without_text(written, found) if found else written
 
 
 def _copies(table: pa.Table, living: Positions, exclusions: Exclusions) -> list[tuple[int, str]]:
@@ -91,25 +123,26 @@ def learn_old_ids(exclusions: Exclusions, store: Store) -> None:
         is_it = pc.is_in(table["id"], pa.array([*unknown], pa.string()))
         if pc.any(pc.and_(is_it, table["row"].is_valid())).as_py():
             excluded_rows(table, wanted)
+    learn_from_releases(wanted)
     exclusions.known |= wanted.known
 
 
 def stored_tables(store: Store) -> Iterator[tuple[Path, pa.Table]]:
-    """Every parsed file that the store holds."""
-    for pattern in ("cache/parsed/*/*.arrow", f"{SOURCE_ROWS.name}/*/*.arrow"):
+    """Every parsed file that the store holds, and all the written rows."""
+    for pattern in ("cache/parsed/*/*.arrow", f"{SOURCE_ROWS.name}/*/*.arrow", f"*/*/{WRITTEN}"):
         for path, table in readable_tables(sorted(store.root.glob(pattern))):
             yield path, joined([table])
 
 
 def without_text(table: pa.Table, found: dict[int, str]) -> pa.Table:
     """These rows keep their id, their key and their line."""
+    table = joined([table])
     is_out = np.isin(np.arange(table.num_rows), [*found])
     details = pa.array([found.get(at) for at in range(table.num_rows)], pa.string())
     # Taken, and not masked: Arrow leaves the bytes of a masked value where they were.
-    rest = table.select(["row", "slices"]).take(pa.array(np.arange(table.num_rows), mask=is_out))
+    rest = table.select(TEXT_COLUMNS).take(pa.array(np.arange(table.num_rows), mask=is_out))
     new = {
-        "row": rest["row"],
-        "slices": rest["slices"],
+        **{name: rest[name] for name in TEXT_COLUMNS},
         "reason": pc.if_else(is_out, "excluded", table["reason"]),
         "detail": pc.if_else(is_out, details, table["detail"]),
     }
@@ -121,6 +154,7 @@ def _listed(
 ) -> Iterator[tuple[int, str, frozenset[tuple[int, int]]]]:
     """Each row's position and entry, and the hashes of its exchange that tell it from others."""
     ids, exchanges = exclusions.by_id(), exclusions.by_exchange()
+    by_prompt = {prompt: entry for (prompt, _), entry in exchanges.items()}
     keys = {fingerprint(entry): entry for entry in exclusions.known}
     prompts = pa.array({prompt for prompt, _ in exchanges if prompt < 2**63}, pa.int64())
     lookups = {"id": pa.array([*ids], pa.string()), "key": pa.array([*keys], pa.int64())}
@@ -128,7 +162,8 @@ def _listed(
     for name, values in (lookups | {"prompt": prompts, "raw_prompt": prompts}).items():
         is_likely |= np.asarray(pc.is_in(table[name], values, skip_nulls=True), bool)
     positions = np.flatnonzero(is_likely & np.asarray(table["row"].is_valid(), bool))
-    hashes = table.select(["id", "key", "prompt", "answer", "raw_prompt", "raw_answer"])
+    names = ["id", "key", "prompt", "answer", "raw_prompt", "raw_answer", "reason", "teacher"]
+    hashes = table.select(names)
     likely = Gather(hashes).take(positions).to_pylist()
     rows_with: dict[tuple[str, int], set[str]] = defaultdict(set)
     for column in ("prompt", "raw_prompt"):
@@ -145,6 +180,10 @@ def _listed(
             for prompt, answer in (("prompt", "answer"), ("raw_prompt", "raw_answer"))
             if row[answer] is not None and len(rows_with[prompt, row[prompt]]) <= COMMON_ROWS
         )
-        by_text = next((exchanges[pair] for pair in sorted(telling) if pair in exchanges), None)
-        if entry := ids.get(row["id"]) or keys.get(row["key"]) or by_text:
+        entries = [ids.get(row["id"]), keys.get(row["key"])]
+        for prompt, answer in sorted(telling):
+            entries += [exchanges.get((prompt, answer)), exchanges.get((prompt, ANY_ANSWER))]
+            if row["teacher"] or row["reason"] == UNANSWERED:  # Its answer tells nothing.
+                entries.append(by_prompt.get(prompt))
+        if entry := next(filter(None, entries), None):
             yield at, entry, telling

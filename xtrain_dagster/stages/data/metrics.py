@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.store.entry import Metrics
 
@@ -18,15 +19,29 @@ class SourceMetrics(RowCounts):
     kind: Kind
 
 
+class WrittenCounts(Record):
+    """Those of the rows that are model-written."""
+
+    teacher: str
+    train_rows: int
+    eval_rows: int
+    test_rows: int
+
+
 class DatasetMetrics(RowCounts):
     train_rows: int
     eval_rows: int
     test_rows: int = 0
     """The stage's first version held out none."""
     conflicting_prompts: int
+    written: WrittenCounts | None = None
 
     def headline(self) -> str:
         kept = f"{self.rows_kept:,} of {self.rows_read:,} rows kept"
+        if written := self.written:
+            kept += (
+                f", {written.train_rows + written.eval_rows + written.test_rows:,} model-written"
+            )
         dropped = drops_text(self.dropped)
         return f"{kept} ({dropped})" if dropped else kept
 

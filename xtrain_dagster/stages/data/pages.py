@@ -6,8 +6,10 @@ import numpy as np
 
 from xtrain_dagster.base import markdown
 from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.metrics import WrittenCounts
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.wording import whole_text
+from xtrain_dagster.stages.data.written import UNWRITTEN
 
 # In the order in which they are applied.
 REASONS = (
@@ -15,6 +17,7 @@ REASONS = (
     "empty",
     "filtered",
     "excluded",
+    UNWRITTEN,
     "superseded",
     "exact_duplicate",
     "near_duplicate",
@@ -26,7 +29,12 @@ BAR = 30
 
 
 def dataset_page(
-    table: RowTable, train: Positions, validation: int, test: int, conflicts: list[list[int]]
+    table: RowTable,
+    train: Positions,
+    validation: int,
+    test: int,
+    conflicts: list[list[int]],
+    written: WrittenCounts | None,
 ) -> str:
     counts, total = table.counts(), len(table.ids)
     left = total
@@ -42,6 +50,11 @@ def dataset_page(
         f"### Length of {len(lengths):,} training rows",
         histogram(lengths, "Characters"),
     ]
+    if written:
+        sides = (written.train_rows, written.eval_rows, written.test_rows)
+        row = (written.teacher, *(f"{count:,}" for count in sides))
+        header = ("Teacher", "For training", "For validation", "For the gate")
+        sections += ["### Model-written rows", markdown.table(header, [row])]
 
     def quoted(position: int) -> str:
         return f"{table.place(position)}: {whole_text(table.row(position))[:400]}"

@@ -1,5 +1,6 @@
 """The rows that a release's weights have seen, in its own training and in that of its parents."""
 
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 
 from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
 from xtrain_dagster.stages.data.row_table import RowTable
-from xtrain_dagster.stages.data.shards import DROPPED_FILE, write_parquet
+from xtrain_dagster.stages.data.shards import DROPPED_FILE, MARKS, read_marks, write_parquet
 from xtrain_dagster.stages.data.split import SURPLUS
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS, DataInputs
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint
@@ -16,23 +17,31 @@ from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
 HASHES = ("key", "prompt", "origin", "answer")
-SCHEMA = pa.schema(
-    {"id": pa.string(), "file": pa.string(), **dict.fromkeys(HASHES, pa.int64())},
-    {"xtrain.format": "2"},
-)
+COLUMNS = {"id": pa.string(), "file": pa.string(), **dict.fromkeys(HASHES, pa.int64())}
+SCHEMA = pa.schema(COLUMNS | MARKS, {"xtrain.format": "3"})
 """`file` is null for a row that only a parent saw, and that had left the data before this one."""
 
 
 def write_trained_rows(folder: Path, inputs: DataInputs, parent: Path | None) -> None:
-    tables = [_described(_ids(inputs.token_shards.path), inputs.source_rows.path)]
+    own = _described(_ids(inputs.token_shards.path), inputs.source_rows.path)
+    # From the shards, which have the one that was kept where a teacher repeats a person.
+    marks = read_marks(inputs.dataset_shards.path, "train")
+    tables = [_with(own, marks.take(pc.index_in(own["id"], marks["id"].combine_chunks())))]
     if parent:
         before = pq.read_table(parent / TRAINED_ROWS)
         before = before.filter(pc.invert(pc.is_in(before["id"], tables[0]["id"])))
         still = _described(before["id"].combine_chunks(), inputs.source_rows.path)
-        for name in set(HASHES) & set(before.column_names):
-            still = still.set_column(SCHEMA.get_field_index(name), name, before[name])
-        tables.append(still)
+        tables.append(_with(still, before))
     write_parquet(folder / TRAINED_ROWS, SCHEMA, tables)
+
+
+def count_written(folder: Path, inputs: DataInputs) -> tuple[int, Counter[str], Counter[str]]:
+    """All the rows that were trained on. By teacher: today's written ones, and a parent's alone."""
+    rows = pq.read_table(folder / TRAINED_ROWS, columns=["id", "teacher"])
+    written = rows.drop_null()
+    is_todays = pc.is_in(written["id"], _ids(inputs.token_shards.path))
+    todays = Counter(written["teacher"].filter(is_todays).to_pylist())
+    return rows.num_rows, todays, Counter(written["teacher"].to_pylist()) - todays
 
 
 def read_trained_rows(release: Reference, store: Store, today: Entry) -> pa.Table:
@@ -92,4 +101,12 @@ def _described(ids: pa.Array, source_rows: Path) -> pa.Table:
     columns = {name: rows.table[name] for name in ("key", "prompt", "answer")}
     source = pa.table({"file": files, "origin": rows.origins, **columns})
     found = source.take(pc.index_in(ids, rows.table["id"].combine_chunks()))
-    return pa.table([ids, *(found[name] for name in SCHEMA.names[1:])], schema=SCHEMA)
+    unmarked = (pa.nulls(len(ids), kind) for kind in MARKS.values())
+    return pa.table([ids, *(found[name] for name in ("file", *HASHES)), *unmarked], schema=SCHEMA)
+
+
+def _with(rows: pa.Table, known: pa.Table) -> pa.Table:
+    """With the hashes and the marks that `known` has of the same rows."""
+    for name in {*HASHES, *MARKS} & set(known.column_names):
+        rows = rows.set_column(SCHEMA.get_field_index(name), name, known[name])
+    return rows

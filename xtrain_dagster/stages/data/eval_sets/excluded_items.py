@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 
 from xtrain_dagster.stages.data.dedupe.minhash import signatures
 from xtrain_dagster.stages.data.eval_sets.items import Item
-from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.excluded_hashes import ANY_ANSWER, Exclusions
 from xtrain_dagster.stages.data.quotes import COMMON_ROWS, holders
 from xtrain_dagster.stages.data.wording import fingerprint, normalise
 
@@ -17,7 +18,8 @@ def not_excluded(items: Sequence[Item], exclusions: Exclusions) -> list[Item]:
     exchanges, ids = exclusions.by_exchange(), exclusions.by_id()
 
     def is_listed(item: Item) -> bool:
-        pairs = {(n, fingerprint(item.label)) for n in (item.origin, fingerprint(item.question))}
+        prompts = (item.origin, fingerprint(item.question))
+        pairs = {*product(prompts, (fingerprint(item.label), ANY_ANSWER))}
         return item.id.partition(":")[0] in ids or bool(pairs & exchanges.keys())
 
     texts = [normalise(f"{item.question} {item.reference}") for item in items]
