@@ -9,7 +9,7 @@ from xtrain_dagster.inference.endpoints import Endpoints
 class TeacherResource(dg.ConfigurableResource["TeacherResource"]):
     """Reaches the endpoints that recipes name as their teacher or judge."""
 
-    timeout_seconds: float = Field(default=300, description="The longest wait for one reply.")
+    timeout_seconds: float = Field(default=300, gt=0, description="The longest wait for one reply.")
 
     def endpoints(self, run_id: str) -> Endpoints:
         return Endpoints(run=run_id, timeout_seconds=self.timeout_seconds)

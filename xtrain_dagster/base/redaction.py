@@ -66,7 +66,7 @@ def without_secrets(value: JsonValue, under: str = "") -> JsonValue:
     if not isinstance(value, str):
         return value
     is_url = re.fullmatch(r"\S+://\S+", value)
-    if is_url and under.endswith(("_url", "gateway")):
+    if is_url and under.endswith(("url", "gateway")):
         return _LONG_NAME.sub(HIDDEN, text_without_secrets(value))
     return text_without_secrets(value) if is_url else _LOGIN.sub(HIDDEN, value)
 

@@ -192,6 +192,8 @@ LOOKUP = Backoff((0.5, 1, 3), longest_wait=10)
 TRANSFER = Backoff((1, 4, 15))
 CLUSTER = Backoff((1, 2, 4, 8, 15), at_least_seconds=600)
 """An upgrade of the control plane must not end a day of training."""
+ASKING = Backoff((0.05, 0.05, 0.1, 0.1, 0.2, 0.2, 0.5, 0.5, 1, 1, 1, 1, 2, 2, 2, 2))
+"""For each of thousands of requests to a model. Even where 4 in 10 fail, all get through."""
 OUTBOX = Backoff((0, 0, 0, 0, 60, 300, 900))
 """For alerts, which are looked at on each tick and never slept on."""
 ONCE = Backoff(())

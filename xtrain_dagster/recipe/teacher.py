@@ -2,10 +2,17 @@
 
 from pathlib import Path
 from typing import Self
+from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from xtrain_dagster.recipe.section import Section, Variable
+
+OWN_FIELDS = (
+    *("model", "messages", "tools", "response_format", "stream", "n"),
+    *("max_tokens", "max_completion_tokens"),
+)
+"""Of a request. The caps and the reading of replies depend on them."""
 
 
 class Price(Section):
@@ -13,6 +20,9 @@ class Price(Section):
     """Of a million prompt tokens."""
     output: float = Field(ge=0)
     """Of a million tokens of reply."""
+
+    def of(self, prompt_tokens: int, completion_tokens: int) -> float:
+        return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
 
 
 class AskedModel(Section):
@@ -27,13 +37,44 @@ class AskedModel(Section):
     concurrency: int = Field(default=8, ge=1, le=1024)
     """Requests that the endpoint works on at once."""
     extra_body: dict[str, JsonValue] = {}
-    """More fields for each request to the endpoint, such as `reasoning_effort`."""
+    """More fields for each request to the endpoint, such as `reasoning_effort` or `temperature`."""
     price: Price | None = None
     """What the endpoint charges, in your currency."""
     max_cost: float | None = Field(default=None, ge=0)
     """The most that one run may spend, by `price`."""
     max_requests: int | None = Field(default=None, ge=0)
     """The most requests that one run may make."""
+
+    @property
+    def host(self) -> str:
+        """With its port. It names the endpoint in messages, since a path may hold a secret."""
+        return urlsplit(self.url or "").netloc
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_base_without_secrets(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        names = {name for name, _ in parse_qsl(parts.query, keep_blank_values=True)}
+        if "@" in parts.netloc or names - {"api-version"}:
+            raise ValueError(
+                "it may hold no login, and no query but api-version. Keep the key in a variable, "
+                "and name that in api_key_env"
+            )
+        if not parts.hostname or parts.port == 0:
+            raise ValueError("it needs a host, as in http://localhost:8000/v1")
+        path = parts.path.rstrip("/").removesuffix("/chat/completions")
+        return parts._replace(path=path, fragment="").geturl()
+
+    @field_validator("extra_body")
+    @classmethod
+    def _adds_fields_only(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in OWN_FIELDS:
+            if name in fields:
+                advice = "Give max_tokens beside url" if name.startswith("max_") else "Remove it"
+                raise ValueError(f"xtrain sets {name} itself. {advice}")
+        return fields
 
     @model_validator(mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.holds import Hold
+from xtrain_dagster.stages.asking.stored_replies import REPLIES
 from xtrain_dagster.stages.quantize.stages import EXPORT
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.store import Store
@@ -31,7 +32,7 @@ def idle_paths(home: Home, days: float | None, holds: Sequence[Hold]) -> Iterato
 
 
 def _caches_and_logs(home: Home) -> Iterator[Path]:
-    others = {*RESULTS, "cache", "locks", "scratch", "trash"}
+    others = {*RESULTS, REPLIES, "cache", "locks", "scratch", "trash"}
     kinds = [path for path in folders_in(home.store) if path.name not in others]
     caches = [path for path in folders_in(home.store / "cache") if path.name not in LASTING_CACHES]
     for folder in (*kinds, *caches, home.logs):

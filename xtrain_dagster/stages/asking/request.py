@@ -1,5 +1,6 @@
 """What a teacher or a judge is asked, and what comes back."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -8,6 +9,9 @@ from xtrain_dagster.stages.data.row import Message
 
 Failure = Literal["refused", "empty", "cut off", "unreadable", "too long"]
 """`unreadable` is not one of the labels, or breaks the schema. `too long` is said of the prompt."""
+
+BYTES_PER_TOKEN = 4
+"""For estimates, where no model has counted."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,20 @@ class Request:
         opening = 1 if self.messages[0]["role"] == "system" else 0
         return [*self.messages[:opening], *self.examples, *self.messages[opening:]]
 
+    @property
+    def size(self) -> int:
+        """The bytes of all that a model is shown. No tokenizer makes more tokens than that."""
+        shown = [self.turns, self.tools, self.labels, self.schema and dict(self.schema)]
+        return len(json.dumps(shown, ensure_ascii=False).encode(errors="replace"))
+
 
 @dataclass(frozen=True)
 class Reply:
     text: str = ""
-    """Without reasoning. Under labels it is one of them, and under a schema JSON that fits."""
+    """Without reasoning. Under labels it is one of them, and under a schema JSON that fits.
+
+    Calls of tools follow it, each as `<tool_call>{"name": ..., "arguments": ...}</tool_call>`.
+    """
     failure: Failure | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -42,6 +55,10 @@ class Reply:
     """What it took when it was asked: its share of the time, where others were asked beside it."""
     is_new: bool = True
     """False for one that was stored."""
+    is_counted: bool = True
+    """False where the endpoint gave no `usage`, so that its tokens are estimated."""
+    cause: str = ""
+    """More on a failure, where there is more to say. It is stored, so it quotes no prompt."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,10 @@ class Spending:
     completion_tokens: int = 0
     cost: float | None = None
     """None without a price."""
+    saved: float | None = None
+    """What the stored replies would have cost again."""
+    is_estimate: bool = False
+    """Some of the tokens were not counted by the model."""
 
 
 class Backend(Protocol):
