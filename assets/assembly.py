@@ -17,7 +17,7 @@ from xtrain_dagster.assets.predictions import (
 )
 from xtrain_dagster.assets.scaling import corpus, experiment, fit, scaling_jobs
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.core.model_names import parent_recipe
+from xtrain_dagster.core.model_names import circle_of, parent_recipes
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.catalog import ADHOC, BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
@@ -65,7 +65,7 @@ def build_definitions(
             assets.append(broken_asset(recipe))
             continue
         try:
-            after = [*_parent_release(recipe, files), *project.upstream.get(recipe.name, ())]
+            after = [*_parent_releases(recipe, files), *project.upstream.get(recipe.name, ())]
             group = recipe_assets(recipe, after)
             schedule, sensor = nightly_schedule(recipe), new_data_sensor(recipe)
         except dg.DagsterInvalidDefinitionError as error:
@@ -107,11 +107,11 @@ def default_resources(home: Home) -> dict[str, Any]:
 _host_resources = cache(default_resources)
 
 
-def _parent_release(file: RecipeFile, files: Mapping[str, RecipeFile]) -> list[dg.AssetKey]:
-    """The last asset of the recipe it starts from. A circle has no order, so it gets no edges."""
-    chain = [file.name]
-    while (parent := parent_recipe(files[chain[-1]].recipe.model.name)) in files:
-        if parent is None or parent in chain:
-            return []
-        chain.append(parent)
-    return [dg.AssetKey([chain[1], STAGES.last.name])] if len(chain) > 1 else []
+def _parent_releases(file: RecipeFile, files: Mapping[str, RecipeFile]) -> list[dg.AssetKey]:
+    """The last assets of the recipes whose releases it uses. A circle gets no edges."""
+    recipes = {name: each.recipe for name, each in files.items()}
+    return [
+        dg.AssetKey([parent, STAGES.last.name])
+        for parent in parent_recipes(file.recipe)
+        if parent in files and not circle_of(file.name, parent, recipes.get)
+    ]

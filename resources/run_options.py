@@ -121,7 +121,8 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         if JOB_TAG in run.tags and (instance := self.get_resource_context().instance):
             # Only the run can say: on a cluster, the API is on another machine.
             instance.add_run_tags(run.run_id, {DEVICE_TAG: invocation.device.model_dump_json()})
-        whole = len(stages) >= len(STAGES.assets_of(invocation.recipe)) and not self.overrides
+        has_all = all(stage.name in stages for stage in STAGES.assets_of(invocation.recipe))
+        whole = has_all and not self.overrides
         recipe_run = RecipeRun(invocation, stages, run.run_id, _origin(run), whole=whole)
         self._recipe_runs[path] = recipe_run
         for notice in invocation.file.notices:

@@ -70,6 +70,21 @@ def test_a_chained_recipe_depends_on_its_parents_release_and_a_circle_still_load
     assert not specs("a")["source_rows"].deps
 
 
+def test_a_recipe_comes_after_its_teacher_and_its_judge_unless_they_are_endpoints(bench):
+    bench.recipe(name="big")
+    bench.recipe(name="wise")
+    judged = {"eval.suites": [{"name": "a", "path": "a.jsonl", "metric": "judge"}]}
+    taught = {"data.generate": "answers", "teacher": "release:big"}
+    bench.recipe(taught | judged | {"eval.judge": "release:wise"})
+    remote = {"url": "http://127.0.0.1:9/v1", "model": "release:big"}
+    bench.recipe(taught | {"teacher": remote}, name="remote")
+    own = specs()
+    parents = {dep.asset_key.to_user_string() for dep in own["written_rows"].deps}
+    assert parents == {"big/published_listing", "wise/published_listing"}
+    assert [dep.asset_key.path for dep in own["source_rows"].deps] == [["tiny", "written_rows"]]
+    assert not specs("remote")["written_rows"].deps
+
+
 def test_the_switches_say_how_the_schedule_and_sensor_start(bench):
     bench.recipe({"automation": {"nightly": True, "cron": "30 3 * * 1", "timezone": "Asia/Tokyo"}})
     defs = definitions()

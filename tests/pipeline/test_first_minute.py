@@ -20,6 +20,7 @@ MI300X = Device(kind="rocm", name="MI300X", arch="gfx942", memory_bytes=192 * GI
 LAPTOP = CPU.model_copy(update={"memory_bytes": 16 * GIB})
 NOWHERE = "http://127.0.0.1:9"
 SCORED = {"data.eval_split": 0.2}
+WRITTEN = {"data.generate": "answers"}
 ON_A_CARD = {"hardware.gpus": 1, "train.backend": "trl_local", "train.precision": "bfloat16"}
 QLORA_70B = ON_A_CARD | SCORED | {"model.name": "70b", "train.method": {"kind": "qlora"}}
 MODELS = {
@@ -39,6 +40,9 @@ class Fault:
 
 
 FAULTS = [
+    Fault("written_rows", "teacher.model: Running 70b", WRITTEN | {"teacher": "70b"}, LAPTOP),
+    Fault("written_rows", "teacher.model: .* no weights", WRITTEN | {"teacher": "hollow"}),
+    Fault("written_rows", "teacher.model: .* no_such", WRITTEN | {"teacher": "unknown"}),
     Fault("source_rows", "absent", {"data.path": "absent"}),
     Fault("eval_items", "has no file", {"eval.suites": [{"name": "a", "path": "absent"}]}),
     Fault("dataset_shards", "trust_remote_code", {"data.dedupe.semdedup": {"model": "own-code"}}),
@@ -78,6 +82,7 @@ def refuses(bench, monkeypatch):
     for name, config in MODELS.items():
         write(bench.folder / name / "config.json", json.dumps(config))
         write(bench.folder / name / "model.safetensors", "")
+        write(bench.folder / name / "chat_template.jinja", "{{ messages }}")
     write(bench.folder / "hollow/config.json", (bench.model / "config.json").read_text())
 
     def refuses(stage, message, changes, **options):

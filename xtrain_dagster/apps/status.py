@@ -17,6 +17,7 @@ from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.evaluate.figures import agreements
 
 
 class LastRun(Record):
@@ -31,6 +32,8 @@ class Status(Record):
     live_release: int | None = None
     verdict: str | None = None
     scores: dict[str, float] = {}
+    agreement_with: dict[str, str] = {}
+    """For each score that is only agreement with a teacher's answers, that teacher."""
     last_run: LastRun | None = None
     rows_waiting: int | None = None
     """Rows that the live release's run did not have. None where they could not be counted."""
@@ -65,13 +68,15 @@ def status_of(
     attempts = Attempts(home, recipe.name)
     last, whole = attempts.last(whole=False), attempts.last(whole=True)
     status = Status(recipe=recipe.name, last_run=LastRun(**last.model_dump()) if last else None)
+    registry = Registry.of(home, recipe.name)
     try:
-        live = Registry.of(home, recipe.name).snapshot().live
+        live = registry.snapshot().live
     except XtrainError as error:
         return status.model_copy(update={"error": str(error)})
     if live:
         facts = {"live_release": live.number, "verdict": live.verdict, "scores": live.scores}
-        status = status.model_copy(update=facts)
+        teachers = agreements(live, registry.folder(live.number))
+        status = status.model_copy(update={**facts, "agreement_with": teachers})
     if isinstance(recipe, BrokenRecipe):
         return status.model_copy(update={"error": recipe.error})
     automation = recipe.recipe.automation

@@ -30,12 +30,14 @@ def plan(
     allow_code_execution: AllowCode = False,
     as_json: Json = False,
 ) -> None:
-    """Say which stages a run would build and why, and what training will cost.
+    """Say which stages a run would build and why, and what it will cost.
 
     Example: xtrain plan demo --set train.optimizer.lr=0.0005
     """
+    from xtrain_dagster.cli.bill_text import bill_lines
     from xtrain_dagster.launching.run import select_stages
     from xtrain_dagster.pipeline import plan as planning
+    from xtrain_dagster.pipeline.bills import bills
     from xtrain_dagster.pipeline.forecast import forecast
     from xtrain_dagster.recipe.overrides import parse_assignments
     from xtrain_dagster.resources.run_options import RunOptions
@@ -61,6 +63,7 @@ def plan(
         _plan_without_the_card(launchpad.invocation(file, store, gpu), absent, as_json)
     steps = planning.plan(run, selected[-1])
     costs = forecast(run) if CHECKPOINT.name in steps else None
+    asked = bills(run, selected[-1])
     send = (send or os.environ.get("XTRAIN_SEND") == "1") and PUBLISHED_LISTING.name in steps
     problem = _sending_problem(replace(run.invocation, send=send))
     destinations = planning.plan_sending(run, steps, send=send) if send else {}
@@ -69,6 +72,7 @@ def plan(
             "device": run.invocation.device.model_dump(),
             **_figures(costs),
             "stages": {name: step.model_dump() for name, step in steps.items()},
+            "asked": {field: bill.model_dump(mode="json") for field, bill in asked.items()},
             "destinations": {name: each.model_dump() for name, each in destinations.items()},
         }
         failure = {"exit_code": problem.exit_code, "error": str(problem)} if problem else {}
@@ -84,6 +88,8 @@ def plan(
             print_table(["destination", "status", "address", ""], rows)
         sentences = _sentences(costs) if costs else ()
         print_lines(f"\nDevice: {run.invocation.device.name}", *sentences)
+        for field, bill in asked.items():
+            print_lines("", *bill_lines(field, bill))
     if problem:
         say(f"error: {problem}")
         raise typer.Exit(problem.exit_code)

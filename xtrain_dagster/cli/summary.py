@@ -24,6 +24,8 @@ def print_summary(outcome: Outcome) -> None:
     last = next((gate for gate in gates if gate and gate.metrics), None)
     if last and (confidence := GateMetrics.of(last).confidence):
         print_lines(confidence.sentence(), "")
+    if last and (lines := GateMetrics.of(last).sentences()):
+        print_lines(*lines, "")
     print_table(["stage", "status", "seconds", ""], (_row(*each) for each in stages.items()))
     notices = {text: name for name, stage in stages.items() if stage.path for text in stage.notices}
     if notices:
@@ -55,7 +57,7 @@ def _print_scores(tasks: dict[str, TaskFigures], quantized: dict[str, TaskFigure
     rival, rows = "live" if has_live else "baseline", []
     for name, task in tasks.items():
         row = {
-            "task": name,
+            "task": task.title(name),
             rival: score_text(task, task.live if has_live else task.baseline),
             "candidate": score_text(task, task.score),
             "change": _change(task, task.live_delta if has_live else task.delta),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from xtrain_dagster.base.errors import UsageError
@@ -10,7 +11,9 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.models.hub import ADAPTER_CONFIG, CONFIG, NO_GGUF, resolve_commit, small_files
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.recipe.inputs import asked_models
 from xtrain_dagster.recipe.load import RecipeFile, recipe_name
+from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.store.store import Store
 
@@ -27,6 +30,25 @@ def parent_recipe(name: str) -> str | None:
     if not name.startswith(RELEASE_PREFIX):
         return None
     return recipe_name(name.removeprefix(RELEASE_PREFIX).strip())
+
+
+def parent_recipes(recipe: Recipe) -> list[str]:
+    """Those whose live releases it starts from, or has as its teacher or its judge."""
+    asked = [spec.model for spec in asked_models(recipe).values() if not spec.url]
+    return [*dict.fromkeys(filter(None, map(parent_recipe, [recipe.model.name, *asked])))]
+
+
+def circle_of(name: str, parent: str, read: Callable[[str], Recipe | None]) -> list[str] | None:
+    """The recipes from `name`, by way of `parent`, back to `name`, if their releases lead there."""
+    waiting, seen = [[name, parent]], set[str]()
+    while waiting:
+        chain = waiting.pop()
+        if chain[-1] == name:
+            return chain
+        if chain[-1] not in seen and (recipe := read(chain[-1])):
+            seen.add(chain[-1])
+            waiting += [[*chain, each] for each in parent_recipes(recipe)]
+    return None
 
 
 def pin_model(

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import dagster as dg
 
@@ -56,9 +56,10 @@ class Queue:
         self, run_id: str, recipe: Path, to: str, label: str, launchpad: Mapping[str, object]
     ) -> None:
         """Queue the recipe's stages up to `to`. A second call completes one that was cut off."""
+        overrides = cast("Mapping[str, object]", launchpad.get("overrides", {}))
+        stages = select_stages(load_recipe(recipe, overrides).recipe, to, (), ())
         if not self._instance.has_run(run_id):
             add_adhoc_recipe(self._instance, self._home, recipe)
-        stages = select_stages(load_recipe(recipe).recipe, to, (), ())
         assets = [dg.AssetKey([ADHOC, name]) for name in stages]
         tags = {"dagster/partition": name_of(recipe), JOB_TAG: label}
         enqueue_run(self._instance, self._job, run_id, assets, run_config(launchpad), tags)

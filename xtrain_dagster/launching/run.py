@@ -88,7 +88,9 @@ def run(
     predicts = file.recipe.predict and not (to or only or copy_of or trial)
     steps = [*selected, PREDICTIONS] if predicts else selected
     assets = [dg.AssetKey([group, name]) for name in steps]
-    is_whole = len(steps) == len(STAGES.assets_of(file.recipe)) + bool(file.recipe.predict)
+    # The group `adhoc` has the optional stages too, which this recipe may lack.
+    in_group = STAGES.assets_of(file.recipe) if listed else STAGES.assets
+    is_whole = len(steps) == len(in_group) + bool(file.recipe.predict)
 
     def execute(instance: dg.DagsterInstance) -> Outcome:
         run_id = str(uuid.uuid4())

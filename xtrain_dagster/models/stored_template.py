@@ -17,6 +17,12 @@ def stored_template(weights: Weights) -> str | None:
     return own
 
 
+def has_template(weights: Weights) -> bool:
+    """Also where its tokenizer has several, by name."""
+    settings = read_settings(local_folder(weights, with_tensors=False) / "tokenizer_config.json")
+    return bool(settings.get("chat_template") or stored_template(weights))
+
+
 def template_in(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
         return path.read_text(encoding="utf-8")

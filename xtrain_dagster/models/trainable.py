@@ -39,6 +39,17 @@ def check_trainable(weights: Weights, field: str, quantizes: bool = False) -> No
     _check_experts(weights, config, field)
 
 
+def check_writes_text(weights: Weights, field: str) -> None:
+    """For a model that is only asked, which may be quantized."""
+    if weights.base:
+        _check_adapter(weights, field)
+        check_writes_text(weights.base, field)
+        return
+    outer = json.loads(config_file(weights).read_bytes())
+    if what := _other_kind(outer, read_config(weights), weights.trust_remote_code):
+        raise UsageError(f"{field}: {weights.name} is {what}. Name a chat model.")
+
+
 def _other_kind(outer: dict[str, Any], config: dict[str, Any], trusted: bool) -> str | None:
     kind, classes = outer.get("model_type") or "", outer.get("architectures") or ()
     if other := next(filter(OTHER_HEAD.search, classes), None):

@@ -24,12 +24,16 @@ class PlannedStage(Record):
 
 
 def plan(run: Run, to: str) -> dict[str, PlannedStage]:
-    steps: dict[str, PlannedStage] = {}
-    stages = STAGES.lineage([to])
-    for stage in stages:
-        steps[stage.name] = _step(run, stage, steps)
     shown = STAGES.assets_of(run.invocation.recipe)
-    return {stage.name: steps[stage.name] for stage in stages if stage in shown}
+    return {name: step for name, step in every_step(run, to).items() if STAGES[name] in shown}
+
+
+def every_step(run: Run, to: str) -> dict[str, PlannedStage]:
+    """With the stages that have no asset."""
+    steps: dict[str, PlannedStage] = {}
+    for stage in STAGES.lineage([to]):
+        steps[stage.name] = _step(run, stage, steps)
+    return steps
 
 
 def plan_sending(run: Run, steps: dict[str, PlannedStage], *, send: bool) -> dict[str, Standing]:
@@ -62,6 +66,9 @@ def _step(run: Run, stage: Stage[Pins], earlier: dict[str, PlannedStage]) -> Pla
         return PlannedStage(action="blocked", reason=reason)
     # A check that has yet to run changes no key before the receipt's.
     unsettled = [e for e in before if e not in settled and (not e.checks or e.name in keyed)]
+    # Nor does an optional stage that is only waited for, as the judge's test is by training.
+    deciding = STAGES.lineage(keyed, awaited=False)
+    unsettled = [each for each in unsettled if not each.optional or each in deciding]
     if stage.name in run.force:
         return PlannedStage(action="build", reason="forced")
     if not unsettled and stage.releases:

@@ -11,8 +11,8 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.inference.engine import Engine
 from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.pipeline.released_model import ReleasedModel
-from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.releases.released import gpu_dtype
 from xtrain_dagster.stages.asking.engines import Loading, context_of, open_engine
 
 
@@ -35,7 +35,7 @@ def release_engine(
         stack.callback(Registry(folder.parent).hold(listing.number).release)
         loading = Loading(
             device=device,
-            dtype=_gpu_dtype(folder) if on_gpu else "float32",
+            dtype=gpu_dtype(folder) if on_gpu else "float32",
             vllm=find_program("vllm") if on_gpu and uses_vllm else None,
             serve=release.bundle.serve,
             scratch=Path(tempfile.gettempdir()),
@@ -44,9 +44,3 @@ def release_engine(
         )
         engine = stack.enter_context(open_engine(weights, model.tokenizer, loading))
         yield ReleaseEngine(engine, context_of(weights, loading))
-
-
-def _gpu_dtype(folder: Path) -> str:
-    """The model's own type, unless that is a quantized one."""
-    dtype: str = read_receipt(folder).recipe["model"]["torch_dtype"]
-    return dtype if "float" in dtype else "bfloat16"

@@ -47,6 +47,12 @@ def served_answering(folder: Path) -> Answering:
     return read_bundle(folder).answering or open_release(folder).answering
 
 
+def gpu_dtype(folder: Path) -> str:
+    """The model's own type, unless that is a quantized one."""
+    dtype: str = read_receipt(folder).recipe["model"]["torch_dtype"]
+    return dtype if "float" in dtype else "bfloat16"
+
+
 def open_release(folder: Path) -> Released:
     with _reading(folder):
         listing, bundle = Release.read(folder / LISTING), read_bundle(folder)

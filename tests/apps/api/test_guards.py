@@ -216,6 +216,9 @@ def test_a_request_sets_no_code_environment_or_output_path(api, tmp_path):
         "env": {"A": "b"},
         "transform": "mine:function",
         "output_dir": str(tmp_path / "out"),
+        "teacher": {"url": "http://127.0.0.1:9/v1", "model": "a", "api_key_env": "HF_TOKEN"},
+        "judge": {"url": "http://127.0.0.1:9/v1", "model": "a"},
+        "generate": "answers",
     }
     api.post(SFT, v1_sft({"job_uuid": "plain"}))
     places = ["", "training_config.", "training_config.data_config.", "algorithm_config."]
@@ -238,6 +241,8 @@ def test_a_request_sets_no_code_environment_or_output_path(api, tmp_path):
         "train.method.kind": "grpo",
         "train.method.rewards": ["mine:function"],
         "autotune.plan_path": "out",
+        "teacher.url": "http://127.0.0.1:9/v1",
+        "eval.judge.api_key_env": "HF_TOKEN",
     }.items():
         search = {"job_uuid": "search", "hyperparam_search_config": {"space": {name: [value]}}}
         assert name in api.refusal(SFT, v1_sft() | search)

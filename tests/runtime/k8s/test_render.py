@@ -90,3 +90,25 @@ def test_bad_usage_is_refused_before_anything_is_written(bench, tmp_path, option
     with pytest.raises(UsageError, match=said):
         render(tmp_path / "k8s", *options)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_teachers_folder_is_uploaded_and_an_endpoints_needs_are_told(bench, tmp_path, capsys):
+    judge = {"url": "http://localhost:8000/v1", "model": "data", "api_key_env": "JUDGE_KEY"}
+    changes = {
+        "model.name": "org/model",
+        "data.path": "data/rows.jsonl",
+        "data.generate": "answers",
+        "teacher": "big",
+        "eval.suites": [{"name": "a", "path": "absent.jsonl", "metric": "judge"}],
+        "eval.judge": judge | {"verdicts": "marked.jsonl"},
+    }
+    folder = bench.recipe(changes).parent
+    (folder / "big").mkdir()
+    (folder / "marked.jsonl").touch()
+    render(tmp_path / "k8s", "--json")
+    said = json.loads(capsys.readouterr().out)
+    names = {"data/rows.jsonl", "big", "marked.jsonl"}
+    assert {*said["uploads"]} == {str(folder / name) for name in names}
+    address, key = said["notices"]
+    assert address.startswith("tiny: eval.judge.url is on this machine")
+    assert "JUDGE_KEY" in key

@@ -51,6 +51,7 @@ def test_the_rate_can_fall_with_the_width():
         ({"compute_budgets": [1e26]}, "an experiment may have 500,000,000,000"),
         ({"sizes_per_budget": 2}, r"study\.yaml:\d+: sizes_per_budget should be greater"),
         ({"data": {"path": "text", "seq_len": 64}}, "remove seq_len"),
+        ({"data": {"path": "text", "generate": "questions"}}, "remove generate"),
         ({"model": {}}, "Did you mean models"),
     ],
 )

@@ -1,15 +1,18 @@
 """One installation's choices, as a kustomization on top of a shipped overlay."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
 import yaml
 from pydantic import model_validator
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.record import Record
+from xtrain_dagster.guard.rules import is_loopback
 from xtrain_dagster.programs.table import PROGRAMS
+from xtrain_dagster.recipe.inputs import asked_models
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.runtime.k8s.job import Manifest
 from xtrain_dagster.stages.train.devices import BUILT_IN
@@ -77,9 +80,10 @@ def kustomization(install: Install, files: Sequence[RecipeFile]) -> Manifest:
 
 
 def misfits(install: Install, files: Sequence[RecipeFile]) -> list[str]:
-    """A notice for each card and each trainer that a recipe will not find there."""
-    notices = []
+    """A notice for each card, trainer, endpoint and key that a recipe will not find there."""
+    notices: list[str] = []
     for file in files:
+        notices += _endpoint_misfits(file)
         hardware = file.recipe.hardware
         wanted = 1 if hardware.gpus == "auto" else hardware.gpus
         takes_any = hardware.name in ("local", "consumer_gpu") and wanted == 1
@@ -99,6 +103,20 @@ def misfits(install: Install, files: Sequence[RecipeFile]) -> list[str]:
                 f"shared volume, once: {inside} xtrain backend install {backend}"
             )
     return notices
+
+
+def _endpoint_misfits(file: RecipeFile) -> Iterator[str]:
+    for field, spec in asked_models(file.recipe).items():
+        if spec.url and is_loopback(urlsplit(spec.url).hostname or ""):
+            yield (
+                f"{file.name}: {field}.url is on this machine, and in a pod it would name the pod. "
+                "Give an address that the cluster reaches."
+            )
+        if spec.api_key_env:
+            yield (
+                f"{file.name}: {field} needs {spec.api_key_env}, which is not copied from here. "
+                "Set it in secrets/credentials.env."
+            )
 
 
 def _patches(install: Install) -> list[Manifest]:

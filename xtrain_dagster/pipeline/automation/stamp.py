@@ -9,9 +9,12 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.functions import pin_function
+from xtrain_dagster.recipe.inputs import asked_models
+from xtrain_dagster.stages.asking.local_pins import pin_local
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import source_stamp
+from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS
 
 
 class Watched(Record):
@@ -19,14 +22,22 @@ class Watched(Record):
 
     data: str
     model: str
-    """A Hub commit, a folder's content or a parent recipe's live release."""
+    """A Hub commit, a folder's content or a parent recipe's live release. It covers a teacher and
+    a judge that xtrain runs."""
 
 
 def watched(invocation: Invocation) -> Watched:
     """A source or model that cannot be reached is a state too, which ends when it is back."""
+
+    def identity(field: str, name: str) -> object:
+        return _or_its_error(lambda: pin_local(invocation, name, f"{field}.model").identity)
+
+    base = _or_its_error(lambda: invocation.base_model().identity)
+    specs = asked_models(invocation.recipe)
+    asked = [identity(field, spec.model) for field, spec in specs.items() if not spec.url]
     return Watched(
         data=hash_value(_or_its_error(lambda: source_stamp(invocation.file)))[:16],
-        model=hash_value(_or_its_error(lambda: invocation.base_model().identity))[:16],
+        model=hash_value([base, *asked] if asked else base)[:16],
     )
 
 
@@ -36,7 +47,7 @@ def settings_stamp(invocation: Invocation, frozen: Mapping[str, Pins] | None = N
 
     def pinned(stage: Stage[Pins]) -> object:
         # The data has its own stamp, and the receipt would change with a comment in the recipe.
-        if stage is SOURCE_ROWS or stage.records_run or stage.skip(recipe):
+        if stage in (WRITTEN_ROWS, SOURCE_ROWS) or stage.records_run or stage.skip(recipe):
             return stage.version
         return stage.version, _or_its_error(
             lambda: (frozen.get(stage.name) or stage.pin(invocation)).content()

@@ -19,7 +19,7 @@ TIMEOUT_SECONDS = 40
 
 class Waiting(Record):
     new: int
-    """Distinct, valid rows that the run did not have."""
+    """Distinct, valid rows that the run did not have, with prompts and passages for a teacher."""
     withdrawn: int
     """Rows that it had, and that were since removed or excluded. Ageing out is neither."""
 
@@ -36,10 +36,18 @@ def rows_waiting(file: RecipeFile, home: Home, since: str | None) -> Waiting | N
 def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     """What this parses stays in the cache, so the run that follows does not parse it again."""
     from xtrain_dagster.stages.data.ingest import read_now
-    from xtrain_dagster.stages.data.parts import read_parts
+    from xtrain_dagster.stages.data.parts import joined, read_parts
+    from xtrain_dagster.stages.data.written import UNANSWERED, UNWRITTEN
 
     def ids(table: Any) -> set[str]:
-        return set(table["id"].filter(table["reason"].is_null()).to_pylist())
+        """A written row counts as what the teacher was given, which is what a source holds."""
+        table = joined([table])
+        columns = (table[name].to_pylist() for name in ("id", "made_from", "reason"))
+        return {
+            made_from or own
+            for own, made_from, reason in zip(*columns, strict=True)
+            if reason in (None, UNANSWERED, UNWRITTEN)
+        }
 
     pins, read = read_now(file, home)
     now = set().union(*(ids(each.table) for each in read))

@@ -65,7 +65,7 @@ class Answerer:
 
     def _write(self, asked: dict[Tokens, Question], advance: Advance) -> dict[Tokens, Answer]:
         """A long prompt gets less room for its answer, where the gate would cut the prompt."""
-        from xtrain_dagster.stages.evaluate.subject import REASONING_TOKENS
+        from xtrain_dagster.stages.asking.reading import REASONING_TOKENS
 
         subject, found = self._subject, {}
         wanted = self.cap or ANSWER_TOKENS + (REASONING_TOKENS if subject.thinks else 0)

@@ -45,7 +45,7 @@ def generate_json(
             continue
         tokens = tokenizer.encode(lead, add_special_tokens=False)
         if (left := decoding.max_new_tokens - len(tokens)) > 0:
-            again[_rounded(left)].append((n, lead, (*prompts[n], *tokens)))
+            again[rounded_cap(left)].append((n, lead, (*prompts[n], *tokens)))
     for cap, group in again.items():
         held = replace(decoding, max_new_tokens=cap, must_end=True)
         found = generate([prompt for _, _, prompt in group], held, lambda _: None)
@@ -66,7 +66,7 @@ def _lead(text: str, prompt_end: str, writer: TurnWriter) -> str:
     return reasoning + mark + rest.removesuffix(rest.lstrip())
 
 
-def _rounded(tokens: int) -> int:
+def rounded_cap(tokens: int) -> int:
     """Down by less than an eighth, so that answers after unequal reasoning share a batch."""
     step = 1 << (tokens.bit_length() - 4) if tokens > EXACT_CAP else 1
     return tokens // step * step

@@ -24,8 +24,10 @@ class Copy:
     """The tokens whose keys and values fit beside the weights. None if that is not known."""
 
 
-def fit_copy(config: dict[str, Any], dtype: str, device: Device, name: str) -> Copy:
-    """Refuses a model that all of `device.count` cards cannot hold. `name` is for that error."""
+def fit_copy(
+    config: dict[str, Any], dtype: str, device: Device, name: str, use: str = "Scoring"
+) -> Copy:
+    """Refuses a model that all of `device.count` cards cannot hold, by its `name` and `use`."""
     shape, usable = shape_of(config), device.usable_bytes
     if shape is None or usable is None:
         return Copy(cards=1, cache_tokens=None)
@@ -47,9 +49,9 @@ def fit_copy(config: dict[str, Any], dtype: str, device: Device, name: str) -> C
     if device.torch_name == "cuda":
         remedy = "Give the recipe more cards with hardware.gpus, or choose a smaller model."
     else:
-        remedy = "Run it on a GPU, which scores in half precision, or choose a smaller model."
+        remedy = "Run it on a GPU, which runs it in half precision, or choose a smaller model."
     raise UsageError(
-        f"Scoring {name} in {dtype} needs about {memory_text(need)}{where}, and {device.name} has "
+        f"{use} {name} in {dtype} needs about {memory_text(need)}{where}, and {device.name} has "
         f"{memory_text(usable)} to use. {remedy}"
     )
 

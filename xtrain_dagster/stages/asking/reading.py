@@ -21,6 +21,8 @@ from xtrain_dagster.stages.data.values import BadRowError
 
 PROMPT_TOKENS = 16
 """Enough of a prompt's end to tell whether it has begun the reasoning."""
+REASONING_TOKENS = 4096
+"""What a model that reasons gets beyond the tokens of its answer."""
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 

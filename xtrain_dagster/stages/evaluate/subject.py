@@ -20,14 +20,12 @@ from xtrain_dagster.inference.engine import UNENDED, Advance, Decoding, Engine, 
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.asking.json_answers import generate_json
 from xtrain_dagster.stages.asking.label_tokens import label_tree
-from xtrain_dagster.stages.asking.reading import ReplyReader
+from xtrain_dagster.stages.asking.reading import REASONING_TOKENS, ReplyReader
 from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END, final_answer
 from xtrain_dagster.stages.data.tokens.encoder import Encoder
 from xtrain_dagster.stages.data.tokens.template import Tools
 from xtrain_dagster.stages.data.values import BadRowError
 from xtrain_dagster.stages.evaluate.replies import KeptEngine
-
-REASONING_TOKENS = 4096
 
 
 class Subject(TemplateLM):

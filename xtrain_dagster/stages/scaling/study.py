@@ -46,6 +46,8 @@ class Study(Section):
             return data
         if fixed := [name for name in FIXED_DATA_FIELDS if name in data]:
             raise ValueError(f"remove {fixed[0]}: a study cuts its text into runs of 512 tokens")
+        if data.get("generate"):
+            raise ValueError("remove generate: a study trains on text as it is, with no teacher")
         return {"source": "local", **data} if "path" in data and "hf_id" not in data else data
 
     def lay_out(self) -> list[Planned]:
