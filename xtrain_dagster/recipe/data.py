@@ -14,6 +14,9 @@ Column = Literal[
 ]  # fmt: skip
 Location = Annotated[str, Field(min_length=1)]
 """Text, because a `Path` would fold the two slashes of `s3://`."""
+Generate = Literal["answers", "questions"]
+NO_ANSWER = ("NaN", "nan", "null", "NULL", "\\N", "<NA>")
+"""How exports spell a missing value. Under `generate: answers`, such an answer is a blank one."""
 
 
 class MinHash(Section):
@@ -151,7 +154,7 @@ class Data(Source):
     """Says that the answers are labels: those listed, or with `auto` whichever the rows have."""
     answer_schema: Location | dict[str, Any] | None = None
     """A JSON schema that every answer holds to: a JSON or YAML file, or the schema itself."""
-    generate: Literal["answers", "questions"] | None = None
+    generate: Generate | None = None
     """What the teacher writes: the answers that rows lack, or questions on documents."""
     questions_per_passage: int = Field(default=3, ge=1, le=20)
     """For `generate: questions`: the most that are written on each passage."""
@@ -186,6 +189,24 @@ class Data(Source):
             raise ValueError(
                 "set data.labels or data.answer_schema, and not both. "
                 "In a schema, a field's labels are its enum"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _its_fields_suit_what_is_written(self) -> Self:
+        per_passage = Data.model_fields["questions_per_passage"].default
+        if self.generate != "questions" and self.questions_per_passage != per_passage:
+            raise ValueError("questions_per_passage needs data.generate: questions. Or remove it")
+        if self.generate == "questions":
+            if self.source in ("hf", "mindx_dreams"):
+                raise ValueError("generate: questions reads documents. Set data.source: local")
+            for name in ("labels", "answer_schema", "transform", "sample_by", "split"):
+                if getattr(self, name) != Data.model_fields[name].default:
+                    raise ValueError(f"{name} does not apply to questions on documents. Remove it")
+        listed = self.labels if self.generate and isinstance(self.labels, tuple) else ()
+        if blank := next((label for label in listed if label in NO_ANSWER), None):
+            raise ValueError(
+                f"under data.generate, the label {blank} reads as a missing answer. Rename it"
             )
         return self
 

@@ -186,6 +186,20 @@ class Recipe(Section):
             raise ValueError("teacher has nothing to write. Set data.generate, or remove teacher")
         return self
 
+    @model_validator(mode="after")
+    def _what_is_written_is_used(self) -> Self:
+        method = self.train.method.kind
+        if self.data.generate and (method == "cpt" or not self.train.is_supervised):
+            raise ValueError(
+                f"data.generate writes conversations, which {method} does not train on. Set "
+                "train.method.kind to lora, qlora, dora or full"
+            )
+        if self.teacher and self.teacher.examples is not None and not self.data.labels:
+            raise ValueError(
+                "teacher.examples are shown for each label. Set data.labels, or remove it"
+            )
+        return self
+
     @property
     def gates_on_validation(self) -> bool:
         """Whether validation loss, if there are rows for it, can refuse a model."""

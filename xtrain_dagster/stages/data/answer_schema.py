@@ -12,11 +12,19 @@ FIELD = "data.answer_schema"
 
 def read_answer_schema(file: RecipeFile) -> dict[str, Any] | None:
     """In the form that the engines hold to, which has no titles or descriptions."""
+    return None if file.recipe.data.answer_schema is None else _held(*_as_written(file))
+
+
+def described_schema(file: RecipeFile) -> str:
+    """With its titles and descriptions."""
+    return json.dumps(_as_written(file)[0], ensure_ascii=False, default=str)
+
+
+def _as_written(file: RecipeFile) -> tuple[object, str]:
+    """The schema, and its place."""
     given = file.recipe.data.answer_schema
-    if given is None:
-        return None
     if not isinstance(given, str):
-        return _held(given, FIELD)
+        return given, FIELD
     if "://" in given:
         raise UsageError(f"{FIELD}: nothing is fetched. Save {given} beside the recipe.")
     path = file.resolve(given)
@@ -32,7 +40,7 @@ def read_answer_schema(file: RecipeFile) -> dict[str, Any] | None:
         raise UsageError(f"{FIELD}: {path} is not valid JSON: {error}.") from None
     except UsageError as error:
         raise UsageError(f"{FIELD}: {error}") from None
-    return _held(schema, f"{FIELD}: {path}")
+    return schema, f"{FIELD}: {path}"
 
 
 def pin_answer_schema(file: RecipeFile) -> str | None:

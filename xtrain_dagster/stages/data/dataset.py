@@ -111,6 +111,9 @@ def _deduplicate(
     # Earlier rows win, and the recipe's own rows win over mixed ones.
     newest = dedupe.keep == "newest"
     ranked = np.concatenate([own[::-1], mixed[::-1]] if newest else [own, mixed])
+    # Among its own, a person's row wins over a written one.
+    own = ranked[: len(own)]
+    own[:] = own[np.argsort(table.is_written[own], kind="stable")]
     drop_exact(table, table.living(ranked))
     if dedupe.minhash:
         rows, threshold = table.living(ranked), dedupe.minhash.threshold

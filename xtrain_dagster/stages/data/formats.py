@@ -38,6 +38,16 @@ class WrongKindError(BadRowError):
 
 def read_row(fields: Fields, kind: Kind | None, system_prompt: str | None = None) -> list[Row]:
     """One row, still without its id; two where a preference pair serves as feedback."""
+    prepare(fields, kind, system_prompt)
+    rows = _rows(fields, kind)
+    for row in rows:
+        if row.tools:
+            drop_padding((*row.messages, *row.chosen, *row.rejected), row.tools)
+    return rows
+
+
+def prepare(fields: Fields, kind: Kind | None, system_prompt: str | None) -> None:
+    """Rewrites a vendor's fields as xtrain's."""
     if not (kind == "text" and fields.get("text")):
         translate(fields)
     refuse_media(fields)
@@ -46,11 +56,6 @@ def read_row(fields: Fields, kind: Kind | None, system_prompt: str | None = None
             fields[name] = cell_text(fields.get(name)).strip()
         system_prompt = system_prompt or DEFAULT_SYSTEM_PROMPT
     fields.default_system = system_prompt or ""
-    rows = _rows(fields, kind)
-    for row in rows:
-        if row.tools:
-            drop_padding((*row.messages, *row.chosen, *row.rejected), row.tools)
-    return rows
 
 
 def _rows(fields: Fields, kind: Kind | None) -> list[Row]:
@@ -80,7 +85,7 @@ def _conversation(fields: Fields) -> list[Row]:
         fields.passed_over.append(f"a {turns.pop()['role']}'s turn after the last reply")
     if not any(each["role"] == "assistant" and "weight" not in each for each in turns):
         raise EmptyRowError("it has no reply to learn from")
-    return [Row("", "conversation", _checked(turns), _tools(fields))]
+    return [Row("", "conversation", checked_turns(turns), tools_of(fields))]
 
 
 def _preference(fields: Fields) -> list[Row]:
@@ -111,7 +116,7 @@ def _preference(fields: Fields) -> list[Row]:
     chosen, rejected = (_reply_to(prompt, side[shared:]) for side in (chosen, rejected))
     if chosen == rejected:
         raise BadRowError("its chosen and rejected replies are the same")
-    return [Row("", "preference", tuple(prompt), _tools(fields), tuple(chosen), tuple(rejected))]
+    return [Row("", "preference", tuple(prompt), tools_of(fields), tuple(chosen), tuple(rejected))]
 
 
 def _sides(fields: Fields) -> tuple[list[Message], list[Any]] | None:
@@ -140,7 +145,9 @@ def _feedback(fields: Fields) -> list[Row]:
         if label not in LABELS:
             raise BadRowError(f"its label, {label[:40]!r}, is neither true nor false")
         prompt, reply = turns[:-1], _reply_to(turns[:-1], turns[-1:])
-        return [Row("", "feedback", tuple(prompt), _tools(fields), tuple(reply), (), LABELS[label])]
+        return [
+            Row("", "feedback", tuple(prompt), tools_of(fields), tuple(reply), (), LABELS[label])
+        ]
     return [
         replace(pair, kind="feedback", chosen=reply, rejected=(), label=label)
         for pair in _preference(fields)
@@ -162,8 +169,8 @@ def _prompt(fields: Fields) -> list[Row]:
             answer = _reference(last)
     if answer is not None and not as_text(answer or str(answer)).strip():
         raise EmptyRowError("its answer is empty")
-    prompt = _checked(with_system(turns, fields))
-    return [Row("", "prompt", prompt, _tools(fields), text=as_text(answer))]
+    prompt = checked_turns(with_system(turns, fields))
+    return [Row("", "prompt", prompt, tools_of(fields), text=as_text(answer))]
 
 
 def _reference(reply: Message) -> Any:
@@ -227,13 +234,13 @@ def _dialogue(fields: Fields) -> list[Message] | None:
     return None if turns is None else with_system(turns, fields)
 
 
-def _tools(fields: Fields) -> tuple[dict[str, Any], ...]:
+def tools_of(fields: Fields) -> tuple[dict[str, Any], ...]:
     given = fields.take(("tools",)) or fields.take(("functions",))
     return tuple(read_tools(given)) if given else ()
 
 
 def _reply_to(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    _checked([*prompt, *reply])
+    checked_turns([*prompt, *reply])
     if not reply or reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant":
         raise BadRowError("a reply does not begin and end with the assistant's turn")
     if any("weight" in each for each in reply):
@@ -241,7 +248,7 @@ def _reply_to(prompt: list[Message], reply: list[Message]) -> list[Message]:
     return reply
 
 
-def _checked(turns: list[Message]) -> tuple[Message, ...]:
+def checked_turns(turns: list[Message]) -> tuple[Message, ...]:
     if not any(each["role"] == "user" for each in turns):
         raise EmptyRowError("it has no prompt")
     for each in turns:

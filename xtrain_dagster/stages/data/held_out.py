@@ -10,6 +10,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS
 from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.authors import draw_test, of_one_author
 from xtrain_dagster.stages.data.dedupe import contamination
 from xtrain_dagster.stages.data.dedupe.copies import near_copies
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
@@ -24,7 +25,7 @@ from xtrain_dagster.stages.data.eval_sets.items import (
     whole_item,
 )
 from xtrain_dagster.stages.data.row_table import Drop, RowTable
-from xtrain_dagster.stages.data.split import gates_half, held_out, held_out_for_test
+from xtrain_dagster.stages.data.split import gates_half, held_out
 from xtrain_dagster.stages.data.stages import DatasetJob
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, normalise, prompt_text
 
@@ -47,9 +48,9 @@ def hold_out(
     table: RowTable, rows: Positions, validation: Positions, job: DatasetJob
 ) -> tuple[HeldOut, list[str]]:
     """`validation` is what `data.eval_path` gave."""
-    data, notices, test = job.recipe.data, [], rows[:0]
+    data, notices, test = job.recipe.data, list[str](), rows[:0]
     if data.test_split:
-        test = held_out_for_test(table, rows, data.test_split, by_label=job.pins.by_label)
+        test, notices = draw_test(table, rows, data.test_split, by_label=job.pins.by_label)
         if not len(test):
             raise UsageError(
                 f"data.test_split held out none of the {len(rows):,} rows. Raise it, or add data."
@@ -57,7 +58,7 @@ def hold_out(
     if data.eval_path and data.eval_split:
         notices.append("data.eval_split did not apply, because data.eval_path is set.")
     elif data.eval_split:
-        drawn = held_out(table, rows, data.eval_split, job.recipe.meta.seed)
+        drawn = held_out(table, table.living(rows), data.eval_split, job.recipe.meta.seed)
         validation = np.setdiff1d(drawn, test)
         if not len(validation):
             notices.append("data.eval_split held out no row, because there are too few prompts.")
@@ -70,8 +71,9 @@ def hold_out(
     is_asked = np.isin(table.numbers("prompt")[validation], asked)
     judged = validation[is_asked | np.isin(table.origins[validation], asked)]
     if job.pins.shares_validation:
-        judged = np.union1d(judged, gates_half(table, validation))
-    items = [*_test_items(table, test), *_validation_items(table, judged), *reworded]
+        judged = np.union1d(judged, of_one_author(table, gates_half(table, validation)))
+    loss_items = _validation_items(table, of_one_author(table, judged))
+    items = [*_test_items(table, test), *loss_items, *reworded]
     picked_on, scored = np.setdiff1d(validation, judged), np.concatenate([test, judged])
     return HeldOut(picked_on, scored, items, own, public), notices
 
@@ -124,7 +126,9 @@ def _accepted_items(job: DatasetJob) -> list[Item]:
 def _reworded(table: RowTable, suites: list[Item]) -> list[Item]:
     """A suite's items that are rows of the data too, as `data.transform` has made those."""
     raw_prompts, raw_answers = table.numbers("raw_prompt"), table.numbers("raw_answer")
-    twins = np.flatnonzero(np.isin(raw_prompts, _hashes(suites)) & (table.sizes > 0))
+    twins = np.flatnonzero(
+        np.isin(raw_prompts, _hashes(suites)) & (table.sizes > 0) & ~table.is_written
+    )
     by_content = {(raw_prompts[at], raw_answers[at]): at for at in twins.tolist()}
     reworded = []
     for item in suites:
@@ -143,13 +147,17 @@ def _test_items(table: RowTable, test: Positions) -> list[Item]:
         if prompts[at] not in seen and (turns := [*turn_items(HELD_OUT, row)]):
             seen.add(prompts[at])
             more = {"raw_prompt": int(table.origins[at]), "slices": json.loads(slices[at] or "{}")}
+            if teacher := table.teachers[at]:  # A chat's earlier replies are people's.
+                turns, more = turns[-1:], more | {"teacher": teacher}
             items += [item.model_copy(update=more) for item in turns]
     return items
 
 
 def _validation_items(table: RowTable, judged: Positions) -> list[Item]:
     return [
-        whole_item(VALIDATION_LOSS, row).model_copy(update={"raw_prompt": int(table.origins[at])})
+        whole_item(VALIDATION_LOSS, row).model_copy(
+            update={"raw_prompt": int(table.origins[at]), "teacher": table.teachers[at]}
+        )
         for at, row in table.each_row(_by_id(table, judged))
     ]
 

@@ -23,7 +23,6 @@ from xtrain_dagster.base.files import link_file, write_atomically
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import first_few, memory_text
-from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Reporter, Silence
 from xtrain_dagster.recipe.functions import load_pinned
@@ -32,6 +31,7 @@ from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import excluded_rows, learn_old_ids, without_text
 from xtrain_dagster.stages.data.metrics import SourceMetrics
+from xtrain_dagster.stages.data.needless import without_needless
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
@@ -47,8 +47,9 @@ from xtrain_dagster.stages.data.sample import sample_of, sampled
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
 from xtrain_dagster.stages.data.sources.table import SOURCES, unheeded
-from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS, SourceInputs
 from xtrain_dagster.stages.data.values import BadFileError
+from xtrain_dagster.stages.data.written import WrittenRows
 from xtrain_dagster.store.entry import PAGE, Output
 from xtrain_dagster.store.store import Store
 
@@ -63,27 +64,33 @@ UNREAD = "unread.txt"
 PARSING_FIELDS = {"split", "hf_config", "columns", "id_column", "system_prompt", "sample_by"}
 
 
-def build(job: Job[SourcePins, Inputs], reporter: Reporter) -> Output:
+def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
     parts: list[Part] = []
     notices: list[str] = []
     dropped: Counter[str] = Counter()
     contents = []
     exclusions = Exclusions.of(job.invocation.home, job.invocation.file.name, job.pins.excluded)
     read = read_sources(job.pins, job.invocation.store, exclusions, reporter)
+    written = WrittenRows(job.inputs.written_rows.path) if job.inputs.written_rows else None
     for source in job.pins.sources:
         files = [each for each in read if each.source is source]
         tables = [(each.item.name, each.table) for each in files]
         notices += [*source.listing.notices, *_capped(source, files)]
         notices += check_rows(tables, source, job.recipe)
-        notices += left_out_notice(tables, source) + respelt_notice(tables, source) + _unread(files)
+        notices += left_out_notice(tables, source) + respelt_notice(tables, source)
+        notices += _unread(files, name_all=job.pins.generate == "questions")
         if source.role != "validation":
             notices += unheeded(source.field, source.spec)
         for each in files:
-            stored, rows = f"part-{len(parts):05d}.arrow", each.table.num_rows
-            if source.spec.max_samples is None:
+            stored = f"part-{len(parts):05d}.arrow"
+            if written:
+                write_batches(job.out / stored, SCHEMA, written.put_into(each.table))
+                each.table = map_table(job.out / stored)
+            elif source.spec.max_samples is None:
                 link_file(each.path, job.out / stored)
             else:
                 write_batches(job.out / stored, SCHEMA, each.table.to_batches())
+            rows = each.table.num_rows
             label = each.item.name if source.role == "own" else f"{source.field}:{each.item.name}"
             parts.append(
                 Part(name=label, source=source.field, role=source.role, stored=stored, rows=rows)
@@ -132,6 +139,11 @@ def read_sources(
     for source in pins.sources:
         if cap := source.spec.max_samples:
             _sample([each for each in read if each.source is source], cap)
+    if pins.generate == "answers":
+        asked = [each for each in read if each.source.role != "mixed"]
+        tables = without_needless([(each.item.name, each.table) for each in asked])
+        for each, table in zip(asked, tables, strict=True):
+            each.table = table
     return read
 
 
@@ -176,13 +188,13 @@ def _capped(source: PinnedSource, files: list[ReadFile]) -> list[str]:
     return [f"{source.field}.max_samples {what} {cap:,} rows."]
 
 
-def _unread(files: list[ReadFile]) -> list[str]:
+def _unread(files: list[ReadFile], *, name_all: bool) -> list[str]:
     parts = []
     for each in files:
         if (note := each.path.with_name(UNREAD)).exists():
             lines = note.read_text("utf-8").splitlines()
             parts += [f"{part} in {each.item.name}" for part in lines]
-    return [f"Not read: {first_few(parts)}."] if parts else []
+    return [f"Not read: {', '.join(parts) if name_all else first_few(parts)}."] if parts else []
 
 
 def _is_streamed(source: PinnedSource, item: SourceFile) -> bool:
@@ -195,7 +207,9 @@ def _digest(table: pa.Table) -> str:
     text, at = io.BytesIO(), table.schema.get_field_index("detail")
     causes = pc.if_else(table["reason"].is_valid(), table["detail"], None)
     table = table.set_column(at, "detail", causes)
-    csv.write_csv(table.drop_columns(["row"]), text)
+    # A file that no teacher wrote in has the digest that it had before there were teachers.
+    unused = ["teacher", "made_from"] if table["teacher"].null_count == table.num_rows else []
+    csv.write_csv(table.drop_columns(["row", "passage", *unused]), text)
     return hashlib.sha256(text.getbuffer()).hexdigest()
 
 
@@ -207,7 +221,13 @@ class _SourceParser:
         self.source, self.store, self.cap = source, store, spec.max_samples
         columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
         self.hints = Hints(spec.split, tuple(columns.values()), spec.sample_by == "document")
-        # Rows that are mixed in may be about anything.
+        # Rows that are mixed in may be about anything, and the teacher writes none of them.
+        generate = None if source.role == "mixed" else pins.generate
+        if generate == "questions" and source.role != "own":
+            generate = None
+        self.hints = replace(
+            self.hints, may_lack_answers=generate == "answers", passages=generate == "questions"
+        )
         schema, strict = pins.answer_schema, source.role != "mixed"
         self.rules = ParseRules(
             kind=pins.kind,
@@ -217,12 +237,15 @@ class _SourceParser:
             transform=load_pinned(code, f"{source.field}.transform") if code else None,
             slices=pins.slices if source.role == "own" else (),
             schema=SchemaRows(schema, strict=strict) if schema else None,
+            generate=generate,
         )
         fields = spec.model_dump(mode="json", include=PARSING_FIELDS)
         transform = code and (code.reference, code.digest)
         self.settings = [pins.kind, pins.excluded_digest, fields, transform, self.rules.slices]
         if schema:
             self.settings += [{"schema": schema, "strict": strict}]
+        if generate:
+            self.settings += [{"generate": generate}]
 
     def read(self, reporter: Reporter) -> list[ReadFile]:
         items = self.source.listing.items
@@ -234,7 +257,8 @@ class _SourceParser:
         for done, _ in enumerate(ordered_map(partial(self._parse, reporter=Silence()), small), 1):
             reporter.progress(done, len(small), "files")
         paths = {item: self._parse(item, reporter) for item in items}
-        return [ReadFile(self.source, item, paths[item], map_table(paths[item])) for item in items]
+        tables = {item: joined([map_table(paths[item])]) for item in items}
+        return [ReadFile(self.source, item, paths[item], tables[item]) for item in items]
 
     def _path(self, item: SourceFile) -> Path:
         suffix = type_suffix(item.name)

@@ -3,14 +3,22 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from xtrain_dagster.recipe.data import Generate
 from xtrain_dagster.stages.data.columns import Fields, named_fields
 from xtrain_dagster.stages.data.formats import WrongKindError, read_row
+from xtrain_dagster.stages.data.readers.record import Passage
 from xtrain_dagster.stages.data.row import Kind, Row, content_id, dump_row, load_row
 from xtrain_dagster.stages.data.schema_rows import RESPELT, SchemaRows
+from xtrain_dagster.stages.data.unanswered import (
+    ANSWERS,
+    UNANSWERED_TOO,
+    read_unanswered,
+    with_blank_answer,
+)
 from xtrain_dagster.stages.data.values import (
     MAX_ROW_BYTES,
     BadFileError,
@@ -23,6 +31,7 @@ from xtrain_dagster.stages.data.values import (
 )
 from xtrain_dagster.stages.data.vendors.naming import format_name
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, prompt_text
+from xtrain_dagster.stages.data.written import NO_COLUMN, UNANSWERED
 
 Transform = Callable[[dict[str, Any]], Any]
 
@@ -38,6 +47,8 @@ class ParseRules:
     slices: tuple[str, ...] = ()
     """Columns whose values are kept beside the row."""
     schema: SchemaRows | None = None
+    generate: Generate | None = None
+    """Under it, a record that waits for the teacher keeps its row."""
 
 
 class Parsed(NamedTuple):
@@ -78,6 +89,9 @@ class Parsed(NamedTuple):
 
 
 def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
+    if isinstance(record, Passage):
+        passage = Row("", "text", text=record.text)
+        return [with_row(Parsed(line, reason=UNANSWERED), passage, record.title)]
     key = None
     try:
         given = as_object(record)
@@ -88,19 +102,21 @@ def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
         written = [*given] if rules.transform else []
         if rules.transform:
             raw = _before_transform(given, rules)
-            if (given := _transformed(given, rules.transform)) is None:
+            if (given := _transformed(given, rules.transform, rules)) is None:
                 detail = "data.transform dropped it"
                 return [Parsed(line, key=key, reason="filtered", detail=detail)]
             values |= _values_of(given, rules.slices)
-        fields = named_fields(given, rules.columns)
-        rows = read_row(fields, rules.kind, rules.system_prompt)
+        fields, rows, waits = _read(given, rules, rules.system_prompt)
         details = [*_left_out(fields, rules), *_lacking(fields, written, rules)]
-        if rules.schema and (held := [*map(rules.schema.held, rows)]) != rows:
+        if rules.schema and (held := [_held(row, rules.schema, waits) for row in rows]) != rows:
             rows, details = held, [*details, RESPELT]
         left_out = "\n".join(details) or None
         slices = json.dumps(values) if values else None
         start = Parsed(line, key=key, raw_prompt=raw[0], raw_answer=raw[1], slices=slices)
-        return [_with_row(start, row, left_out) for row in rows]
+        if waits:
+            is_absent = named_fields(given, rules.columns).keys().isdisjoint(ANSWERS)
+            start = start._replace(reason=UNANSWERED, found=NO_COLUMN if is_absent else None)
+        return [with_row(start, row, left_out) for row in rows]
     except WrongKindError as error:
         detail, found = _wrong_kind(given, error.found, rules), error.found or "unknown"
         return [Parsed(line, key=key, reason="invalid", detail=detail, found=found)]
@@ -109,6 +125,25 @@ def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
         return [Parsed(line, key=key, reason=error.reason, detail=_printable(str(error)))]
     except BadFileError as error:
         raise BadFileError(error.cause, line) from None
+
+
+def _read(
+    given: dict[str, Any], rules: ParseRules, system_prompt: str | None
+) -> tuple[Fields, list[Row], bool]:
+    """The fields as they were read, their rows, and whether those wait for the teacher."""
+    if rules.generate == "answers":
+        fields = named_fields(given, rules.columns)
+        if row := read_unanswered(fields, system_prompt):
+            return fields, [row], True
+    fields = named_fields(given, rules.columns)
+    return fields, read_row(fields, rules.kind, system_prompt), False
+
+
+def _held(row: Row, schema: SchemaRows, waits: bool) -> Row:
+    """The earlier replies of a chat that waits will be trained on too."""
+    if not waits:
+        return schema.held(row)
+    return replace(schema.held(replace(row, kind="conversation")), kind=row.kind)
 
 
 class Description(NamedTuple):
@@ -121,8 +156,7 @@ def describe(record: Any, rules: ParseRules) -> Description | None:
     """How a record is read, without `data.transform`. None where it gives no row."""
     try:
         given = as_object(record)
-        fields = named_fields(given, rules.columns)
-        read_row(fields, rules.kind, rules.system_prompt)
+        fields = _read(given, rules, rules.system_prompt)[0]
     except BadRowError:
         return None
     left_out = _left_out(fields, rules)
@@ -190,22 +224,29 @@ def _values_of(given: dict[str, Any], columns: tuple[str, ...]) -> dict[str, str
 def _before_transform(given: dict[str, Any], rules: ParseRules) -> tuple[int, int]:
     """Hashes of its prompt and reply. A record that only the transform reads is its own prompt."""
     with suppress(BadRowError):
-        for row in read_row(named_fields(given, rules.columns), rules.kind, None):
+        for row in _read(given, rules, None)[1]:
             return fingerprint(prompt_text(row)), fingerprint(answer_text(row))
     return fingerprint(repr(sorted(given.items(), key=lambda pair: str(pair[0])))), 0
 
 
-def _transformed(given: dict[str, Any], transform: Transform) -> Any:
+def _transformed(given: dict[str, Any], transform: Transform, rules: ParseRules) -> Any:
+    may_lack_answer = rules.generate == "answers"
     try:
-        changed = transform(given)
+        if may_lack_answer:
+            changed = with_blank_answer(transform, given, rules.columns)
+        else:
+            changed = transform(given)
     except Exception as error:  # It is the user's code.
-        raise BadFileError(f"data.transform raised {type(error).__name__}: {error}") from None
+        advice = f". {UNANSWERED_TOO}" if may_lack_answer else ""
+        raise BadFileError(
+            f"data.transform raised {type(error).__name__}: {error}{advice}"
+        ) from None
     if changed is not None and not isinstance(changed, dict):
         raise BadFileError(f"data.transform must return a dict or None, not {type(changed)}.")
     return changed
 
 
-def _with_row(start: Parsed, row: Row, left_out: str | None) -> Parsed:
+def with_row(start: Parsed, row: Row, left_out: str | None) -> Parsed:
     try:
         content = dump_row(row)
         row_id = content_id(content)

@@ -1,11 +1,14 @@
 """When a source has too many bad rows to go on with, and what to tell the user."""
 
 from collections import Counter
+from difflib import get_close_matches
 from itertools import islice
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.schema import Recipe
@@ -16,13 +19,19 @@ from xtrain_dagster.stages.data.parse import lack_of
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.schema_rows import RESPELT
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource
+from xtrain_dagster.stages.data.values import column_name
 from xtrain_dagster.stages.data.wording import fingerprint
+from xtrain_dagster.stages.data.written import is_waiting
 
 MIN_TRAINING_ROWS = 10
 CAUSES_SHOWN = 3
 NAMES_SHOWN = 30
 LLAMA_STACK_COLUMNS = ("dialog", "chat_completion_input", "expected_answer")
 """The API maps these for a request's `data_format`, and takes rows in any other format too."""
+GENERATING = {
+    "prompt": "For a teacher to write the answers, set data.generate: answers.",
+    "text": "For a teacher to write rows from it, set data.generate to answers or questions.",
+}
 
 
 def check_rows(
@@ -37,7 +46,7 @@ def check_rows(
     bad = [(n, t.select(columns).filter(pc.field("reason") == "invalid")) for n, t in tables]
     count = sum(table.num_rows for _, table in bad)
     if not count:
-        return _check_columns(tables, source)
+        return _check_columns(tables, source, recipe)
     causes = (
         f"{name}:{row['line']}: {row['detail']}"
         for name, table in bad
@@ -47,7 +56,7 @@ def check_rows(
     allowed = recipe.data.max_invalid_fraction
     if count < total and count / total <= allowed:
         dropped = f"{count:,} of {total:,} rows are invalid and were dropped, such as {first[0]}."
-        return [dropped, *_check_columns(tables, source)]
+        return [dropped, *_check_columns(tables, source, recipe)]
     found = Counter(kind for _, table in bad for kind in table["found"].to_pylist())
     listed = "".join(f"\n  {cause}" for cause in first)
     raise UsageError(
@@ -56,14 +65,20 @@ def check_rows(
     )
 
 
-def _check_columns(tables: list[tuple[str, pa.Table]], source: PinnedSource) -> list[str]:
+def _check_columns(
+    tables: list[tuple[str, pa.Table]], source: PinnedSource, recipe: Recipe
+) -> list[str]:
     """A row without a mapped column is read by the usual names, which would hide a typing slip."""
     counts, notices = _details(tables), []
-    kept = sum(table["reason"].null_count for _, table in tables)
+    kept = sum(int(_is_kept(table).sum()) for _, table in tables)
+    unread = counts.keys() - {RESPELT, *map(lack_of, source.spec.columns.values())}
+    may_lack = recipe.data.generate == "answers" and source.role == "own"
     for ours, name in source.spec.columns.items():
         if not (count := counts[lack_of(name)]) or name in LLAMA_STACK_COLUMNS:
             continue
-        if count == kept and source.role != "validation":  # That shares the training rows' columns.
+        # `data.eval_path` and the suites share these columns, and a file of prompts has fewer.
+        is_slip = source.role != "validation" and (not may_lack or _may_mean(ours, name, unread))
+        if count == kept and is_slip:
             raise UsageError(
                 f"{source.field}.columns.{ours}: the rows have no column {name}. "
                 "Correct the name, or take it out."
@@ -72,11 +87,25 @@ def _check_columns(tables: list[tuple[str, pa.Table]], source: PinnedSource) -> 
     return notices
 
 
+def _may_mean(ours: str, name: str, unread: set[str]) -> bool:
+    """Whether a column that no row has may be a slip for one that they do have."""
+    if ours in ("output", "answer"):
+        return bool(get_close_matches(column_name(name), map(column_name, unread)))
+    return bool(unread)
+
+
+def _is_kept(table: pa.Table) -> NDArray[np.bool_]:
+    """Rows, and prompts that wait. A passage has no columns, and its `detail` is its title."""
+    is_passage = pc.starts_with(table["row"], '{"kind":"text"').fill_null(False)
+    is_prompt = is_waiting(table) & ~np.asarray(is_passage, bool)
+    return np.asarray(table["reason"].is_null(), bool) | is_prompt
+
+
 def _details(tables: list[tuple[str, pa.Table]]) -> Counter[str]:
     """How many kept rows have each line of `detail`."""
     counts: Counter[str] = Counter()
     for _, table in tables:
-        details = table["detail"].filter(table["reason"].is_null()).drop_null()
+        details = table["detail"].filter(_is_kept(table)).drop_null()
         for each in details.value_counts().to_pylist():
             counts.update(dict.fromkeys(each["values"].split("\n"), each["counts"]))
     return counts
@@ -139,4 +168,6 @@ def _remedy(found: Kind | Literal["unknown"] | None, recipe: Recipe) -> str:
         return f"{needs}. Name {columns}."
     others = " or ".join(METHODS[found][:2])
     remedy = f"Set train.method.kind to {others}, or name {columns}."
+    if found in GENERATING and kind == "conversation" and not recipe.data.generate:
+        remedy += f" {GENERATING[found]}"
     return f"{needs}, and this is {found} data. {remedy}"

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions, numbers, spans
 from xtrain_dagster.stages.data.parts import open_parts
@@ -61,18 +62,16 @@ class RowTable:
 
     @cached_property
     def origins(self) -> Positions:
-        """A hash of each row's prompt as it was before `data.transform`.
+        return origins_of(self.table)
 
-        Where many prompts were made from one, as from a fixed instruction, it says nothing about
-        the row, and the finished prompt takes its place.
-        """
-        prompts, raw = self.numbers("prompt"), self.numbers("raw_prompt")
-        if (raw < 0).all():
-            return prompts
-        distinct = np.unique(np.stack([raw, prompts]), axis=1)[0]
-        values, counts = np.unique(distinct, return_counts=True)
-        is_vague = (raw < 0) | np.isin(raw, values[counts > MOST_FORMS])
-        return np.where(is_vague, prompts, raw)
+    @cached_property
+    def teachers(self) -> list[str | None]:
+        """The model that wrote each row's answer, unless a person did."""
+        return self.table["teacher"].to_pylist()
+
+    @cached_property
+    def is_written(self) -> NDArray[np.bool_]:
+        return np.asarray(self.table["teacher"].is_valid(), bool)
 
     def read_from(self, *, role: str | None = None, source: str | None = None) -> Positions:
         """The positions of all that came from this source, dropped or not."""
@@ -123,3 +122,18 @@ class RowTable:
             [None if drop.similarity is None else round(drop.similarity, 4) for drop in drops],
         ]
         return pa.table(columns, schema=DROPPED)
+
+
+def origins_of(table: pa.Table) -> Positions:
+    """A hash of each row's prompt as it was before `data.transform`.
+
+    Where many prompts were made from one, as from a fixed instruction, it says nothing about
+    the row, and the finished prompt takes its place.
+    """
+    prompts, raw = numbers(table, "prompt"), numbers(table, "raw_prompt")
+    if (raw < 0).all():
+        return prompts
+    distinct = np.unique(np.stack([raw, prompts]), axis=1)[0]
+    values, counts = np.unique(distinct, return_counts=True)
+    is_vague = (raw < 0) | np.isin(raw, values[counts > MOST_FORMS])
+    return np.where(is_vague, prompts, raw)

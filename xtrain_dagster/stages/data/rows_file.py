@@ -22,14 +22,19 @@ def read_parsed(
     slices: tuple[str, ...] = (),
     leave_out: Callable[[str], None] = lambda part: None,
     schema: SchemaRows | None = None,
+    *,
+    prompts: bool = False,
 ) -> list[Parsed]:
     """Each row as the kind it fits best. `columns` applies to the rows that have them.
 
     A row that `transform` drops or cannot read stays as it is written, with no `raw_prompt`.
     `leave_out` hears of each part of the file that is not read: a sheet, a column, a last turn.
+    With `prompts`, a record without an answer is a row of the kind `prompt`.
     """
     hints = Hints(split="test", columns=tuple((columns or {}).values()), leave_out=leave_out)
     rules, rows = ParseRules(columns=columns or {}, slices=slices, schema=schema), []
+    if prompts:
+        hints, rules = replace(hints, may_lack_answers=True), replace(rules, generate="answers")
     try:
         with path.open("rb", buffering=0) as file:
             for line, record in read_records(file, path.name, hints):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.row_table import Drop, RowTable
@@ -12,11 +13,20 @@ from xtrain_dagster.stages.data.wording import fingerprint
 SURPLUS = "more than data.mix"
 """How the detail begins for a row that its source's weight has no room for."""
 LEAST_A_LABEL, ROWS_TO_SPARE_ONE = 3, 5
+TEST = "test"
 
 
 def held_out(table: RowTable, positions: Positions, share: float, seed: int) -> Positions:
     """The validation rows."""
-    return positions[_draws(table, positions, f"split {seed}") < int(share * 2**63)]
+    return positions[is_within(_draws(table, positions, validation_draw(seed)), share)]
+
+
+def validation_draw(seed: int) -> str:
+    return f"split {seed}"
+
+
+def is_within(draws: Positions, share: float) -> NDArray[np.bool_]:
+    return draws < int(share * 2**63)
 
 
 def held_out_for_test(
@@ -26,15 +36,20 @@ def held_out_for_test(
 
     With `by_label`, a label that chance leaves with too few gets its next rows in line.
     """
-    draws = _draws(table, positions, "test")
-    chosen = draws < int(share * 2**63)
+    draws = _draws(table, positions, TEST)
+    chosen = is_within(draws, share)
     if by_label:
-        answers = table.numbers("answer")[positions]
-        order = np.lexsort((draws, answers))
-        _, starts, counts = np.unique(answers[order], return_index=True, return_counts=True)
-        for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
-            chosen[order[start : start + min(LEAST_A_LABEL, count // ROWS_TO_SPARE_ONE)]] = True
+        chosen |= next_in_line(table.numbers("answer")[positions], draws)
     return positions[chosen]
+
+
+def next_in_line(answers: Positions, draws: Positions) -> NDArray[np.bool_]:
+    """The rows of each label that the test has in any case."""
+    chosen, order = np.zeros(len(draws), bool), np.lexsort((draws, answers))
+    _, starts, counts = np.unique(answers[order], return_index=True, return_counts=True)
+    for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
+        chosen[order[start : start + min(LEAST_A_LABEL, count // ROWS_TO_SPARE_ONE)]] = True
+    return chosen
 
 
 def gates_half(table: RowTable, validation: Positions) -> Positions:
@@ -46,8 +61,11 @@ def gates_half(table: RowTable, validation: Positions) -> Positions:
 def _draws(table: RowTable, positions: Positions, purpose: str) -> Positions:
     """By `data.id_column` where a row has one, and otherwise by its prompt."""
     keys = table.numbers("key")[positions]
-    names = np.where(keys >= 0, keys, table.origins[positions]).tolist()
-    return np.array([fingerprint(f"{purpose} {name}") for name in names], np.int64)
+    return hashed(np.where(keys >= 0, keys, table.origins[positions]), purpose)
+
+
+def hashed(names: Positions, purpose: str) -> Positions:
+    return np.array([fingerprint(f"{purpose} {name}") for name in names.tolist()], np.int64)
 
 
 def shuffled(table: RowTable, positions: Positions, seed: int, purpose: str = "order") -> Positions:

@@ -19,7 +19,7 @@ from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
-from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of
+from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of, wanted_from
 from xtrain_dagster.store.entry import Entry
 
 
@@ -75,7 +75,8 @@ TokenJob = Job[TokenPins, TokenInputs]
 def _pin_sources(invocation: Invocation) -> SourcePins:
     kind, sources = kind_for(invocation.recipe), []
     for field, role, spec in sources_of(invocation.recipe.data):
-        listing = SOURCES[spec.source].pin(spec, address_field(field, role, spec), invocation, kind)
+        address, wanted = address_field(field, role, spec), wanted_from(invocation.recipe, role)
+        listing = SOURCES[spec.source].pin(spec, address, invocation, wanted)
         code = None
         if spec.transform:
             code = pin_function(spec.transform, f"{field}.transform", invocation.file)
@@ -91,6 +92,7 @@ def _pin_sources(invocation: Invocation) -> SourcePins:
         excluded_digest=hash_value(excluded) if excluded else None,
         slices=tuple(sorted({name for suite in suites if not suite.path for name in suite.slices})),
         answer_schema=pin_answer_schema(invocation.file),
+        generate=invocation.recipe.data.generate,
     )
 
 

@@ -5,16 +5,16 @@ from typing import Any
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
-from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
-from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of
+from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of, wanted_from
 
 
 def source_stamp(file: RecipeFile) -> str:
     """Reads no data. Raises UsageError while a source is missing, empty or out of reach."""
-    kind = kind_for(file.recipe)
     stamps = [
-        SOURCES[spec.source].stamp(spec, address_field(field, role, spec), file, kind)
+        SOURCES[spec.source].stamp(
+            spec, address_field(field, role, spec), file, wanted_from(file.recipe, role)
+        )
         for field, role, spec in sources_of(file.recipe.data)
     ]
     return hash_value([stamps, sorted(read_exclusions(file))])
@@ -29,7 +29,9 @@ def aged_out_files(file: RecipeFile, pins: SourcePins) -> set[str]:
             continue
         spec = source.spec.model_copy(update={"window_days": None})
         field = address_field(source.field, source.role, spec)
-        stamps: Any = SOURCES[spec.source].stamp(spec, field, file, pins.kind)
+        stamps: Any = SOURCES[spec.source].stamp(
+            spec, field, file, wanted_from(file.recipe, source.role)
+        )
         names = {name for name, _ in stamps} - {item.name for item in source.listing.items}
         aged |= {name if source.role == "own" else f"{source.field}:{name}" for name in names}
     return aged

@@ -44,15 +44,12 @@ def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Outpu
     )
     if data.labels:
         rows = (row for group in own_groups(job.inputs) for row in rows_in(group))
-        written = Counter(text for row in rows for text in _answers(row))
-        # Of the texts that count as one answer, the model learns the commonest.
-        usual = {
-            plain_answer(text): text for text in sorted(written, key=lambda t: (written[t], t))
-        }
+        written = Counter(text for row in rows for text in taught_answers(row))
+        usual = usual_spellings(written)
         if data.labels == "auto":
-            labels = _found([text.strip() for text in usual.values()], written.total())
+            labels = found_labels([text.strip() for text in usual.values()], written.total())
         else:
-            labels = _listed(data.labels)
+            labels = listed_labels(data.labels)
             if unseen := [repr(each) for each in labels if plain_answer(each) not in usual]:
                 notices.append(f"data.labels lists {first_few(unseen)}, which no row has.")
         spelt = {label: usual.get(plain_answer(label), label) for label in labels}
@@ -60,6 +57,11 @@ def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Outpu
         answering = Answering(system_prompt=prompt, labels=labels, spellings=spellings)
     answering.write(job.out / ANSWERING)
     return Output(identity=hash_file(job.out / ANSWERING), notices=tuple(notices))
+
+
+def usual_spellings(answers: Counter[str]) -> dict[str, str]:
+    """Of the texts that count as one answer, the model learns the commonest."""
+    return {plain_answer(text): text for text in sorted(answers, key=lambda t: (answers[t], t))}
 
 
 def own_groups(inputs: AnsweringInputs | GateInputs) -> Iterator[pa.Table]:
@@ -89,7 +91,7 @@ def _system_prompt(groups: Iterator[pa.Table], default: str | None) -> tuple[str
     return shared, []
 
 
-def _answers(row: Row) -> Iterator[str]:
+def taught_answers(row: Row) -> Iterator[str]:
     """The replies that the row teaches. A release that is held to labels can give no other."""
     if row.label is False:
         return
@@ -110,7 +112,7 @@ def _answers(row: Row) -> Iterator[str]:
             yield text
 
 
-def _found(labels: Sequence[str], answers: int) -> tuple[str, ...]:
+def found_labels(labels: Sequence[str], answers: int) -> tuple[str, ...]:
     if len(labels) < 2:
         raise UsageError(
             f"data.labels: auto needs two different answers, and the rows have {len(labels)}. "
@@ -126,7 +128,7 @@ def _found(labels: Sequence[str], answers: int) -> tuple[str, ...]:
     return tuple(sorted(labels))
 
 
-def _listed(listed: Sequence[str]) -> tuple[str, ...]:
+def listed_labels(listed: Sequence[str]) -> tuple[str, ...]:
     labels = {plain_answer(each): each.strip() for each in listed}
     if "" in labels or len(labels) < 2:
         raise UsageError("data.labels: list at least two different labels, and no empty one.")

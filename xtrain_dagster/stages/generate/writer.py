@@ -5,12 +5,20 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from xtrain_dagster.base.table import Table
-from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.stages.asking.request import Request
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.stages.asking.request import Failure, Reply, Request
 from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.data.ingest import ReadFile
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.generate.stages import WritingPins
+
+CAUSES: dict[Failure, str] = {
+    "refused": "the teacher refused",
+    "empty": "the teacher's reply was empty",
+    "cut off": "the teacher's reply was cut off",
+    "unreadable": "the teacher's reply was not in the form that was asked for",
+    "too long": "the prompt is too long for the teacher",
+}
 
 
 @dataclass(frozen=True)
@@ -28,10 +36,15 @@ class Written:
     row: Row | None = None
     """A conversation, still without its id."""
     why_not: str | None = None
+    """What rows are counted by comes first. More on this one may follow a colon."""
     passage: str | None = None
 
 
 class Writer(Protocol):
+    notices: list[str]
+    most_unwritten: float
+    """The share of those that wait which may give no row at all."""
+
     def requests(self, waiting: Iterable[Waiting]) -> Iterator[Request]:
         """Those that are known before any is answered."""
 
@@ -41,10 +54,15 @@ class Writer(Protocol):
         """At least one for each that is waiting, in their order."""
 
 
-WRITERS: Table[Callable[[Recipe, WritingPins, list[ReadFile]], Writer]] = Table(
+WRITERS: Table[Callable[[Invocation, WritingPins, list[ReadFile]], Writer]] = Table(
     __package__,
     {
         "answers": "answers:AnswerWriting",
         "questions": "questions:QuestionWriting",
     },
 )
+
+
+def why_failed(reply: Reply) -> str:
+    assert reply.failure, "only then is it called"
+    return CAUSES[reply.failure] + (f": {reply.cause}" if reply.cause else "")

@@ -144,7 +144,7 @@ def _text_type(head: bytes, name: str, hints: Hints) -> str:
     first = text.partition("\n")[0].translate(str.maketrans(";\t|", ",,,", '"'))
     names = set(map(column_name, first.split(",")))
     if suffix == ".txt":  # Excel gives this suffix to a table.
-        if hints.keeps_all and not hints.whole_documents and _heads_questions(text, names, hints):
+        if hints.of_prompts and not hints.whole_documents and _heads_questions(text, names, hints):
             return ".csv"
         is_prose = "\t" not in text and any(name.count("_") > 3 for name in names)
         return ".csv" if len(names & wanted) > 1 and not is_prose else ".txt"

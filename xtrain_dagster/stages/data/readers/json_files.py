@@ -120,7 +120,7 @@ def _object(scanner: Scanner, hints: Hints) -> Records:
 
 def _is_row(names: list[str], hints: Hints) -> bool:
     found = set(map(column_name, names))
-    if hints.keeps_all and hints.part is None and found & (QUESTION | hints.own_names):
+    if hints.of_prompts and hints.part is None and found & (QUESTION | hints.own_names):
         return True
     return bool(found & {*TURNS} or (found & {*PROMPT} and found & {*REPLY}))
 

@@ -44,6 +44,8 @@ class Hints:
 
     Such rows need have no answer, so the question's column alone tells what a file is.
     """
+    may_lack_answers: bool = False
+    """Rows need have no answer, and are otherwise read as for training."""
     part: str | None = None
     """A sheet or split that the file must have. It takes the place of `split`."""
     one_line_rows: bool = False
@@ -56,6 +58,10 @@ class Hints:
     """Hears the file's type, which its name may not tell."""
     header_is: Callable[[list[str]], None] = lambda names: None
     """Hears a table's columns, which it has even without rows."""
+
+    @property
+    def of_prompts(self) -> bool:
+        return self.keeps_all or self.may_lack_answers
 
     @property
     def by_position(self) -> bool:

@@ -69,12 +69,16 @@ def _dialect(head: list[str], hints: Hints) -> tuple[str, bool]:
         return find_header(rows, hints)[1], max(widths.values(), default=0) / max(len(rows), 1)
 
     scores = {delimiter: fit(delimiter) for delimiter in DELIMITERS}
-    if len({known for known, _ in scores.values()}) == 1 and scores[","][0] and not hints.keeps_all:
+    if (
+        len({known for known, _ in scores.values()}) == 1
+        and scores[","][0]
+        and not hints.of_prompts
+    ):
         return ",", False  # The header has one column, so a semicolon is part of the text.
     delimiter = max(scores, key=scores.__getitem__)
     rows = rows_by(delimiter, padded=False)
     index, known = find_header(rows, hints)
-    if hints.keeps_all and rows and _is_one_column(rows, index, known, hints):
+    if hints.of_prompts and rows and _is_one_column(rows, index, known, hints):
         return NO_DELIMITER, False
     spaced = [cell.startswith(" ") for cell in rows[index][1]] if known else []
     return delimiter, len(spaced) > 1 and not spaced[0] and all(spaced[1:])

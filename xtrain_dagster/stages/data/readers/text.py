@@ -21,7 +21,7 @@ def read_text(stream: io.BufferedReader, hints: Hints, *, markdown: bool = False
     """A row for each paragraph. Markdown's code blocks stay whole, and headings join their text."""
     rest = read_lines(stream)
     head = first_lines(rest, SAMPLE_CHARACTERS)
-    if hints.keeps_all and not (markdown or hints.whole_documents) and _is_a_list(head, hints):
+    if hints.of_prompts and not (markdown or hints.whole_documents) and _is_a_list(head, hints):
         # A list of queries, which need not end as sentences do.
         numbered = enumerate(chain(head, rest), 1)
         yield from ((n, {"text": line.rstrip("\n")}) for n, line in numbered if line.strip())

@@ -126,6 +126,10 @@ def data_files(
     """The files to read, and a notice of those that are not."""
     files = scan(str(spec.path), field, file, partial(_may_hold_rows, kind=kind))
     data = [each for each in files if each.chosen or is_data(each.name, kind)]
+    if file.recipe.data.generate == "answers" and not field.startswith("data.mix"):
+        lists = (each for each in files if type_suffix(each.name) == ".txt")
+        wanted = {*data, *(each for each in lists if is_data(each.name, "text"))}
+        data = [each for each in files if each in wanted]
     # Where there is nothing else, read the prose, and let the refusal name its kind.
     data = data or [each for each in files if type_suffix(each.name) in PROSE]
     held = f" It holds {first_few([each.name for each in files])}." if files else ""

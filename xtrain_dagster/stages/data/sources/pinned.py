@@ -8,7 +8,7 @@ from pydantic import JsonValue
 from xtrain_dagster.base.hashing import hash_text
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.stage import Pins
-from xtrain_dagster.recipe.data import Source
+from xtrain_dagster.recipe.data import Generate, Source
 from xtrain_dagster.recipe.functions import Code
 from xtrain_dagster.stages.data.row import Kind
 
@@ -68,6 +68,7 @@ class SourcePins(Pins):
     """The columns that the held-out rows are sliced by."""
     answer_schema: str | None = None
     """As `schema_text` writes it."""
+    generate: Generate | None = None
 
     def content(self) -> dict[str, JsonValue]:
         content: dict[str, JsonValue] = {
@@ -76,6 +77,8 @@ class SourcePins(Pins):
         }
         if self.slices:
             content["the columns to slice by"] = list(self.slices)
+        if self.generate:
+            content["what the teacher writes"] = self.generate
         if self.answer_schema:
             content["the answers' schema"] = hash_text(self.answer_schema)
         for source in self.sources:
