@@ -1,7 +1,7 @@
 """Whether a passage supports an answer, going by their words alone."""
 
 import re
-from collections import Counter
+from functools import lru_cache
 from itertools import pairwise
 
 from xtrain_dagster.stages.data.dedupe.words import words_of
@@ -14,6 +14,7 @@ UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 PUNCTUATION = r"!-/:-@\[-`{-~\u2000-\u206f\u3000-\u303f«»¿¡।،؟"
 TERM = re.compile(rf"([{UNSPACED}]+)|(?:(?<!\S)-)?\d+(?:\.\d+)*|[^\d\s{UNSPACED}{PUNCTUATION}]+")
 """Not by `\\w`, which parts words at the vowel signs of Indian scripts."""
+PAIR = re.compile(f"[{UNSPACED}]{{2}}")
 THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 NUMBER_WORDS = words_of("zero one two three four five six seven eight nine ten eleven twelve")
 NUMBERS = {word: str(number) for number, word in enumerate(NUMBER_WORDS)}
@@ -26,7 +27,7 @@ FILLERS = frozenset(
     words_of(
         "a an the and or but of in on at to for from by with as into than that this these those it "
         "its he she his her they them their there is are was were be been being has have had do "
-        "does did s which who whom also so because will would can could"
+        "does did s which who whom also so because will would can could about approximately"
     )
 )
 NO_ANSWER = re.compile(
@@ -39,31 +40,29 @@ NO_ANSWER = re.compile(
 def why_unsupported(question: str, answer: str, passage: str) -> str | None:
     """None where the passage supports it."""
     said = _terms(answer)
-    content = set(said) - FILLERS or set(said)
+    content = {term for term in said if term not in FILLERS or term.upper() in answer.split()}
     if not content or NO_ANSWER.match(normalise(answer)):
         return "the answer is a bare yes or no, or says that there is none"
     asked = _terms(question)
     if content <= set(asked) and "or" not in asked:
         return "the answer only repeats the question"
-    # The first word has a capital whatever it is.
-    names = {term for word in answer.split()[1:] if word[0].isupper() for term in _terms(word)}
-    exact = {term for term in content if term in names or EXACT.fullmatch(term)}
-    if len(answer.split()) > 1 and answer.split()[1][0].isupper():
-        exact |= content & {said[0]}
     # What it takes from the question, such as the document's subject, is no claim of its own.
     claimed = content - set(asked) or content
-    if not _has_near(_terms(passage), claimed, exact & claimed, len(said) + NEAR_WORDS):
+    names = {term for word in answer.split() if word[0].isupper() for term in _terms(word)}
+    exact = {term for term in claimed if term in names or EXACT.fullmatch(term)}
+    exact |= {term for term in content if term[-1].isdigit()}
+    if not _has_near(_terms(passage), claimed, exact, len(said) + NEAR_WORDS):
         return "the passage does not support the answer"
     return None
 
 
 def _has_near(terms: list[str], claimed: set[str], exact: set[str], width: int) -> bool:
-    stems = [*map(_stem, terms)]
-    wanted = Counter(map(_stem, claimed))
     for start in range(max(len(terms) - width, 0) + 1):
-        near = set(stems[start : start + width])
-        found = sum(count for stem, count in wanted.items() if stem in near)
-        if found >= CONTENT_SHARE * len(claimed) and exact <= {*terms[start : start + width]}:
+        near = set(terms[start : start + width])
+        near |= {character for term in near if PAIR.fullmatch(term) for character in term}
+        stems = set(map(_stem, near))
+        found = sum(_stem(term) in stems for term in claimed)
+        if found >= CONTENT_SHARE * len(claimed) and stems.issuperset(map(_stem, exact)):
             return True
     return False
 
@@ -79,5 +78,6 @@ def _terms(text: str) -> list[str]:
     return terms
 
 
+@lru_cache(maxsize=4096)
 def _stem(term: str) -> str:
     return re.sub(r"(?<=[a-z]{3})(ing|ed|es|s|e)$", "", term)

@@ -1,6 +1,5 @@
 """The text of a PDF, without its page numbers and its running headers and footers."""
 
-import ctypes
 import re
 import threading
 from collections import Counter
@@ -12,6 +11,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from xtrain_dagster.base.numbers import first_few
+from xtrain_dagster.stages.data.readers.documents.pdf_lines import lines_of
 from xtrain_dagster.stages.data.values import BadFileError
 
 MOST_PAGES = 10_000
@@ -19,9 +19,6 @@ MARGIN, MARGIN_LINES = 0.15, 2
 """Running lines lie within this share of the page's top or bottom, and among its outermost."""
 RUNNING_SHARE = 0.3
 """Of the pages. Left and right ones may have their own."""
-LINE = re.compile("[^\r\n\ufffe\x02]+[\ufffe\x02]?")
-HYPHENS = str.maketrans("\ufffe\x02", "--")
-"""pdfium puts one of these in the place of a hyphen and the line break after it."""
 PAGE_NUMBER = re.compile(r"(?i)(?:page|p\.)?[\s\-–—]*(\d{1,5})[\s\-–—]*(?:(?:of|/)\s*\d+)?")
 _PDFIUM = threading.Lock()
 """pdfium is not thread-safe, even for two documents."""
@@ -30,7 +27,7 @@ _PDFIUM = threading.Lock()
 class PdfLine(NamedTuple):
     text: str
     height: int
-    """Of its baseline, in points."""
+    """Above the page's foot, in points."""
     is_outer: bool = False
 
 
@@ -56,16 +53,8 @@ def read_pdf(content: bytes, leave_out: Callable[[str], None]) -> str:
 
 
 def _lines(page: pdfium.PdfPage) -> list[PdfLine]:
-    lines, x, y = [], ctypes.c_double(), ctypes.c_double()
     with closing(page.get_textpage()) as characters:
-        text, read, units = characters.get_text_range(errors="replace"), 0, 0
-        for line in LINE.finditer(text):
-            units += len(text[read : line.start()].encode("utf-16-le")) // 2
-            read = line.start()
-            first = raw.FPDFText_GetCharIndexFromTextIndex(characters, units)
-            raw.FPDFText_GetCharOrigin(characters, first, x, y)
-            if line[0].strip():
-                lines.append(PdfLine(line[0].translate(HYPHENS).strip(), round(y.value)))
+        lines = [PdfLine(text, height) for text, height in lines_of(characters)]
     _, bottom, _, top = page.get_bbox()
     margin, heights = MARGIN * (top - bottom), sorted({each.height for each in lines})
     outer = {each for each in heights[:MARGIN_LINES] if each < bottom + margin}

@@ -17,9 +17,10 @@ RULE = re.compile(r"(?m)^[-=_*~]{3,}$")
 """Under a title in plain text, or between its sections."""
 BROKEN_WORD = re.compile(r"(?<!\w)(\w+)-\n(?=(\w+))")
 ENDING = re.compile(
-    r"[b-df-hj-np-tv-z]?(ing|ed|ly|a?tion(al)?|sion|ment|ness|it(y|ies)|i?ous|ive|[ae]nce|[bp]le)s?"
+    r"([dlnt]?ing|t?ed|ly|a?tion(al)?|sion|ment|ness|ity|i?ous|[st]ive|[ae]nce|[bp]le|ture|i?cal)s?"
 )
 """Of an English word, and hardly a word of its own."""
+COMPOUNDING = re.compile(r"(?i)well|self|non|half|high|low|long|short|cross|so|one|two|three")
 SUSPENDED = re.compile(r"(?<=\w-)\n(?=(and|or|to|und|oder)\s)")
 """As in "pre- and post-war"."""
 NO_SPACE = re.compile(
@@ -71,6 +72,7 @@ def _with_whole_words(text: str) -> str:
     compounds = set(re.findall(r"(?<!\w)(?=(\w+-\w+))", unbroken))
     broken = [(a, b) for a, b in broken if f"{a}-{b}".lower() not in compounds]
     whole = {(a, b) for a, b in broken if (a + b).lower() in words or ENDING.fullmatch(b)}
-    if len(whole) * 4 >= len(broken):  # Its writer hyphenates, so most other breaks are that too.
-        whole |= {(a, b) for a, b in broken if not {a.lower(), b.lower()} <= words}
+    if len(whole) * 3 >= len(broken):  # Its writer hyphenates, so most other breaks are that too.
+        unsure = [(a, b) for a, b in broken if not COMPOUNDING.fullmatch(a)]
+        whole |= {(a, b) for a, b in unsure if not {a.lower(), b.lower()} <= words}
     return BROKEN_WORD.sub(lambda at: at[1] if at.groups() in whole else at[0], text)
