@@ -1,19 +1,22 @@
-"""`xtrain data show` and `xtrain data why`."""
+"""`xtrain data show`, `why` and `document`. None of them asks a teacher."""
 
+import json
+from contextlib import suppress
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from xtrain_dagster.base.errors import UsageError, error_for
+from xtrain_dagster.base.errors import UsageError, XtrainError, error_for
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.cli.options import Json, RecipeArgument, Set
+from xtrain_dagster.cli.options import Json, RecipeArgument, Set, open_recipe
 from xtrain_dagster.cli.output import plain, print_json, print_lines, say, say_each
 from xtrain_dagster.cli.row_view import print_sequence, short
 
 if TYPE_CHECKING:
-    from xtrain_dagster.stages.data.trace import RowHistory
+    from xtrain_dagster.stages.data.trace import Files, RowHistory
 
 app = typer.Typer(help="Look at the rows.", rich_markup_mode=None)
 
@@ -23,6 +26,7 @@ FATES = {
     "validation": "held out for validation",
     "test": "held out for the gate",
     "read": "read; the last run stopped before deduplicating",
+    "waiting": "waits for the teacher",
     "gone": "not in the data of the last run",
 }
 
@@ -43,12 +47,22 @@ def show(
     Example: xtrain data show demo -n 5
     """
     from xtrain_dagster.cli.progress import run_with_progress
-    from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
+    from xtrain_dagster.stages.data.shards import read_marks
+    from xtrain_dagster.stages.data.stages import DATASET_SHARDS, TOKEN_SHARDS
     from xtrain_dagster.stages.data.tokens.view import view_rows
 
+    if teacher := open_recipe(recipe, assignments).recipe.teacher:
+        # The model is named again, since a name alone may have stood for the whole section.
+        no_requests = [f"teacher.model={json.dumps(teacher.model)}", "teacher.max_requests=0"]
+        assignments = [*(assignments or []), *no_requests]
     outcome = run_with_progress(recipe, assignments, to=TOKEN_SHARDS.name)
     shards = outcome.stages[TOKEN_SHARDS.name]
-    if shards.path is None:
+    if teacher and outcome.error and "teacher.max_requests" in outcome.error:
+        raise UsageError(
+            f"Some rows of {recipe} wait for the teacher, which this command never asks. To have "
+            f"them written, run: xtrain run {recipe} --to token_shards"
+        )
+    if shards.path is None or (dataset := outcome.stages[DATASET_SHARDS.name].path) is None:
         raise error_for(outcome.exit_code, outcome.error or "The run was interrupted.")
     found = islice(view_rows(shards.path, "eval" if validation else "train", row_id), rows)
     shown = [sequence for row in found for sequence in row]
@@ -57,12 +71,15 @@ def show(
         raise UsageError(f"No {side} row has the id {row_id}. Try: xtrain data why {row_id}")
     if not shown:
         raise UsageError(f"{recipe} holds out no rows. Set data.eval_split or data.eval_path.")
+    written = read_marks(dataset, "eval" if validation else "train").to_pylist()
+    marks = {each["id"]: each for each in written}
     if as_json:
-        print_json({"ok": True, "rows": [each.model_dump() for each in shown]})
+        listed = [each.model_dump() | marks.get(each.id, {}) for each in shown]
+        print_json({"ok": True, "rows": listed})
         return
     say_each("note", shards.notices)
     for each in shown:
-        print_sequence(each)
+        print_sequence(each, teacher=marks.get(each.id, {}).get("teacher"))
 
 
 @app.command()
@@ -73,8 +90,8 @@ def why(
 ) -> None:
     """Say where a row came from, what became of it, and which releases trained on it.
 
-    Give some of its text, its id, its value in data.id_column, or FILE:LINE. The answer is about
-    the last run of RECIPE, or of every recipe.
+    Give some of its text or its passage's, its id, its value in data.id_column, FILE:LINE or
+    DOCUMENT:PASSAGE. The answer is about the last run of RECIPE, or of every recipe.
 
     Example: xtrain data why demo "the VPN drops"
     """
@@ -87,10 +104,13 @@ def why(
         raise UsageError('Give the text in quotes, as in: xtrain data why "the VPN drops"')
     known = recipes_run(home)
     recipes = [name_of(Path(words[0]))] if len(words) == 2 else known
-    if not recipes or recipes[0] not in known:
+    today = {
+        name: _for_teacher(home, name, words[0] if len(words) == 2 else name) for name in recipes
+    }
+    if not recipes or not (recipes[0] in known or today[recipes[0]]):
         which = f"{recipes[0]} has not read its data" if recipes else "No recipe has read any data"
         raise UsageError(f"{which} in {home.root}. Run: xtrain run RECIPE --to token_shards")
-    every = (trace for recipe in recipes for trace in trace_rows(home, recipe, query))
+    every = (trace for name in recipes for trace in trace_rows(home, name, query, today[name]))
     traces = list(islice(every, rows + 1))
     if not traces:
         raise UsageError(
@@ -106,13 +126,59 @@ def why(
         say("\nMore rows match. Give more of the text, or raise --rows.")
 
 
+@app.command()
+def document(
+    recipe: RecipeArgument,
+    name: Annotated[str, typer.Argument(metavar="DOCUMENT", help="Its path under data.path.")],
+    as_json: Json = False,
+) -> None:
+    """Print the entries for data.exclude that erase a document, even one that is deleted.
+
+    They are the ids of its passages, in every version that was read, and of the rows on them.
+
+    Example: xtrain data document handbook leave.md >> forget.txt
+    """
+    from xtrain_dagster.recipe.catalog import name_of
+    from xtrain_dagster.stages.data.document_ids import read_documents
+
+    documents = read_documents(Home.from_environment(), name_of(Path(recipe)))
+    if name not in documents:
+        alike = get_close_matches(name, documents, cutoff=0)
+        known = f"The closest: {', '.join(alike)}." if alike else "It has read none in this home."
+        raise UsageError(f"{recipe} has had no document called {name}. {known}")
+    if as_json:
+        print_json({"ok": True, "ids": list(documents[name])})
+    else:
+        print_lines(*documents[name])
+
+
+def _for_teacher(home: Home, name: str, argument: str) -> "Files":
+    """Today's files, if the recipe has a teacher."""
+    from xtrain_dagster.stages.data.ingest import read_now
+
+    file = None
+    with suppress(UsageError):  # What its last run did is known without it.
+        file = open_recipe(str(home.noted_path(name) or argument))
+    if not file or not file.recipe.teacher:
+        return []
+    try:
+        return [(each.item.name, each.table) for each in read_now(file, home)[1]]
+    except XtrainError as error:
+        say(f"note: what waits for the teacher of {name} is not known. {error}")
+        return []
+
+
 def _described(trace: "RowHistory") -> str:
     twin, releases = trace.in_favour_of, ", ".join(map(str, trace.releases))
     fate = FATES.get(trace.fate) or f"dropped as {trace.reason}"
+    is_written = trace.teacher and trace.reason != "unwritten"
     facts = {
         "id": trace.id,
         "exclude as": trace.exclude_as,
         "text": short(trace.text),
+        "teacher": f"{trace.teacher} (model-written)" if is_written else trace.teacher,
+        "made from": trace.made_from != trace.id and trace.made_from,
+        "passage": short(trace.passage),
         "fate": f"{fate}: {trace.detail}" if trace.detail else fate,
         "in favour of": twin and f"{twin.place} ({twin.id})",
         "which says": twin and twin.text != trace.text and short(twin.text),

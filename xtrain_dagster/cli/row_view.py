@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from xtrain_dagster.stages.data.tokens.view import Shown
 
 
-def print_sequence(shown: "Shown", longest_piece: int | None = None) -> None:
+def print_sequence(
+    shown: "Shown", longest_piece: int | None = None, teacher: str | None = None
+) -> None:
     from rich.text import Text
 
     terminal, text = console(), Text()
@@ -22,6 +24,8 @@ def print_sequence(shown: "Shown", longest_piece: int | None = None) -> None:
     total = sum(piece.tokens for piece in shown.pieces)
     trained = sum(piece.tokens for piece in shown.pieces if piece.trained)
     title = f"{shown.id}  {total:,} tokens, {trained:,} trained  {short(shown.note)}"
+    if teacher:
+        title = f"{title.strip()}  model-written by {teacher}"
     terminal.print(plain(title.strip()), style="bold")
     terminal.print(text, soft_wrap=True, end="\n\n")
 

@@ -114,6 +114,11 @@ def _print(found: "Verification", folder: Path) -> None:
         ]
         if parent:
             lines.append(f"  parent:  release {parent.release} of {parent.recipe}")
+        for teacher in receipt.teachers:
+            share = f"{teacher.rows:,} of the {receipt.trained_rows:,} trained rows"
+            lines.append(f"  teacher: {teacher.description}, wrote {share}")
+        if receipt.judge:
+            lines.append(f"  judge:   {receipt.judge.description}")
         if receipt.override_reason:
             lines.append(f"  The gate refused it, and was overridden: {receipt.override_reason}")
         if found.erased:

@@ -1,6 +1,7 @@
 """What a receipt says, and the one reader of `receipt.json`."""
 
 import json
+from collections import Counter
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar
@@ -39,6 +40,29 @@ class ParentRelease(Record):
     """None where it is the base model, as `release:<recipe>`."""
 
 
+class AskedRecord(Record):
+    """A teacher or a judge. An endpoint's address may be private, and is never recorded."""
+
+    name: str
+    weights: BaseModel | None
+    """None for an endpoint. A release is named `release:<recipe>@<number>`."""
+
+    @property
+    def description(self) -> str:
+        if not self.weights:
+            return f"{self.name}, at an endpoint"
+        if self.weights.commit:
+            return f"{self.name} at {self.weights.commit}"
+        return f"{self.name}, with the digest {self.weights.identity[:16]}"
+
+
+class TeacherRecord(AskedRecord):
+    rows: int
+    """Those that it wrote, of the rows that the weights were trained on."""
+    inherited_rows: int
+    """Of those, the ones that only the releases before a warm start trained on."""
+
+
 class StageRecord(Record):
     key: str
     identity: str
@@ -52,7 +76,7 @@ class StageRecord(Record):
 
 
 class Receipt(Stored):
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
     """Format 1 held the whole recipe, and all of each stage's pins and metrics."""
 
     recipe_name: str
@@ -62,6 +86,11 @@ class Receipt(Stored):
     weights: str
     base_model: BaseModel
     parent: ParentRelease | None
+    trained_rows: int | None = None
+    """With those of the releases that a warm start continued from. Recorded since format 3."""
+    teachers: tuple[TeacherRecord, ...] = ()
+    """The recipe's, and any other that wrote some of those rows."""
+    judge: AskedRecord | None = None
     override_reason: str | None
     measured: dict[str, JsonValue]
     not_measured: dict[str, str]
@@ -79,6 +108,14 @@ class Receipt(Stored):
     @property
     def served_stage(self) -> str:
         return "quantized_weights" if "quantized_weights" in self.stages else "merged_weights"
+
+    @property
+    def written_rows(self) -> dict[str, int]:
+        """Of the trained rows, by teacher."""
+        rows = Counter[str]()
+        for teacher in self.teachers:
+            rows[teacher.name] += teacher.rows
+        return dict(+rows)
 
     def as_statement(self) -> dict[str, Any]:
         predicate = self.as_stored()

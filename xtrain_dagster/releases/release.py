@@ -80,7 +80,7 @@ class Delivery(Record):
 
 
 class Release(Stored):
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     recipe: str
     number: int
@@ -99,6 +99,11 @@ class Release(Stored):
     judgements: dict[str, Judgement]
     verdict: Literal["pass", "ungated", "fail"]
     scores: dict[str, float]
+    agreement_with: dict[str, str] = {}
+    """For each of those that is no accuracy, the teacher that wrote the references."""
+    judged_by: dict[str, str] = {}
+    written_rows: dict[str, int] = {}
+    """The model-written rows that it was trained on, by teacher."""
     override_reason: str | None = None
     """Why an operator promoted it over the gate's refusal."""
     beats_champion: bool = False

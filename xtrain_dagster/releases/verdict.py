@@ -13,7 +13,7 @@ REPORT = "report.json"
 class Verdict(Stored):
     """The full report extends this record."""
 
-    FORMAT: ClassVar[int] = 3
+    FORMAT: ClassVar[int] = 4
 
     verdict: Literal["pass", "fail", "ungated"]
     weights: str

@@ -33,13 +33,19 @@ LEFT_OUT = (
     "receipt.output",
     "serve.image",
     "telemetry",
+    *(
+        f"{asked}.{name}"
+        for asked in ("teacher", "eval.judge")
+        for name in "url api_key_env extra_body concurrency price max_cost max_requests".split()
+    ),
 )
 PUBLISHED_AS_WRITTEN = {
     *("meta.project", "meta.run_name", "meta.license", "meta.description"),
     *("model.chat_template", "model.chat_template_kwargs"),
     *("data.system_prompt", "data.columns", "data.id_column", "data.labels"),
     *("data.mix.system_prompt", "data.mix.columns", "data.mix.id_column"),
-    *("eval.suites.name", "eval.suites.slices", "train.method.rewards.pattern"),
+    *("eval.suites.name", "eval.suites.slices", "eval.suites.rubric"),
+    "train.method.rewards.pattern",
 }
 
 

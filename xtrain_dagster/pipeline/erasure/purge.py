@@ -10,11 +10,13 @@ from pathlib import Path
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.erasure.releases import erase_from_releases
-from xtrain_dagster.pipeline.erasure.rows import holders_of, stored_ids
+from xtrain_dagster.pipeline.erasure.replies import ReplyEraser
+from xtrain_dagster.pipeline.erasure.rows import holders_of, stored_ids, taught_ids
 from xtrain_dagster.pipeline.erasure.texts import Eraser
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.release import ACCEPTED
+from xtrain_dagster.stages.asking.stored_replies import erase_replies
 from xtrain_dagster.stages.data.arrow_files import write_batches
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
 from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
@@ -26,6 +28,7 @@ from xtrain_dagster.stages.data.quotes import Quotes, openings_of, turns_of
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.evaluate.stages import EVAL_ITEMS, PROBES, REPLIES, SCORES
+from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS
 from xtrain_dagster.store.entry import MANIFEST
 from xtrain_dagster.store.store import Store
 
@@ -49,8 +52,9 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     lists = [each for each in lists if each.known]
     if not lists:
         return Purge(0, (), Quotes(()))
-    held, paths, caches = holders_of(store, stored_ids(store, lists, keep=not dry_run))
-    if _learn_from_tests(home, lists) or held:
+    ids = stored_ids(store, lists, keep=not dry_run)
+    held, paths, caches = holders_of(store, ids)
+    if (items := _learn_from_tests(home, lists)) or held:
         # These go by a hash of the prompt's tokens, so whose they are cannot be told.
         paths.update(path.parent for path in store.root.glob(f"{SCORES}/*/{REPLIES}"))
     eraser = Eraser(lists)
@@ -64,21 +68,24 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
         for path, content in eraser.from_folder(folder).items()
     }
     released = [*erase_from_releases(home, eraser, dry_run=dry_run)]
+    rewrite = ReplyEraser(eraser, ids | items, taught_ids(store)).rewrite
+    replies = erase_replies(home, rewrite, dry_run=dry_run)
     if not dry_run:
         for path, table in caches.items():
             write_batches(path, table.schema, table.to_batches())
         for path, content in notes.items():
             write_atomically(path, content)
         # Parsed rows go last: should this be cut short, they tell the next try whose rows to find.
-        parsed = {path for path in paths if {"parsed", SOURCE_ROWS.name} & {*path.parts[-3:]}}
+        kinds = {"parsed", SOURCE_ROWS.name, WRITTEN_ROWS.name}
+        parsed = {path for path in paths if kinds & {*path.parts[-3:]}}
         for path in (*(paths - parsed), *parsed):
             _remove(path)
-    return Purge(len(held), (*sorted(paths), *caches, *notes, *released), eraser.quotes)
+    return Purge(len(held), (*sorted(paths), *caches, *notes, *released, *replies), eraser.quotes)
 
 
-def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> bool:
-    """An item of a suite's file may never have been a row of the data. Says if it found one."""
-    found = False
+def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> set[str]:
+    """An item of a suite's file may never have been a row of the data. Gives the ids it found."""
+    found = set[str]()
     groups: list[list[Item]] = []
     for path in home.store.glob(f"{EVAL_ITEMS.name}/*/{ITEMS}"):
         with suppress(ValueError):
@@ -98,7 +105,7 @@ def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> bool:
             others = [text for row in sample for text, _ in turns_of(row)]
             openings = frozenset(each for row in gone for each in openings_of(row, others))
             exclusions.learn(min(exclusions.known), Excluded(openings=openings), keep=False)
-            found = True
+            found.update(row.id for row in gone)
     return found
 
 

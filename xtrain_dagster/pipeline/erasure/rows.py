@@ -14,6 +14,7 @@ from xtrain_dagster.stages.data.arrow_files import readable_tables
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import excluded_rows, stored_tables
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, TOKEN_SHARDS
+from xtrain_dagster.stages.data.written import UNANSWERED, UNWRITTEN
 from xtrain_dagster.stages.scaling.stages import SEQUENCES
 from xtrain_dagster.store.store import Store
 
@@ -30,7 +31,16 @@ def stored_ids(store: Store, lists: Sequence[Exclusions], *, keep: bool) -> set[
     for table, exclusions in product([*tables, *tables], lists):
         positions = pa.array([*excluded_rows(table, exclusions, keep=keep)], pa.int64())
         ids.update(table["id"].take(positions).to_pylist())
-    return ids.union(*(each.by_id() for each in lists))
+    return ids.union(*(each.by_id() | each.by_copy() for each in lists))
+
+
+def taught_ids(store: Store) -> set[str]:
+    """Of the prompts and passages that a teacher is given."""
+    ids = set[str]()
+    for _, table in stored_tables(store):
+        ids.update(table["made_from"].drop_null().to_pylist())
+        ids.update(table["id"].filter(pc.equal(table["reason"], UNANSWERED)).to_pylist())
+    return ids
 
 
 def holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[Path, pa.Table]]:
@@ -45,7 +55,7 @@ def holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[
     to_remove = {
         path if path.is_relative_to(cache) else path.parent
         for path, table in stored_tables(store)
-        if holds(table.select(["id"]).filter(table["row"].is_valid()))
+        if holds(table.select(["id"]).filter(_has_text(table)))
     }
     for stage in (DATASET_SHARDS, TOKEN_SHARDS, SEQUENCES):
         for path in store.root.glob(f"{stage.name}/*/*.parquet"):
@@ -63,3 +73,8 @@ def holders_of(store: Store, rows: set[str]) -> tuple[set[str], set[Path], dict[
     if held:  # These go by a hash of a part of the text, so whose they are cannot be told.
         to_remove.update(cache.glob("part-embeddings/*/*.arrow"))
     return held, to_remove, rest
+
+
+def _has_text(table: pa.Table) -> pa.ChunkedArray:
+    """Why nothing was written may quote the teacher."""
+    return pc.or_kleene(table["row"].is_valid(), pc.equal(table["reason"], UNWRITTEN))

@@ -20,7 +20,7 @@ from xtrain_dagster.store.entry import PAGE
 
 ERASED = "[erased]"
 TEXT_SUFFIXES = (".json", ".jsonl", ".md", ".html", ".log", ".txt")
-QUOTING_LISTS = ("flips", "confusions", "items")
+QUOTING_LISTS = ("flips", "confusions", "examples", "items")
 """An entry of one of these is about one row, and goes whole."""
 FREE_TEXT = (
     "answers",
@@ -29,6 +29,7 @@ FREE_TEXT = (
     "live_fails",
     "new_data",
     "notices",
+    "reason",
     "reasons",
     "rows",
     "text",

@@ -40,7 +40,7 @@ class Excluded(Stored):
     copies: frozenset[str] = frozenset()
     """The ids of prompts and passages that are like them, or to which a teacher gave such a row."""
     questions: frozenset[int] = frozenset()
-    """Hashes of the letters of written questions, which share a stored reply with their siblings."""
+    """Hashes of written questions, each of which shares a stored reply with its siblings."""
 
     def __or__(self, other: "Excluded") -> "Excluded":
         return Excluded(**{name: value | getattr(other, name) for name, value in self})

@@ -22,6 +22,7 @@ REASONS = (
     "exact_duplicate",
     "near_duplicate",
     "semantic_duplicate",
+    "reserved",
     "contaminated",
 )
 SAMPLES = 3

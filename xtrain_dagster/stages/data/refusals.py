@@ -146,7 +146,7 @@ def unmatched_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
     matched = {
         without_comment(entry)
         for entry, known in exclusions.known.items()
-        if ids & {entry, *known.ids} or fingerprint(entry) in keys
+        if ids & {entry, *known.ids} or fingerprint(entry) in keys or known.questions
     }
     idle = sorted({*map(without_comment, exclusions.known)} - matched)
     if not idle:

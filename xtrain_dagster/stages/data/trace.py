@@ -1,10 +1,11 @@
 """Where a row came from, what became of it in a recipe's last run, and who trained on it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -15,18 +16,22 @@ from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.stages.data.eval_sets.items import read_items
-from xtrain_dagster.stages.data.excluded_hashes import lasting_id
+from xtrain_dagster.stages.data.excluded_hashes import ANY_ANSWER, lasting_id
 from xtrain_dagster.stages.data.parse import Parsed
-from xtrain_dagster.stages.data.parts import open_parts, read_parts
+from xtrain_dagster.stages.data.parts import joined, read_parts
 from xtrain_dagster.stages.data.quotes import COMMON_ROWS
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, Split, shard_files
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.data.wording import fingerprint, normalise, said, whole_text
+from xtrain_dagster.stages.data.written import UNANSWERED, UNWRITTEN
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
 ID_PREFIX = re.compile(r"[0-9a-fA-F]{8,32}")
 HELD_OUT: dict[Split, str] = {"eval": "validation", "test": "test"}
+
+Files = Sequence[tuple[str, pa.Table]]
+"""Each file's name, and its rows."""
 
 
 class Twin(Record):
@@ -44,8 +49,12 @@ class RowHistory(Record):
     """For `data.exclude`, an entry that holds whatever the recipe and the home are."""
     place: str | None = None
     text: str | None = None
-    fate: Literal["train", "validation", "test", "dropped", "read", "gone"]
+    fate: Literal["train", "validation", "test", "dropped", "read", "waiting", "gone"]
     """`read`: the last run stopped after source_rows. `gone`: it did not read the row at all."""
+    teacher: str | None = None
+    made_from: str | None = None
+    """The id of the prompt or the passage that the teacher was given."""
+    passage: str | None = None
     reason: str | None = None
     detail: str | None = None
     in_favour_of: Twin | None = None
@@ -54,8 +63,11 @@ class RowHistory(Record):
     releases: tuple[int, ...] = ()
 
 
-def trace_rows(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
-    """Builds nothing. Only if the last run has no such row does it look in the releases' data."""
+def trace_rows(home: Home, recipe: str, query: str, today: Files = ()) -> Iterator[RowHistory]:
+    """Builds nothing. Only if the last run has no such row does it look in the releases' data.
+
+    `today` is the data as it is read now, which alone has the prompts and passages for a teacher.
+    """
     store, registry = Store(home.store), Registry.of(home, recipe)
     releases = {each.number: registry.folder(each.number) for each in registry.snapshot().releases}
     last = _last_run(home, recipe)
@@ -63,67 +75,111 @@ def trace_rows(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
     for folder in reversed(releases.values()):
         key = read_receipt(folder).stages[SOURCE_ROWS.name].key
         sources.append(store.get(SOURCE_ROWS.name, key))
-    for source in {each.path: each for each in sources if each}.values():
-        found = False
-        for name, row in [*_named_rows(source.path, query)] or _rows_saying(source.path, query):
-            found = True
+    unanswered = [(name, rows.filter(pc.field("reason") == UNANSWERED)) for name, rows in today]
+    given = {str(row.id): (name, row) for name, row in _matching(unanswered, query)}
+    passages = {row.id for _, row in given.values() if row.as_row().kind == "text"}
+
+    def history(files: Files, name: str, row: Parsed, fate: dict[str, Any]) -> RowHistory:
+        is_passage = row.passage is not None or bool(passages & {row.id, row.made_from})
+        return RowHistory(
+            recipe=recipe,
+            id=row.id,
+            exclude_as=None if row.id in passages else _lasting_id(row, files),
+            place=f"{name}, passage {row.line}" if is_passage else f"{name}:{row.line}",
+            text=_text(row) or (_text(given[row.id][1]) if row.id in given else None),
+            teacher=row.teacher,
+            made_from=row.made_from,
+            passage=row.passage,
+            releases=_trained_on(row.id, releases),
+            **fate,
+        )
+
+    for source in {each and each.path: each for each in sources}.values():
+        files, seen = _files(source.path) if source else [], set[str | None]()
+        for name, row in _matching(files, query, [*given]):
+            seen |= {row.id, row.made_from}
             fate = _fate(last, name, row) if source == sources[0] else {"fate": "gone"}
-            yield RowHistory(
-                recipe=recipe,
-                id=row.id,
-                exclude_as=_lasting_id(row, source.path),
-                place=f"{name}:{row.line}",
-                text=_text(row),
-                releases=_trained_on(row.id, releases),
-                **fate,
-            )
-        if found:
+            yield history(files, name, row, fate)
+        for name, row in (given[each] for each in given if each not in seen):
+            yield history(today, name, row, {"fate": "waiting"})
+        if seen or given:
             return
     yield from _suite_items(home, recipe, query)
     # The store may have been purged, and a release keeps its ids regardless.
     if ID_PREFIX.fullmatch(query):
         begins = pc.starts_with(pc.field("id"), query.lower())
-        ids = {r["id"] for at in releases.values() for r in _select(at / TRAINED_ROWS, begins)}
-        for row_id in sorted(ids):
-            trained = _trained_on(row_id, releases)
-            yield RowHistory(recipe=recipe, id=row_id, fate="gone", releases=trained)
+        rows = {r["id"]: r for at in releases.values() for r in _select(at / TRAINED_ROWS, begins)}
+        for row_id, marks in sorted(rows.items()):
+            document = marks.get("document")
+            yield RowHistory(
+                recipe=recipe,
+                id=row_id,
+                place=document and f"{document}, passage {marks['passage_number']}",
+                fate="gone",
+                teacher=marks.get("teacher"),
+                made_from=marks.get("made_from"),
+                releases=_trained_on(row_id, releases),
+            )
 
 
-def _named_rows(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
+def _files(source_rows: Path) -> Files:
+    return [(part.name, joined([table])) for part, table in read_parts(source_rows).items()]
+
+
+def _matching(
+    files: Files, query: str, origins: Sequence[str] = ()
+) -> Iterator[tuple[str, Parsed]]:
+    """`origins` are the prompts and passages that match, which stand for what became of them."""
+    named = [*_named_rows(files, query)]
+    yield from named or _rows_saying(files, query, origins)
+
+
+def _named_rows(files: Files, query: str) -> Iterator[tuple[str, Parsed]]:
     """Each row's file, and the row, for an id or its start, a `data.id_column`, or FILE:LINE."""
     file, _, line = query.rpartition(":")
-    for part, table in read_parts(folder).items():
+    for name, table in files:
         found = pc.equal(table["key"], fingerprint(query))
         if ID_PREFIX.fullmatch(query):
-            found = pc.or_kleene(found, pc.starts_with(table["id"], query.lower()))
-        if re.fullmatch("[0-9]{1,15}", line) and f"/{part.name}".endswith(f"/{file}"):
+            for column in ("id", "made_from"):
+                found = pc.or_kleene(found, pc.starts_with(table[column], query.lower()))
+        if re.fullmatch("[0-9]{1,15}", line) and f"/{name}".endswith(f"/{file}"):
             found = pc.or_kleene(found, pc.equal(table["line"], int(line)))
         for fields in table.filter(found).to_pylist():
-            yield part.name, Parsed(**fields)
+            yield name, Parsed(**fields)
 
 
-def _rows_saying(folder: Path, query: str) -> Iterator[tuple[str, Parsed]]:
-    """Whatever the case and spacing, and in any turn but the system prompt."""
-    wanted = normalise(query)
+def _rows_saying(files: Files, query: str, origins: Sequence[str]) -> Iterator[tuple[str, Parsed]]:
+    """Whatever the case and spacing: in any turn but the system prompt, or else in its passage."""
+    wanted, ids = normalise(query), pa.array(origins, pa.string())
     # Arrow looks for one word, which JSON cannot have escaped, so that few rows need parsing.
     word = max(re.findall(r"\w+", query), key=len, default="")
-    for part, table in read_parts(folder).items():
-        likely = table.filter(pc.match_substring(table["row"], word, ignore_case=True))
-        for batch in likely.to_batches(1024):
+    by_origin, known = [], set(origins)
+    for name, table in files:
+        is_likely = pc.is_in(pc.coalesce(table["made_from"], table["id"]), ids)
+        for column in ("row", "passage"):
+            has_word = pc.match_substring(table[column], word, ignore_case=True)
+            is_likely = pc.or_kleene(is_likely, has_word)
+        for batch in table.filter(is_likely).to_batches(1024):
             for each in (Parsed(**fields) for fields in batch.to_pylist()):
-                if wanted in whole_text(each.as_row()):
-                    yield part.name, each
+                if each.row and wanted in whole_text(each.as_row()):
+                    yield name, each
+                elif (each.made_from or each.id) in known or wanted in normalise(
+                    each.passage or ""
+                ):
+                    by_origin.append((name, each))
+    yield from by_origin
 
 
-def _lasting_id(row: Parsed, source_rows: Path) -> str | None:
-    """None where many rows have its prompt."""
-    table = open_parts(source_rows)[1]
+def _lasting_id(row: Parsed, files: Files) -> str | None:
+    """None where many rows have its prompt. A teacher's answer is no part of it."""
+    table = joined(table for _, table in files)
+    is_taught = row.teacher or row.reason in (UNANSWERED, UNWRITTEN)
     pairs = {"raw_prompt": (row.raw_prompt, row.raw_answer), "prompt": (row.prompt, row.answer)}
     for column, (prompt, answer) in pairs.items():
         if prompt is not None and answer is not None:
             alike = table["id"].filter(pc.equal(table[column], prompt))
             if pc.count_distinct(alike).as_py() <= COMMON_ROWS:
-                return lasting_id(prompt, answer)
+                return lasting_id(prompt, ANY_ANSWER if is_taught else answer)
     return None
 
 
@@ -180,9 +236,10 @@ def _twin(last: dict[str, Entry], drop: dict[str, Any]) -> Twin:
     twin_id, shards = drop["duplicate_of"], last[DATASET_SHARDS.name].path
     is_copy = (pc.field("id") == twin_id) & (pc.field("reason") == "exact_duplicate")
     copies = {(each["file"], each["line"]) for each in _select(shards / DROPPED_FILE, is_copy)}
-    rows = _named_rows(last[SOURCE_ROWS.name].path, twin_id)
+    named = _named_rows(_files(last[SOURCE_ROWS.name].path), twin_id)
+    rows = (pair for pair in named if pair[1].id == twin_id)
     name, row = next(pair for pair in rows if (pair[0], pair[1].line) not in copies)
-    place = f"{name}:{row.line}"
+    place = f"{name}, passage {row.line}" if row.passage else f"{name}:{row.line}"
     return Twin(id=twin_id, place=place, text=_text(row), similarity=drop["similarity"])
 
 

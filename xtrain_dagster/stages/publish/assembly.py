@@ -13,6 +13,7 @@ from xtrain_dagster.releases.history import State
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import ACCEPTED, RECEIPT, Judgement, Release, Training
 from xtrain_dagster.releases.verdict import Verdict
+from xtrain_dagster.stages.evaluate.figures import GateMetrics
 from xtrain_dagster.stages.publish.stages import PublishInputs
 from xtrain_dagster.stages.receipt.contents import release_files
 from xtrain_dagster.store.entry import Entry
@@ -97,6 +98,8 @@ def _fill(folder: Path, number: int, draft: ReleaseDraft) -> Release:
     _make_readable(folder.parent, folder, *folder.rglob("*"))
     gate, last = [*draft.verdicts.items()][-1]
     refused = any(each.verdict == "fail" for each in draft.verdicts.values())
+    receipt = read_receipt(inputs.receipt.path)
+    tasks = GateMetrics.of(receipt.stages[gate]).tasks.items()
     return Release(
         recipe=draft.invocation.file.name,
         number=number,
@@ -111,6 +114,9 @@ def _fill(folder: Path, number: int, draft: ReleaseDraft) -> Release:
         judgements=draft.judgements,
         verdict="fail" if refused else last.verdict,
         scores=last.scores,
+        agreement_with={name: task.agreement_with for name, task in tasks if task.agreement_with},
+        judged_by={name: task.judge for name, task in tasks if task.judge},
+        written_rows=receipt.written_rows,
         override_reason=draft.override_reason,
         beats_champion=last.beats_champion and not refused,
         accepted=files[f"reports/{gate}/{ACCEPTED}"].sha256,

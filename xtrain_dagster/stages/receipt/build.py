@@ -31,6 +31,7 @@ from xtrain_dagster.stages.receipt.listed_stages import listed_tuning, stage_rec
 from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, local_paths
 from xtrain_dagster.stages.receipt.model_signature import sign_model
 from xtrain_dagster.stages.receipt.stages import ReceiptJob, ReceiptMetrics
+from xtrain_dagster.stages.receipt.teachers import asked_record, teacher_records
 from xtrain_dagster.stages.train.plan import TUNING
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import PAGE, Output
@@ -38,6 +39,7 @@ from xtrain_dagster.store.entry import PAGE, Output
 
 def build(job: ReceiptJob, reporter: Reporter) -> Output:
     key = signing_key(job.invocation.home)
+    write_trained_rows(job.out, job.inputs, job.parent.trained_rows.parent if job.parent else None)
     receipt, stored = _describe(job, key.public.id), release_files(job.inputs)
     write_public_configs(stored, job.out)
     files = {name: file.sha256 for name, file in stored.items()} | _hashes(job.out)
@@ -46,7 +48,6 @@ def build(job: ReceiptJob, reporter: Reporter) -> Output:
     answering = Bundle.read(job.inputs.serving_bundle.path / BUNDLE).answering
     assert answering is not None, "only a bundle of format 1 has none"
     (job.out / CARD).write_text(model_card(receipt, answering), "utf-8", errors="replace")
-    write_trained_rows(job.out, job.inputs, job.parent.trained_rows.parent if job.parent else None)
     paths = local_paths(job.recipe.model_dump(mode="json"), receipt.recipe_as_written)
     if paths.paths:
         paths.write(job.out / LOCAL_PATHS)
@@ -71,6 +72,7 @@ def _describe(job: ReceiptJob, key_id: str) -> Receipt:
         raise StageError("The checkpoint does not say what built it. Run with --force checkpoint.")
     items = {name: measure(name, job, trained) for name in job.recipe.receipt.include}
     tuning = job.inputs.checkpoint.path / TUNING
+    trained_rows, teachers = teacher_records(job)
     return Receipt(
         recipe_name=job.invocation.file.name,
         recipe_sha256=job.invocation.file.sha256,
@@ -79,6 +81,9 @@ def _describe(job: ReceiptJob, key_id: str) -> Receipt:
         weights=job.inputs.served.identity,
         base_model=base_record(job.invocation.base_model()),
         parent=parent_record(job),
+        trained_rows=trained_rows,
+        teachers=teachers,
+        judge=asked_record(job.pins.judge) if job.pins.judge else None,
         override_reason=job.override_reason,
         measured={k: None if isinstance(v, Unmeasured) else v for k, v in items.items()},
         not_measured={k: v.reason for k, v in items.items() if isinstance(v, Unmeasured)},
@@ -94,6 +99,10 @@ def _page(receipt: Receipt) -> str:
     facts = [("base model", f"{base.name} at {base.commit}" if base.commit else base.name)]
     if parent:
         facts.append(("parent", f"release {parent.release} of {parent.recipe}"))
+    for teacher in receipt.teachers:
+        facts.append((f"{teacher.rows:,} model-written rows", teacher.description))
+    if receipt.judge:
+        facts.append(("judge", receipt.judge.description))
     if trained := receipt.stages[CHECKPOINT.name].origin:
         facts.append(("trained on", trained.device.name))
     facts.append(("signed by", receipt.key_id))

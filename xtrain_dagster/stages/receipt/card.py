@@ -16,12 +16,12 @@ from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.models.config import CAUSAL, MULTIMODAL
 from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.recipe.schema import Recipe
-from xtrain_dagster.releases.receipt import Receipt
+from xtrain_dagster.releases.receipt import Receipt, TeacherRecord
 from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE, BundleMetrics
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, TokenMetrics, drops_text
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics
-from xtrain_dagster.stages.evaluate.figures import GateMetrics
+from xtrain_dagster.stages.evaluate.figures import GateMetrics, TaskFigures
 from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT
 from xtrain_dagster.stages.quantize.gguf.schemes import types_text
 from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS, QuantizedMetrics
@@ -80,7 +80,7 @@ def _metadata(
         {
             "task": {"type": "text-generation"},
             "dataset": {"name": name, "type": re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)},
-            "metrics": [{"type": task.metric, "value": task.score}],
+            "metrics": [{**_metric_fields(task), "value": task.score}],
         }
         for name, task in gate.tasks.items()
         if task.score is not None
@@ -94,11 +94,23 @@ def _metadata(
         "tags": [
             "xtrain",
             recipe.train.method.kind,
+            *(["synthetic-data"] if receipt.written_rows else []),
             *(GGUF_TAGS if recipe.quantize.is_gguf else ()),
         ],
         "model-index": [{"name": recipe.meta.run_name, "results": results}] if results else None,
     }
     return {name: value for name, value in fields.items() if value}
+
+
+def _metric_fields(task: TaskFigures) -> dict[str, str]:
+    if not (task.agreement_with or task.judge):
+        return {"type": task.metric}
+    return {"type": "agreement" if task.agreement_with else task.metric, "name": _metric(task)}
+
+
+def _metric(task: TaskFigures) -> str:
+    marking = f"judged by {task.judge}" if task.judge else task.metric
+    return f"agreement with {task.agreement_with} ({marking})" if task.agreement_with else marking
 
 
 def _facts(receipt: Receipt, recipe: Recipe) -> Iterator[tuple[str, object]]:
@@ -118,15 +130,23 @@ def _facts(receipt: Receipt, recipe: Recipe) -> Iterator[tuple[str, object]]:
             yield "Weights' types", types_text(export.weights_by_type)
     yield "Licence", recipe.meta.license or "None is stated"
     yield "Base model's licence", base.license or "Not known here: see the base model's own terms"
+    for teacher in receipt.teachers:
+        licence = teacher.weights and teacher.weights.license
+        yield "Teacher", teacher.description
+        yield "Teacher's licence", licence or "Not known here: see the teacher's own terms"
+    if receipt.judge:
+        yield "Judge", receipt.judge.description
 
 
 def _scores(receipt: Receipt, gate: GateMetrics) -> Iterator[str]:
     rows = [
-        (name, t.metric, t.items, score_text(t, t.baseline), score_text(t, t.score))
+        (name, _metric(t), t.items, score_text(t, t.baseline), score_text(t, t.score))
         for name, t in gate.tasks.items()
     ]
     if rows:
         yield table(["Task", "Metric", "Items", "Baseline", "These weights"], rows, _text)
+    if any(task.agreement_with for task in gate.tasks.values()):
+        yield "Agreement is measured against answers that a teacher wrote, which may be wrong."
     if receipt.override_reason:
         reason = _text(receipt.override_reason)
         yield f"**The regression gate refused this model.** An operator released it: {reason}"
@@ -146,11 +166,25 @@ def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
         f"training, {tokenised.eval_rows:,} for validation and {counts.test_rows:,} for the "
         f"gate. Dropped: {dropped or 'none'}."
     )
+    if teachers := [each for each in receipt.teachers if each.rows]:
+        yield (
+            f"{sum(each.rows for each in teachers):,} of the {receipt.trained_rows:,} rows that "
+            f"these weights were trained on are model-written: {'; '.join(map(_share, teachers))}. "
+            "A teacher's licence, or its provider's terms, may bind a model that is trained on "
+            "what it wrote."
+        )
     if CheckMetrics.of(receipt.stages[DATA_CHECK.name]).findings:
         yield "The check before training found something wrong, and an operator accepted the data."
     if isinstance(cids := receipt.measured.get("dataset_cids"), dict):
         yield "These CIDs identify the prepared rows, which are not published."
         yield table(["Shard", "CID"], cids.items(), _text)
+
+
+def _share(teacher: TeacherRecord) -> str:
+    share = f"{teacher.rows:,} by {_text(teacher.name)}"
+    if teacher.inherited_rows:
+        return f"{share}, {teacher.inherited_rows:,} of them in earlier releases only"
+    return share
 
 
 def _usage(receipt: Receipt, recipe: Recipe, answering: Answering) -> Iterator[str]:

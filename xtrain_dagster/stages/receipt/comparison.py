@@ -9,6 +9,7 @@ from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.release import TENSORS
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.receipt.contents import files_in
+from xtrain_dagster.stages.receipt.unasked import not_repeated
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.entry import Manifest
 
@@ -25,7 +26,7 @@ class RerunComparison(Record):
 
 
 def compare(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> RerunComparison:
-    """`rebuilt` lacks `source_rows` if the stored ones were used."""
+    """`rebuilt` lacks the stages whose stored results were used."""
     stages = {}
     for name in DATA:
         if name in rebuilt:
@@ -55,7 +56,8 @@ def _tensors(then: Mapping[str, str], now: Manifest) -> str:
 
 
 def _conditions(receipt: Receipt, rebuilt: Mapping[str, Manifest]) -> Iterator[str]:
-    if SOURCE_ROWS.name not in rebuilt:
+    yield from not_repeated(receipt, has_shards=DATASET_SHARDS.name not in rebuilt)
+    if SOURCE_ROWS.name not in rebuilt and not receipt.recipe["data"].get("generate"):
         yield "The data has changed or gone, so the rerun began from the stored source_rows."
     for name in (name for name in DATA if name in rebuilt):
         if rebuilt[name].ingredients.version != receipt.stages[name].ingredients.version:

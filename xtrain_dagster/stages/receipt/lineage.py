@@ -78,4 +78,7 @@ def parent_record(job: ReceiptJob) -> ParentRelease | None:
 
 
 def _release_holding(weights: Weights) -> Path | None:
-    return weights.folder.parents[1] if weights.folder and parent_recipe(weights.name) else None
+    if not weights.folder or not parent_recipe(weights.name):
+        return None
+    # A base is a release's checkpoint, and a teacher its served weights, which lie less deep.
+    return next(folder for folder in weights.folder.parents if folder.name.isdecimal())

@@ -46,7 +46,8 @@ def _source(names: str, **others: Rule) -> Rule:
 
 _ADAPTER = "r alpha dropout target_modules"
 _DATA = _source(
-    "seq_len packing overlong eval_split test_split max_invalid_fraction decontaminate",
+    "seq_len packing overlong eval_split test_split max_invalid_fraction decontaminate "
+    "generate questions_per_passage",
     dedupe=fields(
         "keep", minhash=fields("threshold"), semdedup=fields("threshold", model=location)
     ),
@@ -80,7 +81,10 @@ _EVAL = fields(
     harness=fields(
         "tasks fewshot limit allow_code_execution", data_dir=location, include_path=location
     ),
-    suites=fields("metric transform", name=verbatim, path=location, slices=verbatim),
+    suites=fields(
+        "metric transform", name=verbatim, path=location, slices=verbatim, rubric=verbatim
+    ),
+    judge=fields("max_tokens", model=location, verdicts=location),
     regression=fields(
         "threshold_pct release_threshold_pct", baseline=location, per_task=each(plain)
     ),
@@ -98,6 +102,8 @@ listed_recipe = fields(
         chat_template_kwargs=verbatim,
     ),
     data=_DATA,
+    # Never its url, its key's variable or its extra_body: a rerun asks no teacher and no judge.
+    teacher=fields("max_tokens examples", model=location),
     train=_TRAIN,
     eval=_EVAL,
     quantize=fields("enabled scheme ptpc threshold_pct calibration_rows"),

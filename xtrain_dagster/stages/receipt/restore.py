@@ -23,10 +23,10 @@ from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
 from xtrain_dagster.stages.receipt.lineage import data_origins
 from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, find_local_paths, hidden_locations
+from xtrain_dagster.stages.receipt.unasked import stored_entry, stored_instead, without_asking
 from xtrain_dagster.stages.train.metrics import CheckpointMetrics
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.stages.train.targets import with_recorded_targets
-from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
 
 OUTWARD = ("publish", "predict", "receipt", "telemetry", "automation")
@@ -38,6 +38,7 @@ def restored_recipe(receipt: Receipt, home: Home, inputs: Path, scratch: Path) -
     recipe: Any = {k: deepcopy(v) for k, v in receipt.recipe_as_written.items() if k not in OUTWARD}
     for field, place in _found_again(receipt, home, inputs).items():
         recipe = with_value(recipe, field.split("."), place, field)
+    without_asking(recipe, has_shards=DATASET_SHARDS.name in stored_instead(receipt, home))
     if variables := recipe.get("train", {}).get("env"):
         recipe["train"]["env"] = {k: v for k, v in variables.items() if HIDDEN not in v}
     recipe = with_recorded_targets(recipe, receipt.stages[CHECKPOINT.name].ingredients.settings)
@@ -83,20 +84,23 @@ def _found_again(receipt: Receipt, home: Home, inputs: Path) -> dict[str, str]:
 
 
 def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
+    entries = stored_instead(receipt, home)
+    sources = SourcePins(kind=kind_for(invocation.recipe), sources=())
     try:
-        sources, rows = _sources(invocation, receipt), None
+        if SOURCE_ROWS.name not in entries:
+            sources = _sources(invocation, receipt)
     except XtrainError as error:
-        sources = SourcePins(kind=kind_for(invocation.recipe), sources=())
-        if (rows := _stored_rows(receipt, home)) is None:
+        if (rows := stored_entry(receipt, SOURCE_ROWS.name, home)) is None:
             raise UsageError(
                 f"{error}\nThe store no longer holds the rows as they were read. Give the folder "
                 "that the recipe's paths begin at with --inputs."
             ) from None
+        entries[SOURCE_ROWS.name] = rows
     trained = receipt.stages[CHECKPOINT.name]
     return Replay(
         **{each.name: getattr(invocation, each.name) for each in fields(invocation)},
         pins={SOURCE_ROWS.name: sources},
-        entries={SOURCE_ROWS.name: rows} if rows else {},
+        entries=entries,
         references={DATASET_SHARDS.name: _kept_out(receipt, home)},
         base=_base(invocation, receipt, home),
         parent=_parent(receipt, home),
@@ -124,12 +128,6 @@ def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
         if changes_rows and value != then.pinned.get(name):
             raise UsageError(f"Since the release, {name} changed.")
     return sources
-
-
-def _stored_rows(receipt: Receipt, home: Home) -> Entry | None:
-    recorded = receipt.stages[SOURCE_ROWS.name]
-    entry = Store(home.store).get(SOURCE_ROWS.name, recorded.key)
-    return entry if entry and entry.identity == recorded.identity else None
 
 
 def _base(invocation: Invocation, receipt: Receipt, home: Home) -> Weights:

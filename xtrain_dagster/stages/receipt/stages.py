@@ -5,6 +5,7 @@ from pydantic import JsonValue
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Pins, Stage
+from xtrain_dagster.stages.asking.pins import PinnedModel, pin_asked
 from xtrain_dagster.stages.data.stages import DataInputs
 from xtrain_dagster.stages.quantize.stages import ServedInputs
 from xtrain_dagster.stages.receipt.key_files import require_key
@@ -14,9 +15,12 @@ from xtrain_dagster.store.entry import Entry, Metrics
 class ReceiptPins(Pins):
     recipe: str
     """A hash of the file's bytes and of the recipe after overrides: the receipt holds both."""
+    teacher: PinnedModel | None
+    judge: PinnedModel | None
 
     def content(self) -> dict[str, JsonValue]:
-        return {"the recipe": self.recipe}
+        asked = {each.field: each.identity for each in (self.teacher, self.judge) if each}
+        return {"the recipe": self.recipe, **asked}
 
 
 class ReleasedInputs(ServedInputs):
@@ -47,7 +51,12 @@ ReceiptJob = Job[ReceiptPins, ReceiptInputs]
 def _pin(invocation: Invocation) -> ReceiptPins:
     require_key(invocation.home)
     file = invocation.file
-    return ReceiptPins(recipe=hash_value([file.name, file.sha256, file.recipe.model_dump_json()]))
+    teacher, judge = file.recipe.teacher, file.recipe.eval.judge
+    return ReceiptPins(
+        recipe=hash_value([file.name, file.sha256, file.recipe.model_dump_json()]),
+        teacher=pin_asked(invocation, teacher, "teacher") if teacher else None,
+        judge=pin_asked(invocation, judge, "eval.judge") if judge else None,
+    )
 
 
 RECEIPT = Stage(

@@ -149,10 +149,12 @@ def validation_items(shards: Path) -> list[Item]:
     """The rows that the trainer validates on."""
     if not any(shards.glob("eval-*.parquet")):
         return []
-    from xtrain_dagster.stages.data.shards import read_split  # It loads pyarrow.
+    from xtrain_dagster.stages.data.shards import read_marks, read_split  # It loads pyarrow.
 
     rows = sorted(read_split(shards, "eval"), key=lambda row: row.id)
-    return [whole_item(VALIDATION_LOSS, row) for row in rows]
+    teachers = {each["id"]: each["teacher"] for each in read_marks(shards, "eval").to_pylist()}
+    items = (whole_item(VALIDATION_LOSS, row) for row in rows)
+    return [item.model_copy(update={"teacher": teachers.get(item.id)}) for item in items]
 
 
 def _item(task: str, item_id: str, row: Row, turns: list[Message]) -> Item:
