@@ -25,6 +25,7 @@ from xtrain_dagster.stages.receipt.restore import restored_recipe
 from xtrain_dagster.store.entry import Entry, Manifest, Metrics, Unlisted
 
 SCHEMA = Recipe.model_json_schema()
+REACHING = ("url", "api_key_env", "extra_body", "concurrency")
 LEFT_OUT = (
     "automation",
     "autotune.plan_path",
@@ -36,7 +37,7 @@ LEFT_OUT = (
     *(
         f"{asked}.{name}"
         for asked in ("teacher", "eval.judge")
-        for name in "url api_key_env extra_body concurrency price max_cost max_requests".split()
+        for name in (*REACHING, "price", "max_cost", "max_requests")
     ),
 )
 PUBLISHED_AS_WRITTEN = {
