@@ -1,7 +1,10 @@
 """An OpenAI-compatible endpoint on loopback, whose replies a test scripts."""
 
 import json
+import random
+import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,6 +24,14 @@ class Status:
     headers: dict = field(default_factory=dict)
 
 
+@dataclass
+class Raw:
+    """A 200 with this body: bytes, or JSON. The connection closes `missing` bytes early."""
+
+    body: object
+    missing: int = 0
+
+
 DROP = object()
 """The connection is closed with no reply."""
 
@@ -37,20 +48,24 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         self.server.keys.append(self.headers["Authorization"])
+        self.server.heads.append(f"{self.path}\n{self.headers}")
         reply = self.server.script(body)
         if reply is DROP:
             self.close_connection = True
         elif isinstance(reply, Status):
             self.answer(reply.code, {"error": {"message": reply.message}}, reply.headers)
+        elif isinstance(reply, Raw):
+            self.close_connection = bool(reply.missing)
+            self.answer(200, reply.body, missing=reply.missing)
         else:
             self.answer(200, completion(body, reply if isinstance(reply, Said) else Said(reply)))
 
-    def answer(self, status, content, headers=None):
-        data = json.dumps(content).encode()
+    def answer(self, status, content, headers=None, missing=0):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", **(headers or {})}.items():
             self.send_header(name, value)
-        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Content-Length", str(len(data) + missing))
         with suppress(ConnectionError):
             self.end_headers()
             self.wfile.write(data)
@@ -81,12 +96,42 @@ def completion(body, said):
 class Endpoint(ThreadingHTTPServer):
     request_queue_size = 256
 
+    def handle_error(self, request, client_address):
+        """A client that was killed is no news."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
+
+
+def faulty(script, share, seed=0):
+    """The script, but that a share of each prompt's requests meet one fault or another."""
+    faults = [
+        Status(429),
+        Status(500),
+        Status(503, headers={"Retry-After": "0"}),
+        DROP,
+        Said("cut", "length"),
+        Said(""),
+        Raw(b'{"choices": [{"mess', missing=50),
+        Raw(b"<html>Bad gateway</html>"),
+        Raw({"choices": []}),
+        Raw({"error": {"code": 502, "message": "The provider went away"}}),
+    ]
+    tries = Counter()
+
+    def reply(body):
+        prompt = prompt_of(body)
+        tries[prompt] += 1
+        chance = random.Random(f"{seed} {prompt} {tries[prompt]}")
+        return chance.choice(faults) if chance.random() < share else script(body)
+
+    return reply
+
 
 @contextmanager
 def endpoint(script):
-    """`script` takes a request's body, and returns a text, a `Said`, a `Status` or `DROP`."""
+    """`script` takes a request's body, and returns a text, a `Said`, `Status` or `Raw`, or `DROP`."""
     with Endpoint(("127.0.0.1", 0), Handler) as server:
-        server.script, server.requests, server.keys = script, [], []
+        server.script, server.requests, server.keys, server.heads = script, [], [], []
         server.section = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "scripted"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

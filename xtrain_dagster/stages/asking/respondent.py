@@ -45,6 +45,8 @@ class Respondent:
         self.retry_failed = retry_failed or isinstance(invocation.store, ForcedStore)
         self._identity, self._tally, self._opened = model.identity, Tally(model), ExitStack()
         self._begun: dict[tuple[str, int], Future[Reply]] = {}
+        self._notices: deque[str] = deque()
+        """From the threads that ask. A reporter is for one thread."""
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +74,8 @@ class Respondent:
         left, given = map(self._keyed, requests), 0
 
         def progress(more: int) -> None:
+            while self._notices:
+                self.reporter.log(self._notices.popleft())
             self.reporter.progress(given + more, total, note)
 
         while (batch := [*islice(left, BATCH)]) or waiting:
@@ -174,7 +178,7 @@ class Respondent:
         from xtrain_dagster.stages.asking.endpoint import Endpoint
         from xtrain_dagster.stages.asking.endpoint_pool import EndpointPool
 
-        timeout, say_once = self.invocation.endpoints.timeout_seconds, cache(self.reporter.log)
+        timeout, say_once = self.invocation.endpoints.timeout_seconds, cache(self._notices.append)
         endpoint = Endpoint(self.model, timeout, self._caps, say_once)
         pool = EndpointPool(endpoint, self._replies)
         self._opened.push(pool.close)

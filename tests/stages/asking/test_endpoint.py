@@ -1,0 +1,240 @@
+import json
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from pydantic import ValidationError
+
+from tests.stages.asking.asker import Asker, numbered, request
+from tests.teacher import Raw, Status, endpoint, faulty, prompt_of
+from xtrain_dagster.base.errors import TransientError, UsageError
+from xtrain_dagster.base.retrying import ASKING, Backoff
+from xtrain_dagster.inference.endpoints import Endpoints
+from xtrain_dagster.recipe.teacher import AskedModel
+from xtrain_dagster.stages.asking import claims
+from xtrain_dagster.stages.asking import endpoint as endpoint_module
+from xtrain_dagster.stages.asking.request import Reply
+from xtrain_dagster.stages.asking.stored_replies import KeyedRequest, StoredReplies
+
+KEY = "sk-very-secret-key"
+
+
+@pytest.fixture
+def asker(tmp_path, monkeypatch):
+    monkeypatch.setattr(endpoint_module, "ASKING", Backoff([0] * len(ASKING.pauses)))
+    return Asker(tmp_path)
+
+
+def chosen(message, **fields):
+    return Raw({"choices": [{"message": message, "finish_reason": "stop"}], **fields})
+
+
+def test_no_prompt_is_lost_where_four_requests_in_ten_fail(asker):
+    with endpoint(faulty(prompt_of, 0.4)) as server:
+        replies = asker.ask(server, numbered(60))
+    assert [reply.text for reply in replies] == [f"q{n}" for n in range(60)]
+    assert len(server.requests) > 80
+
+
+def test_a_dead_server_ends_the_run_with_a_transient_error(asker):
+    with endpoint(lambda _: Status(500, "boom")) as server:
+        with pytest.raises(TransientError, match=r"answered 500: boom.*row id-q0.*Try again later"):
+            asker.ask(server, numbered(500), concurrency=1)
+        assert len(server.requests) == len(ASKING.pauses) + 1
+    with pytest.raises(TransientError, match=r"did not answer.*refused"):
+        asker.ask(server, numbered(500))
+
+
+def test_a_rate_limit_is_waited_out_for_longer_than_a_fault(asker):
+    with endpoint(lambda _: Status(429) if len(server.requests) < 30 else "fine") as server:
+        assert asker.ask(server, numbered(1))[0].text == "fine"
+
+
+def test_a_wait_that_the_server_asks_for_binds_every_worker(asker):
+    with endpoint(lambda _: "fine") as server, asker.respondent(server) as teacher:
+        times, pause = [], Status(429, headers={"Retry-After": "0.2"})
+        server.script = lambda _: (
+            times.append(time.monotonic()) or (pause if len(times) == 1 else "ok")
+        )
+        shared, first = teacher._pool.endpoint, KeyedRequest.of(request("a"), "model", 9)
+        other = threading.Thread(target=shared.answer, args=(first, 0))
+        other.start()
+        while not shared._not_before:
+            other.join(0.001)
+        shared.answer(KeyedRequest.of(request("b"), "model", 9), 0)
+        other.join()
+    assert min(times[1:]) - times[0] >= 0.2
+
+
+def test_a_long_wait_is_left_to_a_later_run(asker):
+    with endpoint(lambda _: Status(429, headers={"Retry-After": "3600"})) as server:
+        with pytest.raises(TransientError, match="in 3,600 seconds") as caught:
+            asker.ask(server, numbered(9), concurrency=1)
+    assert (caught.value.retry_after, len(server.requests)) == (3600, 1)
+
+
+def test_a_server_that_hangs_is_tried_three_times_and_each_counts(asker):
+    ended = threading.Event()
+    with endpoint(lambda _: ended.wait(20) and "late") as server:
+        with pytest.raises(TransientError, match="timed out"):
+            asker.ask(server, numbered(1), endpoints=Endpoints(timeout_seconds=0.1))
+        ended.set()
+    assert asker.last.spent.is_estimate
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (Status(401, f"Incorrect API key: {KEY}"), "key: <hidden>. Check the key in MY_KEY"),
+        (Status(403), "may use teacher.model"),
+        (Status(404), "most end in /v1"),
+        (Status(429, "insufficient_quota"), "Add credit"),
+        (Status(400, "Unknown field: top_z"), "answered 400: Unknown field: top_z"),
+        (Raw({"error": {"code": 402, "message": "Pay"}}), "Add credit"),
+    ],
+)
+def test_a_lasting_error_stops_at_once(asker, monkeypatch, status, words):
+    monkeypatch.setenv("MY_KEY", KEY)
+    with endpoint(lambda _: status) as server, pytest.raises(UsageError, match=words) as caught:
+        asker.ask(server, numbered(50), concurrency=1, api_key_env="MY_KEY")
+    assert server.keys == [f"Bearer {KEY}"]
+    assert KEY not in str(caught.value)
+    assert not caught.value.transient
+
+
+def test_a_redirect_is_not_followed(asker):
+    with endpoint(lambda _: "fine") as other:
+        moved = Status(307, headers={"Location": other.section["url"] + "/chat/completions"})
+        with endpoint(lambda _: moved) as server, pytest.raises(UsageError, match="No redirect"):
+            asker.ask(server, numbered(1))
+    assert not other.requests
+
+
+def test_nothing_from_the_environment_is_sent_unasked(asker, monkeypatch):
+    with endpoint(lambda _: "fine") as server, endpoint(lambda _: "fine") as other:
+        for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+            monkeypatch.setenv(f"OPENAI_{name}", "private")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Own: private\nAuthorization: private")
+        for name in ("OPENAI_BASE_URL", "http_proxy"):
+            monkeypatch.setenv(name, other.section["url"])
+        monkeypatch.setenv("no_proxy", "")
+        asker.ask(server, numbered(1), url=server.section["url"] + "?api-version=7")
+    assert (server.keys, other.requests) == ([None], [])
+    assert server.heads[0].startswith("/v1/chat/completions?api-version=7\n")
+    assert "private" not in server.heads[0]
+
+
+@pytest.mark.parametrize("key", ["", "Bearer sk-1", "sk-\u201c1"])
+def test_a_key_is_needed_only_to_ask(asker, monkeypatch, key):
+    monkeypatch.setenv("MY_KEY", key)
+    with endpoint(lambda _: "fine") as server:
+        asker.ask(server, numbered(1))
+        assert asker.ask(server, numbered(1), api_key_env="MY_KEY")[0].text == "fine"
+        with pytest.raises(UsageError, match=r"teacher\.api_key_env: MY_KEY"):
+            asker.ask(server, numbered(2), api_key_env="MY_KEY")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"url": "http://me:secret@localhost/v1"},
+        {"url": "http://localhost/v1?key=secret"},
+        {"url": "http://localhost:port/v1"},
+        {"url": "http://localhost/v1", "extra_body": {"n": 4}},
+        {"url": "http://localhost/v1", "extra_body": {"max_completion_tokens": 9999}},
+    ],
+)
+def test_a_secret_in_the_url_or_a_field_that_would_pass_the_caps_is_refused(fields):
+    with pytest.raises(ValidationError):
+        AskedModel(model="m", **fields)
+
+
+def test_fields_that_a_service_refuses_are_changed_once(asker):
+    def script(body):
+        if "max_tokens" in body:
+            return Status(400, "'max_tokens' is not supported. Use 'max_completion_tokens'.")
+        if "temperature" in body:
+            return Status(400, "'temperature' does not support 0 with this model.")
+        return (
+            Status(400, "This response_format is unavailable") if "response_format" in body else "7"
+        )
+
+    with endpoint(script) as server:
+        asked = [request(prompt, schema={"type": "integer"}) for prompt in "ab"]
+        assert [reply.text for reply in asker.ask(server, asked, concurrency=1)] == ["7", "7"]
+        assert (len(server.requests), len(asker.lines)) == (6, 4)
+        assert server.requests[-1]["max_completion_tokens"] == 1024
+        assert '{"type": "integer"}' in server.requests[-1]["messages"][0]["content"]
+        with pytest.raises(UsageError, match="'temperature' does not support"):
+            asker.ask(server, numbered(1), extra_body={"temperature": 0})
+
+
+def test_labels_are_sent_as_a_strict_object(asker):
+    with endpoint(lambda _: '{"answer": "no"}') as server:
+        assert asker.ask(server, [request("q", labels=("yes", "no"))])[0].text == "no"
+    assert server.requests[0]["response_format"]["json_schema"] == {
+        "name": "answer",
+        "strict": True,
+        "schema": {
+            "type": "object",
+            "properties": {"answer": {"type": "string", "enum": ["yes", "no"]}},
+            "required": ["answer"],
+            "additionalProperties": False,
+        },
+    }
+
+
+def test_calls_go_both_ways_in_the_form_of_the_api(asker):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    turns = (
+        {"role": "assistant", "content": "", "tool_calls": [call], "weight": 0},
+        {"role": "tool", "content": "2"},
+    )
+    reply = {"tool_calls": [{"function": {"name": "add", "arguments": '{"a": 2}'}}]}
+    with endpoint(lambda _: chosen(reply)) as server:
+        (found,) = asker.ask(server, [request("q", examples=turns)])
+    assert found.text == '<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>'
+    called, result, _ = server.requests[0]["messages"]
+    assert called.keys() == {"role", "content", "tool_calls"}
+    assert json.loads(called["tool_calls"][0]["function"]["arguments"]) == {"a": 1}
+    assert result["tool_call_id"] == called["tool_calls"][0]["id"]
+
+
+def test_parts_are_joined_and_missing_usage_is_said_to_be_estimated(asker):
+    parts = [{"type": "thinking"}, {"type": "text", "text": "Le"}, {"type": "text", "text": "eds"}]
+    with endpoint(lambda _: chosen({"content": parts, "reasoning_content": "hm"})) as server:
+        assert asker.ask(server, numbered(1))[0].text == "Leeds"
+    assert asker.last.spent.is_estimate
+    assert "gives no usage" in asker.lines[0]
+
+
+def test_reasoning_that_only_the_total_counts_is_paid_for(asker):
+    usage = {"prompt_tokens": 5, "completion_tokens": 1, "total_tokens": 106}
+    with endpoint(lambda _: chosen({"content": "a"}, usage=usage)) as server:
+        assert asker.ask(server, numbered(1))[0].completion_tokens == 101
+
+
+def test_a_request_that_another_process_is_making_is_waited_for(asker, monkeypatch):
+    hold = (
+        "import sys, pathlib; from xtrain_dagster.stages.asking.claims import Claims\n"
+        "with Claims(pathlib.Path(sys.argv[1])).claim(sys.argv[2], print): input('held\\n')"
+    )
+    with endpoint(lambda _: "mine") as server:
+        keyed = KeyedRequest.of(request("q"), asker.respondent(server).model.identity, 1024)
+        replies = StoredReplies(asker.store)
+        command = [sys.executable, "-c", hold, replies.path.with_name("claims"), keyed.key]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+            other.stdout.readline()
+
+            def sleep(_, seconds):
+                if seconds == claims.POLL_SECONDS:
+                    replies.save(keyed, Reply("theirs"))
+                    other.kill()
+                    other.wait()
+
+            monkeypatch.setattr(endpoint_module.Endpoint, "sleep", sleep)
+            assert asker.ask(server, [request("q")])[0].text == "theirs"
+    assert not server.requests
