@@ -129,7 +129,7 @@ def faulty(script, share, seed=0):
 
 @contextmanager
 def endpoint(script):
-    """`script` takes a request's body, and returns a text, a `Said`, `Status` or `Raw`, or `DROP`."""
+    """`script` takes a request's body, and returns a text, `Said`, `Status`, `Raw` or `DROP`."""
     with Endpoint(("127.0.0.1", 0), Handler) as server:
         server.script, server.requests, server.keys, server.heads = script, [], [], []
         server.section = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "scripted"}

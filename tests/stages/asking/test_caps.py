@@ -48,9 +48,9 @@ def test_a_try_counts_if_it_was_answered(asker):
 
 
 def test_max_cost_is_never_passed_and_is_used_up_to_one_worst_case(asker):
-    with endpoint(lambda _: "two words") as server:
-        with pytest.raises(UsageError, match=r"at a cost of 16\.00\. The next could cost 5\.00"):
-            asker.ask(server, numbered(50), price=ONE_A_WORD, max_cost=20, max_tokens=5)
+    stopped = pytest.raises(UsageError, match=r"at a cost of 16\.00\. The next could cost 5\.00")
+    with endpoint(lambda _: "two words") as server, stopped:
+        asker.ask(server, numbered(50), price=ONE_A_WORD, max_cost=20, max_tokens=5)
     assert len(server.requests) == 8
 
 

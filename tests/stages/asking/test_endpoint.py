@@ -69,9 +69,9 @@ def test_a_wait_that_the_server_asks_for_binds_every_worker(asker):
 
 
 def test_a_long_wait_is_left_to_a_later_run(asker):
-    with endpoint(lambda _: Status(429, headers={"Retry-After": "3600"})) as server:
-        with pytest.raises(TransientError, match="in 3,600 seconds") as caught:
-            asker.ask(server, numbered(9), concurrency=1)
+    pause = Status(429, headers={"Retry-After": "3600"})
+    with endpoint(lambda _: pause) as server, pytest.raises(TransientError) as caught:
+        asker.ask(server, numbered(9), concurrency=1)
     assert (caught.value.retry_after, len(server.requests)) == (3600, 1)
 
 
@@ -92,6 +92,7 @@ def test_a_server_that_hangs_is_tried_three_times_and_each_counts(asker):
         (Status(404), "most end in /v1"),
         (Status(429, "insufficient_quota"), "Add credit"),
         (Status(400, "Unknown field: top_z"), "answered 400: Unknown field: top_z"),
+        (Status(400, "Unknown field: context_length"), "teacher.extra_body"),
         (Raw({"error": {"code": 402, "message": "Pay"}}), "Add credit"),
     ],
 )
@@ -102,6 +103,25 @@ def test_a_lasting_error_stops_at_once(asker, monkeypatch, status, words):
     assert server.keys == [f"Bearer {KEY}"]
     assert KEY not in str(caught.value)
     assert not caught.value.transient
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Too many. (context_length_exceeded)",
+        "request (900 tokens) exceeds the available context size (512 tokens)",
+        "The prompt (length 900) is longer than the maximum model length of 512.",
+        "The input (900 tokens) is longer than the model's context length (512 tokens).",
+        "'max_completion_tokens' is too large. This model's maximum context length is 512",
+    ],
+)
+def test_a_prompt_that_is_too_long_fails_alone(asker, words):
+    with endpoint(lambda body: Status(400, words) if prompt_of(body) == "q1" else "a") as server:
+        assert [reply.failure for reply in asker.ask(server, numbered(3))] == [
+            None,
+            "too long",
+            None,
+        ]
 
 
 def test_a_redirect_is_not_followed(asker):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Stored
-from xtrain_dagster.core.model_names import parent_recipe
+from xtrain_dagster.core.model_names import parent_recipe, parent_recipes
 from xtrain_dagster.pipeline.automation.attempt import Attempts
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.store.store import Store
@@ -25,8 +25,8 @@ class Hold(Stored):
 
 def place_hold(file: RecipeFile, home: Home) -> None:
     """It counts for as long as the recipe's lock is held."""
-    models = (file.recipe.model.name, file.recipe.eval.regression.baseline or "")
-    _write_hold(home, file.name, *filter(None, map(parent_recipe, models)))
+    baseline = parent_recipe(file.recipe.eval.regression.baseline or "")
+    _write_hold(home, file.name, *filter(None, [*parent_recipes(file.recipe), baseline]))
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from xtrain_dagster.stages.asking.stored_replies import KeyedRequest
 
 UNFINISHED = ("length", "max_tokens", "model_length", "abort", "error")
 TOO_LONG = re.compile(
-    r"context.(length|size|window)|maximum model length|(prompt|input) is too long|"
-    r"input token count|string_above_max_length",
+    r"(exceed|maximum|longer than|larger than|too long).{0,40}(context|model length)|"
+    r"context.(length|size|window|limit).{0,40}exceed|context length (is only|of only)|"
+    r"(prompt|input) is too long|input token count.{0,40}exceed|string_above_max_length",
     re.I,
 )
 FILTERED = re.compile(r"content.(filter|policy|management)|invalid_prompt|usage polic", re.I)
