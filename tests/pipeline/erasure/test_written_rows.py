@@ -69,7 +69,7 @@ class Taught:
 def prompts(bench, capsys):
     texts = [SECRET, "Refuse this one", *(prose(n, 8) for n in range(12))]
     write_jsonl(bench.data / "a.jsonl", [{"n": f"T{n}", "prompt": t} for n, t in enumerate(texts)])
-    changes = {"data.generate": "answers", "data.id_column": "n", "data.eval_split": 0}
+    changes = {"data.generate": "answers", "data.id_column": "n"}
     with endpoint(answer) as server:
         yield Taught(bench, server, capsys, changes)
 
@@ -81,7 +81,7 @@ def documents(bench, capsys):
         text = f"{prose(n, 30)}. Keeper{town[::-1]} keeps the lighthouse of {town}."
         (bench.data / f"d{n}.md").write_text(text)
     with endpoint(questions) as server:
-        yield Taught(bench, server, capsys, {"data.generate": "questions", "data.eval_split": 0})
+        yield Taught(bench, server, capsys, {"data.generate": "questions"})
 
 
 def test_data_why_tells_a_waiting_a_written_and_an_unwritten_prompt_apart(prompts):
