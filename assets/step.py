@@ -11,6 +11,8 @@ import dagster as dg
 from xtrain_dagster.assets.results import data_check_result, gate_result, metadata_of
 from xtrain_dagster.base.errors import GateRefusedError, XtrainError, as_expected, is_disk_full
 from xtrain_dagster.base.interrupts import held_back
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.replay import Replay
 from xtrain_dagster.core.stage import AnyJob, Pins, Result, Stage, run_build
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.room import require_room
@@ -25,6 +27,7 @@ from xtrain_dagster.resources.run_options import RunOptions
 from xtrain_dagster.resources.store import StoreResource
 from xtrain_dagster.resources.teacher import TeacherResource
 from xtrain_dagster.runtime.worker import Work
+from xtrain_dagster.stages.asking.pins import pin_asked
 from xtrain_dagster.store.entry import Output
 
 LOG_PROGRESS_EVERY_SECONDS = 5
@@ -81,6 +84,8 @@ class Step:
         if (stage.trains or stage.leads_to_training) and self._will_train():
             serves = any(STAGES[name].serves for name in self.selected_stages())
             require_room(job.invocation, job.key if stage.trains else None, serves=serves)
+        if stage.trains:
+            self._require_judges_key(job.invocation)
         endpoints = self.teacher.endpoints(self.context.run.run_id)
         job = replace(job, invocation=replace(job.invocation, endpoints=endpoints))
         placement = stage.placement(job.recipe)
@@ -101,6 +106,13 @@ class Step:
         with self.gpu.lease(job.invocation, count, stage.name, self) as lease:
             work = replace(work, lease=lease, cards=cards, nodes=nodes)
             return self.launcher.run(self.context, work, self)
+
+    def _require_judges_key(self, invocation: Invocation) -> None:
+        """New weights give new answers to mark. A rerun's have been marked before."""
+        judge = invocation.recipe.eval.judge
+        is_gated = any(STAGES[name].judges for name in self.selected_stages())
+        if judge and judge.url and is_gated and not isinstance(invocation, Replay):
+            pin_asked(invocation, judge, "eval.judge").read_key()
 
     def _modules_after(self, first: Stage[Pins], recipe: Recipe) -> tuple[str, ...]:
         """What the stages import that this run may build after this one."""

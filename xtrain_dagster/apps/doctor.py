@@ -17,8 +17,11 @@ from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.pipeline.automation.alerts import address_problem, unsent
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.upkeep.room import free_bytes, nearest_existing, require_room
+from xtrain_dagster.recipe.inputs import asked_models
+from xtrain_dagster.recipe.teacher import AskedModel
 from xtrain_dagster.resources.site import gpu_resource
 from xtrain_dagster.runtime.detection import best_of
+from xtrain_dagster.stages.asking.pins import pin_asked
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import source_stamp
 
@@ -89,6 +92,7 @@ def check_recipe(invocation: Invocation, check_device: Callable[[], None]) -> It
         check_device,
         partial(source_stamp, invocation.file),
         *(partial(stage.pin, invocation) for stage in stages if not stage.skip(recipe)),
+        *(partial(_check_key, invocation, *each) for each in asked_models(recipe).items()),
         partial(require_room, invocation),
         invocation.registry.snapshot,
     ]
@@ -108,3 +112,8 @@ def check_recipe(invocation: Invocation, check_device: Callable[[], None]) -> It
         yield Diagnosis(
             subject=name, level="ok", detail=f"ready to run on {invocation.device.name}"
         )
+
+
+def _check_key(invocation: Invocation, field: str, spec: AskedModel) -> None:
+    """The endpoint itself is not contacted."""
+    pin_asked(invocation, spec, field).read_key()

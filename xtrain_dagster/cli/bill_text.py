@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from xtrain_dagster.pipeline.bills import Bill
+from xtrain_dagster.stages.asking.caps import cost_text
 from xtrain_dagster.stages.asking.request import Spending
 from xtrain_dagster.stages.asking.shares import Share
 
@@ -37,5 +38,5 @@ def _figures(spending: Spending, is_most: bool) -> str:
         text += f", about {spending.prompt_tokens:,} tokens in"
         text += f" and {spending.completion_tokens:,} out"
         if spending.cost is not None:
-            text += f", costing about {spending.cost:,.{2 if spending.cost >= 0.1 else 4}f}"
+            text += f", costing about {cost_text(spending.cost)}"
     return f"{text}; {spending.stored:,} more answered already" if spending.stored else text

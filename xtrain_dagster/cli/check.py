@@ -16,6 +16,7 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
     Example: xtrain check recipes/demo.yaml
     """
     from xtrain_dagster.base.redaction import without_secrets
+    from xtrain_dagster.recipe.inputs import asked_models
     from xtrain_dagster.stages.train.backends.capabilities import unapplied, with_whole_groups
     from xtrain_dagster.stages.train.backends.checks import check_recipe
 
@@ -25,6 +26,9 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
     except UsageError as error:
         raise UsageError(f"{recipe}: {error}") from None
     say_each("note", (*file.notices, *unapplied(file.recipe), *with_whole_groups(file.recipe)[1]))
+    for field, spec in asked_models(file.recipe).items():
+        if spec.url:
+            say_each("note", [f"{field}: a run sends rows to {spec.host}."])
     if file.recipe.names_a_card:
         _note_absent_card(file.recipe)
     if as_json:

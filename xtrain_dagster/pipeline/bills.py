@@ -1,6 +1,8 @@
 """What a run would still ask of its teacher and its judge, and where its rows would go."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pkgutil import resolve_name
 
 from xtrain_dagster.base.errors import UsageError
@@ -38,8 +40,14 @@ def bills(run: Run, to: str) -> dict[str, Bill]:
     steps = every_step(run, to)
     stages = [stage for stage in run.lineage([to]) if stage.estimates]
     due = [stage for stage in stages if steps[stage.name].action in ("build", "depends")]
-    functions = dict.fromkeys(name for stage in due for name in stage.estimates)
-    shares = [share for name in functions for share in resolve_name(name)(run)]
+    found = [(s, share) for s in due for name in s.estimates for share in resolve_name(name)(run)]
+    purposes = Counter(share.purpose for _, share in found)
+    shares = [
+        replace(share, purpose=f"{share.purpose}, for {stage.name}")
+        if purposes[share.purpose] > 1
+        else share
+        for stage, share in found
+    ]
     return {
         field: _bill(
             pin_asked(invocation, spec, field), [s for s in shares if s.field == field], run
@@ -60,7 +68,7 @@ def _bill(model: PinnedModel, shares: Sequence[Share], run: Run) -> Bill:
     certain = cap_on(_total(model, [share for share in shares if not share.is_most]))
     return Bill(
         model=model.name,
-        url=url and str(without_secrets(url, "_url")),
+        url=url and str(without_secrets(url, "url")),
         shares=(*shares,),
         total=total,
         is_complete=all(share.spending is not None for share in shares),
@@ -77,4 +85,6 @@ def _total(model: PinnedModel, shares: Sequence[Share]) -> Spending:
         prompt_tokens=sum(each.prompt_tokens for each in known),
         completion_tokens=sum(each.completion_tokens for each in known),
         cost=sum(each.cost or 0.0 for each in known) if model.spec.price else None,
+        saved=sum(each.saved or 0.0 for each in known) if model.spec.price else None,
+        is_estimate=True,
     )

@@ -1,0 +1,109 @@
+"""What `plan`, `doctor` and the sensor make of a teacher and a judge. None of them asks one."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.product import built, run_here, xtrain_json
+from tests.teacher import Said, endpoint, prompt_of
+from tests.tiny import topic_rows, write_jsonl
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.cli.main import main
+from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.pipeline.automation.waiting import count
+from xtrain_dagster.recipe.load import load_recipe
+
+ROWS = topic_rows(40)
+PROMPTS = [{"prompt": row["prompt"]} for row in ROWS]
+PRICE = {"input": 1000, "output": 4000}
+TO = ("--to", "source_rows")
+
+
+@pytest.fixture
+def server():
+    """It refuses the first prompt."""
+
+    def script(body):
+        return Said(refusal="no") if prompt_of(body) == ROWS[0]["prompt"] else "fruit"
+
+    with endpoint(script) as server:
+        yield server
+
+
+def taught(bench, teacher, changes=None):
+    if not bench.data.exists():
+        write_jsonl(bench.data / "rows.jsonl", PROMPTS[:20])
+    return bench.recipe({"data.generate": "answers", "teacher": teacher, **(changes or {})})
+
+
+def bill_of(capsys, *arguments, field="teacher"):
+    code, plan = xtrain_json(capsys, "plan", "tiny", *arguments)
+    assert code == 0, plan
+    return plan["asked"][field]
+
+
+def test_plan_counts_what_is_still_to_pay_and_the_sensor_what_is_new(bench, server, capsys):
+    path = taught(bench, server.section | {"price": PRICE})
+    bill = bill_of(capsys, *TO)
+    total = bill["total"]
+    assert (bill["url"], total["requests"], bill["cap"]) == (server.section["url"], 20, None)
+    cost = (total["prompt_tokens"] * 1000 + total["completion_tokens"] * 4000) / 1e6
+    assert total["cost"] == pytest.approx(cost)
+    home, file = Home.from_environment(), load_recipe(path)
+    assert (count(file, home, None).new, server.requests) == (20, [])
+
+    outcome = run_here(path, to="source_rows")
+    assert built(outcome) == ["written_rows", "source_rows"]
+    asked, since = len(server.requests), outcome.stages["source_rows"].path.name
+    assert bill_of(capsys, *TO)["shares"] == []
+    assert count(file, home, since).model_dump() == {"new": 0, "withdrawn": 0}
+
+    write_jsonl(bench.data / "rows.jsonl", PROMPTS[:17] + PROMPTS[20:25])
+    total = bill_of(capsys, *TO)["total"]
+    assert (total["requests"], total["stored"]) == (5, 17)
+    assert count(file, home, since).model_dump() == {"new": 5, "withdrawn": 3}
+    assert len(server.requests) == asked
+
+
+def test_a_cap_is_foreseen_and_the_run_that_it_stops_is_not_retried(bench, server, capsys):
+    path = taught(bench, server.section | {"max_requests": 19})
+    bill = bill_of(capsys, *TO)
+    assert bill["cap_is_certain"]
+    assert run_here(path, to="source_rows").error == bill["cap"]
+    assert not Attempts(Home.from_environment(), "tiny").last(whole=False).is_retryable
+    assert not server.requests
+
+
+def test_plan_says_where_rows_go_and_needs_no_key_which_doctor_misses(bench, server, capsys):
+    secret = "abcdefghij0123456789abcdef"
+    url = server.section["url"].replace("/v1", f"/{secret}/v1")
+    taught(bench, server.section | {"url": url, "api_key_env": "ABSENT_KEY"})
+    assert main(["plan", "tiny"]) == 0
+    said = capsys.readouterr().out
+    assert f"Rows leave this machine for {url.replace(secret, '<hidden>')}" in said
+    assert "20 requests" in said
+    assert secret not in said
+    code, found = xtrain_json(capsys, "doctor", "tiny")
+    assert (code, "ABSENT_KEY is not set" in json.dumps(found)) == (2, True)
+    assert not server.requests
+
+
+def test_plan_loads_no_model_for_a_teacher_that_runs_here(bench):
+    taught(bench, str(bench.model))
+    script = "from xtrain_dagster.cli.main import main; main(['plan', 'tiny']); import sys"
+    said = subprocess.check_output(
+        [sys.executable, "-c", f"{script}; print(*sys.modules)"], text=True
+    )
+    assert "No row leaves this machine for it." in said
+    assert not {"torch", "transformers", "openai"} & set(said.splitlines()[-1].split())
+
+
+def test_a_recipe_from_elsewhere_has_only_the_stages_that_it_uses(released):
+    elsewhere = released.folder / "elsewhere"
+    (released.folder / "recipes").rename(elsewhere)
+    outcome = run_here(elsewhere / "tiny.yaml")
+    assert outcome.ok, outcome.error
+    assert "written_rows" not in outcome.stages
+    assert Attempts(Home.from_environment(), "tiny").last(whole=True).run_id == outcome.run_id
