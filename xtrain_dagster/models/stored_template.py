@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from xtrain_dagster.models.config import read_settings
-from xtrain_dagster.models.hub import local_folder
+from xtrain_dagster.models.hub import local_folder, small_files
 from xtrain_dagster.models.weights import Weights
 
 PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
@@ -18,9 +18,11 @@ def stored_template(weights: Weights) -> str | None:
 
 
 def has_template(weights: Weights) -> bool:
-    """Also where its tokenizer has several, by name."""
-    settings = read_settings(local_folder(weights, with_tensors=False) / "tokenizer_config.json")
-    return bool(settings.get("chat_template") or stored_template(weights))
+    """Also where its tokenizer has several, by name. One that is downloaded costs no request."""
+    folder = small_files(weights)
+    if template_in(folder) or stored_template(weights):
+        return True
+    return bool(read_settings(folder / "tokenizer_config.json").get("chat_template"))
 
 
 def template_in(folder: Path) -> str | None:

@@ -4,6 +4,7 @@ import json
 import shutil
 import weakref
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.tiny import TOPICS
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.inference.answering import Answering
+from xtrain_dagster.inference.engine import UNENDED
 from xtrain_dagster.pipeline.automation.stamp import watched
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.asking import local
@@ -192,3 +194,29 @@ def test_a_gguf_release_is_asked_through_llama_cpp(released_gguf):
     right = [reply.text == row["completion"] for reply, row in zip(found, TEST, strict=True)]
     gate = Registry(released_gguf.folder / "home/releases/tiny").usable().scores["topics"]
     assert 100 * sum(right) / len(right) == pytest.approx(gate, abs=0.01)
+
+
+def test_an_adapter_is_asked_with_its_base(released):
+    adapter = released.folder / "home/releases/tiny/live/checkpoint/adapter"
+    requests = [asking(row["prompt"], max_tokens=8) for row in TEST[:8]]
+    with opened(released, str(adapter.resolve())) as backend:
+        unmerged = replies(backend, requests)
+    with opened(released, RELEASE) as backend:
+        served = replies(backend, requests)
+    assert [each.text for each in unmerged] == [each.text for each in served]
+    assert {each.text for each in served} <= {*TOPICS}
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "failure"),
+    [
+        ("<think>a pear is food</think>\n\nfruit", "fruit", None),
+        ("<think>a pear is food</think>", "", "empty"),
+        (UNENDED + "<think>a pear is", "", "cut off"),
+    ],
+)
+def test_reasoning_is_no_part_of_a_reply(bench, written, text, failure):
+    with opened(bench, str(bench.model)) as backend:
+        backend.engine = SimpleNamespace(generate=lambda *_: [written])
+        (reply,) = replies(backend, [asking("pear")])
+    assert (reply.text, reply.failure) == (text, failure)

@@ -10,7 +10,7 @@ from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.functions import pin_function
 from xtrain_dagster.recipe.inputs import asked_models
-from xtrain_dagster.stages.asking.local_pins import pin_local
+from xtrain_dagster.stages.asking.local_pins import find_local
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import source_stamp
@@ -30,7 +30,7 @@ def watched(invocation: Invocation) -> Watched:
     """A source or model that cannot be reached is a state too, which ends when it is back."""
 
     def identity(field: str, name: str) -> object:
-        return _or_its_error(lambda: pin_local(invocation, name, f"{field}.model").identity)
+        return _or_its_error(lambda: find_local(invocation, name, f"{field}.model").identity)
 
     base = _or_its_error(lambda: invocation.base_model().identity)
     specs = asked_models(invocation.recipe)

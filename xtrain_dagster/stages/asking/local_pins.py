@@ -57,12 +57,16 @@ class LocalModel(Record):
         return hash_value([self.weights.identity, held, schema, self.template_variables])
 
 
-def pin_local(invocation: Invocation, name: str, field: str) -> LocalModel:
+def find_local(invocation: Invocation, name: str, field: str) -> LocalModel:
+    """Whatever the device is."""
     if recipe := parent_recipe(name):
         _refuse_circle(invocation, recipe, field)
-        model = _released(invocation, recipe, field)
-    else:
-        model = _named(invocation, name, field)
+        return _released(invocation, recipe, field)
+    return _named(invocation, name, field)
+
+
+def pin_local(invocation: Invocation, name: str, field: str) -> LocalModel:
+    model = find_local(invocation, name, field)
     if invocation.device.torch_name == "cuda":
         model = model.model_copy(update={"vllm": find_program("vllm")})
     else:
