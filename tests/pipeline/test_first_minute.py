@@ -9,7 +9,7 @@ import pytest
 from tests.bench import CPU
 from tests.inference import made_up_vllm
 from tests.runtime.machines import write
-from tests.stages.evaluate.test_memory import GIB, LLAMA_70B
+from tests.stages.asking.test_memory import GIB, LLAMA_70B
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.models.checks import check_template

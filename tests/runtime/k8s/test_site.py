@@ -6,7 +6,7 @@ import yaml
 
 from tests.paths import ROOT
 from tests.runtime.machines import write
-from tests.stages.evaluate.test_memory import LLAMA_70B
+from tests.stages.asking.test_memory import LLAMA_70B
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.worker_memory import worker_memory

@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.product import TEST, built, gated_recipe, run_here
-from tests.tiny import TOPICS
+from tests.product import MORE, TEST, built, gated_recipe, run_here, xtrain
+from tests.tiny import TOPICS, write_jsonl
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.inference.answering import Answering
@@ -220,3 +220,15 @@ def test_reasoning_is_no_part_of_a_reply(bench, written, text, failure):
         backend.engine = SimpleNamespace(generate=lambda *_: [written])
         (reply,) = replies(backend, [asking("pear")])
     assert (reply.text, reply.failure) == (text, failure)
+
+
+@pytest.mark.slow
+def test_a_release_writes_a_students_rows_in_a_worker(released):
+    prompts = [{"prompt": row["prompt"]} for row in MORE]
+    write_jsonl(released.folder / "recipes/prompts.jsonl", prompts)
+    changes = {"data.path": "prompts.jsonl", "data.generate": "answers", "teacher": RELEASE}
+    released.recipe(changes | {"data.labels": [*TOPICS]}, "student")
+    done = xtrain("run", "student", "--to", "source_rows", "--json")
+    assert done.returncode == 0, done.stderr
+    metrics = json.loads(done.stdout)["stages"]["written_rows"]["metrics"]
+    assert (metrics["teacher"], metrics["written"]) == ("release:tiny@1", len(MORE))
