@@ -46,7 +46,7 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
         return {
             made_from or own
             for own, made_from, reason in zip(*columns, strict=True)
-            if reason in (None, UNANSWERED, UNWRITTEN)
+            if made_from or reason in (None, UNANSWERED, UNWRITTEN)
         }
 
     pins, read = read_now(file, home)
