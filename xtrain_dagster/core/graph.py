@@ -5,7 +5,7 @@ from functools import cached_property
 
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.hashing import hash_value
-from xtrain_dagster.core.inputs import Awaited
+from xtrain_dagster.core.inputs import Awaited, AwaitedIfAny
 from xtrain_dagster.core.stage import Pins, Stage
 from xtrain_dagster.recipe.fields import flatten
 from xtrain_dagster.recipe.schema import Recipe
@@ -42,7 +42,8 @@ class Graph:
             earlier = [*self][: [*self.stages].index(stage.name)]
             return [each.name for each in earlier if each.in_receipt]
         declared = stage.inputs.declared()
-        return [name for name, kind in declared.items() if awaited or kind != Awaited]
+        unkeyed = () if awaited else (Awaited, AwaitedIfAny)
+        return [name for name, kind in declared.items() if kind not in unkeyed]
 
     def lineage(self, names: Iterable[str], *, awaited: bool = True) -> list[Stage[Pins]]:
         """These stages and all that they need, in the order they run."""
@@ -59,10 +60,14 @@ class Graph:
         return [*names, *(stage.name for stage in self if stage.checks in names)]
 
     def asset_inputs(self, stage: Stage[Pins]) -> list[str]:
-        """The assets that a stage reads, directly or through internal stages."""
+        """The assets that a stage reads, directly or through internal stages.
+
+        An optional one that it only awaits is among them, since no other leads to it.
+        """
         names: list[str] = []
-        for source in (self[name] for name in self.needs(stage, awaited=False)):
-            if not source.checks:
+        keyed = self.needs(stage, awaited=False)
+        for source in (self[name] for name in self.needs(stage)):
+            if (source.name in keyed or source.optional) and not source.checks:
                 names += self.asset_inputs(source) if source.internal else [source.name]
         return list(dict.fromkeys(names))
 

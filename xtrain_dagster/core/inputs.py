@@ -8,18 +8,22 @@ from xtrain_dagster.store.entry import Entry
 
 Awaited = Annotated[Entry, "not in the key"]
 """An input that must be there, and that does not enter the key."""
+AwaitedIfAny = Annotated[Entry | None, "not in the key"]
+"""The same, of a stage that a recipe may skip."""
 
 
 class Inputs:
     """Subclass it with one annotation for each stage that is read, under that stage's name.
 
-    The type is `Entry`, `Awaited`, or `Entry | None` for a stage that a recipe may skip.
+    The type is `Entry` or `Awaited`; for a stage that a recipe may skip, `Entry | None` or
+    `AwaitedIfAny`.
     """
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.entries = dict(entries)
         for name, kind in self.declared().items():
-            setattr(self, name, entries.get(name) if kind == Entry | None else entries[name])
+            may_lack = kind in (Entry | None, AwaitedIfAny)
+            setattr(self, name, entries.get(name) if may_lack else entries[name])
 
     @classmethod
     @cache

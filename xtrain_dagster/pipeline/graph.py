@@ -14,6 +14,7 @@ STAGES = Graph(
             "token_shards": "data.stages:TOKEN_SHARDS",
             "answering": "evaluate.stages:ANSWERING_RULES",
             "data_check": "data_check.stages:DATA_CHECK",
+            "judge_test": "evaluate.stages:JUDGE_TEST",
             "autotune_plan": "train.stages:AUTOTUNE_PLAN",
             "checkpoint": "train.stages:CHECKPOINT",
             "baseline_report": "evaluate.stages:BASELINE_REPORT",

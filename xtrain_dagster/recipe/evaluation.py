@@ -9,7 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from xtrain_dagster.recipe.section import Section
 from xtrain_dagster.recipe.teacher import Judge
 
-SUITE_METRICS = ("exact_match", "contains", "json_match", "tool_call", "judge", "loss")
+JUDGED = "judge"
+SUITE_METRICS = ("exact_match", "contains", "json_match", "tool_call", JUDGED, "loss")
 VALIDATION_LOSS = "validation_loss"
 NO_GATE = {"harness": {"tasks": []}, "regression": {"per_task": {VALIDATION_LOSS: "report_only"}}}
 """The `eval` section of a run that releases nothing. The trainer gets every validation row."""
@@ -51,6 +52,14 @@ class Suite(Section):
             raise ValueError(f"use {', '.join(SUITE_METRICS)} or a module:function")
         return metric
 
+    @model_validator(mode="after")
+    def _a_rubric_is_for_a_judge(self) -> Self:
+        if self.rubric is not None and self.metric != JUDGED:
+            raise ValueError("only a judge reads a rubric. Set metric: judge, or remove rubric")
+        if self.rubric is not None and not self.rubric.strip():
+            raise ValueError("the rubric is blank. Say what makes an answer good, or remove it")
+        return self
+
 
 class Regression(Section):
     baseline: str = ""
@@ -76,6 +85,20 @@ class Eval(Section):
     @property
     def task_names(self) -> list[str]:
         return [*self.harness.tasks, *(suite.name for suite in self.suites)]
+
+    @model_validator(mode="after")
+    def _judged_suites_have_a_judge(self) -> Self:
+        judged = [suite.name for suite in self.suites if suite.metric == JUDGED]
+        if judged and not self.judge:
+            raise ValueError(
+                f"suite {judged[0]} has metric: judge, which needs eval.judge: a model's name, or "
+                "a url and a model"
+            )
+        if self.judge and not judged:
+            raise ValueError(
+                "eval.judge has nothing to mark. Give a suite metric: judge, or remove eval.judge"
+            )
+        return self
 
     @model_validator(mode="after")
     def _names_are_unambiguous(self) -> Self:

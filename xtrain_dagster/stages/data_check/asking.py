@@ -92,4 +92,4 @@ def _score_for_the_gate(scorer: Scorer) -> None:
     trained = trained_by_both(shards, live.folder, scorer.tests, scorer.sieve)
     for test in filter(None, [*scorer.tests, trained]):
         if test.task.source != "harness":
-            scorer.score(live.weights, test)
+            scorer.answer(live.weights, test)

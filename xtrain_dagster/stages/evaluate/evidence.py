@@ -13,9 +13,10 @@ from xtrain_dagster.stages.data.eval_sets.accepted import (
     MissingEvidenceError,
     accepted_on,
 )
+from xtrain_dagster.stages.data.eval_sets.items import Item
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.evaluate.gate import Rival, assess
-from xtrain_dagster.stages.evaluate.metrics import marker_of
+from xtrain_dagster.stages.evaluate.metrics import exact_match, marker_of
 from xtrain_dagster.stages.evaluate.report import TITLES, Report
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
@@ -97,6 +98,18 @@ def score_and_assess(case: Case, score: Score) -> GateResult:
     return GateResult(report.model_copy(update=changes), scores_now, accepted)
 
 
+def to_be_scored(case: Case) -> Iterator[tuple[Weights, TestSet]]:
+    """What `score_and_assess` will ask for, one model after another."""
+    earlier = [*_earlier_tests(case)]
+    for test in (*case.today, *(as_today for _, as_today in earlier)):
+        yield case.candidate, test
+    rules = Rules((), case.file.recipe.eval.regression)
+    for release in case.releases:
+        for test in (*case.today, *(test for test, _ in earlier)):
+            if rules.applies(test.task, release.role):
+                yield release.weights, test
+
+
 def _too_few_left(live: Earlier) -> Iterator[str]:
     for test in live.accepted.tests:
         if test.erased > test.task.items:
@@ -144,15 +157,22 @@ def _rival(release: Earlier, tests: Sequence[TestSet], rules: Rules, score: Scor
 
 
 def _trivial(case: Case) -> Rival:
-    """It gives every item of a suite that suite's commonest answer."""
+    """It gives every item of a suite that suite's commonest answer.
+
+    No judge is paid to mark that: it is right where it is the reference.
+    """
     scores = {}
     for test in case.today:
         if test.task.source == "suite" and test.task.unit == "points":
             answer = Counter(item.reference for item in test.items).most_common(1)[0][0]
-            mark = marker_of(test, case.file)
+            mark = _is_the_reference if test.is_judged else marker_of(test, case.file)
             points = [100 * mark(answer, item) for item in test.items]
             scores[test.task.name] = TaskScores.of_marks(test.task, points)
     return Rival("trivial", "the same for every item", ModelScores(weights="", tasks=scores))
+
+
+def _is_the_reference(answer: str, item: Item) -> float:
+    return exact_match(answer, item) if item.label else 0.0
 
 
 def _live_fails(case: Case, rules: Rules, rivals: Sequence[Rival]) -> Iterator[str]:

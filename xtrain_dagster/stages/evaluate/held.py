@@ -18,7 +18,7 @@ def is_held(test: TestSet, labels: Sequence[str]) -> bool:
         return False
     names = {plain_answer(label).casefold() for label in labels}
     wanted = {plain_answer(item.reference).casefold() for item in test.items}
-    if names & wanted:
+    if names & wanted or (test.is_judged and "" in wanted):
         return True
     if test.task.metric == "contains":
         return all(any(each in name for name in names) for each in wanted)

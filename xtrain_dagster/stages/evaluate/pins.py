@@ -27,6 +27,7 @@ from xtrain_dagster.stages.data.answer_schema import pin_answer_schema
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.evaluate import catalog
 from xtrain_dagster.stages.evaluate.checks import BASELINE, check_scoring
+from xtrain_dagster.stages.evaluate.judging.pins import JudgePin, pin_judge
 
 FILE_READERS = ("json", "csv", "parquet", "text", "arrow")
 # The stock tasks that run code through `code_eval`, which the sandbox stands in for.
@@ -46,6 +47,8 @@ class SuitePin(Record):
     metric_file: Path | None = None
     metric_code: UserCode | None = None
     metric_sha256: str | None = None
+    """Of its code, or of its rubric."""
+    rubric: str | None = None
     answer_schema: str | None = None
     """For a suite with a `path`, whose rows are read under it."""
 
@@ -95,6 +98,7 @@ class ScorePins(Pins):
     """Validation loss is a task only then."""
     chat: bool
     """Whether lm-eval's tasks go through the chat template."""
+    judge: JudgePin | None = None
 
     @property
     def engine(self) -> str:
@@ -111,6 +115,7 @@ class ScorePins(Pins):
         base = {} if self.base == self.baseline else {"the base model": self.base.identity}
         return {
             **base,
+            **(self.judge.content() if self.judge else {}),
             "the baseline model": self.baseline.identity,
             "the scoring device": f"{self.engine} on {self.device} in {keyed_dtype(self.dtype)}",
             "validation loss counts": self.supervised,
@@ -143,6 +148,11 @@ def pin_scoring(invocation: Invocation) -> ScorePins:
         supervised=recipe.train.is_supervised,
         chat=_is_chat(invocation),
     )
+
+
+def pin_marking(invocation: Invocation) -> ScorePins:
+    """For a stage that may ask the judge."""
+    return pin_scoring(invocation).model_copy(update={"judge": pin_judge(invocation)})
 
 
 def scoring_dtype(invocation: Invocation) -> str:
@@ -195,7 +205,8 @@ def _pin_suite(invocation: Invocation, suite: Suite) -> SuitePin:
         transform=transform,
         metric_file=module,
         metric_code=code,
-        metric_sha256=code.digest if code else None,
+        metric_sha256=code.digest if code else suite.rubric and hash_text(suite.rubric),
+        rubric=suite.rubric,
         answer_schema=pin_answer_schema(invocation.file) if path else None,
     )
 

@@ -1,8 +1,8 @@
 """Scores by content: a model is loaded only for what no run or recipe has scored it on yet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -37,6 +37,7 @@ from xtrain_dagster.store.entry import Ingredients, Output
 
 if TYPE_CHECKING:
     from xtrain_dagster.stages.evaluate.harness import HarnessTask
+    from xtrain_dagster.stages.evaluate.judging.gate_judge import GateJudge
     from xtrain_dagster.stages.evaluate.subject import Subject
 
 SCORING_VERSION = 3
@@ -58,12 +59,14 @@ class Scorer:
         self._loaded: dict[tuple[str, str | None], HarnessTask] = {}
         self._open: tuple[Weights, Subject] | None = None
         self._stack = ExitStack()
+        self._judging, self._is_judging = ExitStack(), False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        with self._judging:
+            self._stack.close()
 
     def asker(self, weights: Weights) -> Asker:
         return self._askers.setdefault(
@@ -84,7 +87,14 @@ class Scorer:
         return self.answering
 
     def score(self, weights: Weights, test: TestSet) -> TaskScores:
-        """As those weights are served: under their own system prompt, labels, schema and cap."""
+        scores = self.answer(weights, test)
+        return self._judged(test, scores) if test.is_judged else scores
+
+    def answer(self, weights: Weights, test: TestSet) -> TaskScores:
+        """As those weights are served: under their own system prompt, labels, schema and cap.
+
+        It asks no judge: on a judged test, only `score` and `mark` give points.
+        """
         answering, asked = self.answering_of(weights), test
         if test.task.basis in ("today", "trained"):  # A release's own test has its prompt already.
             asked = test.with_system_prompt(self.answering.system_prompt, answering.system_prompt)
@@ -100,12 +110,38 @@ class Scorer:
         """Answers that came from elsewhere, one for each of the test's items."""
         from xtrain_dagster.stages.evaluate.suite_scores import marked
 
-        return marked(test.task, test.items, answers, self._metric(test))
+        scores = marked(test.task, test.items, answers, self._metric(test))
+        return self._judged(test, scores) if test.is_judged else scores
+
+    def answer_all(self, asked: Iterable[tuple[Weights, TestSet]]) -> None:
+        """Before any is scored, so that a judge that runs here is loaded once, and last."""
+        if self.job.pins.judge and self.job.pins.judge.model.local:
+            for weights, test in asked:
+                with suppress(MissingEvidenceError):  # Scoring it says so.
+                    self.answer(weights, test)
 
     def subject_for(self, weights: Weights, test: TestSet) -> "Subject":
         subject = self._subject(weights, test.task.name)
         subject.cap, subject.room = self._limits(weights, test)
         return subject
+
+    @cached_property
+    def _judge(self) -> "GateJudge":
+        from xtrain_dagster.stages.evaluate.judging.gate_judge import GateJudge
+
+        if self.job.pins.judge is None:
+            raise MissingEvidenceError("a judge marked it, and the recipe has no eval.judge")
+        return GateJudge(self.job, self.tests, self.reporter)
+
+    def _judged(self, test: TestSet, answered: TaskScores) -> TaskScores:
+        judge = self._judge
+        if judge.pin.model.local:  # It needs the memory.
+            self._stack.close()
+            self._open = None
+        if not self._is_judging:
+            self._judging.enter_context(judge.respondent)
+            self._is_judging = True
+        return judge.mark(test, answered)
 
     def _in_parts(self, weights: Weights, test: TestSet) -> TaskScores:
         """Items that one of today's tests has too take their marks from there."""
@@ -230,6 +266,8 @@ class Scorer:
 
         if self._open is None or self._open[0] != weights:
             self._stack.close()
+            self._judging.close()
+            self._is_judging = False
             model = self._model_settings(weights)
             replies = self._ingredients(weights, self._engine_versions())
             opening = open_subject(self.job, weights, model, replies, self.reporter)
@@ -277,6 +315,8 @@ class Scorer:
             raise MissingEvidenceError(str(error).rstrip(".")) from None
 
     def _metric(self, test: TestSet) -> Metric:
+        if test.is_judged:
+            return lambda answer, item: 0.0
         try:
             return marker_of(test, self.job.invocation.file)
         except UsageError as error:

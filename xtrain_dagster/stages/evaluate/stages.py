@@ -11,9 +11,11 @@ from xtrain_dagster.inference.answering import ANSWERING, Answering
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.releases.released import read_bundle
+from xtrain_dagster.stages.asking.pins import placement_of
 from xtrain_dagster.stages.data.answer_schema import read_answer_schema
 from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, GateMetrics, ItemMetrics
-from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_items, pin_scoring
+from xtrain_dagster.stages.evaluate.judging.results import JudgeMetrics
+from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_items, pin_marking
 from xtrain_dagster.store.entry import Entry
 
 SCORES, PROBES = "scores", "probes"
@@ -31,6 +33,7 @@ SCORING_LIBRARIES = (
     "xtrain_dagster.stages.asking.in_process",
     "xtrain_dagster.stages.evaluate.suite_scores",
 )
+JUDGE_ESTIMATES = "xtrain_dagster.stages.evaluate.judging.estimates"
 THRESHOLDS = (
     "eval.regression.threshold_pct",
     "eval.regression.release_threshold_pct",
@@ -66,7 +69,11 @@ class ScoreInputs(Inputs):
     answering: Entry
 
 
-class GateInputs(ScoreInputs):
+class MarkingInputs(ScoreInputs):
+    judge_test: Entry | None
+
+
+class GateInputs(MarkingInputs):
     checkpoint: Entry
     baseline_report: Entry
     source_rows: Awaited
@@ -134,13 +141,33 @@ ANSWERING_RULES = Stage(
     quotes_rows=True,
 )
 
+JUDGE_TEST = Stage(
+    name="judge_test",
+    description="The judge tells right answers from planted wrong ones, and agrees with people.",
+    version=1,
+    build="xtrain_dagster.stages.evaluate.judging.build:build",
+    pin=pin_marking,
+    inputs=ScoreInputs,
+    metrics=JudgeMetrics,
+    reads=("eval.regression.per_task",),
+    stale_after=tuple(f"eval.judge.{name}" for name in ("model", "url", "extra_body", "verdicts")),
+    placement=lambda recipe: placement_of(recipe.eval.judge),
+    all_cards=True,
+    needs_torch=False,
+    estimates=(f"{JUDGE_ESTIMATES}:of_test",),
+    skip=lambda recipe: None if recipe.eval.judge else "eval.judge is not set.",
+    optional=True,
+    quotes_rows=True,
+)
+
 BASELINE_REPORT = Stage(
     name="baseline_report",
     description="The baseline model's scores, item by item.",
     version=3,
     build="xtrain_dagster.stages.evaluate.build_report:build_baseline",
-    pin=pin_scoring,
-    inputs=ScoreInputs,
+    pin=pin_marking,
+    inputs=MarkingInputs,
+    estimates=(f"{JUDGE_ESTIMATES}:of_one_model",),
     metrics=BaselineMetrics,
     reads=SCORING,
     stale_after=("model.name", "model.revision", "eval.regression.baseline"),
@@ -155,8 +182,9 @@ EVAL_REPORT = Stage(
     description="The candidate against the baseline, the live release and the champion.",
     version=4,
     build="xtrain_dagster.stages.evaluate.build_report:build",
-    pin=pin_scoring,
+    pin=pin_marking,
     inputs=GateInputs,
+    estimates=(f"{JUDGE_ESTIMATES}:of_gate",),
     metrics=GateMetrics,
     reads=(*SCORING, *THRESHOLDS),
     placement=_scoring_placement,

@@ -5,6 +5,7 @@ from typing import Any
 
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import UNENDED, Decoding, Passage
+from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
 from xtrain_dagster.stages.data.tokens.encoder import Masked
 from xtrain_dagster.stages.evaluate.metrics import Metric
@@ -14,6 +15,7 @@ from xtrain_dagster.stages.evaluate.subject import Subject
 # With these, an answer much longer than every reference is wrong, so it need not be finished.
 WHOLE_ANSWER_METRICS = ("exact_match", "json_match")
 OPEN_ANSWER_TOKENS = 256
+UNREFERENCED_ANSWER_TOKENS = 512
 LOSS_WINDOW = 4096
 
 
@@ -88,4 +90,6 @@ def _encode(subject: Subject, item: Item) -> list[Masked]:
 def _answer_tokens(subject: Subject, task: Task, items: list[Item]) -> int:
     longest = max(len(subject.tok_encode(item.reference, False)) for item in items)
     fitting = 2 * longest + 8
+    if task.metric == JUDGED and not all(item.label for item in items):
+        return max(fitting, UNREFERENCED_ANSWER_TOKENS)
     return fitting if task.metric in WHOLE_ANSWER_METRICS else max(fitting, OPEN_ANSWER_TOKENS)

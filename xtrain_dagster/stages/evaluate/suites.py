@@ -6,6 +6,7 @@ from typing import Literal
 from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.recipe.data import Data
+from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
 from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
@@ -32,12 +33,13 @@ def read_suite(
     transform = load_pinned(suite.transform, "data.transform") if suite.transform else None
     strict = suite.metric in MUST_FIT_SCHEMA
     schema = SchemaRows(suite.answer_schema, strict=strict) if suite.answer_schema else None
+    is_judged = suite.metric == JUDGED
     items = [
         item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})
         for each in read_parsed(
             suite.path, data.columns, transform, suite.slices, leave_out, schema
         )
-        for item in turn_items(suite.name, each.as_row(), data.system_prompt)
+        for item in turn_items(suite.name, each.as_row(), data.system_prompt, unanswered=is_judged)
     ]
     if hash_file(suite.path) != suite.sha256:
         raise TransientError(f"{suite.path} changed during the run. Run it again.")
@@ -56,10 +58,13 @@ def scorable(suite: SuitePin, items: list[Item], place: str) -> list[Item]:
     if suite.metric != "loss":
         if any(item.reply is None for item in items):
             raise UsageError(f"{place} holds plain text, which only the metric loss can score.")
-        metric_of(suite)
+        if suite.metric != JUDGED:
+            metric_of(suite)
     if suite.metric in TEXT_METRICS:
         # A turn that only calls a tool has no text to compare; it stays in later turns' history.
         items = [one for one in items if one.reply and final_answer(one.reply["content"]).strip()]
+    if not items and suite.metric == JUDGED:
+        raise UsageError(f"{place} has no item. Prompts without answers need a file of their own.")
     if not items:
         raise UsageError(f"{place} has no reference answer that {suite.metric} can score.")
     for column in suite.slices:

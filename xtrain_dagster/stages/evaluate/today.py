@@ -119,7 +119,7 @@ def _suite(suite: SuitePin, items: list[Item], recipe: Recipe) -> TestSet:
     test = TestSet(
         task=task,
         items=tuple(item.model_copy(update={"task": suite.name}) for item in items),
-        marking=Marking(max_new_tokens=cap, metric_sha256=suite.metric_sha256),
+        marking=Marking(max_new_tokens=cap, metric_sha256=suite.metric_sha256, rubric=suite.rubric),
         metric_code=suite.metric_code,
     )
     labelled = has_labels(suite.metric, items, declared=bool(recipe.data.labels))

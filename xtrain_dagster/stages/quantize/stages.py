@@ -10,8 +10,9 @@ from xtrain_dagster.models.config import read_config
 from xtrain_dagster.models.weights import MERGED_TYPE, Weights, keyed_dtype
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.evaluate.figures import Export, GateMetrics
-from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_scoring, scoring_dtype
+from xtrain_dagster.stages.evaluate.pins import ScorePins, pin_marking, scoring_dtype
 from xtrain_dagster.stages.evaluate.stages import (
+    JUDGE_ESTIMATES,
     SCORING,
     SCORING_LIBRARIES,
     THRESHOLDS,
@@ -98,7 +99,7 @@ def _why_not_quantized(recipe: Recipe) -> str | None:
 
 def _pin_quantized(invocation: Invocation) -> QuantizePins:
     export = CHECKS[quantizer_of(invocation.recipe.quantize)](invocation)
-    return QuantizePins(**dict(pin_scoring(invocation)), export=export)
+    return QuantizePins(**dict(pin_marking(invocation)), export=export)
 
 
 def _pin_merged(invocation: Invocation) -> MergePins:
@@ -123,6 +124,7 @@ QUANTIZED_WEIGHTS = Stage(
     all_cards=True,
     libraries=SCORING_LIBRARIES,
     chosen_libraries=lambda recipe: LIBRARIES[quantizer_of(recipe.quantize)],
+    estimates=(f"{JUDGE_ESTIMATES}:of_one_model",),
     skip=_why_not_quantized,
     judges="quantized_weights",
     serves="weights",

@@ -3,7 +3,7 @@
 from pydantic import JsonValue
 
 from xtrain_dagster.base.device import Device
-from xtrain_dagster.core.inputs import Awaited, Inputs
+from xtrain_dagster.core.inputs import Awaited, AwaitedIfAny, Inputs
 from xtrain_dagster.core.stage import Job, Pins
 from xtrain_dagster.models.weights import Weights, keyed_dtype
 from xtrain_dagster.stages.train.precision import Dtype
@@ -59,6 +59,7 @@ class CheckpointInputs(Inputs):
     token_shards: Entry
     autotune_plan: Entry | None
     data_check: Awaited
+    judge_test: AwaitedIfAny
 
 
 CheckpointJob = Job[CheckpointPins, CheckpointInputs]

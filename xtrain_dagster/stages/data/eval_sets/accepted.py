@@ -21,7 +21,7 @@ class MissingEvidenceError(Exception):
 
 
 class Accepted(Stored):
-    FORMAT = 2
+    FORMAT = 3
 
     system_prompt: str | None = None
     tests: tuple[TestSet, ...] = ()

@@ -124,13 +124,18 @@ def read_items(folder: Path) -> dict[str, list[Item]]:
     return items
 
 
-def turn_items(task: str, row: Row, system_prompt: str | None = None) -> Iterator[Item]:
-    """One for each reply, asked with the true history; or one for a document."""
+def turn_items(
+    task: str, row: Row, system_prompt: str | None = None, *, unanswered: bool = False
+) -> Iterator[Item]:
+    """One for each reply, asked with the true history; or one for a document.
+
+    With `unanswered`, a prompt alone gives one too, whose reference is empty.
+    """
     turns = with_reply(row)
     if not turns:
         yield _item(task, row.id, row, turns)
         return
-    if row.label is False or (row.kind == "prompt" and not row.text):
+    if row.label is False or (row.kind == "prompt" and not row.text and not unanswered):
         return
     if system_prompt and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": system_prompt})

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.recipe.evaluation import Harness
+from xtrain_dagster.recipe.evaluation import JUDGED, Harness
 from xtrain_dagster.recipe.user_code import UserCode
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, teachers_of
 from xtrain_dagster.stages.data.row import Message
@@ -33,6 +33,10 @@ class TestSet(Record):
     digest: str | None = None
     erased: int = 0
     """The items that it had and that have been excluded since."""
+
+    @property
+    def is_judged(self) -> bool:
+        return self.task.source == "suite" and self.task.metric == JUDGED
 
     def with_items(self, items: Iterable[Item]) -> Self:
         items = tuple(items)

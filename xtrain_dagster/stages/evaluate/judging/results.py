@@ -1,7 +1,9 @@
 """What the test of a judge found."""
 
+from typing import Self
+
 from xtrain_dagster.base.record import Record, Stored
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.store.entry import Entry, Metrics
 
 JUDGE_RESULTS = "judge.json"
 
@@ -79,3 +81,34 @@ class JudgeResults(Stored):
 
 def read_judge_results(entry: Entry) -> JudgeResults:
     return JudgeResults.read(entry.path / JUDGE_RESULTS)
+
+
+class SuiteFigures(Record):
+    passed: bool
+    planted: int
+    marked_wrongly: int
+    people: PeopleAgreement | None
+
+
+class JudgeMetrics(Metrics):
+    suites: dict[str, SuiteFigures]
+
+    @classmethod
+    def from_results(cls, results: JudgeResults) -> Self:
+        suites = {
+            each.suite: SuiteFigures(
+                passed=not each.faults,
+                planted=sum(kind.asked for kind in each.kinds),
+                marked_wrongly=sum(kind.errors for kind in each.kinds),
+                people=each.people,
+            )
+            for each in results.suites
+        }
+        return cls(suites=suites)
+
+    def headline(self) -> str:
+        return "; ".join(
+            f"{name}: {'passed' if each.passed else 'failed'}, "
+            f"{each.marked_wrongly} of {each.planted} planted answers marked wrongly"
+            for name, each in self.suites.items()
+        )

@@ -1,0 +1,56 @@
+"""The judge at a gate. Today's marks every model, on today's tests and on earlier releases'."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xtrain_dagster.core.stage import Reporter
+from xtrain_dagster.stages.asking.respondent import Respondent
+from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
+from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
+from xtrain_dagster.stages.evaluate.judging.marking import judged
+from xtrain_dagster.stages.evaluate.judging.measuring import run_trial
+from xtrain_dagster.stages.evaluate.judging.trials import trial_on
+from xtrain_dagster.stages.evaluate.rules import Rules
+from xtrain_dagster.stages.evaluate.scores import TaskScores
+from xtrain_dagster.stages.evaluate.stages import ScoreJob
+
+
+class Standard(NamedTuple):
+    """What a judge is tested for."""
+
+    suite: str
+    rubric: str | None
+    referenced: frozenset[bool]
+    """Whether it marks with a reference, without one, or both ways."""
+
+
+class GateJudge:
+    def __init__(self, job: ScoreJob, today: Sequence[TestSet], reporter: Reporter) -> None:
+        assert job.pins.judge is not None, "the scorer has looked"
+        self.job, self.pin = job, job.pins.judge
+        self.respondent = Respondent(self.pin.model, job.invocation, reporter)
+        self._faults: dict[Standard, tuple[str, ...]] = {
+            _standard(test): () for test in today if test.is_judged
+        }
+        """`judge_test` has answered for today's tests."""
+
+    def mark(self, test: TestSet, answered: TaskScores) -> TaskScores:
+        """Raises MissingEvidenceError for a release's test on which this judge fails."""
+        if Rules((), self.job.recipe.eval.regression).counts(test.task):
+            self._require_trusted(test)
+        return judged(self.respondent, test, answered)
+
+    def _require_trusted(self, test: TestSet) -> None:
+        if (standard := _standard(test)) not in self._faults:
+            shards = self.job.inputs.dataset_shards.path
+            trial = trial_on(standard.suite, standard.rubric, test.items, self.pin.people(), shards)
+            self._faults[standard] = run_trial(self.respondent, trial).faults
+        if faults := self._faults[standard]:
+            raise MissingEvidenceError(
+                f"the judge {self.pin.model.name} fails its test on it. It {'. It '.join(faults)}"
+            )
+
+
+def _standard(test: TestSet) -> Standard:
+    referenced = frozenset(bool(item.label) for item in test.items)
+    return Standard(test.task.of or test.task.name, test.marking.rubric, referenced)

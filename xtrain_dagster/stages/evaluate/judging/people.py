@@ -1,0 +1,97 @@
+"""Reading `eval.judge.verdicts`: answers that people have accepted or rejected."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.stages.data import columns
+from xtrain_dagster.stages.data.columns import Fields
+from xtrain_dagster.stages.data.dialogue import prompt_of, with_system
+from xtrain_dagster.stages.data.parse import as_object
+from xtrain_dagster.stages.data.readers.file import read_records
+from xtrain_dagster.stages.data.readers.record import Hints
+from xtrain_dagster.stages.data.values import BadFileError, BadRowError, as_text, parsed_or_text
+from xtrain_dagster.stages.evaluate.judging.prompt import Attempt
+
+FIELD = "eval.judge.verdicts"
+ANSWER = ("model_answer", "prediction", "candidate", "response", "completion", "output", "answer")
+REFERENCES = (
+    "references", "reference", "reference_answers", *columns.REFERENCE, "gold_answers",
+    "gold_answer", "gold", "expected_answer", "expected_output", "expected", "answers",
+)  # fmt: skip
+VERDICT = (
+    "acceptable", "acceptable?", "accepted", "verdict", "human_verdict", "human_label",
+    "judgement", "judgment", "correct", "is_correct", "label",
+)  # fmt: skip
+YES = "true yes y t 1 1.0 acceptable accepted accept correct right good pass passed ok"
+NO = "false no n f 0 0.0 -1 unacceptable rejected reject incorrect wrong bad fail failed"
+SPELLINGS = {
+    **dict.fromkeys(YES.split(), True),
+    **dict.fromkeys([*NO.split(), "not acceptable"], False),
+}
+
+
+@dataclass(frozen=True)
+class PersonsVerdict:
+    attempt: Attempt
+    is_acceptable: bool
+
+
+def read_verdicts(path: Path) -> list[PersonsVerdict]:
+    """In the file's order. No row may go missing."""
+    verdicts = []
+    try:
+        with path.open("rb", buffering=0) as file:
+            for line, record in read_records(file, path.name, Hints(split="test")):
+                try:
+                    verdicts.append(_verdict(f"{path.name}:{line}", Fields(as_object(record))))
+                except BadRowError as error:
+                    raise BadFileError(f"{error}. Mend or remove this row.", line) from None
+    except BadFileError as error:
+        raise UsageError(f"{FIELD}: {error.at(str(path))}") from None
+    except OSError as error:
+        raise UsageError(f"{FIELD}: cannot read {path}: {error.strerror}.") from None
+    if len({each.is_acceptable for each in verdicts}) < 2:
+        raise UsageError(
+            f"{FIELD}: {path} must hold both accepted and rejected answers, or it cannot tell a "
+            "judge from one that always says the same. Add some."
+        )
+    return verdicts
+
+
+def _verdict(place: str, fields: Fields) -> PersonsVerdict:
+    answer, verdict = (_column(fields, names) for names in (ANSWER, VERDICT))
+    if "query" in fields and not fields.keys() & set(columns.PROMPT):
+        fields.rename("query", "question")
+    turns = prompt_of(fields) or []
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
+        raise BadRowError("it has no question, prompt or messages")
+    if answer:
+        text = as_text(fields[answer])
+    elif turns[-1]["role"] == "assistant":
+        text = turns.pop()["content"]
+    else:
+        raise BadRowError(f"it has no column answer, only {', '.join(fields)[:200]}")
+    if verdict is None:
+        raise BadRowError(f"it has no column acceptable, only {', '.join(fields)[:200]}")
+    said = " ".join(as_text(fields[verdict]).casefold().split())
+    if said not in SPELLINGS:
+        raise BadRowError(f"its {verdict}, {said[:40]!r}, is neither yes nor no")
+    # Beside a `prediction` or a `response`, `answer` is the right one.
+    source = _column(fields, REFERENCES if answer == "answer" else (*REFERENCES, "answer"))
+    references = _texts(fields[source]) if source else ()
+    attempt = Attempt(place, tuple(with_system(turns, fields)), references, text)
+    return PersonsVerdict(attempt, SPELLINGS[said])
+
+
+def _column(fields: Fields, names: tuple[str, ...]) -> str | None:
+    """A blank cell counts: an empty answer may have been judged too."""
+    return next((name for name in names if name in fields), None)
+
+
+def _texts(cell: Any) -> tuple[str, ...]:
+    """A table holds a list as its text."""
+    listed = parsed_or_text(cell)
+    texts = map(as_text, listed if isinstance(listed, list) else [cell])
+    return tuple(text for text in texts if text.strip())

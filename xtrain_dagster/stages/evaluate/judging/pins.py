@@ -1,0 +1,52 @@
+"""The recipe's judge as it stood when the run began."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import JsonValue
+
+from xtrain_dagster.base.errors import TransientError
+from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.stages.asking.pins import PinnedModel, pin_asked
+from xtrain_dagster.stages.evaluate.judging.prompt import PROMPT_VERSION
+
+if TYPE_CHECKING:
+    from xtrain_dagster.stages.evaluate.judging.people import PersonsVerdict
+
+JUDGE_FIELD = "eval.judge"
+
+
+class JudgePin(Record):
+    model: PinnedModel
+    verdicts: Path | None = None
+    verdicts_sha256: str | None = None
+
+    def content(self) -> dict[str, JsonValue]:
+        return {
+            "the judge": self.model.identity,
+            "the judge's prompt": PROMPT_VERSION,
+            "people's verdicts": self.verdicts_sha256,
+        }
+
+    def people(self) -> "list[PersonsVerdict]":
+        from xtrain_dagster.stages.evaluate.judging.people import read_verdicts  # It loads pyarrow.
+
+        if self.verdicts is None:
+            return []
+        verdicts = read_verdicts(self.verdicts)
+        if self.verdicts_sha256 not in (None, hash_file(self.verdicts)):
+            raise TransientError(f"{self.verdicts} changed during the run. Run it again.")
+        return verdicts
+
+
+def pin_judge(invocation: Invocation) -> JudgePin | None:
+    if (spec := invocation.recipe.eval.judge) is None:
+        return None
+    path = spec.verdicts and invocation.file.resolve(spec.verdicts)
+    pin = JudgePin(model=pin_asked(invocation, spec, JUDGE_FIELD), verdicts=path)
+    if path is None:
+        return pin
+    pin.people()  # A bad row is refused before anything is paid for.
+    return pin.model_copy(update={"verdicts_sha256": invocation.store.digests([path])[0]})
