@@ -17,9 +17,8 @@ from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.load import load_recipe
-from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.data.eval_sets.items import Item
-from xtrain_dagster.stages.evaluate.judging.marking import marks_of
+from xtrain_dagster.stages.evaluate.judging.marking import judge_of, marks_of
 from xtrain_dagster.stages.evaluate.judging.measuring import agreement, run_trial
 from xtrain_dagster.stages.evaluate.judging.people import PersonsVerdict
 from xtrain_dagster.stages.evaluate.judging.pins import pin_judge
@@ -67,7 +66,7 @@ def measure(options: argparse.Namespace) -> None:
     invocation = invocation_of(options)
     pin = pin_judge(invocation)
     verdicts = pin.people()
-    with Respondent(pin.model, invocation, Progress()) as judge:
+    with judge_of(pin.model, invocation, Progress()) as judge:
         if options.only != "planted":
             count = min(options.rows or len(verdicts), len(verdicts))
             drawn = random.Random(options.seed).sample(range(len(verdicts)), count)

@@ -55,9 +55,14 @@ class TestSet(Record):
         return self.with_items(with_system_prompt(item, old, new) for item in self.items)
 
     def marks_like(self, other: "TestSet") -> bool:
-        """Whether an item gets the same mark in both."""
+        """Whether an item gets the same mark in both, with the same meaning."""
         is_own = "harness" not in (self.task.source, other.task.source)
-        return is_own and (self.task.metric, self.marking) == (other.task.metric, other.marking)
+        # Agreement with a teacher is never added to a score on people's answers.
+        ours, theirs = (
+            (each.task.metric, each.marking, bool(each.task.agreement_with))
+            for each in (self, other)
+        )
+        return is_own and ours == theirs
 
     def covers(self, other: "TestSet") -> bool:
         """Whether comparing two models on this shows all that comparing them on `other` would."""

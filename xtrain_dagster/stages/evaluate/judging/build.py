@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.errors import GateRefusedError
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.stages.asking.respondent import Respondent
-from xtrain_dagster.stages.evaluate.judging.marking import requests_for
+from xtrain_dagster.stages.evaluate.judging.marking import judge_of, requests_for
 from xtrain_dagster.stages.evaluate.judging.measuring import run_trial
 from xtrain_dagster.stages.evaluate.judging.results import (
     JUDGE_RESULTS,
@@ -28,7 +27,7 @@ def build(job: ScoreJob, reporter: Reporter) -> Output:
     tests = [test for test in todays_tests(job.recipe, job.pins, job.inputs) if test.is_judged]
     people = pin.people()
     trials = [trial_on(t.task.name, t.marking.rubric, t.items, people, shards) for t in tests]
-    with Respondent(pin.model, job.invocation, reporter) as judge:
+    with judge_of(pin.model, job.invocation, reporter) as judge:
         requests = (r for t in trials for r in requests_for(pin.model, t.attempts, t.rubric))
         judge.require_budget(judge.estimate(requests))
         suites = tuple(run_trial(judge, trial) for trial in trials)

@@ -12,7 +12,7 @@ from xtrain_dagster.stages.asking.shares import Share
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, Item, read_items
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS
-from xtrain_dagster.stages.evaluate.judging.marking import requests_for
+from xtrain_dagster.stages.evaluate.judging.marking import judge_of, requests_for
 from xtrain_dagster.stages.evaluate.judging.pins import JUDGE_FIELD
 from xtrain_dagster.stages.evaluate.judging.prompt import attempt_at
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
@@ -89,4 +89,4 @@ def _pins(run: Builder) -> ScorePins:
 def _judge(run: Builder) -> Respondent:
     pin = _pins(run).judge
     assert pin is not None, "a judged suite requires one"
-    return Respondent(pin.model, run.invocation, Silence())
+    return judge_of(pin.model, run.invocation, Silence())

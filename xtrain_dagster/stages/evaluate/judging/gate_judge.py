@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xtrain_dagster.core.stage import Reporter
-from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
-from xtrain_dagster.stages.evaluate.judging.marking import judged
+from xtrain_dagster.stages.evaluate.judging.marking import judge_of, judged
 from xtrain_dagster.stages.evaluate.judging.measuring import run_trial
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
 from xtrain_dagster.stages.evaluate.rules import Rules
@@ -28,7 +27,7 @@ class GateJudge:
     def __init__(self, job: ScoreJob, today: Sequence[TestSet], reporter: Reporter) -> None:
         assert job.pins.judge is not None, "the scorer has looked"
         self.job, self.pin = job, job.pins.judge
-        self.respondent = Respondent(self.pin.model, job.invocation, reporter)
+        self.respondent = judge_of(self.pin.model, job.invocation, reporter)
         self._faults: dict[Standard, tuple[str, ...]] = {
             _standard(test): () for test in today if test.is_judged
         }

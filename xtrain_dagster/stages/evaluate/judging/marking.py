@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.inference.engine import UNENDED
 from xtrain_dagster.stages.asking.pins import PinnedModel
 from xtrain_dagster.stages.asking.request import Failure, Request
@@ -28,6 +30,11 @@ class Mark(NamedTuple):
 
 
 NOT_ENDED = Mark(is_acceptable=False, reason="The answer did not end, so the judge was not asked.")
+
+
+def judge_of(model: PinnedModel, invocation: Invocation, reporter: Reporter) -> Respondent:
+    """A missing verdict stops a run, so the next run must be able to ask for it again."""
+    return Respondent(model, invocation, reporter, retry_failed=True)
 
 
 def requests_for(
