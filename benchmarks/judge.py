@@ -18,11 +18,12 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.stages.data.eval_sets.items import Item
-from xtrain_dagster.stages.evaluate.judging.marking import judge_of, marks_of
+from xtrain_dagster.stages.evaluate.judging.marking import ask_for_marks, judge_of, requests_for
 from xtrain_dagster.stages.evaluate.judging.measuring import agreement, run_trial
 from xtrain_dagster.stages.evaluate.judging.people import PersonsVerdict
 from xtrain_dagster.stages.evaluate.judging.pins import pin_judge
 from xtrain_dagster.stages.evaluate.judging.planted import SAMPLE, sample_of
+from xtrain_dagster.stages.evaluate.judging.prompt import request_for
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
 from xtrain_dagster.store.store import Store
 
@@ -73,7 +74,11 @@ def measure(options: argparse.Namespace) -> None:
             some = [verdicts[n] for n in sorted(drawn)]
             if len({each.is_acceptable for each in some}) < 2:
                 sys.exit("People gave all of these rows the same verdict. Raise --rows.")
-            marks = marks_of(judge, [each.attempt for each in some], None, "People's verdicts")
+            attempts = [each.attempt for each in some]
+            requests = requests_for(pin.model, attempts, None)
+            if options.reason_characters:
+                requests = [request_for(a, None, options.reason_characters) for a in attempts]
+            marks = ask_for_marks(judge, attempts, requests, "People's verdicts")
             found = agreement(some, marks)
             print(f"{options.model} {found}.")
             print(f"It accepted {sum(each.is_acceptable for each in marks)} of {count}.")
@@ -93,6 +98,11 @@ def main() -> None:
     parser.add_argument("--url", help="an OpenAI-compatible endpoint")
     parser.add_argument("--concurrency", type=int, default=4, help="requests at once, for --url")
     parser.add_argument("--rows", type=int, help="the agreement on a sample of so many")
+    parser.add_argument(
+        "--reason-characters",
+        type=int,
+        help="for the agreement, saves time by ending each reason there, which follows its verdict",
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--items", type=int, default=SAMPLE, help=f"to plant on, up to {SAMPLE}")
     parser.add_argument("--only", choices=("agreement", "planted"))

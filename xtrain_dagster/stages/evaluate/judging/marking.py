@@ -15,6 +15,8 @@ from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.evaluate.judging.prompt import Attempt, attempt_at, request_for
 from xtrain_dagster.stages.evaluate.scores import TaskScores
 
+LOCAL_REASON_CHARACTERS = 120
+"""An endpoint gets no limit: some refuse one on a string, and others ignore it and break it."""
 REMEDIES: dict[Failure, str] = {
     "refused": "It refused. Run again, or choose another judge",
     "empty": "Its reply was empty. Run again, or choose another judge",
@@ -40,13 +42,19 @@ def judge_of(model: PinnedModel, invocation: Invocation, reporter: Reporter) -> 
 def requests_for(
     model: PinnedModel, attempts: Sequence[Attempt], rubric: str | None
 ) -> list[Request]:
-    return [request_for(each, rubric, is_local=model.local is not None) for each in attempts]
+    longest = LOCAL_REASON_CHARACTERS if model.local else None
+    return [request_for(each, rubric, longest) for each in attempts]
 
 
 def marks_of(
     judge: Respondent, attempts: Sequence[Attempt], rubric: str | None, note: str
 ) -> list[Mark]:
-    requests = requests_for(judge.model, attempts, rubric)
+    return ask_for_marks(judge, attempts, requests_for(judge.model, attempts, rubric), note)
+
+
+def ask_for_marks(
+    judge: Respondent, attempts: Sequence[Attempt], requests: Sequence[Request], note: str
+) -> list[Mark]:
     judge.require_budget(judge.estimate(requests))
     marks = []
     for attempt, reply in zip(attempts, judge.ask(requests, len(requests), note), strict=True):

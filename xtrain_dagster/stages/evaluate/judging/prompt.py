@@ -21,7 +21,6 @@ INSTRUCTIONS = (
 )
 # It shows no example, because a small model would copy that.
 REPLY_FORM = "Reply in JSON, with acceptable (true or false) and a reason of a few words."
-REASON_CHARACTERS = 120
 # How models' special tokens begin (<|im_end|>, </s>, [INST], [|user|], [e~[), what else might be
 # taken for the end of a line, and what cannot be encoded.
 UNSAFE = re.compile(
@@ -52,7 +51,7 @@ def attempt_at(item: Item, answer: str) -> Attempt:
     return Attempt(f"item {item.id}", item.messages, references, answer, (item.row_id,))
 
 
-def request_for(attempt: Attempt, rubric: str | None, *, is_local: bool) -> Request:
+def request_for(attempt: Attempt, rubric: str | None, longest_reason: int | None = None) -> Request:
     """What varies most comes last, so that a server can reuse its work on the rest."""
     rules = [INSTRUCTIONS, REPLY_FORM]
     if rubric:
@@ -65,7 +64,7 @@ def request_for(attempt: Attempt, rubric: str | None, *, is_local: bool) -> Requ
     # In one turn, because some chat templates take no system prompt.
     text = "\n".join([*rules, "", *lines])
     turns = ({"role": "user", "content": text},)
-    return Request(turns, attempt.about, schema=_schema(is_local=is_local))
+    return Request(turns, attempt.about, schema=_schema(longest_reason))
 
 
 def quoted(text: str) -> str:
@@ -87,9 +86,8 @@ def _said(turn: Message) -> str:
     return "\n".join(filter(None, [text, *calls]))
 
 
-def _schema(*, is_local: bool) -> dict[str, Any]:
-    """Some endpoints refuse a limit on a string, and others ignore it and would then break it."""
-    reason = {"type": "string", "maxLength": REASON_CHARACTERS} if is_local else {"type": "string"}
+def _schema(longest_reason: int | None) -> dict[str, Any]:
+    reason = {"type": "string", **({"maxLength": longest_reason} if longest_reason else {})}
     return {
         "type": "object",
         "properties": {"acceptable": {"type": "boolean"}, "reason": reason},
