@@ -37,7 +37,7 @@ def read_suite(
     items = [
         item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})
         for each in read_parsed(
-            suite.path, data.columns, transform, suite.slices, leave_out, schema
+            suite.path, data.columns, transform, suite.slices, leave_out, schema, prompts=is_judged
         )
         for item in turn_items(suite.name, each.as_row(), data.system_prompt, unanswered=is_judged)
     ]

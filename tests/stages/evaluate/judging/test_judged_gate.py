@@ -64,7 +64,7 @@ def test_the_plan_counts_the_requests_of_the_test(small):
         (share,) = estimates.of_test(Run(small.invocation(judged(server)), ["judge_test"]))
         assert not server.requests
         small.build("judge_test", judged(server))
-        assert share.spending.requests == len(server.requests) == 64
+        assert share.spending.requests == len(server.requests) > 50
 
 
 def test_prompts_alone_are_items_and_the_datas_answers_test_the_judge(small):

@@ -78,8 +78,8 @@ def test_a_judge_that_is_mostly_right_passes_and_a_coin_does_not(size):
 
 
 def test_the_bars_are_those_of_the_binomial_distribution():
-    # With 30 at 5%, more than 4 errors have a chance of 0.0156, and more than 5 of 0.0033.
-    assert [errors_allowed(asked) for asked in (1, 2, 3, 30)] == [0, 0, 1, 5]
+    # With 30 at 5%, more than 5 errors have a chance of 0.0033, and more than 6 of 0.0006.
+    assert [errors_allowed(asked) for asked in (1, 2, 3, 30)] == [0, 0, 1, 6]
 
 
 def test_another_items_answer_really_differs():
@@ -92,7 +92,7 @@ def test_another_items_answer_really_differs():
 def test_a_suite_that_grows_or_is_reordered_keeps_most_of_its_sample():
     before, after = ({a.prompt for a in on(items).attempts} for items in (facts(200), facts(210)))
     assert len(before) == 30
-    assert len(before & after) >= 26
+    assert after - before <= {each.prompt for each in facts(210)[200:]}
     assert on(facts(200)[::-1]) == on(facts(200))
 
 

@@ -22,7 +22,7 @@ from xtrain_dagster.stages.evaluate.judging.results import (
 from xtrain_dagster.stages.evaluate.judging.trials import Trial
 
 GOOD_ERROR_RATE = 0.05
-FALSE_ALARMS = 0.005
+FALSE_ALARMS = 0.003
 """How often a judge with that rate may miss one bar."""
 CHANCE_LEVEL = 0.05
 EXAMPLES, EXAMPLE_CHARACTERS = 3, 200
