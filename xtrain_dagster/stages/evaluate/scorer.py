@@ -36,8 +36,8 @@ from xtrain_dagster.stages.evaluate.today import todays_tests
 from xtrain_dagster.store.entry import Ingredients, Output
 
 if TYPE_CHECKING:
+    from xtrain_dagster.stages.evaluate.gate_judge import GateJudge
     from xtrain_dagster.stages.evaluate.harness import HarnessTask
-    from xtrain_dagster.stages.evaluate.judging.gate_judge import GateJudge
     from xtrain_dagster.stages.evaluate.subject import Subject
 
 SCORING_VERSION = 3
@@ -127,7 +127,7 @@ class Scorer:
 
     @cached_property
     def _judge(self) -> "GateJudge":
-        from xtrain_dagster.stages.evaluate.judging.gate_judge import GateJudge
+        from xtrain_dagster.stages.evaluate.gate_judge import GateJudge
 
         if self.job.pins.judge is None:
             raise MissingEvidenceError("a judge marked it, and the recipe has no eval.judge")

@@ -33,7 +33,7 @@ SCORING_LIBRARIES = (
     "xtrain_dagster.stages.asking.in_process",
     "xtrain_dagster.stages.evaluate.suite_scores",
 )
-JUDGE_ESTIMATES = "xtrain_dagster.stages.evaluate.judging.estimates"
+JUDGE_ESTIMATES = "xtrain_dagster.stages.evaluate.judge_estimates"
 THRESHOLDS = (
     "eval.regression.threshold_pct",
     "eval.regression.release_threshold_pct",
@@ -145,7 +145,7 @@ JUDGE_TEST = Stage(
     name="judge_test",
     description="The judge tells right answers from planted wrong ones, and agrees with people.",
     version=1,
-    build="xtrain_dagster.stages.evaluate.judging.build:build",
+    build="xtrain_dagster.stages.evaluate.build_judge_test:build",
     pin=pin_marking,
     inputs=ScoreInputs,
     metrics=JudgeMetrics,

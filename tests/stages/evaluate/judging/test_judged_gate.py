@@ -1,7 +1,9 @@
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 
-from tests.product import TEST, TRAIN, built, gated_recipe, mislabelled, run_here
+from tests.product import GATED, MORE, TEST, TRAIN, built, gated_recipe, mislabelled, run_here
 from tests.stages.evaluate.judging.judges import ALWAYS_RIGHT, ALWAYS_YES, by_topic, judging, shown
 from tests.teacher import Said, endpoint, prompt_of
 from tests.tiny import write_jsonl
@@ -9,10 +11,11 @@ from xtrain_dagster.base.errors import GateRefusedError, StageError, UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.releases.registry import Registry
-from xtrain_dagster.stages.asking import in_process
+from xtrain_dagster.stages.asking import in_process, local
+from xtrain_dagster.stages.asking.request import Reply
 from xtrain_dagster.stages.data.eval_sets.items import read_items
 from xtrain_dagster.stages.data.shards import read_split
-from xtrain_dagster.stages.evaluate.judging import estimates
+from xtrain_dagster.stages.evaluate import judge_estimates, opening
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
 
 SUITE = {"name": "topics", "path": "test.jsonl", "metric": "judge"}
@@ -61,7 +64,7 @@ def test_a_judge_that_always_says_yes_is_refused_before_training(small):
 
 def test_the_plan_counts_the_requests_of_the_test(small):
     with endpoint(ALWAYS_RIGHT) as server:
-        (share,) = estimates.of_test(Run(small.invocation(judged(server)), ["judge_test"]))
+        (share,) = judge_estimates.of_test(Run(small.invocation(judged(server)), ["judge_test"]))
         assert not server.requests
         small.build("judge_test", judged(server))
         assert share.spending.requests == len(server.requests) > 50
@@ -86,7 +89,9 @@ def test_prompts_alone_are_items_and_the_datas_answers_test_the_judge(small):
 def test_what_is_no_verdict_stops_the_run_and_is_asked_for_again(small, reply):
     def script(body):
         case = shown(body)
-        return reply if case.question == TEST[0]["prompt"] and not case.answer else ALWAYS_RIGHT(body)
+        return (
+            reply if case.question == TEST[0]["prompt"] and not case.answer else ALWAYS_RIGHT(body)
+        )
 
     with endpoint(script) as server:
         with pytest.raises(StageError, match=f"no verdict .* item .*{TEST[0]['prompt']}"):
@@ -168,3 +173,35 @@ def test_dropping_the_judge_needs_an_operator(bench):
         assert "--accept-test" in outcome.error
         assert run_here(plain, accept_test="The judge is gone.").ok
     assert len(server.requests) == asked
+
+
+@pytest.mark.slow
+def test_a_judge_that_runs_here_is_loaded_once_and_never_beside_a_model(released, monkeypatch):
+    events = []
+
+    def noting(name, opener):
+        @contextmanager
+        def noted(*arguments):
+            events.append(name)
+            with opener(*arguments) as opened:
+                yield opened
+            events.append("closed")
+
+        return noted
+
+    def answer(requests, done):
+        for n, request in enumerate(requests):
+            done(n, Reply(ALWAYS_RIGHT({"messages": request.messages})))
+
+    scripted = noting("judge", lambda *_: nullcontext(SimpleNamespace(answer=answer)))
+    monkeypatch.setattr(local, "open_local", scripted)
+    write_jsonl(released.data.parent / "more.jsonl", MORE)
+    suites = [SUITE, SUITE | {"name": "more", "path": "more.jsonl", "rubric": "One word."}]
+    changes = GATED | {"eval.suites": suites, "eval.judge": str(released.model)}
+    released.build("baseline_report", changes)
+    changes["train.schedule.epochs"] = 2
+    released.build("checkpoint", changes)
+    monkeypatch.setattr(opening, "open_engine", noting("model", opening.open_engine))
+    events.clear()
+    released.build("eval_report", changes)
+    assert events == ["model", "closed", "model", "closed", "judge", "closed"]

@@ -15,7 +15,8 @@ FILES = {
     "v.json": json.dumps(ROWS),
     "v.csv": "\ufeffQuestion,References,Answer,Acceptable\r\n"
     "Who?,\"['Zoë', 'Z, Jr.']\",Zoë, Yes \r\nWhen?,1969,,NO\r\n",
-    "v.tsv": 'prompt\tanswer\tprediction\tlabel\nWho?\t["Zoë", "Z, Jr."]\tZoë\t1\nWhen?\t1969\t\t0\n',
+    "v.tsv": "prompt\tanswer\tprediction\tlabel\n"
+    'Who?\t["Zoë", "Z, Jr."]\tZoë\t1\nWhen?\t1969\t\t0\n',
 }
 
 

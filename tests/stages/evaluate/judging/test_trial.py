@@ -83,7 +83,12 @@ def test_the_bars_are_those_of_the_binomial_distribution():
 
 
 def test_another_items_answer_really_differs():
-    items = [item("a?", "Paris"), item("b?", "It is Paris."), item("a?", "Lutetia"), item("c?", "4")]
+    items = [
+        item("a?", "Paris"),
+        item("b?", "It is Paris."),
+        item("a?", "Lutetia"),
+        item("c?", "4"),
+    ]
     (others,) = (each for each in on(items).planted if each.kind == "answers to another question")
     assert {each.answer for each in others.attempts if each.prompt == "a?"} == {"4"}
     assert {each.about for each in others.attempts if each.prompt == "a?"} == {("a?", "c?")}

@@ -58,7 +58,11 @@ def with_references(items: Sequence[Item], rubric: str | None) -> list[Planted]:
     def restated(item: Item, n: int) -> Attempt:
         return attempt_at(item, _restated(item, n, has_rules=bool(rubric)))
 
-    return [*_references(items), _kind("restated references", items, restated, is_right=True), *_wrong(items)]
+    return [
+        *_references(items),
+        _kind("restated references", items, restated, is_right=True),
+        *_wrong(items),
+    ]
 
 
 def without_references(items: Sequence[Item]) -> list[Planted]:
