@@ -258,7 +258,9 @@ def test_a_persons_row_wins_over_a_written_near_duplicate(writing):
     answered = {"prompt": f"{text}?", "completion": "balance"}
     writing.put("rows.jsonl", [{"prompt": text}, answered, *topic_rows(10)])
     built = writing.build({"data.dedupe.minhash": True}, "dataset_shards")
-    prompts = {row.messages[0]["content"] for row in read_split(built["dataset_shards"].path, "train")}
+    prompts = {
+        row.messages[0]["content"] for row in read_split(built["dataset_shards"].path, "train")
+    }
     assert prompts & {text, f"{text}?"} == {f"{text}?"}
 
 
