@@ -5,7 +5,7 @@ import pytest
 from tests.stages.generate.writing import Writing, echo, topic_of, unanswered
 from tests.teacher import Said, endpoint, prompt_of
 from tests.tiny import topic_rows
-from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, read_items
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.shards import read_split
@@ -88,7 +88,7 @@ def test_rows_without_an_answer_get_one_in_their_place_and_are_paid_for_once(wri
         *((each, f"re {each}", T) for each in ("four, five; six", "seven", "eight")),
     ]
     assert writing.asked == ["eight", "four, five; six", "seven", "two"]
-    writing.put("d.txt", "nine\nseven\n")
+    writing.put("d.json", '["nine", "seven"]')
     metrics = writing.build(changes)["written_rows"].output.metrics
     assert (metrics["written"], metrics["requests"], metrics["stored"]) == (5, 1, 4)
     assert len(writing.asked) == 5
@@ -100,27 +100,48 @@ def test_with_nothing_waiting_nothing_is_asked_and_the_rows_are_the_same(writing
     assert not writing.asked
 
 
-def test_prompts_without_a_teacher_are_pointed_to_one(writing):
-    writing.put("rows.jsonl", unanswered(topic_rows(3)))
+@pytest.mark.parametrize(
+    "row", [{"prompt": "a"}, {"prompt": "a", "output": ""}, {"messages": [USER]}]
+)
+def test_prompts_without_a_teacher_are_pointed_to_one(writing, row):
+    writing.put("rows.jsonl", [row])
     with pytest.raises(UsageError, match=r"set data\.generate: answers"):
-        writing.bench.build("source_rows")
+        writing.bench.build("dataset_shards")
 
 
 @pytest.mark.parametrize(
     ("content", "columns", "message"),
     [
         ("query,intent\none,1\n", {"input": "query", "output": "intnet"}, "no column intnet"),
-        ("query\none\n", {"input": "qeury", "output": "intent"}, None),
+        ("prompt,sys\none,a\n", {"system": "role"}, "no column role"),
         ("prompt,completion\none,\ntwo,,,x\n", {}, "1 of 2 rows are invalid"),
     ],
 )
 def test_a_bad_source_is_refused_before_anything_is_paid(writing, content, columns, message):
     writing.put("rows.csv", content)
-    if message is None:  # Its only column is a usual one, so nothing can be mistaken.
-        assert writing.chats({"data.columns": columns}) == [("one", "re one", T)]
-        return
     with pytest.raises(UsageError, match=message):
         writing.build({"data.columns": columns})
+    assert not writing.asked
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("\ufeffid;Query\r\n1;one, two\r\n2;three\r\n", {"input": "query", "output": "intent"}),
+        ("one, two\nthree\n", {"input": "0"}),
+        ('text\n"one, two"\n\nthree\n', {}),
+    ],
+)
+def test_a_table_may_have_no_column_for_answers(writing, content, columns):
+    writing.put("rows.csv", content)
+    writing.build({"data.columns": columns})
+    assert writing.asked == ["one, two", "three"]
+
+
+def test_a_cap_refuses_before_the_first_request(writing):
+    writing.put("rows.jsonl", unanswered(topic_rows(5)))
+    with pytest.raises(XtrainError, match="max_requests"):
+        writing.build({"teacher.max_requests": 4})
     assert not writing.asked
 
 
@@ -173,20 +194,20 @@ def test_a_call_of_a_tool_becomes_the_rows_call(writing):
 def test_a_failed_reply_drops_its_row_and_too_many_stop_the_run(writing):
     rows = unanswered(topic_rows(10))
     writing.put("rows.jsonl", rows)
-    cut = {rows[0]["prompt"], "one", "two"}
+    cut = {rows[0]["prompt"], "one", "two", "three"}
     writing.server.script = lambda b: Said("x", "length") if prompt_of(b) in cut else echo(b)
     first = writing.records()[0]
     assert (first["reason"], first["row"]) == ("unwritten", None)
     assert "1 because the teacher's reply was cut off" in writing.notices
-    writing.put("more.txt", "one\ntwo\n")
-    with pytest.raises(StageError, match=r"(?s)2 because .* cut off.*Raise teacher\.max_tokens"):
+    writing.put("more.txt", "one\ntwo\nthree\n")
+    with pytest.raises(StageError, match=r"(?s)3 because .* cut off.*Raise teacher\.max_tokens"):
         writing.build()
 
 
 def test_a_teacher_that_gives_every_prompt_the_same_text_stops_the_run(writing):
     writing.put("rows.jsonl", unanswered(topic_rows(20)))
     writing.server.script = lambda _: "The service is busy."
-    with pytest.raises(StageError, match="gave all 20 prompts the same answer"):
+    with pytest.raises(StageError, match="gave 20 prompts in a row the same answer"):
         writing.build()
 
 

@@ -20,7 +20,7 @@ from xtrain_dagster.stages.data.held_out import hold_out, keep_out
 from xtrain_dagster.stages.data.marks import document_ids, marked_rows, teachers_at
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, WrittenCounts
 from xtrain_dagster.stages.data.pages import dataset_page
-from xtrain_dagster.stages.data.refusals import CAUSES_SHOWN, MIN_TRAINING_ROWS
+from xtrain_dagster.stages.data.refusals import CAUSES_SHOWN, MIN_TRAINING_ROWS, generating_advice
 from xtrain_dagster.stages.data.row_table import DROPPED, RowTable
 from xtrain_dagster.stages.data.shards import (
     DROPPED_FILE,
@@ -138,7 +138,8 @@ def _require_enough(table: RowTable, train: int, validation: int) -> None:
         causes += f"\n  {table.place(at)}: {reason}: {cause}"
     raise UsageError(
         f"Training needs at least {MIN_TRAINING_ROWS} rows, and {train} of the {len(table.ids):,} "
-        f"read remain{' (' + ', '.join(fates) + ')' if fates else ''}. Add more data.{causes}"
+        f"read remain{' (' + ', '.join(fates) + ')' if fates else ''}. Add more data."
+        f"{generating_advice(drop.detail or '' for drop in table.drops.values())}{causes}"
     )
 
 

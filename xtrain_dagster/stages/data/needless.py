@@ -23,12 +23,12 @@ def without_needless(files: Sequence[tuple[str, pa.Table]]) -> list[pa.Table]:
     """
     table = joined(each for _, each in files)
     starts = np.cumsum([0, *(each.num_rows for _, each in files)])
-    keys, prompts, lines = (numbers(table, name) for name in ("key", "prompt", "line"))
+    keys, prompts, lines = (numbers(table, name).copy() for name in ("key", "prompt", "line"))
     waiting, answered = is_waiting(table), np.array(table["reason"].is_null(), bool)
     contents = Gather(table.select(["row"]))
 
     def place(at: int) -> str:
-        return f"{files[starts.searchsorted(at, 'right') - 1][0]}:{lines[at]}"
+        return f"{files[int(starts.searchsorted(at, 'right')) - 1][0]}:{lines[at]}"
 
     def asking(at: int) -> tuple[int, str]:
         """A prompt's hash leaves out the system prompt and the tools."""
@@ -39,7 +39,6 @@ def without_needless(files: Sequence[tuple[str, pa.Table]]) -> list[pa.Table]:
     askings = {at: asking(at) for at in np.flatnonzero(shared & (waiting | answered)).tolist()}
     versions = {(keys[at], asked): at for at, asked in askings.items() if answered[at]}
     drops: dict[int, tuple[str, str]] = {}
-    keys = keys.copy()
     for at, asked in askings.items():
         twin = versions.get((keys[at], asked)) if waiting[at] and keys[at] >= 0 else None
         if twin is not None and table["found"][at].as_py() == NO_COLUMN:

@@ -89,11 +89,11 @@ class Parsed(NamedTuple):
 
 
 def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
-    if isinstance(record, Passage):
-        passage = Row("", "text", text=record.text)
-        return [with_row(Parsed(line, reason=UNANSWERED), passage, record.title)]
     key = None
     try:
+        if isinstance(record, Passage):
+            passage = Row("", "text", text=record.text)
+            return [with_row(Parsed(line, reason=UNANSWERED), passage, record.title)]
         given = as_object(record)
         name = _name_of(given, rules.id_column)
         key = fingerprint(name) if name else None

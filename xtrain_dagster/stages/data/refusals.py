@@ -1,6 +1,7 @@
 """When a source has too many bad rows to go on with, and what to tell the user."""
 
 from collections import Counter
+from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
 from typing import Literal
@@ -28,6 +29,7 @@ CAUSES_SHOWN = 3
 NAMES_SHOWN = 30
 LLAMA_STACK_COLUMNS = ("dialog", "chat_completion_input", "expected_answer")
 """The API maps these for a request's `data_format`, and takes rows in any other format too."""
+ANSWERLESS = ("it has no reply to learn from", "the assistant's turn is empty")
 GENERATING = {
     "prompt": "For a teacher to write the answers, set data.generate: answers.",
     "text": "For a teacher to write rows from it, set data.generate to answers or questions.",
@@ -158,6 +160,11 @@ def unmatched_exclusions(rows: pa.Table, exclusions: Exclusions) -> list[str]:
     ]
 
 
+def generating_advice(causes: Iterable[str]) -> str:
+    """A sentence to append, where rows were dropped for having no answer."""
+    return f" {GENERATING['prompt']}" if any(c.endswith(ANSWERLESS) for c in causes) else ""
+
+
 def _remedy(found: Kind | Literal["unknown"] | None, recipe: Recipe) -> str:
     if found is None:
         return "Mend those rows, or raise data.max_invalid_fraction."
@@ -170,4 +177,6 @@ def _remedy(found: Kind | Literal["unknown"] | None, recipe: Recipe) -> str:
     remedy = f"Set train.method.kind to {others}, or name {columns}."
     if found in GENERATING and kind == "conversation" and not recipe.data.generate:
         remedy += f" {GENERATING[found]}"
+    elif found == "prompt" and recipe.data.generate == "answers":
+        remedy += " The teacher answers no rows of data.mix."
     return f"{needs}, and this is {found} data. {remedy}"

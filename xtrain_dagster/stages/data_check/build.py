@@ -22,7 +22,7 @@ from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import aged_out_files
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint
-from xtrain_dagster.stages.data_check import labels, losses
+from xtrain_dagster.stages.data_check import labels, losses, written
 from xtrain_dagster.stages.data_check.askable import require_askable, unaskable_accepted
 from xtrain_dagster.stages.data_check.asking import disputed_rows
 from xtrain_dagster.stages.data_check.reasoning import require_room_to_reason
@@ -64,7 +64,8 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
         aged = _aged_out(job, today, before)
         gone = losses.gone_rows(today, before, aged)
         rows = _new_rows(today, before, accepted, names)
-        findings += losses.gone(today, before, gone)
+        findings += losses.gone(today, before, gone & ~written.follow_documents(today, before))
+        findings += written.lost_answers(today, before)
         if names:
             findings += labels.relabelled(today, before, names)
             findings += labels.odd_labels(today, before, rows, names)
@@ -72,6 +73,7 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
         if has_answers:
             findings += disputed_rows(scorer, today, before, accepted, rows, names)
         new += _new_files(rows, before)
+        new += written.changes(today, before)
         if names:
             new += _new_labels(today, before, names)
         if count := int(gone.sum()):

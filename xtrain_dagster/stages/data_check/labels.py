@@ -58,6 +58,9 @@ def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterat
     known = {*zip(origins.tolist(), answers.tolist(), strict=True)}
     was = {origin: answer for origin, answer in known if answer >= 0}
     rows = today.distinct(today.is_own & today.is_trained & np.isin(today.table.origins, origins))
+    # A person may correct any number of a teacher's answers.
+    of_people = before.numbers("origin")[before.is_own & ~before.is_written]
+    rows = rows[today.table.is_written[rows] | np.isin(today.table.origins[rows], of_people)]
     changed = {}
     for at in rows.tolist():
         origin, answer = int(today.table.origins[at]), int(today.answers[at])
@@ -72,10 +75,20 @@ def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterat
     if len(changed) >= FEWEST_ROWS and len(changed) > MOST_CHANGED * len(origins):
         hit = {*counts}
     suspects = np.array([at for at, old in changed.items() if old in hit], np.int64)
-    for file, positions in today.by_file(suspects).items():
+    is_written = today.table.is_written[suspects]
+
+    def relabelling(who: str, about: object, positions: Positions) -> Finding:
         labels = _commonest(names.get(changed[at], "another") for at in positions.tolist())
-        text = f"{file} relabels {len(positions):,} rows that {before.name} had as {labels}."
-        yield finding(["file", today.digests[file]], text, today.quoted(positions))
+        text = f"{who} relabels {len(positions):,} rows that {before.name} had as {labels}."
+        return finding(about, text, today.quoted(positions))
+
+    for file, positions in today.by_file(suspects[~is_written]).items():
+        yield relabelling(file, ["file", today.digests[file]], positions)
+    if len(written := suspects[is_written]):
+        ids = sorted(today.table.ids[at] for at in written.tolist())
+        yield relabelling(
+            f"The teacher {today.table.teachers[written[0]]}", ["rewritten", ids], written
+        )
 
 
 def odd_labels(

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from xtrain_dagster.releases.findings import ROWS_SHOWN, Finding, finding
+from xtrain_dagster.stages.data.authors import RESERVED
+from xtrain_dagster.stages.data.refusals import generating_advice
 from xtrain_dagster.stages.data.split import SURPLUS
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
 
@@ -46,7 +48,8 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
             yield finding(
                 ["lost", today.digests.get(name) or today.digests, len(rows)],
                 f"{name} loses {len(rows):,} of {total:,} rows before training "
-                f"({', '.join(f'{n:,} {kind}' for kind, n in kinds.most_common())}).",
+                f"({', '.join(f'{n:,} {kind}' for kind, n in kinds.most_common())})."
+                + generating_advice(causes[at] for at in rows.tolist()),
                 [f"{table.place(at)}: {causes[at]}" for at in shown],
             )
 
@@ -54,7 +57,9 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
 def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:
     """Among the live release's. Not those that were excluded, corrected or have aged out."""
     table, dropped = today.table, today.dropped
-    is_spare = (pc.field("reason") == "excluded") | pc.starts_with(pc.field("detail"), SURPLUS)
+    is_spare = pc.field("reason").isin(["excluded", RESERVED]) | pc.starts_with(
+        pc.field("detail"), SURPLUS
+    )
     remains = today.is_kept | today.among(dropped.filter(is_spare)["id"])
     present = np.asarray(pc.is_in(before.rows["id"], today.ids.filter(remains)), bool)
     # A record that has been blanked was withdrawn on purpose. Many of them count as lost.

@@ -98,6 +98,16 @@ class Before:
         """With -2 for none, which no value of today's equals."""
         return np.asarray(self.rows[column].fill_null(-2), np.int64)
 
+    def texts(self, column: str) -> list[str | None]:
+        """Releases from before there were teachers lack some columns."""
+        if column not in self.rows.column_names:
+            return [None] * self.rows.num_rows
+        return self.rows[column].to_pylist()
+
+    @cached_property
+    def is_written(self) -> Mask:
+        return np.array([name is not None for name in self.texts("teacher")], bool)
+
     @cached_property
     def is_own(self) -> Mask:
         return np.asarray(pc.is_in(self.rows["file"], pa.array([*self.digests], pa.string())), bool)

@@ -29,8 +29,8 @@ from xtrain_dagster.stages.generate.writer import CAUSES, Waiting, Written, why_
 
 FOR_LABELS = "Reply with the one label that fits the user's message best, and nothing else. Labels:"
 FOR_A_SCHEMA = "Reply with one JSON value that fits this JSON schema, and nothing else:"
-FEWEST_ALIKE = 20
-"""Answers from which it is no chance that all are the same."""
+FEWEST_ALIKE, MOST_ALIKE = 20, 500
+"""From the first, it is no chance that all answers are the same. At the second, no more is paid."""
 
 
 class AnswerWriting:
@@ -80,15 +80,18 @@ class AnswerWriting:
         to_ask, to_read = tee(waiting)
         replies = teacher.ask(self.requests(to_ask), total, "prompts")
         said: Counter[str] = Counter()
+        is_free_text = not self.spellings and self.schema is None
         for reply, each in zip(replies, to_read, strict=True):
             if reply.failure:
                 yield Written(each.row.id, why_not=why_failed(reply))
                 continue
             if len(said) < 2:
                 said[normalise(reply.text)] += 1
+                if is_free_text and len(said) == 1 and said.total() == MOST_ALIKE:
+                    break
             yield self._written(each.row, reply.text.strip())
         if len(said) == 1 and said.total() >= FEWEST_ALIKE:
-            self._doubt_one_answer(*said.popitem())
+            self._doubt_one_answer(*said.popitem(), is_free_text=is_free_text)
 
     def _written(self, prompt: Row, text: str) -> Written:
         reply = turn("assistant", self.spellings.get(text, text))
@@ -106,10 +109,12 @@ class AnswerWriting:
             ]
         return Written(prompt.id, Row("", "conversation", (*prompt.messages, reply), prompt.tools))
 
-    def _doubt_one_answer(self, answer: str, count: int) -> None:
+    def _doubt_one_answer(self, answer: str, count: int, *, is_free_text: bool) -> None:
         """Prompts may well share a label, and hardly a free text."""
-        what = f"{self.teacher_name} gave all {count:,} prompts the same answer, {answer[:80]!r}."
-        if not self.spellings and self.schema is None:
+        what = (
+            f"{self.teacher_name} gave {count:,} prompts in a row the same answer, {answer[:80]!r}."
+        )
+        if is_free_text:
             raise StageError(
                 f"teacher: {what} Check that it is a chat model and that the prompts are in the "
                 "right column, or name another. If the answers are labels, set data.labels."

@@ -71,7 +71,7 @@ def build(job: WritingJob, reporter: Reporter) -> Output:
         notices += _write(job, _writer(invocation, pins, files), backlog, teacher, path)
     else:
         write_batches(path, SCHEMA, [])
-        notices.append("Every row has an answer, so the teacher was asked for none.")
+        notices.append("No prompt or passage waits for the teacher, so it was asked nothing.")
     exclusions = _exclusions(invocation, pins)
     if exclusions.known:
         kept = without_excluded(map_table(path), exclusions, invocation.store)

@@ -54,6 +54,8 @@ class Answered:
             if rows is not None and len(rows) < count and is_plain and prompt not in asked:
                 rows.append(row)
                 asked.add(prompt)
+            if len(asked) == count * len(labels):
+                break
         return {label: chosen[plain_answer(label)] for label in labels}
 
     def _never_held_out(self, run: Invocation) -> Positions:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.stages.asking.caps import cost_text
 from xtrain_dagster.stages.asking.request import Spending
 from xtrain_dagster.stages.data.arrow_files import Gather
 from xtrain_dagster.stages.data.parse import Parsed
@@ -20,6 +21,8 @@ from xtrain_dagster.stages.generate.stages import WritingMetrics
 from xtrain_dagster.stages.generate.writer import CAUSES
 
 SAMPLES = 5
+FEW = 2
+"""So many failures say nothing of a teacher, however few rows it was asked for."""
 REMEDIES = {
     CAUSES["cut off"]: "Raise teacher.max_tokens",
     CAUSES["empty"]: "Check that it is a chat model, and raise teacher.max_tokens if it reasons",
@@ -31,15 +34,16 @@ REMEDIES = {
 def within_limit(records: Iterable[Parsed], total: int, most: float) -> Iterator[Parsed]:
     """Stops as soon as too many of the `total` have given no row, so that no more is paid."""
     failed: Counter[str] = Counter()
+    allowed = min(max(most * total, FEW), max(total - 1, FEW)) if most else 0
     for done, (_, group) in enumerate(groupby(records, lambda each: each.made_from), 1):
         of_one = [*group]
         if not any(each.row for each in of_one):
             failed[_cause(of_one[0].detail)] += 1
-            if failed.total() > most * total or failed.total() == total:
+            if failed.total() > allowed:
                 remedy = REMEDIES.get(failed.most_common(1)[0][0], "Name another teacher")
                 raise StageError(
                     f"teacher: {failed.total():,} of the first {done:,} requests gave no row, and "
-                    f"{most * 100:g}% of all {total:,} may ({_counted(failed)}). The last: "
+                    f"{int(allowed):,} of all {total:,} may fail ({_counted(failed)}). The last: "
                     f"{of_one[0].detail}.\n{remedy}, or raise data.max_invalid_fraction. The "
                     "replies so far are stored. To ask the failed ones again as they are, run "
                     "with --force written_rows."
@@ -58,6 +62,7 @@ def metrics_of(table: pa.Table, teacher: str, waiting: int, spent: Spending) -> 
         stored=spent.stored,
         prompt_tokens=spent.prompt_tokens,
         completion_tokens=spent.completion_tokens,
+        is_estimate=spent.is_estimate,
         cost=spent.cost,
     )
 
@@ -86,8 +91,10 @@ def page(table: pa.Table, metrics: WritingMetrics) -> str:
         ("Tokens in and out", f"{metrics.prompt_tokens:,} and {metrics.completion_tokens:,}"),
     ]
     if metrics.cost is not None:
-        figures.append(("Cost", f"{metrics.cost:,.4f}"))
+        figures.append(("Cost", cost_text(metrics.cost)))
     sections = [markdown.table(("", "In this build"), figures)]
+    if metrics.is_estimate:
+        sections.append("The teacher did not count all its tokens, so some are estimated.")
     kept = np.flatnonzero(np.asarray(table["reason"].is_null(), bool))
     spread = kept[:: max(1, len(kept) // SAMPLES)][:SAMPLES]
     if len(spread):

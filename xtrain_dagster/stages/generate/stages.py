@@ -7,6 +7,7 @@ from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.recipe.schema import Recipe
+from xtrain_dagster.stages.asking.caps import cost_text
 from xtrain_dagster.stages.asking.pins import PinnedModel, pin_asked, placement_of
 from xtrain_dagster.stages.data.answer_schema import described_schema
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
@@ -39,13 +40,15 @@ class WritingMetrics(Metrics):
     stored: int
     prompt_tokens: int
     completion_tokens: int
-    cost: Unlisted[float | None]
+    is_estimate: bool
+    """Some of the tokens were not counted by the teacher."""
+    cost: Unlisted[float | None] = None
 
     def headline(self) -> str:
         rows = f"{self.written:,} rows written by {self.teacher}"
         if unwritten := sum(self.unwritten.values()):
             rows += f", {unwritten:,} unwritten"
-        cost = "" if self.cost is None else f", cost {self.cost:,.4f}"
+        cost = "" if self.cost is None else f", cost {cost_text(self.cost)}"
         return f"{rows} ({self.requests:,} requests, {self.stored:,} stored{cost})"
 
 

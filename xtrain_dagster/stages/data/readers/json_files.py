@@ -43,7 +43,7 @@ def read_json(stream: io.BufferedReader, hints: Hints) -> Records:
     scanner = Scanner(open_text(stream))
     while opening := scanner.peek():
         if opening == "[":
-            yield from _items(scanner)
+            yield from _items(scanner, hints)
         elif opening == "{":
             yield from _object(scanner, hints)
         elif not scanner.skip(FENCE):
@@ -72,10 +72,11 @@ def _holders(hints: Hints) -> tuple[str, ...]:
     return (*split_names(hints), *WRAPPERS) if hints.part is None else split_names(hints)
 
 
-def _items(scanner: Scanner) -> Records:
+def _items(scanner: Scanner, hints: Hints) -> Records:
     scanner.take("[")
     while not scanner.take("]"):
-        yield scanner.value()[:2]
+        line, text, value = scanner.value()
+        yield line, {"text": value} if hints.may_lack_answers and isinstance(value, str) else text
         if not scanner.take(",") and scanner.peek() != "]":
             raise scanner.broken("expected a comma or the end of the list")
 
@@ -94,9 +95,9 @@ def _object(scanner: Scanner, hints: Hints) -> Records:
         is_holder = is_list and column_name(name) in _holders(hints)
         if is_holder and not _is_row([*names, *values], hints):
             wraps = True
-            yield from _items(scanner)
+            yield from _items(scanner, hints)
         elif is_list and wraps:
-            values[name] = sum(1 for _ in _items(scanner))
+            values[name] = sum(1 for _ in _items(scanner, hints))
         else:
             _, text, values[name] = scanner.value()
             members.append(f"{key}:{text}")

@@ -116,7 +116,8 @@ def is_data(name: str, kind: Wanted) -> bool:
     suffix, base = type_suffix(name), name.rpartition("/")[2].lower()
     if kind == "documents" and is_document(name):
         return True
-    is_note = suffix in PROSE and (kind != "text" or base.startswith(("readme.", "license.")))
+    takes_prose = kind == "text" or (kind == "prompts" and suffix == ".txt")
+    is_note = suffix in PROSE and (not takes_prose or base.startswith(("readme.", "license.")))
     return suffix in READERS and not is_note and base not in BOOKKEEPING
 
 
@@ -126,10 +127,6 @@ def data_files(
     """The files to read, and a notice of those that are not."""
     files = scan(str(spec.path), field, file, partial(_may_hold_rows, kind=kind))
     data = [each for each in files if each.chosen or is_data(each.name, kind)]
-    if file.recipe.data.generate == "answers" and not field.startswith("data.mix"):
-        lists = (each for each in files if type_suffix(each.name) == ".txt")
-        wanted = {*data, *(each for each in lists if is_data(each.name, "text"))}
-        data = [each for each in files if each in wanted]
     # Where there is nothing else, read the prose, and let the refusal name its kind.
     data = data or [each for each in files if type_suffix(each.name) in PROSE]
     held = f" It holds {first_few([each.name for each in files])}." if files else ""
@@ -150,7 +147,8 @@ def not_read(names: list[str], field: str, kind: Wanted) -> list[str]:
     if not names:
         return []
     if kind != "documents":
-        return [f"{field}: not read, because they are not {kind} data: {first_few(names)}."]
+        what = "rows or prompts" if kind == "prompts" else f"{kind} data"
+        return [f"{field}: not read, because they are not {what}: {first_few(names)}."]
     # Every document that is passed over is named, and only a few of the pictures beside them.
     other = [name for name in names if type_suffix(name) in OTHER_DOCUMENTS]
     rest = [name for name in names if type_suffix(name) not in OTHER_DOCUMENTS]

@@ -13,7 +13,7 @@ from xtrain_dagster.recipe.functions import Code
 from xtrain_dagster.stages.data.row import Kind
 
 Role = Literal["own", "validation", "mixed"]
-Wanted = Kind | Literal["documents"]
+Wanted = Kind | Literal["documents", "prompts"]
 """What a source's files are read for: rows of a kind, or passages and people's own rows."""
 OWN_FILES = "the data"
 """The name in a key of the files that `data` itself names."""

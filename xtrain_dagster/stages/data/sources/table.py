@@ -45,6 +45,8 @@ def address_field(field: str, role: Role, spec: Source) -> str:
 def wanted_from(recipe: Recipe, role: Role) -> Wanted:
     if role == "own" and recipe.data.generate == "questions":
         return "documents"
+    if role != "mixed" and recipe.data.generate == "answers":
+        return "prompts"
     return kind_for(recipe)
 
 
