@@ -30,6 +30,7 @@ FORMS = {
     "hyphens.pdf": lambda: as_pdf(textwrap.wrap(TEXT, 33)),
     "pdf-without-a-suffix": lambda: as_pdf(BLOCKS),
     "wrapped.txt": lambda: "\r\n".join(textwrap.wrap(TEXT, 41)).encode("utf-16"),
+    "coloured.md": lambda: f"\x1b[32m{TEXT}\x1b[0m\0",
     "decomposed.txt": lambda: unicodedata.normalize("NFD", TEXT),
     "typeset.txt": lambda: TEXT.replace("fi", "ﬁ").replace(" of", "\xa0of").replace("rr", "r\xadr"),
 }
@@ -114,6 +115,15 @@ def test_a_word_that_is_drawn_in_pieces_stays_one_word():
 def test_lines_of_a_pdf_that_differ_in_a_figure_are_no_running_header():
     rows = [f"Berth {number} is free." for number in range(200)]
     assert " ".join(passages(as_pdf(rows), "a.pdf")) == " ".join(rows)
+
+
+def test_a_chapters_header_goes_and_a_sentence_that_counts_the_pages_stays():
+    pdf, rows = pdf_of([]), [f"Berth {number} is free." for number in range(1, 13)]
+    for number, row in enumerate(rows, 1):
+        pdf.text(10, 10, f"{'Tides' if number < 4 else 'Berths'} | {number}")
+        pdf.text(10, 20, row)
+        pdf.add_page()
+    assert passages(bytes(pdf.output()), "a.pdf") == [" ".join(rows)]
 
 
 def test_only_a_pages_own_text_is_read():

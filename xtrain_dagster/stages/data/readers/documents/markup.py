@@ -15,6 +15,8 @@ MOST_BYTES = 32 << 20
 FRONT_MATTER = re.compile(
     r"\A\s*(---[ \t]*\n(#.*\n)*[\w\"'-]+:|\+\+\+[ \t]*\n)(?s:.*?)^(---|\.\.\.|\+\+\+)[ \t]*$", re.M
 )
+CONTROLS = re.compile(r"\0|\x1b\[[\d;]*m")
+"""Padding, and a terminal's colours."""
 NOT_TEXT = {
     "title", "script", "style", "noscript", "template", "nav", "svg", "iframe", "object", "video",
     "audio", "canvas", "button", "select", "textarea", "rt", "rp", "annotation", "del", "s",
@@ -35,7 +37,7 @@ def read_plain(content: bytes, leave_out: Callable[[str], None]) -> str:
     if len(content) > MOST_BYTES:
         raise BadFileError(f"text, Markdown or HTML may take {MOST_BYTES >> 20} MiB. Split it.")
     try:
-        return re.sub(r"\r\n?", "\n", decode(content))
+        return CONTROLS.sub("", re.sub(r"\r\n?", "\n", decode(content)))
     except NotTextError:
         raise BadFileError("it is not a text file. Remove it, or give it its own suffix.") from None
     except UnicodeError:

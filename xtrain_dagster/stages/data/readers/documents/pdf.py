@@ -19,6 +19,8 @@ MARGIN, MARGIN_LINES = 0.15, 2
 """Running lines lie within this share of the page's top or bottom, and among its outermost."""
 RUNNING_SHARE = 0.3
 """Of the pages. Left and right ones may have their own."""
+COUNTING_PAGES = 3
+"""Enough for a line that counts them, since each chapter may have its own."""
 PAGE_NUMBER = re.compile(r"(?i)(?:page|p\.)?[\s\-–—]*(\d{1,5})[\s\-–—]*(?:(?:of|/)\s*\d+)?")
 _PDFIUM = threading.Lock()
 """pdfium is not thread-safe, even for two documents."""
@@ -75,7 +77,8 @@ def _without_running_lines(pages: list[list[PdfLine]]) -> list[list[str]]:
             return False
         if (alone := PAGE_NUMBER.fullmatch(line.text)) and int(alone[1]) == number:
             return True
-        return any(seen[form] >= least for form in _forms(line, number))
+        whole, *counting = (seen[form] for form in _forms(line, number))
+        return whole >= least or max(counting, default=0) >= min(least, COUNTING_PAGES)
 
     return [
         [line.text for line in lines if not is_running(line, number)]
@@ -86,6 +89,8 @@ def _without_running_lines(pages: list[list[PdfLine]]) -> list[list[str]]:
 def _forms(line: PdfLine, page: int) -> Iterator[tuple[object, ...]]:
     """What a line shares with itself on other pages: all, or all but a number that counts them."""
     yield line.height, line.text
+    if line.text.endswith("."):  # A sentence with a figure in it.
+        return
     for number in re.finditer(r"\d{1,5}", line.text):
         before, after = line.text[: number.start()], line.text[number.end() :]
         yield line.height, before, int(number[0]) - page, after
