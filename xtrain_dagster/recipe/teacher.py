@@ -1,5 +1,6 @@
 """The recipe's `teacher` and `eval.judge`: the other models that a run asks."""
 
+import re
 from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qsl, urlsplit
@@ -28,7 +29,7 @@ class Price(Section):
 class AskedModel(Section):
     model: str = Field(min_length=1)
     """With `url`, its name there. Without, a model that xtrain runs, named as in `model.name`."""
-    url: str | None = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
+    url: str | None = None
     """An OpenAI-compatible endpoint, such as `https://api.openai.com/v1`. Rows are sent to it."""
     api_key_env: Variable | None = None
     """The variable that holds the endpoint's key. Without it, none is sent."""
@@ -55,15 +56,15 @@ class AskedModel(Section):
     def _is_a_base_without_secrets(cls, url: str | None) -> str | None:
         if url is None:
             return None
-        parts = urlsplit(url)
+        parts = urlsplit(url)  # No message repeats it, since it may hold a secret.
         names = {name for name, _ in parse_qsl(parts.query, keep_blank_values=True)}
         if "@" in parts.netloc or names - {"api-version"}:
             raise ValueError(
                 "it may hold no login, and no query but api-version. Keep the key in a variable, "
                 "and name that in api_key_env"
             )
-        if not parts.hostname or parts.port == 0:
-            raise ValueError("it needs a host, as in http://localhost:8000/v1")
+        if not re.fullmatch(r"https?://[^\s/:?#]\S*", url) or parts.port == 0:
+            raise ValueError("give an address such as http://localhost:8000/v1")
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
         return parts._replace(path=path, fragment="").geturl()
 

@@ -1,10 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.stages.asking.asker import Asker, numbered, request
 from tests.teacher import Raw, Status, endpoint, prompt_of
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.inference.endpoints import Endpoints
+from xtrain_dagster.recipe.teacher import AskedModel
 from xtrain_dagster.stages.asking.caps import cost_text
+from xtrain_dagster.stages.asking.pins import PinnedModel
+from xtrain_dagster.stages.asking.request import Reply
+from xtrain_dagster.stages.asking.respondent import Respondent
 
 ONE_A_WORD = {"input": 0, "output": 1e6}
 
@@ -60,6 +66,29 @@ def test_max_cost_holds_where_the_server_counts_more_than_it_was_sent(asker):
     with endpoint(lambda _: reply) as server, pytest.raises(UsageError, match="max_cost"):
         asker.ask(server, numbered(50), price={"input": 100, "output": 0}, max_cost=3.5)
     assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize("cap", [{"max_requests": 8}, {"max_cost": 20, "price": ONE_A_WORD}])
+def test_caps_hold_for_a_model_that_runs_here(asker, cap):
+    asked = []
+
+    def answer(requests, done):
+        asked.extend(requests)
+        for place, each in reversed([*enumerate(requests)]):
+            done(place, Reply(each.about[0], completion_tokens=2))
+
+    def ask(count):
+        spec, local = AskedModel(model="m", max_tokens=5, **cap), SimpleNamespace(identity="m")
+        model = PinnedModel.model_construct(field="teacher", spec=spec, local=local)
+        run = SimpleNamespace(store=asker.store, endpoints=Endpoints())
+        with Respondent(model, run, asker) as teacher:
+            teacher._local = SimpleNamespace(answer=answer)
+            return [reply.text for reply in teacher.ask(numbered(count), count, "asking")]
+
+    with pytest.raises(UsageError, match="has made 8 requests"):
+        ask(12)
+    assert ask(12) == [f"id-q{n}" for n in range(12)]
+    assert len(asked) == 12
 
 
 def test_an_estimate_learns_from_stored_replies(asker):

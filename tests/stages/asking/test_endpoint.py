@@ -7,6 +7,7 @@ import time
 import pytest
 from pydantic import ValidationError
 
+from tests.bench import Bench
 from tests.stages.asking.asker import Asker, numbered, request
 from tests.teacher import Raw, Status, endpoint, faulty, prompt_of
 from xtrain_dagster.base.errors import TransientError, UsageError
@@ -81,7 +82,7 @@ def test_a_server_that_hangs_is_tried_three_times_and_each_counts(asker):
         with pytest.raises(TransientError, match="timed out"):
             asker.ask(server, numbered(1), endpoints=Endpoints(timeout_seconds=0.1))
         ended.set()
-    assert asker.last.spent.is_estimate
+    assert (asker.last.spent.requests, asker.last.spent.is_estimate) == (3, True)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,14 @@ def test_a_key_is_needed_only_to_ask(asker, monkeypatch, key):
 def test_a_secret_in_the_url_or_a_field_that_would_pass_the_caps_is_refused(fields):
     with pytest.raises(ValidationError):
         AskedModel(model="m", **fields)
+
+
+@pytest.mark.parametrize("url", ["http://me:hunter22@localhost/v1", "localhost/v1?key=hunter22"])
+def test_the_refusal_of_a_url_does_not_repeat_its_secret(tmp_path, url):
+    bench, teacher = Bench(tmp_path, tmp_path), {"url": url, "model": "m"}
+    with pytest.raises(UsageError, match=r"teacher\.url") as caught:
+        bench.invocation({"teacher": teacher, "data.generate": "answers"})
+    assert "hunter22" not in str(caught.value)
 
 
 def test_fields_that_a_service_refuses_are_changed_once(asker):

@@ -65,7 +65,7 @@ def _as_object(schema: Mapping[str, Any]) -> Body:
     plain = _without_options(schema)
     if plain.get("type") == "object":
         return plain
-    shared = {name: plain.pop(name) for name in ("$defs", "definitions") if name in plain}
+    shared: Body = {name: plain.pop(name) for name in ("$defs", "definitions") if name in plain}
     fields = {"properties": {WRAPPER: plain}, "required": [WRAPPER], "additionalProperties": False}
     return {"type": "object", **fields, **shared}
 
@@ -86,7 +86,7 @@ def _sent_turns(turns: list[Message]) -> Iterator[Message]:
     """The API wants arguments as text, and an id that joins each call to its result."""
     unanswered: deque[str] = deque()
     for place, turn in enumerate(turns):
-        sent = {name: turn[name] for name in ("role", "content", "name") if name in turn}
+        sent: Message = {name: turn[name] for name in ("role", "content", "name") if name in turn}
         if calls := turn.get("tool_calls"):
             sent["tool_calls"] = [_sent_call(c, f"c{place:04}{n:04}") for n, c in enumerate(calls)]
             unanswered = deque(call["id"] for call in sent["tool_calls"])
