@@ -18,6 +18,7 @@ STAGES = Graph(
             "autotune_plan": "train.stages:AUTOTUNE_PLAN",
             "checkpoint": "train.stages:CHECKPOINT",
             "baseline_report": "evaluate.stages:BASELINE_REPORT",
+            "teacher_answers": "generate.teacher_stage:TEACHER_ANSWERS",
             "eval_report": "evaluate.stages:EVAL_REPORT",
             "quantized_weights": "quantize.stages:QUANTIZED_WEIGHTS",
             "merged_weights": "quantize.stages:MERGED_WEIGHTS",

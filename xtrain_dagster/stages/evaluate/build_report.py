@@ -17,18 +17,27 @@ from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.trained_rows import prompts_in, read_trained_rows
 from xtrain_dagster.stages.evaluate.ancestors import inherited_prompts
 from xtrain_dagster.stages.evaluate.calibrating import calibrate
-from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess
+from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess, to_be_scored
 from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore
 from xtrain_dagster.stages.evaluate.gate import Rival
 from xtrain_dagster.stages.evaluate.held import label_caveats
+from xtrain_dagster.stages.evaluate.judged_answers import judging_of
+from xtrain_dagster.stages.evaluate.judging.results import read_judge_results
 from xtrain_dagster.stages.evaluate.narrowing import lost_answers
 from xtrain_dagster.stages.evaluate.pages import baseline_page, write_pages
 from xtrain_dagster.stages.evaluate.report import TITLES, PastRelease, Report
 from xtrain_dagster.stages.evaluate.scorer import Scorer
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
+from xtrain_dagster.stages.evaluate.side_by_side import TeacherComparison
 from xtrain_dagster.stages.evaluate.stages import GateJob, ScoreJob
 from xtrain_dagster.stages.evaluate.today import trained_by_both
-from xtrain_dagster.stages.evaluate.wording import advice, against_live, caveats, weak_baselines
+from xtrain_dagster.stages.evaluate.wording import (
+    advice,
+    against_live,
+    agreement_caveats,
+    caveats,
+    weak_baselines,
+)
 from xtrain_dagster.store.entry import PAGE, Entry, Output
 
 RELEASES_SHOWN = 60
@@ -37,11 +46,13 @@ RELEASES_SHOWN = 60
 def build_baseline(job: ScoreJob, reporter: Reporter) -> Output:
     baseline = job.pins.baseline
     with Scorer(job, reporter) as scorer:
+        scorer.answer_all((baseline, test) for test in scorer.tests)
         scores = {test.task.name: scorer.score(baseline, test) for test in scorer.tests}
     ModelScores(weights=baseline.identity, tasks=scores).write(job.out / SCORES)
     results = [(test.task, scores[test.task.name].score(test.task)) for test in scorer.tests]
     (job.out / PAGE).write_text(baseline_page(baseline.name, results), encoding="utf-8")
-    metrics = BaselineMetrics(tasks={task.name: TaskScore(score=score) for task, score in results})
+    tasks = {t.name: TaskScore(score=s, agreement_with=t.agreement_with) for t, s in results}
+    metrics = BaselineMetrics(tasks=tasks)
     return Output(identity=hash_file(job.out / SCORES), metrics=metrics.as_json())
 
 
@@ -74,6 +85,10 @@ def judge(
     releases, missing = _earlier(job)
     live = next((each for each in job.references if each.role == "live" and not each.damage), None)
     with Scorer(job, reporter) as scorer:
+        taught = job.inputs.teacher_answers
+        teacher = TeacherComparison(scorer, taught) if taught else None
+        if teacher:
+            teacher.time_student(weights)
         scorer.probes(weights).write(job.out / PROBES)
         answering, shards = scorer.answering, job.inputs.dataset_shards.path
         calibrated = (
@@ -92,11 +107,20 @@ def judge(
             trained,
             answering,
         )
+        scorer.answer_all(to_be_scored(case))
         found = score_and_assess(case, scorer.score)
+        beside = teacher.results(found.scores) if teacher else {}
     report = found.report
     notices = [*Tasks.read(job.inputs.eval_items.path / TASKS).notices, *scorer.sieve.notices]
     notices += job.inputs.answering.manifest.output.notices
+    notices += taught.manifest.output.notices if taught else ()
+    notices += agreement_caveats(scorer.tests)
     notices += label_caveats(scorer.tests, answering.labels)
+    judging = None
+    if job.inputs.judge_test:
+        results = read_judge_results(job.inputs.judge_test)
+        judging = judging_of(results, scorer.tests, found.scores)
+        notices += [str(suite) for suite in results.suites if suite.faults]
     answering.write(job.out / ANSWERING)
     if calibrated:
         notices += calibrated.notices()
@@ -120,6 +144,8 @@ def judge(
         "trend": _trend(job.invocation),
         "export": export,
         "confidence": calibrated.confidence if calibrated else None,
+        "side_by_side": beside,
+        "judging": judging,
     }
     report = report.model_copy(update=extras)
     found.scores.write(job.out / SCORES)

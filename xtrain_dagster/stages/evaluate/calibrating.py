@@ -7,6 +7,7 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.inference.calibration import Calibration
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.releases.manner import CalibratedOn
+from xtrain_dagster.stages.data.eval_sets.items import teachers_of
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet
 from xtrain_dagster.stages.evaluate.ancestors import Inherited
 from xtrain_dagster.stages.evaluate.confidence import figures, fit
@@ -41,7 +42,7 @@ class Calibrated(NamedTuple):
 
 def calibrate(scorer: Scorer, weights: Weights, inherited: Inherited) -> Calibrated:
     answers: dict[str, tuple[float, float, int]] = {}
-    marked = []
+    marked, counted = [], []
     for test in _tests(scorer):
         scores = scorer.score(weights, test)
         if not scores.is_finite:  # The gate refuses for that.
@@ -51,12 +52,14 @@ def calibrate(scorer: Scorer, weights: Weights, inherited: Inherited) -> Calibra
         ):
             if item.origin not in inherited.prompts and item.asking not in answers:
                 answers[item.asking] = (chance, points / 100, item.origin)
+                counted.append(item)
                 marked.append([item.content, test.task.metric, test.marking.metric_sha256])
     on = CalibratedOn(items=hash_value(sorted(marked)))
     if not answers:
         return Calibrated(Calibration(), None, on, inherited.notices)
     probabilities, right, prompts = zip(*answers.values(), strict=True)
     found = figures(probabilities, right, prompts)
+    found = found.model_copy(update={"agreement_with": teachers_of(counted, "exact_match")})
     return Calibrated(fit(probabilities, right), found, on, inherited.notices)
 
 

@@ -163,11 +163,20 @@ def _flips(task: Task, items: Sequence[Item], old: TaskScores, new: TaskScores) 
     for n, item in enumerate(items):
         if sign * new.values[n] < sign * old.values[n]:
             texts = (item.prompt, item.reference, old.answers[n], new.answers[n])
-            prompt, reference, before, after = (
-                text if len(text) <= FLIP_CHARACTERS else text[:FLIP_CHARACTERS] + "…"
-                for text in texts
+            prompt, reference, before, after = map(shortened, texts)
+            reasons = (old.reasons[n], new.reasons[n]) if old.reasons and new.reasons else ()
+            yield Flip(
+                id=item.id,
+                prompt=prompt,
+                reference=reference,
+                before=before,
+                after=after,
+                reasons=tuple(map(shortened, reasons)),
             )
-            yield Flip(id=item.id, prompt=prompt, reference=reference, before=before, after=after)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= FLIP_CHARACTERS else text[:FLIP_CHARACTERS] + "…"
 
 
 def score_against(task: Task, found: Comparison, rival: str) -> str:

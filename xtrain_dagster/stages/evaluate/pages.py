@@ -11,7 +11,10 @@ from xtrain_dagster.base.numbers import delta_text, file_size_text, interval_tex
 from xtrain_dagster.stages.data.eval_sets.items import Task
 from xtrain_dagster.stages.evaluate.fields import WHERE_GIVEN
 from xtrain_dagster.stages.evaluate.figures import Confidence, share_text
-from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Report, TaskReport
+from xtrain_dagster.stages.evaluate.judge_tables import judge_test_tables, reason_tables
+from xtrain_dagster.stages.evaluate.page_tables import Cell, PageTable
+from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Flip, Report, TaskReport
+from xtrain_dagster.stages.evaluate.teacher_tables import teacher_table
 from xtrain_dagster.store.entry import PAGE
 
 HTML = "report.html"
@@ -28,31 +31,6 @@ COMPARISON_COLUMNS = {
     "Result": "",
 }
 FLIP_COLUMNS = {"Question": "question", "Reference": "quote", "Before": "before", "Now": "after"}
-
-
-@dataclass(frozen=True)
-class Cell:
-    """A cell that holds more than a text."""
-
-    text: str
-    note: str = ""
-    refused: bool = False
-    bar: Comparison | None = None
-    """In HTML its interval is drawn too."""
-
-    def __str__(self) -> str:
-        return f"{self.text} ({self.note})" if self.note else self.text
-
-
-@dataclass(frozen=True)
-class PageTable:
-    title: str
-    columns: dict[str, str]
-    """Each heading, with the CSS class of its column."""
-    rows: Sequence[Sequence[object]]
-
-    def as_markdown(self) -> str:
-        return f"{markdown.escape(self.title)}\n\n{markdown.table(list(self.columns), self.rows)}"
 
 
 @dataclass(frozen=True)
@@ -75,7 +53,7 @@ def write_pages(report: Report, folder: Path) -> None:
         lstrip_blocks=True,
     )
     texts = (score_text, size_text, task_text)
-    parts = (shown_tasks, score_tables, reach, trend, flip_tables, coverage_table)
+    parts = (shown_tasks, score_tables, reach, trend, flip_tables, reason_tables, coverage_table)
     pages.globals |= {function.__name__: function for function in (*texts, *parts)}
     html = pages.get_template(HTML).render(report=report, headlines=HEADLINES)
     (folder / HTML).write_text(html, encoding="utf-8", errors="replace")
@@ -83,7 +61,7 @@ def write_pages(report: Report, folder: Path) -> None:
 
 
 def baseline_page(name: str, scores: Sequence[tuple[Task, float | None]]) -> str:
-    rows = [(task.name, task.metric, task.items, score_text(task, s)) for task, s in scores]
+    rows = [(task.title, task.metric, task.items, score_text(task, s)) for task, s in scores]
     table = markdown.table(["Task", "Metric", "Items", "Score"], rows)
     return (
         f"### {markdown.escape(name)}\n\n{table if rows else 'The recipe has nothing to score.'}\n"
@@ -100,9 +78,13 @@ def size_text(report: Report) -> str:
     )
 
 
-def task_text(each: TaskReport) -> str:
+def task_text(report: Report, each: TaskReport) -> str:
     task, better = each.task, "higher" if each.task.higher_is_better else "lower"
     facts = [f"{task.metric}, {better} is better", f"{task.items:,} items"]
+    if judge := report.judge_of(task):
+        facts.append(f"marked by {judge}")
+    if task.agreement_with:
+        facts.append("the references are the teacher's, so its mistakes count as agreement too")
     if task.source == "harness":
         facts.append(f"{task.fewshot or 'zero'}-shot")
     if task.basis in ("live", "champion"):
@@ -129,10 +111,17 @@ def shown_tasks(report: Report) -> list[TaskReport]:
     ]
 
 
-def score_tables(each: TaskReport, most_slices: int = SLICES_SHOWN) -> Iterator[PageTable]:
+def score_tables(
+    report: Report, each: TaskReport, most_slices: int = SLICES_SHOWN
+) -> Iterator[PageTable]:
     if each.comparisons:
         rows = [_comparison_row(each.task, found) for found in each.comparisons]
         yield PageTable("", COMPARISON_COLUMNS, rows)
+    if beside := report.side_by_side.get(each.task.name):
+        yield teacher_table(each.task.name, beside)
+    for suite in report.judging.tested if report.judging else ():
+        if suite.suite == each.task.name:
+            yield from judge_test_tables(suite)
     if each.fields:
         yield _worst_fields(each, most_slices)
     if each.slices:
@@ -148,8 +137,9 @@ def coverage_table(confidence: Confidence) -> PageTable:
         (least, share_text(each.answered), "" if each.right is None else share_text(each.right))
         for least, each in confidence.at.items()
     ]
-    columns = dict.fromkeys(("Least confidence", "Answered", "Right, of those"), "number")
-    return PageTable("Accuracy against coverage", columns, rows)
+    name, share = ("Agreement", "Agrees") if confidence.agreement_with else ("Accuracy", "Right")
+    columns = dict.fromkeys(("Least confidence", "Answered", f"{share}, of those"), "number")
+    return PageTable(f"{name} against coverage", columns, rows)
 
 
 def flip_tables(each: TaskReport, most: int | None = None) -> Iterator[PageTable]:
@@ -158,9 +148,11 @@ def flip_tables(each: TaskReport, most: int | None = None) -> Iterator[PageTable
     for found in sorted(each.comparisons, key=lambda found: not found.refused):
         by_name.setdefault(found.name, found)
     for found in by_name.values():
-        if rows := [(f.prompt, f.reference, f.before, f.after) for f in found.flips[:most]]:
+        if rows := [_flip_row(flip) for flip in found.flips[:most]]:
             title = f"Worse than {TITLES[found.role]}: {len(rows)} of {found.lost} items"
-            yield PageTable(title, FLIP_COLUMNS, rows)
+            # Judged answers are long, and need the room that the question has beside labels.
+            narrower = {"Question": "quote"} if found.flips[0].reasons else {}
+            yield PageTable(title, FLIP_COLUMNS | narrower, rows)
 
 
 def trend(report: Report, each: TaskReport) -> list[TrendPoint]:
@@ -185,19 +177,31 @@ def _summary(report: Report) -> Iterator[str]:
     sentences += [*report.advice, *([size_text(report)] if report.export else []), *report.notices]
     yield "\n".join(f"- {markdown.escape(sentence, 600)}" for sentence in sentences)
     for each in shown_tasks(report):
-        yield f"#### {markdown.escape(each.task.name)}: {score_text(each.task, each.score)}"
-        yield markdown.escape(task_text(each))
-        for table in score_tables(each, SLICES_ON_ASSET_PAGE):
+        yield f"#### {markdown.escape(each.task.title)}: {score_text(each.task, each.score)}"
+        yield markdown.escape(task_text(report, each), 600)
+        for table in score_tables(report, each, SLICES_ON_ASSET_PAGE):
             yield table.as_markdown()
         if points := trend(report, each)[-12:]:
             scores = ["Score", *(score_text(each.task, point.score) for point in points)]
             yield markdown.table(["Release", *(point.label for point in points)], [scores])
         if flips := next(flip_tables(each, FLIPS_ON_ASSET_PAGE), None):
             yield flips.as_markdown()
+        if reasons := next(reason_tables(report, each, FLIPS_ON_ASSET_PAGE), None):
+            yield reasons.as_markdown()
     if report.confidence:
         yield "#### Confidence"
         yield markdown.escape(report.confidence.sentence(), 600)
         yield coverage_table(report.confidence).as_markdown()
+
+
+def _flip_row(flip: Flip) -> list[object]:
+    answers: list[object] = [flip.before, flip.after]
+    if flip.reasons:
+        answers = [
+            Cell(answer or "(nothing)", f"The judge: {reason}")
+            for answer, reason in zip((flip.before, flip.after), flip.reasons, strict=True)
+        ]
+    return [flip.prompt, flip.reference, *answers]
 
 
 def _comparison_row(task: Task, found: Comparison) -> list[object]:
@@ -231,7 +235,8 @@ def _worst_fields(each: TaskReport, most: int) -> PageTable:
         own = Cell(score, "collapsed", refused=True) if key in collapsed else score
         others = [score_text(each.task, scores[key]) if key in scores else "" for scores in theirs]
         rows.append((name, field.items, own, *others))
-    titles = ["Items", "Right", *(TITLES[found.role].capitalize() for found in rivals.values())]
+    own_title = "Agrees" if each.task.agreement_with else "Right"
+    titles = ["Items", own_title, *(TITLES[found.role].capitalize() for found in rivals.values())]
     title = "By field" + (f": the worst {most} of {len(worst)}" if len(worst) > most else "")
     return PageTable(title, {"Field": "", **dict.fromkeys(titles, "number")}, rows)
 
@@ -255,5 +260,7 @@ def _worst_slices(each: TaskReport, most: int) -> PageTable:
     if len(worst) > most:
         title += f": the worst {most} of {len(worst)}"
     score = "Recall" if task.labelled else "Score"
+    if task.agreement_with:
+        score = "Agreement"
     columns = {"Slice": "", "Items": "number", score: "number", "Collapsed from": "number"}
     return PageTable(title, columns, rows)

@@ -2,8 +2,8 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -59,10 +59,20 @@ class KeptEngine:
 
     def __init__(self, load: Callable[[], Engine], store: Store, model: Ingredients) -> None:
         self._load, self._store, self._model = load, store, model
+        self._keeps = True
 
     @cached_property
     def _engine(self) -> Engine:
         return self._load()
+
+    @contextmanager
+    def keeping_nothing(self) -> Iterator[None]:
+        """The model itself answers every request, as it must to be timed."""
+        self._keeps = False
+        try:
+            yield
+        finally:
+            self._keeps = True
 
     def generate(
         self, prompts: Sequence[Tokens], decoding: Decoding, advance: Advance
@@ -123,7 +133,7 @@ class KeptEngine:
     def _read(self) -> Replies:
         """Damaged ones are asked for again."""
         entry = self._store.get(SCORES, self._model.key)
-        if entry is None or not self._store.may_reuse(entry):
+        if not self._keeps or entry is None or not self._store.may_reuse(entry):
             return Replies()
         with suppress(FileNotFoundError):  # Another run may be replacing them.
             if hash_file(entry.path / REPLIES) == entry.identity:
@@ -140,7 +150,8 @@ class KeptEngine:
             ).write(out / REPLIES)
             return Output(identity=hash_file(out / REPLIES))
 
-        self._store.obtain(SCORES, self._model, build, force=True)
+        if self._keeps:
+            self._store.obtain(SCORES, self._model, build, force=True)
 
 
 def _key(tokens: Tokens, asked: tuple[object, ...]) -> str:

@@ -3,10 +3,19 @@
 from datetime import datetime
 from typing import Literal
 
+from pydantic import Field
+
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.releases.verdict import Verdict
 from xtrain_dagster.stages.data.eval_sets.items import Task
-from xtrain_dagster.stages.evaluate.figures import Confidence, Export, GateMetrics, TaskFigures
+from xtrain_dagster.stages.evaluate.figures import (
+    Confidence,
+    Export,
+    GateMetrics,
+    SideBySide,
+    TaskFigures,
+)
+from xtrain_dagster.stages.evaluate.judging.results import SuiteResult
 
 Role = Literal["baseline", "live", "champion", "unquantized", "trivial"]
 TITLES: dict[Role, str] = {
@@ -26,6 +35,8 @@ class Flip(Record):
     reference: str
     before: str
     after: str
+    reasons: tuple[str, ...] = Field(default=(), exclude_if=lambda reasons: not reasons)
+    """A judge's, for the two answers."""
 
 
 class Slice(Record):
@@ -88,10 +99,11 @@ class TaskReport(Record):
     def against(self, role: Role) -> Comparison | None:
         return next((each for each in self.comparisons if each.role == role), None)
 
-    def figures(self) -> TaskFigures:
+    def figures(self, judge: str | None = None) -> TaskFigures:
         baseline, live = self.against("baseline"), self.against("live")
         figures = TaskFigures(
             score=self.score,
+            agreement_with=self.task.agreement_with,
             live=live.score if live else None,
             live_delta=live.delta if live else None,
             baseline=baseline.score if baseline else None,
@@ -99,10 +111,35 @@ class TaskReport(Record):
             metric=self.task.metric,
             unit=self.task.unit,
             items=self.task.items,
+            judge=judge,
         )
         if unquantized := self.against("unquantized"):
             return figures.model_copy(update={"unquantized": unquantized.score})
         return figures
+
+
+class JudgedAnswer(Record):
+    id: str
+    prompt: str
+    reference: str
+    answer: str
+    is_right: bool
+    reason: str
+
+
+class JudgedSample(Record):
+    wrong: int
+    right: int
+    items: tuple[JudgedAnswer, ...]
+    """Some of each."""
+
+
+class Judging(Record):
+    judge: str
+    tested: tuple[SuiteResult, ...]
+    """How the judge did on its own test."""
+    samples: dict[str, JudgedSample]
+    """Of the candidate's answers, by task."""
 
 
 class PastRelease(Record):
@@ -125,14 +162,19 @@ class Report(Verdict):
     export: Export | None = None
     confidence: Confidence | None = None
     """Where the answers are labels, and some were held out."""
+    side_by_side: dict[str, SideBySide] = {}
+    """The teacher and the student, by task."""
+    judging: Judging | None = None
 
     @property
     def all_tasks(self) -> tuple[TaskReport, ...]:
         return (*self.tasks, *self.earlier)
 
+    def judge_of(self, task: Task) -> str | None:
+        return self.judging.judge if self.judging and task.metric == "judge" else None
+
     def metrics(self) -> GateMetrics:
-        tasks = {each.task.name: each.figures() for each in self.tasks}
+        tasks = {each.task.name: each.figures(self.judge_of(each.task)) for each in self.tasks}
         metrics = GateMetrics(verdict=self.verdict, against_live=self.against_live, tasks=tasks)
-        if self.confidence:
-            return metrics.model_copy(update={"confidence": self.confidence})
-        return metrics
+        optional = {"confidence": self.confidence, "side_by_side": self.side_by_side}
+        return metrics.model_copy(update={name: each for name, each in optional.items() if each})

@@ -76,6 +76,7 @@ class MarkingInputs(ScoreInputs):
 class GateInputs(MarkingInputs):
     checkpoint: Entry
     baseline_report: Entry
+    teacher_answers: Entry | None
     source_rows: Awaited
     data_check: Awaited
 

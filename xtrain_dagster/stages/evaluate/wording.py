@@ -1,11 +1,12 @@
 """A report's sentences: how the candidate stands, what to bear in mind, and what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xtrain_dagster.base.numbers import change_text, score_text
 from xtrain_dagster.recipe.evaluation import Regression
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.eval_sets.items import Task
+from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
 from xtrain_dagster.stages.evaluate.gate import score_against
 from xtrain_dagster.stages.evaluate.paired import score_interval
 from xtrain_dagster.stages.evaluate.report import Report
@@ -59,6 +60,17 @@ def caveats(recipe: Recipe, report: Report, own: ModelScores) -> Iterator[str]:
             )
         if each.comparisons and all(found.detectable_drop is None for found in each.comparisons):
             yield f"{name}: with {each.task.items} items, chance decides much. Add items."
+
+
+def agreement_caveats(tests: Sequence[TestSet]) -> Iterator[str]:
+    for test in (test for test in tests if test.task.agreement_with):
+        task, written = test.task, sum(item.teacher is not None for item in test.items)
+        share = "its" if written == task.items else f"{written:,} of its {task.items:,}"
+        yield (
+            f"{task.name}: {task.agreement_with} wrote {share} references, so the score is "
+            "agreement with that teacher. To learn whether the answers are right, add a suite "
+            "that people have answered."
+        )
 
 
 def weak_baselines(tasks: list[Task], scores: ModelScores) -> Iterator[str]:
