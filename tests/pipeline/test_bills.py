@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.product import built, run_here, xtrain_json
+from tests.product import built, gated_recipe, run_here, xtrain_json
 from tests.teacher import Said, endpoint, prompt_of
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.home import Home
@@ -107,3 +107,39 @@ def test_a_recipe_from_elsewhere_has_only_the_stages_that_it_uses(released):
     assert outcome.ok, outcome.error
     assert "written_rows" not in outcome.stages
     assert Attempts(Home.from_environment(), "tiny").last(whole=True).run_id == outcome.run_id
+
+
+def test_the_sensor_counts_passages_and_sees_a_changed_document(bench):
+    def write(name, noun):
+        text = f"The {noun} lives by the old river, and it eats nine fish on every warm day."
+        (bench.data / name).write_text(text)
+
+    def script(body):
+        pair = {"question": "How many fish does it eat on a warm day?", "answer": "nine fish"}
+        return json.dumps({"pairs": [pair]})
+
+    bench.data.mkdir(parents=True)
+    write("a.md", "otter")
+    with endpoint(script) as server:
+        path = bench.recipe({"data.generate": "questions", "teacher": server.section})
+        since = run_here(path, to="source_rows").stages["source_rows"].path.name
+    home, file = Home.from_environment(), load_recipe(path)
+    assert count(file, home, since).model_dump() == {"new": 0, "withdrawn": 0}
+    write("a.md", "heron")
+    write("b.md", "goat")
+    assert count(file, home, since).model_dump() == {"new": 2, "withdrawn": 1}
+
+
+def test_a_new_judge_is_planned_with_its_marks_and_trains_nothing(released, server, capsys):
+    suite = {"name": "topics", "path": "test.jsonl", "metric": "judge"}
+    judge = server.section | {"max_requests": 5}
+    gated_recipe(released, {"eval.suites": [suite], "eval.judge": judge})
+    _, plan = xtrain_json(capsys, "plan", "tiny")
+    bill = plan["asked"]["eval.judge"]
+    test, *marks = bill["shares"]
+    assert (test["is_most"], {share["is_most"] for share in marks}) == (False, {True})
+    assert bill["total"]["requests"] == sum(s["spending"]["requests"] for s in bill["shares"])
+    assert bill["cap"].startswith("eval.judge.max_requests is 5")
+    assert not server.requests
+    with capsys.disabled():
+        main(["plan", "tiny"])

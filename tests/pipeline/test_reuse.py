@@ -6,7 +6,7 @@ from xtrain_dagster.pipeline import graph
 
 
 def test_the_stages_are_the_eleven_of_the_contract():
-    assert [stage.name for stage in graph.STAGES.assets] == STAGES
+    assert [stage.name for stage in graph.STAGES.assets if not stage.optional] == STAGES
 
 
 def test_a_second_run_builds_nothing(released):
