@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.product import built, gated_recipe, run_here, xtrain_json
+from tests.stages.evaluate.judging.judges import ALWAYS_RIGHT
 from tests.teacher import Said, endpoint, prompt_of
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.home import Home
@@ -134,12 +135,27 @@ def test_a_new_judge_is_planned_with_its_marks_and_trains_nothing(released, serv
     suite = {"name": "topics", "path": "test.jsonl", "metric": "judge"}
     judge = server.section | {"max_requests": 5}
     gated_recipe(released, {"eval.suites": [suite], "eval.judge": judge})
+    built(run_here("tiny", to="token_shards"))
     _, plan = xtrain_json(capsys, "plan", "tiny")
+    actions = [plan["stages"][name]["action"] for name in ("judge_test", "checkpoint")]
+    assert actions == ["build", "reuse"]
     bill = plan["asked"]["eval.judge"]
     test, *marks = bill["shares"]
     assert (test["is_most"], {share["is_most"] for share in marks}) == (False, {True})
     assert bill["total"]["requests"] == sum(s["spending"]["requests"] for s in bill["shares"])
     assert bill["cap"].startswith("eval.judge.max_requests is 5")
     assert not server.requests
-    with capsys.disabled():
-        main(["plan", "tiny"])
+
+
+@pytest.mark.slow
+def test_a_judges_missing_key_stops_a_run_before_it_trains(bench, monkeypatch):
+    with endpoint(ALWAYS_RIGHT) as server:
+        suite = {"name": "topics", "path": "test.jsonl", "metric": "judge"}
+        judge = server.section | {"api_key_env": "JUDGE_KEY"}
+        path = gated_recipe(bench, {"eval.suites": [suite], "eval.judge": judge})
+        monkeypatch.setenv("JUDGE_KEY", "s3cret-key")
+        built(run_here(path, to="judge_test"))
+        monkeypatch.delenv("JUDGE_KEY")
+        outcome = run_here(path)
+    assert "JUDGE_KEY is not set" in outcome.error
+    assert not list((bench.folder / "home/store").glob("checkpoint/*/manifest.json"))

@@ -21,6 +21,7 @@ LAPTOP = CPU.model_copy(update={"memory_bytes": 16 * GIB})
 NOWHERE = "http://127.0.0.1:9"
 SCORED = {"data.eval_split": 0.2}
 WRITTEN = {"data.generate": "answers"}
+JUDGED = {"eval.suites": [{"name": "a", "path": "data/rows.jsonl", "metric": "judge"}]}
 ON_A_CARD = {"hardware.gpus": 1, "train.backend": "trl_local", "train.precision": "bfloat16"}
 QLORA_70B = ON_A_CARD | SCORED | {"model.name": "70b", "train.method": {"kind": "qlora"}}
 MODELS = {
@@ -51,6 +52,7 @@ FAULTS = [
     Fault("token_shards", "a no_such model", {"model.name": "unknown"}),
     Fault("answering", "answer_schema", {"data.answer_schema": "absent.json"}),
     Fault("data_check", "Scoring 70b in float32", SCORED | {"model.name": "70b"}, LAPTOP),
+    Fault("judge_test", "eval.judge.model: Running 70b", JUDGED | {"eval.judge": "70b"}, LAPTOP),
     Fault("autotune_plan", "Training needs", {"model.name": "70b", "autotune": {}}, LAPTOP),
     Fault("checkpoint", "Training needs", {"model.name": "70b"}, LAPTOP),
     Fault("checkpoint", "axolotl is not installed", {"train.backend": "axolotl"}),

@@ -65,14 +65,18 @@ def _bill(model: PinnedModel, shares: Sequence[Share], run: Run) -> Bill:
         return None
 
     total, url = _total(model, shares), model.spec.url
-    certain = cap_on(_total(model, [share for share in shares if not share.is_most]))
+    needed = [share for share in shares if share.is_needed]
+    certain = cap_on(_total(model, [share for share in needed if not share.is_most]))
+    if cap_on(total):
+        note = "the cap may leave these out, which stops no run"
+        shares = [share if share.is_needed else replace(share, note=note) for share in shares]
     return Bill(
         model=model.name,
         url=url and str(without_secrets(url, "url")),
         shares=(*shares,),
         total=total,
         is_complete=all(share.spending is not None for share in shares),
-        cap=certain or cap_on(total),
+        cap=certain or cap_on(_total(model, needed)),
         cap_is_certain=certain is not None,
     )
 

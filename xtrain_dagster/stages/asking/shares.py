@@ -17,3 +17,5 @@ class Share:
     """Why not; or what the figures leave out, or assume."""
     is_most: bool = False
     """Whether the requests are an upper bound, as where their texts are not known yet."""
+    is_needed: bool = True
+    """False where a cap leaves it out, and the run goes on."""
