@@ -13,6 +13,7 @@ from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.pipeline.automation.waiting import count
 from xtrain_dagster.recipe.load import load_recipe
 
@@ -75,6 +76,27 @@ def test_a_cap_is_foreseen_and_the_run_that_it_stops_is_not_retried(bench, serve
     assert run_here(path, to="source_rows").error == bill["cap"]
     assert not Attempts(Home.from_environment(), "tiny").last(whole=False).is_retryable
     assert not server.requests
+
+
+def test_a_cap_that_only_leaves_out_the_teachers_test_stops_no_run(bench, server, capsys):
+    write_jsonl(bench.data.parent / "test.jsonl", ROWS[30:])
+    suites = {"eval.suites": [{"name": "topics", "path": "test.jsonl"}]}
+    taught(bench, server.section | {"max_requests": 25}, suites)
+    bill = bill_of(capsys)
+    assert [share["spending"]["requests"] for share in bill["shares"]] == [20, 10]
+    assert bill["cap"] is None
+    assert "leave these out" in bill["shares"][1]["note"]
+
+
+def test_a_new_file_changes_the_datas_stamp_and_not_the_settings(bench):
+    suites = {"eval.suites": [{"name": "topics", "path": "test.jsonl"}]}
+    write_jsonl(bench.data.parent / "test.jsonl", ROWS[30:])
+    changes = {"data.generate": "answers", "teacher": str(bench.model), **suites}
+    invocation = bench.invocation(changes)
+    settings, seen = settings_stamp(invocation), watched(invocation)
+    write_jsonl(bench.data / "more.jsonl", PROMPTS[:3])
+    assert settings_stamp(bench.invocation(changes)) == settings
+    assert watched(bench.invocation(changes)).data != seen.data
 
 
 def test_plan_says_where_rows_go_and_needs_no_key_which_doctor_misses(bench, server, capsys):

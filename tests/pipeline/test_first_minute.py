@@ -52,6 +52,7 @@ FAULTS = [
     Fault("token_shards", "a no_such model", {"model.name": "unknown"}),
     Fault("answering", "answer_schema", {"data.answer_schema": "absent.json"}),
     Fault("data_check", "Scoring 70b in float32", SCORED | {"model.name": "70b"}, LAPTOP),
+    Fault("teacher_answers", "teacher.model: .* no weights", WRITTEN | {"teacher": "hollow"}),
     Fault("judge_test", "eval.judge.model: Running 70b", JUDGED | {"eval.judge": "70b"}, LAPTOP),
     Fault("autotune_plan", "Training needs", {"model.name": "70b", "autotune": {}}, LAPTOP),
     Fault("checkpoint", "Training needs", {"model.name": "70b"}, LAPTOP),

@@ -15,6 +15,9 @@ from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import source_stamp
 from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS
+from xtrain_dagster.stages.generate.teacher_stage import TEACHER_ANSWERS
+
+PIN_THE_DATA = (WRITTEN_ROWS, SOURCE_ROWS, TEACHER_ANSWERS)
 
 
 class Watched(Record):
@@ -47,7 +50,7 @@ def settings_stamp(invocation: Invocation, frozen: Mapping[str, Pins] | None = N
 
     def pinned(stage: Stage[Pins]) -> object:
         # The data has its own stamp, and the receipt would change with a comment in the recipe.
-        if stage in (WRITTEN_ROWS, SOURCE_ROWS) or stage.records_run or stage.skip(recipe):
+        if stage in PIN_THE_DATA or stage.records_run or stage.skip(recipe):
             return stage.version
         return stage.version, _or_its_error(
             lambda: (frozen.get(stage.name) or stage.pin(invocation)).content()

@@ -178,9 +178,9 @@ def estimate(run: Builder) -> Iterator[Share]:
         purpose = f"answers to {suite.name}"
         if not suite.path and not shards:
             note = f"at most {MOST_ITEMS} of the held-out rows that people have answered"
-            yield Share("teacher", purpose, None, note)
+            yield Share("teacher", purpose, None, note, is_needed=False)
         elif requests := questioning.of(suite).requests:
-            yield Share("teacher", purpose, teacher.estimate(requests))
+            yield Share("teacher", purpose, teacher.estimate(requests), is_needed=False)
 
 
 def _replies(teacher: Respondent, suite: str, asked: Asked) -> SuiteReplies:
