@@ -138,6 +138,10 @@ def test_only_a_pages_own_text_is_read():
     ]
 
 
+def test_tags_that_are_never_closed_may_nest_deeply():
+    assert passages("<a>" * 2000 + "Tides", "a.html") == ["Tides"]
+
+
 def test_markdown_and_word_keep_the_words_of_lists_and_tables_apart():
     markdown = (
         "# Tides\n\n<!-- note -->\n\nSee **the** [chart](chart.md) ![](x.png)\n\n* fore\n* aft\n\n"

@@ -53,9 +53,9 @@ def test_an_answer_in_the_passages_words_is_supported(question, answer, passage)
         ("What did Anna Ancher paint in Skagen?", "Anna Ancher painted cows", "does not support"),
         ("What is the harbour of Skagen?", "The harbour of Skagen.", "repeats the question"),
         ("Did Krohg stay?", "No.", "bare yes or no"),
-        ("Who paid?", "It is not stated in the passage.", "there is none"),
-        ("Who paid?", " ", "there is none"),
-        ("Who paid?", "the", "there is none"),
+        ("Who paid?", "It is not stated in the passage.", "says nothing"),
+        ("Who paid?", " ", "says nothing"),
+        ("Who paid?", "the", "says nothing"),
     ],
 )
 def test_any_other_answer_is_not(question, answer, cause):

@@ -42,7 +42,7 @@ def why_unsupported(question: str, answer: str, passage: str) -> str | None:
     said = _terms(answer)
     content = {term for term in said if term not in FILLERS or term.upper() in answer.split()}
     if not content or NO_ANSWER.match(normalise(answer)):
-        return "the answer is a bare yes or no, or says that there is none"
+        return "the answer is a bare yes or no, or says nothing"
     asked = _terms(question)
     if content <= set(asked) and "or" not in asked:
         return "the answer only repeats the question"
@@ -69,7 +69,7 @@ def _has_near(terms: list[str], claimed: set[str], exact: set[str], width: int) 
 
 def _terms(text: str) -> list[str]:
     """Its words and numbers. Text without spaces gives each pair of neighbouring characters."""
-    terms = []
+    terms: list[str] = []
     for found in TERM.finditer(THOUSANDS.sub("", normalise(text).replace("−", "-"))):
         if found[1] and len(found[1]) > 1:
             terms += map("".join, pairwise(found[1]))

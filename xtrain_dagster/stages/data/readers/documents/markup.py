@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import count
 
-from bs4 import BeautifulSoup, NavigableString, PageElement, Tag
+from bs4 import BeautifulSoup
+from bs4.element import NavigableString, PageElement, Tag
 from bs4.exceptions import ParserRejectedMarkup
 from markdown_it import MarkdownIt
 
@@ -97,7 +98,7 @@ def _is_text(tag: Tag) -> bool:
     if tag.has_attr("hidden") or HIDDEN.search(str(tag.get("style", ""))):
         return False
     if tag.name == "a":
-        return tag.string not in LINK_MARKS
+        return not (len(tag.contents) == 1 and tag.contents[0] in LINK_MARKS)
     if tag.name in ("header", "footer") and not tag.find_parent(["article", "main", "section"]):
         return tag.find("h1") is not None  # It is the site's, unless it holds the page's title.
     return True
