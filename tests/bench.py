@@ -81,5 +81,6 @@ class Bench:
         def execute(stage, job):
             return run_build(stage.build, job, self.transcript)
 
-        stages = [stage for stage in STAGES.lineage([to]) if not stage.internal]
+        recipe = run.invocation.recipe
+        stages = [s for s in STAGES.lineage([to]) if not s.internal and s.is_part_of(recipe)]
         return {stage.name: run.materialize(stage.name, execute) for stage in stages}
