@@ -48,7 +48,7 @@ Result = TypeVar("Result", bound=Stored)
 
 
 class Scorer:
-    """Holds at most one model at a time, so ask for all of one model's results together."""
+    """Holds one model or the judge at a time, so ask for all of one model's results together."""
 
     def __init__(self, job: ScoreJob, reporter: Reporter) -> None:
         self.job, self.reporter = job, reporter
@@ -59,7 +59,7 @@ class Scorer:
         self._loaded: dict[tuple[str, str | None], HarnessTask] = {}
         self._open: tuple[Weights, Subject] | None = None
         self._stack = ExitStack()
-        self._judging, self._is_judging = ExitStack(), False
+        self._judging = ExitStack()
 
     def __enter__(self) -> Self:
         return self
@@ -138,9 +138,7 @@ class Scorer:
         if judge.pin.model.local:  # It needs the memory.
             self._stack.close()
             self._open = None
-        if not self._is_judging:
-            self._judging.enter_context(judge.respondent)
-            self._is_judging = True
+        self._judging.enter_context(judge.respondent)
         return judge.mark(test, answered)
 
     def _in_parts(self, weights: Weights, test: TestSet) -> TaskScores:
@@ -267,7 +265,6 @@ class Scorer:
         if self._open is None or self._open[0] != weights:
             self._stack.close()
             self._judging.close()
-            self._is_judging = False
             model = self._model_settings(weights)
             replies = self._ingredients(weights, self._engine_versions())
             opening = open_subject(self.job, weights, model, replies, self.reporter)
@@ -315,7 +312,7 @@ class Scorer:
             raise MissingEvidenceError(str(error).rstrip(".")) from None
 
     def _metric(self, test: TestSet) -> Metric:
-        if test.is_judged:
+        if test.is_judged:  # Its answers are kept with no points, so that any judge can mark them.
             return lambda answer, item: 0.0
         try:
             return marker_of(test, self.job.invocation.file)
