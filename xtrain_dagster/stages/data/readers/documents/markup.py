@@ -98,7 +98,7 @@ def _is_text(tag: Tag) -> bool:
     if tag.has_attr("hidden") or HIDDEN.search(str(tag.get("style", ""))):
         return False
     if tag.name == "a":
-        return not (len(tag.contents) == 1 and tag.contents[0] in LINK_MARKS)
+        return not any(isinstance(each, str) and each in LINK_MARKS for each in tag.contents)
     if tag.name in ("header", "footer") and not tag.find_parent(["article", "main", "section"]):
         return tag.find("h1") is not None  # It is the site's, unless it holds the page's title.
     return True
