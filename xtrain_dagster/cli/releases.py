@@ -42,7 +42,7 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
 
     Example: xtrain releases demo
     """
-    from xtrain_dagster.stages.evaluate.figures import release_scores
+    from xtrain_dagster.stages.evaluate.figures import agreements, release_scores
 
     registry = registry_of(recipe)
     snapshot = registry.inspect()
@@ -65,6 +65,9 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
             | release.model_dump(mode="json", include=shown)
             for release in snapshot.releases
         ]
+        for release, entry in zip(snapshot.releases, listed, strict=True):
+            if teachers := agreements(release, registry.folder(release.number)):
+                entry["agreement_with"] = teachers
         damaged = [{"release": number, "problem": text} for number, text in problems.items()]
         print_json({"releases": listed, "damaged": damaged})
         return

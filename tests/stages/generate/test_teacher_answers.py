@@ -2,9 +2,12 @@ import json
 
 import pytest
 
-from tests.product import ROWS
+from tests.product import ROWS, built, run_here, xtrain_json
+from tests.stages.evaluate.judging.judges import ALWAYS_RIGHT
 from tests.teacher import Said, Status, endpoint, prompt_of
 from tests.tiny import write_jsonl
+from xtrain_dagster.cli.main import main
+from xtrain_dagster.core.stage import run_build
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.evaluate.figures import GateMetrics
@@ -108,8 +111,6 @@ def test_a_teacher_that_is_down_holds_up_no_gate_and_can_be_asked_later(bench):
 
 
 def replies(bench, changes):
-    from xtrain_dagster.core.stage import run_build
-
     bench.build("dataset_shards", changes)
     run = Run(bench.invocation(changes), ["teacher_answers"])
     entry, _ = run.obtain(
@@ -165,3 +166,36 @@ def test_a_score_on_the_teachers_own_answers_is_called_agreement(bench):
         text = page.read_text().replace("\\", "")
         assert "held_out (agreement with scripted)" in text
         assert "accura" not in text.lower()
+
+
+@pytest.mark.slow
+def test_a_judge_marks_the_teacher_too_and_a_release_keeps_the_word_agreement(bench, capsys):
+    with endpoint(knows_most) as server, endpoint(ALWAYS_RIGHT) as judge:
+        suites = [{"name": "topics", "path": "test.jsonl", "metric": "judge"}, {"name": "held_out"}]
+        changes = taught(bench, server, answered=[]) | {
+            "data.test_split": 0.3,
+            "eval.suites": suites,
+            "eval.judge": judge.section | {"model": "fair"},
+            "eval.regression.per_task": {"topics": "report_only", "held_out": "report_only"},
+            "publish.enabled": False,
+        }
+        recipe = bench.recipe(changes)
+        outcome = run_here(recipe)
+        assert "published_listing" in built(outcome)
+        asked = len(server.requests), len(judge.requests)
+        assert main(["run", str(recipe)]) == 0
+        assert (len(server.requests), len(judge.requests)) == asked
+    summary = " ".join(capsys.readouterr().out.split())
+    for said in ("held_out (agreement with scripted)", "(scripted) 75.0", "by the judge fair"):
+        assert said in summary
+    report = Report.read(outcome.stages["eval_report"].path / REPORT)
+    assert [*report.side_by_side] == [*report.judging.samples] == ["topics"]
+    assert {item.reason for item in report.judging.samples["topics"].items} <= {
+        "It is True.",
+        "It is False.",
+    }
+    assert report.judging.tested[0].kinds
+    assert main(["releases", "tiny"]) == 0
+    assert "agreement with scripted" in " ".join(capsys.readouterr().out.split())
+    (release,) = xtrain_json(capsys, "releases", "tiny")[1]["releases"]
+    assert release["agreement_with"] == {"held_out": "scripted"}
