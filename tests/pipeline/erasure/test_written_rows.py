@@ -150,6 +150,7 @@ def test_an_excluded_passage_takes_its_rows(documents):
     assert (len(marks), asked, holders("Quixberg")) == (12, [], [])
 
 
+@pytest.mark.slow
 def test_a_deleted_document_is_erased_even_after_its_results_are_collected(documents, capsys):
     documents.build()
     (documents.bench.data / "d0.md").unlink()
