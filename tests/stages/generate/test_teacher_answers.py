@@ -4,6 +4,7 @@ import pytest
 
 from tests.product import ROWS, built, run_here, xtrain_json
 from tests.stages.evaluate.judging.judges import ALWAYS_RIGHT
+from tests.stages.generate.test_questions import HARBOUR, pairs
 from tests.teacher import Said, Status, endpoint, prompt_of
 from tests.tiny import write_jsonl
 from xtrain_dagster.cli.main import main
@@ -199,3 +200,17 @@ def test_a_judge_marks_the_teacher_too_and_a_release_keeps_the_word_agreement(be
     assert "agreement with scripted" in " ".join(capsys.readouterr().out.split())
     (release,) = xtrain_json(capsys, "releases", "tiny")[1]["releases"]
     assert release["agreement_with"] == {"held_out": "scripted"}
+
+
+def test_a_teacher_that_wrote_from_documents_answers_the_test_without_them(bench):
+    question = {"prompt": "How many basins has Skagen?", "completion": "three"}
+    written = pairs(("Who opened Skagen's harbour?", "King Frederik"))
+    write_jsonl(bench.data.parent / "test.jsonl", [question])
+    write_jsonl(bench.data / "rows.jsonl", ANSWERED)
+    (bench.data / "skagen.md").write_text(HARBOUR)
+    with endpoint(lambda body: written if "response_format" in body else "two") as server:
+        suite = {"name": "facts", "path": "test.jsonl"}
+        changes = {"data.generate": "questions", "teacher": server.section, "eval.suites": [suite]}
+        suites, _ = replies(bench, changes)
+    assert [item["text"] for item in suites["facts"]["items"]] == ["two"]
+    assert server.requests[-1]["messages"] == [{"role": "user", "content": question["prompt"]}]

@@ -66,7 +66,7 @@ class Comparison(Record):
     """The candidate's on the same `items`, which leave out those that the other has trained on."""
     items: int | None = None
     delta: float
-    """More is better: points for accuracies, percent for losses and perplexities."""
+    """More is better: percent for losses and perplexities, points for other scores."""
     interval: tuple[float, float] | None
     p_drop: float
     clear: Literal["drop", "gain"] | None
