@@ -6,10 +6,13 @@ from tests.stages.generate.writing import Writing, echo, topic_of, unanswered
 from tests.teacher import Said, endpoint, prompt_of
 from tests.tiny import topic_rows
 from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
+from xtrain_dagster.core.stage import Silence
+from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, read_items
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.shards import read_split
-from xtrain_dagster.stages.generate.build import estimate
+from xtrain_dagster.stages.generate.answers import AnswerWriting
+from xtrain_dagster.stages.generate.build import estimate, read_files
 from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS
 
 T = "scripted"
@@ -251,6 +254,35 @@ def test_new_examples_repeat_no_request_but_a_labels_first_one_does(writing):
         assert ("no example of 'tool'" in writing.notices) == (requests == 5)
     writing.build(changes | {"teacher.examples": 2})
     assert (len(writing.asked), len(writing.server.requests[-1]["messages"])) == (15, 14)
+
+
+def test_a_release_that_knows_the_labels_is_asked_as_it_was_scored(writing, tiny_model):
+    run = writing.bench.invocation(
+        writing.changes({"data.labels": "auto", "teacher": str(tiny_model)})
+    )
+    pins = WRITTEN_ROWS.pin(run)
+    for known, turns in ((("animal", "fruit", "tool"), 1), (("animal", "fruit"), 8)):
+        local = pins.teacher.local.model_copy(update={"answering": Answering(labels=known)})
+        taught = pins.model_copy(
+            update={"teacher": pins.teacher.model_copy(update={"local": local})}
+        )
+        writer = AnswerWriting(run, taught, read_files(run, pins, Silence()))
+        assert len(writer.request([USER], (), ()).turns) == turns
+
+
+def test_the_gates_validation_items_have_one_author(writing):
+    rows = topic_rows(60)
+    writing.put("rows.jsonl", [*rows[:15], *unanswered(rows[15:])])
+    shards = writing.build({"data.eval_split": 0.5}, "dataset_shards")["dataset_shards"].path
+    (items,) = read_items(shards).values()
+    assert {item.teacher for item in items} == {T}
+
+
+def test_a_list_of_prompts_does_not_bring_back_a_withdrawn_record(writing):
+    writing.put("1.csv", "id,prompt,completion\n1,gone,yes\n1,gone,\n")
+    writing.put("2.csv", "id,prompt\n1,gone\n")
+    writing.build({"data.id_column": "id"})
+    assert not writing.asked
 
 
 def test_labels_cannot_be_found_in_rows_that_have_none(writing):

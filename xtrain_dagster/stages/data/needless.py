@@ -43,6 +43,7 @@ def without_needless(files: Sequence[tuple[str, pa.Table]]) -> list[pa.Table]:
         twin = versions.get((keys[at], asked)) if waiting[at] and keys[at] >= 0 else None
         if twin is not None and table["found"][at].as_py() == NO_COLUMN:
             keys[at] = -1  # A list of prompts takes no answer back, wherever its name sorts.
+            drops[at] = "superseded", f"by a person's answer at {place(twin)}"
         elif twin is not None and twin < at:
             drops[at] = "empty", BLANKED
 
