@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace as Fields
 
 import pyarrow.parquet as pq
 import pytest
@@ -15,8 +16,10 @@ from tests.tiny import write_jsonl
 from xtrain_dagster.assets import assembly
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.resources.launcher import InProcessLauncher
+from xtrain_dagster.stages.asking.pins import pin_asked
 from xtrain_dagster.stages.data.stages import DataInputs
-from xtrain_dagster.stages.data.trained_rows import count_written, write_trained_rows
+from xtrain_dagster.stages.data.trained_rows import write_trained_rows
+from xtrain_dagster.stages.receipt import teachers
 from xtrain_dagster.store.store import Store
 
 ANSWERS = {row["prompt"]: row["completion"] for row in ROWS}
@@ -81,7 +84,7 @@ def test_a_release_names_its_teacher_and_is_rerun_and_purged_without_asking(benc
 
 
 @pytest.mark.slow
-def test_rows_that_a_warm_start_inherits_count_under_their_own_teacher(bench):
+def test_rows_that_a_warm_start_inherits_count_under_their_own_teacher(bench, monkeypatch):
     def trained(name, parent):
         changes = {"teacher": server.section | {"model": name}, "data.generate": "answers"}
         stages = bench.build("token_shards", changes)
@@ -89,13 +92,34 @@ def test_rows_that_a_warm_start_inherits_count_under_their_own_teacher(bench):
         inputs = DataInputs({n: store.get(n, stages[n].path.name) for n in DataInputs.declared()})
         (folder := bench.folder / name).mkdir()
         write_trained_rows(folder, inputs, parent)
-        return count_written(folder, inputs)
+        teacher = pin_asked(invocation := bench.invocation(changes), invocation.recipe.teacher, "t")
+        earlier = parent and Fields(trained_rows=parent / "trained_rows.parquet")
+        job = Fields(out=folder, inputs=inputs, pins=Fields(teacher=teacher), parent=earlier)
+        total, records = teachers.teacher_records(job)
+        receipts[folder] = Fields(teachers=records)
+        return total, [(each.name, each.rows, each.inherited_rows) for each in records]
+
+    receipts = {}
+    monkeypatch.setattr(teachers, "read_receipt", receipts.get)
 
     with endpoint(teach) as server:
         write_jsonl(bench.data / "rows.jsonl", [*unanswered(TRAIN[:20]), *TRAIN[20:30]])
-        assert trained("first", None) == (30, {"first": 20}, {})
+        assert trained("first", None) == (30, [("first", 20, 0)])
         write_jsonl(bench.data / "rows.jsonl", unanswered(MORE[:15]))
-        assert trained("second", bench.folder / "first") == (45, {"second": 15}, {"first": 20})
+        both = [("second", 15, 0), ("first", 20, 20)]
+        assert trained("second", bench.folder / "first") == (45, both)
+
+
+@pytest.mark.slow
+def test_a_local_teacher_is_recorded_by_digest_and_a_release_by_its_number(released):
+    def recorded(name):
+        invocation = released.invocation({"teacher": name, "data.generate": "answers"}, "student")
+        return teachers.asked_record(pin_asked(invocation, invocation.recipe.teacher, "teacher"))
+
+    folder = recorded(str(released.model))
+    assert folder.weights.identity == released.invocation().base_model().identity
+    assert str(released.model.parent) not in folder.model_dump_json()
+    assert recorded("release:tiny").name == "release:tiny@1"
 
 
 @pytest.mark.slow
