@@ -172,3 +172,10 @@ def test_a_verdict_goes_if_it_is_about_an_erased_item_or_quotes_one(tmp_path):
     assert rewrite(["b:1", f"{row.id}:1"], '{"reason": "Wrong."}') is None
     assert rewrite(["b:1"], json.dumps({"reason": f"It answers: {SECRET}"})) is None
     assert rewrite(["b:1"], '{"reason": "Right."}') == '{"reason": "Right."}'
+
+
+def test_what_was_said_of_an_item_goes_by_its_id_where_its_prompt_is_too_short_to_find(tmp_path):
+    gone, kept = ({"id": f"{c * 32}:1", "prompt": "Hi", "reason": f"Rude {c}."} for c in "ab")
+    (path := tmp_path / "judge.json").write_text(json.dumps({"examples": [gone, kept]}))
+    eraser = Eraser([Exclusions(Home(tmp_path), {"a" * 32: Excluded()}, "tiny")])
+    assert json.loads(eraser.from_file(path)) == {"examples": [kept]}

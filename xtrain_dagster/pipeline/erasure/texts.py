@@ -12,6 +12,7 @@ from pydantic import JsonValue
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
+from xtrain_dagster.stages.data.exclude_file import ROW_ID
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.quotes import Quotes
 from xtrain_dagster.stages.evaluate.pages import HTML, write_pages
@@ -47,6 +48,14 @@ class Eraser:
         known = (known for each in self.lists for known in each.known.values())
         return Quotes(opening for each in known for opening in each.openings)
 
+    @cached_property
+    def ids(self) -> set[str]:
+        return {row_id for each in self.lists for row_id in each.by_id()}
+
+    def _is_about_one(self, text: str) -> bool:
+        """By its id too, since a prompt may be too short to be found by its text."""
+        return self.quotes.are_in(text) or not self.ids.isdisjoint(ROW_ID.findall(text))
+
     def from_test(self, accepted: Accepted) -> Accepted:
         for exclusions in self.lists:
             accepted = accepted.without(exclusions)
@@ -71,7 +80,7 @@ class Eraser:
             if path.name == ACCEPTED:
                 new = self.from_test(old := Accepted.read(path))
                 return None if new == old else new.as_text().encode()
-            if not self.quotes.are_in(text):
+            if not self._is_about_one(text):
                 return None
             if path.suffix == ".json":
                 cleared = self._cleared(fields := json.loads(text))
@@ -88,7 +97,7 @@ class Eraser:
             return {key: self._cleared(each, key) for key, each in value.items()}
         if isinstance(value, list):
             if name in QUOTING_LISTS:
-                return [each for each in value if not any(map(self.quotes.are_in, _texts(each)))]
+                return [each for each in value if not any(map(self._is_about_one, _texts(each)))]
             return [self._cleared(each, name) for each in value]
         is_free = isinstance(value, str) and name in FREE_TEXT
         return ERASED if is_free and self.quotes.are_in(str(value)) else value
