@@ -27,6 +27,24 @@ Input = Annotated[
 Output = Annotated[
     str | None, typer.Option("--output", metavar="COLUMN", help="What it should answer.")
 ]
+Generate = Annotated[
+    str | None,
+    typer.Option(metavar="WHAT", help="Have a teacher write answers, or questions on documents."),
+]
+Labels = Annotated[
+    str | None, typer.Option(metavar="A,B,C", help="The only answers that may be given.")
+]
+Teacher = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="It writes the rows. The default fits this machine."),
+]
+Judge = Annotated[str | None, typer.Option(metavar="MODEL", help="It marks free-text answers.")]
+Url = Annotated[
+    str | None, typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint. Rows go there.")
+]
+KeyEnv = Annotated[
+    str | None, typer.Option(metavar="VARIABLE", help="The variable with that endpoint's key.")
+]
 
 
 def init(
@@ -38,6 +56,15 @@ def init(
     answered: Output = None,
     split: Annotated[str | None, typer.Option(help="Of a Hub data set: train.")] = None,
     hf_config: Annotated[str | None, typer.Option(help="Of a Hub data set with several.")] = None,
+    generate: Generate = None,
+    labels: Labels = None,
+    teacher: Teacher = None,
+    teacher_url: Url = None,
+    teacher_key_env: KeyEnv = None,
+    judge: Judge = None,
+    judge_url: Url = None,
+    judge_key_env: KeyEnv = None,
+    rubric: Annotated[str | None, typer.Option(help="What the judge counts as good.")] = None,
     config: Config = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a recipe of that name.")] = False,
     as_json: Json = False,
@@ -47,11 +74,29 @@ def init(
     Example: xtrain init tickets.csv
     """
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # It fetches small files only.
-    from xtrain_dagster.apps.init.draft import InitOptions, draft_for_data
+    from xtrain_dagster.apps.init.draft import draft_for_data
+    from xtrain_dagster.apps.init.options import InitOptions
     from xtrain_dagster.apps.init.saving import name_from, place_for, save
 
-    options = InitOptions(model, method, asked, answered, split, hf_config)
-    if bool(data) == bool(config) or (config and options != InitOptions()):
+    options = InitOptions(
+        name=name,
+        model=model,
+        method=method,
+        input=asked,
+        output=answered,
+        split=split,
+        hf_config=hf_config,
+        generate=generate,
+        labels=labels,
+        teacher=teacher,
+        teacher_url=teacher_url,
+        teacher_key_env=teacher_key_env,
+        judge=judge,
+        judge_url=judge_url,
+        judge_key_env=judge_key_env,
+        rubric=rubric,
+    )
+    if bool(data) == bool(config) or (config and options != InitOptions(name=name)):
         raise UsageError("Give DATA, or else --from CONFIG with no option but --name and --force.")
     path = place_for(name or name_from(str(data or config)), recipes_folder(), replace=force)
     if config:
@@ -69,11 +114,18 @@ def init(
         return
     shown = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path
     print_lines(f"Wrote {shown}.\n{draft.summary}\n")
+    if draft.passage:
+        print_lines(f"One passage as the teacher will get it:\n{draft.passage}\n")
     if draft.row:
         print("One row as the model will see it, with the trained part green or in ⟦ ⟧:")
     for sequence in draft.row:
         print_sequence(sequence, LONGEST_PIECE)
+    for offer in draft.offers:
+        print_lines(f"{offer.reason}\n  {offer.command}\n")
     if draft.findings.get("obstacles"):
         print(f"Next:\n  mend those, then: xtrain run {path.stem}")
-    else:
-        print(f"Next:\n  xtrain run {path.stem}\n  xtrain serve {path.stem}")
+        return
+    print("Next:")
+    if draft.findings.get("teacher") or draft.findings.get("judge"):
+        print(f"  xtrain plan {path.stem}")
+    print(f"  xtrain run {path.stem}\n  xtrain serve {path.stem}")

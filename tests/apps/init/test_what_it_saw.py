@@ -1,5 +1,4 @@
 import csv
-import json
 import zipfile
 from pathlib import Path
 
@@ -106,49 +105,11 @@ def test_a_vendors_format_is_named_with_what_is_left_out(capsys, tmp_path, row, 
     assert printed["metric"] == "exact_match"
 
 
-def lines_of(row):
-    return "\n".join(json.dumps(row(question)) for question in QUESTIONS)
-
-
-UNANSWERED = {
-    "prompts.csv": "\n".join(["prompt", *QUESTIONS]),
-    "other name.csv": "\n".join(["Frage", *QUESTIONS]),
-    "no header.csv": "\n".join(QUESTIONS),
-    "blank.csv": "\n".join(["question,answer", *(f"{q}," for q in QUESTIONS)]),
-    "blank label.csv": "\n".join(["text,label", *(f"{q}," for q in QUESTIONS)]),
-    "topics.csv": "question,answer,topic\n" + "\n".join(f"{q},,t{len(q)}" for q in QUESTIONS),
-    "label ids.csv": "text,categoryId\n"
-    + "\n".join(f"Parcel {n} is late.,{n % 3}" for n in range(40)),
-    "todo.csv": "\n".join(["question,answer", *(f"{q},TODO" for q in QUESTIONS)]),
-    "prompts.jsonl": lines_of(lambda q: {"id": q[16:18], "instruction": q}),
-    "nulls.jsonl": lines_of(lambda q: {"prompt": q, "completion": None}),
-    "chats.jsonl": lines_of(lambda q: {"messages": [user(q)]}),
-    "blank replies.jsonl": lines_of(lambda q: {"messages": [user(q), assistant("")]}),
-    "batch.jsonl": lines_of(
-        lambda q: {
-            "custom_id": q,
-            "method": "POST",
-            "url": "/v1/chat/completions",
-            "body": {"messages": [user(q)]},
-        }
-    ),
-    "lines.txt": "\n".join(QUESTIONS),
-    "spaced.txt": "\n\n".join(QUESTIONS),
-    "typed.txt": "\n".join(q.lower().rstrip("?") for q in QUESTIONS),
-}
-
-
-@pytest.mark.parametrize("name", UNANSWERED)
-def test_prompts_without_answers_get_no_recipe(capsys, name):
-    Path(name).write_text(UNANSWERED[name])
-    assert "has prompts without answers" in refusal(capsys, name)
-    assert not Path("recipes").exists()
-
-
 def test_real_queries_are_not_taken_for_documents(capsys):
     with shared_data("banking77/train.csv").open() as file:
         queries = [row[:1] for row in csv.reader(file)][1::20]
-    assert "has prompts without answers" in refusal(capsys, table(["text"], queries))
+    printed, _ = init(capsys, table(["text"], queries))
+    assert (printed["generate"], printed["waiting"]) == ("answers", len(queries))
 
 
 def test_documents_get_cpt_and_so_do_questions_if_asked(capsys):
@@ -158,7 +119,7 @@ def test_documents_get_cpt_and_so_do_questions_if_asked(capsys):
     )
     printed, _ = init(capsys, "faq.txt")
     assert (printed["method"], printed["rows"]) == ("cpt", 80)
-    Path("asked.txt").write_text(UNANSWERED["lines.txt"])
+    Path("asked.txt").write_text("\n".join(QUESTIONS))
     assert init(capsys, "asked.txt", "--method", "cpt")[0]["rows"] == 40
 
 
@@ -223,12 +184,11 @@ def test_an_id_that_one_export_lacks_is_not_taken(capsys):
 OTHER_FILES = {
     "x.db": b"SQLite format 3\0" + bytes(100),
     "x.xls": b"\xd0\xcf\x11\xe0" + bytes(100),
-    "x.pdf": b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n",
     "x.csv": b"<!DOCTYPE html>\n<html><body>Sign in</body></html>",
     "x.yaml": b"- question: a\n  answer: b\n",
     "x.png": b"\x89PNG\r\n\x1a\n" + bytes(100),
 }
-ZIPS = {"x.ods": "content.xml", "x.docx": "word/document.xml", "x.zip": "rows.csv"}
+ZIPS = {"x.ods": "content.xml", "x.zip": "rows.csv"}
 ADDRESSES = [
     "sqlite:///x.db",
     "postgresql+psycopg://me:s3cret@127.0.0.1/shop",
@@ -246,6 +206,12 @@ def test_what_cannot_be_read_is_told_what_can(capsys, data):
     message = refusal(capsys, data)
     assert "reads JSONL, JSON, CSV, TSV, Parquet, Arrow, xlsx" in message
     assert "s3cret" not in message
+
+
+@pytest.mark.parametrize(("name", "what"), [("x.pdf", "a PDF"), ("x.docx", "a Word file")])
+def test_a_damaged_document_is_named(capsys, name, what):
+    Path(name).write_bytes(b"%PDF-1.4\n" if what == "a PDF" else b"PK\x03\x04")
+    assert f"{name}: cannot be read as {what}" in refusal(capsys, name)
 
 
 def test_a_bad_slice_is_refused_in_a_sentence(capsys):

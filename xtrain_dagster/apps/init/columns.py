@@ -17,9 +17,10 @@ INPUTS = {
     *PROMPT, *CONTEXT, "article", "body", "content", "description", "document", "message", "q",
     "query", "request", "review", "sentence", "source", "text", "ticket", "user", "utterance",
 }  # fmt: skip
+LABEL_NAMES = {"category", "class", "intent", "label", "sentiment", "tag", "team", "topic"}
 OUTPUTS = {
-    *REPLY, "a", "assistant", "category", "class", "intent", "label", "reply", "resolution",
-    "sentiment", "solution", "summary", "tag", "target", "team", "topic", "translation",
+    *REPLY, *LABEL_NAMES, "a", "assistant", "reply", "resolution", "solution", "summary", "target",
+    "translation",
 }  # fmt: skip
 DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].{0,24})?")
 ID_WORDS = {"id", "uid", "uuid", "guid", "identifier", "pk"}
@@ -118,6 +119,8 @@ def tabulate(records: Iterable[Mapping[Any, Any]]) -> list[Values]:
 def has_no_header(columns: list[Values]) -> bool:
     """Whether the names look like one more row: a sentence, or one of the column's own labels."""
     names = [each for each in columns if len(each.name.split()) <= MOST_NAME_WORDS]
+    if len(columns) == 1 and not names:
+        return True
     has_input = any(each.is_named(INPUTS) and each.name not in each.texts for each in names)
     has_output = any(column_name(c.name) in OUTPUTS and c.name not in c.texts for c in names)
     return not (has_input or has_output) and any(
@@ -155,7 +158,8 @@ def _likeliest(columns: list[Values], place: str) -> dict[Column, str]:
     if not outputs and len(documents := [each for each in inputs if each.is_document]) == 1:
         return {"text": documents[0].name}
     if len(useful) == 2 and len(inputs) != 1 and len(outputs) != 1:
-        first, second = sorted(useful, key=lambda each: each.is_label)
+        half = max(len(each.texts) for each in useful) / 2  # The answers may be mostly blank.
+        first, second = sorted(useful, key=lambda each: (len(each.texts) < half, each.is_label))
         return {"input": first.name, "output": second.name}
     if len(useful) == 2:
         inputs = inputs if len(inputs) == 1 else others

@@ -1,19 +1,29 @@
 """A new recipe, made in memory, so that a refusal leaves nothing behind."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import jinja2
 import yaml
 from pydantic import JsonValue
 
-from xtrain_dagster.apps.init.held_out import choose_test
+from xtrain_dagster.apps.init.asked_models import asked_model, largest_for
+from xtrain_dagster.apps.init.documents import look_at
+from xtrain_dagster.apps.init.held_out import choose_test, rows_in_all
+from xtrain_dagster.apps.init.offers import Offer, offers_for
+from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.preview import ModelFiles, Preview, open_model, preview
 from xtrain_dagster.apps.init.scheme import choose_scheme_for
-from xtrain_dagster.apps.init.settings import METHODS, choose, model_for
-from xtrain_dagster.apps.init.summary import summary_of
-from xtrain_dagster.apps.init.survey import Columns, survey
+from xtrain_dagster.apps.init.settings import METHODS, SMALLEST, choose, model_for
+from xtrain_dagster.apps.init.summary import findings_of, summary_of
+from xtrain_dagster.apps.init.teaching import (
+    as_answered,
+    engage_judge,
+    engage_teacher,
+    rows_to_expect,
+    teacher_notices,
+)
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError, XtrainError
 from xtrain_dagster.base.home import Home
@@ -22,9 +32,9 @@ from xtrain_dagster.recipe.json_schema import SCHEMA_FILE
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Model, Recipe
 from xtrain_dagster.recipe.splits import parts_of
+from xtrain_dagster.recipe.teacher import AskedModel
 from xtrain_dagster.stages.data.eval_sets.answers import THINK_END
-from xtrain_dagster.stages.data.kinds import METHODS as KINDS
-from xtrain_dagster.stages.data.row import Kind, Row
+from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.sources.urls import bare, is_url
 from xtrain_dagster.stages.data.tokens.view import Shown
 from xtrain_dagster.store.store import Store
@@ -40,44 +50,41 @@ class RecipeDraft:
     notices: tuple[str, ...]
     row: tuple[Shown, ...] = ()
     """One row, as the model will see it."""
-
-
-@dataclass(frozen=True)
-class InitOptions:
-    """What the user has decided already."""
-
-    model: str | None = None
-    method: str | None = None
-    input: str | None = None
-    output: str | None = None
-    split: str | None = None
-    hf_config: str | None = None
+    passage: str | None = None
+    """One that the teacher will write questions on."""
+    offers: tuple[Offer, ...] = ()
 
 
 def draft_for_data(
     data: str, path: Path, options: InitOptions, device: Device, home: Home
 ) -> RecipeDraft:
-    kind = _kind_of(options.method) if options.method else None
-    model = options.model or model_for(device, options.method)
-    source = _source(data, path.parent, options)
+    options.check()
+    named_teacher, named_judge = _asked_models(options, path.parent)
+    place, source = bare(data), _source(data, path.parent, options)
+    found = look_at(_invocation_for(source, SMALLEST, device, home), place, options)
+    test = choose_test(found, options, place)
+    teacher = engage_teacher(named_teacher, found, test, device, place) if found.generate else None
+    judge = engage_judge(named_judge, test) if named_judge else None
+    chosen_teacher = bool(teacher and not named_teacher)
+    model = options.model or model_for(device, options.method, below_own_teacher=chosen_teacher)
     invocation = _invocation_for(source, model, device, home)
-    found = survey(invocation, bare(data), kind, _named(options, kind))
     if source["source"] == "local" and not is_url(data):
         source["path"] = _relative(Path(data), path.parent)
-    test = choose_test(found.rows, found.total, bare(data))
     try:
         files = open_model(invocation)
     except XtrainError as error:
         files, seen = None, Preview(problem=f"No row is shown, for want of the model. {error}")
     switches = _switches(model, files, found.rows)
     if files:
-        seen = preview(found.rows, files, Model(name=model, chat_template_kwargs=switches))
-    if options.model and Path(model).expanduser().is_dir():
-        model = _relative(Path(model), path.parent)
-    method, left = options.method or METHODS[found.kind], found.total - test.rows
+        shown = [*map(as_answered, found.waiting), *found.rows] if teacher else found.rows
+        seen = preview(shown, files, Model(name=model, chat_template_kwargs=switches))
+    if options.model:
+        model = _model_name(model, path.parent)
+    method, left = options.method or METHODS[found.kind], rows_in_all(found) - test.rows
     context = files.context if files else None
     width = (files.config.get("hidden_size") or files.config.get("n_embd")) if files else None
-    settings = choose(found.rows, left, method, model, device, seen.longest, context, width)
+    rows, facts = rows_to_expect(found, test), found.generate == "questions"
+    settings = choose(rows, left, method, model, device, seen.longest, context, width, facts=facts)
     scheme = choose_scheme_for(device, files, invocation.store, seen)
     text = _template().render(
         schema=SCHEMA_FILE,
@@ -92,32 +99,52 @@ def draft_for_data(
         on_gpu=device.torch_name == "cuda",
         test=test,
         scheme=scheme,
+        teacher=teacher,
+        chosen_teacher=chosen_teacher,
+        judge=judge,
+        rubric=options.rubric,
     )
-    findings: dict[str, object] = {
-        "rows": found.total,
-        "kind": found.kind,
-        "columns": found.columns,
-        "files": found.files,
-        "file_types": found.file_types,
-        "formats": found.formats,
-        "used": found.used,
-        "left_out": found.left_out,
-        "id_column": found.id_column,
-        "dropped": found.dropped,
+    offers = offers_for(found, test, data, options, largest_for(device))
+    findings = findings_of(found, test, teacher, judge) | {
         "row": [each.model_dump() for each in seen.sequences],
         "model": model,
         "method": method,
         "steps": settings.steps,
-        "test_rows": test.rows,
-        "metric": test.metric,
+        "offers": [asdict(each) for each in offers],
     }
-    summary = summary_of(
-        found,
-        f"{method} on {model}, about {settings.steps:,} steps on {device.name}",
-        f"{test.metric} on {100 * test.share:g}% of the rows, about {test.rows:,} today",
+    training = f"{method} on {model}, about {settings.steps:,} steps on {device.name}"
+    notices = [*found.notices, *filter(None, (seen.problem, scheme.advice))]
+    if teacher:
+        notices += teacher_notices(teacher, found, test, chosen=chosen_teacher)
+    if judge:
+        notices += judge.sending("the test and the models' answers", "eval.judge")
+    return RecipeDraft(
+        recipe=text,
+        findings=findings,
+        summary=summary_of(found, training, test, teacher, judge),
+        notices=tuple(notices),
+        row=seen.sequences,
+        passage=found.waiting[0].text if facts else None,
+        offers=tuple(offers),
     )
-    notices = (*found.notices, *filter(None, (seen.problem, scheme.advice)))
-    return RecipeDraft(text, findings, summary, notices, seen.sequences)
+
+
+def _asked_models(options: InitOptions, folder: Path) -> list[AskedModel | None]:
+    """The teacher and the judge, where they were named."""
+    found: list[AskedModel | None] = []
+    for role, model, url, key in (
+        ("teacher", options.teacher, options.teacher_url, options.teacher_key_env),
+        ("judge", options.judge, options.judge_url, options.judge_key_env),
+    ):
+        named = asked_model(role, model, url, key) if model or url or key else None
+        if named and not named.url:
+            named = AskedModel(model=_model_name(named.model, folder))
+        found.append(named)
+    return found
+
+
+def _model_name(given: str, folder: Path) -> str:
+    return _relative(Path(given), folder) if Path(given).expanduser().is_dir() else given
 
 
 def _switches(model: str, files: ModelFiles | None, rows: list[Row]) -> dict[str, JsonValue]:
@@ -130,24 +157,6 @@ def _switches(model: str, files: ModelFiles | None, rows: list[Row]) -> dict[str
     else:
         has_switch = "qwen3" in model.lower()
     return {"enable_thinking": False} if has_switch else {}
-
-
-def _kind_of(method: str) -> Kind:
-    for kind, methods in KINDS.items():
-        if method in methods:
-            return kind
-    known = ", ".join(name for methods in KINDS.values() for name in methods)
-    raise UsageError(f"--method {method}: the methods are {known}.")
-
-
-def _named(options: InitOptions, kind: Kind | None) -> Columns:
-    if options.input and options.output and kind != "text":
-        return {"input": options.input, "output": options.output}
-    if options.input and not options.output and kind == "text":
-        return {"text": options.input}
-    if options.input or options.output:
-        raise UsageError("Give --input and --output together, or --input alone with --method cpt.")
-    return {}
 
 
 def _source(data: str, folder: Path, options: InitOptions) -> dict[str, str]:

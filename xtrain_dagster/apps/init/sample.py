@@ -9,8 +9,9 @@ from typing import Any
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.stages.data.parse import Parsed, ParseRules, parse_record
 from xtrain_dagster.stages.data.readers.record import Hints
-from xtrain_dagster.stages.data.row import Kind
+from xtrain_dagster.stages.data.sources.pinned import Wanted
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field
 from xtrain_dagster.stages.data.values import BadFileError
 
@@ -33,7 +34,7 @@ class SourceSample:
         return iter(self.records) if len(self.records) == self.total else self.read_again()
 
 
-def take_sample(invocation: Invocation, kind: Kind, columns: tuple[str, ...]) -> SourceSample:
+def take_sample(invocation: Invocation, kind: Wanted, columns: tuple[str, ...]) -> SourceSample:
     """Not the first rows: files are often sorted by their label or their date."""
     spec, draw = invocation.recipe.data, random.Random(0)
     source = SOURCES[spec.source]
@@ -45,7 +46,14 @@ def take_sample(invocation: Invocation, kind: Kind, columns: tuple[str, ...]) ->
         for item in listing.items:
             parts: list[str] = []
             types: list[str] = []
-            hints = Hints(spec.split, columns, leave_out=parts.append, read_as=types.append)
+            hints = Hints(
+                spec.split,
+                columns,
+                passages=kind == "documents",
+                may_lack_answers=kind == "prompts",
+                leave_out=parts.append,
+                read_as=types.append,
+            )
             try:
                 for line, record in source.records(item, spec, hints, invocation.store):
                     files[item.name] = types[0] if types else ""
@@ -65,3 +73,14 @@ def take_sample(invocation: Invocation, kind: Kind, columns: tuple[str, ...]) ->
     if unread:
         notices += (f"Not read: {first_few([*unread])}.",)
     return SourceSample(records, total, files, notices, read)
+
+
+def parse_sample(sample: SourceSample, rules: ParseRules) -> list[tuple[str, Parsed]]:
+    """Each with its file's name."""
+    parsed = []
+    for file, line, record in sample.records:
+        try:
+            parsed += [(file, each) for each in parse_record(line, record, rules)]
+        except BadFileError as error:
+            raise UsageError(error.at(file)) from None
+    return parsed

@@ -30,6 +30,8 @@ PACK = {"cpu": 512, "gpu": 2048}
 TEMPLATE_TOKENS = 64
 ENOUGH_STEPS = 100
 MOST_EPOCHS = 3
+EPOCHS_FOR_FACTS = 5
+"""A manner of answering is learnt from many rows, and a fact from one."""
 WARM_METHODS = ("lora", "qlora", "dora", "full")
 """The supervised ones. Only LoRA's warm start has been measured against a full retrain."""
 
@@ -45,8 +47,10 @@ class Suggestion:
     warm_start: bool
 
 
-def model_for(device: Device, method: str | None) -> str:
+def model_for(device: Device, method: str | None, *, below_own_teacher: bool = False) -> str:
     memory = (device.memory_bytes or 0) / GIB if device_class(device) == "gpu" else 0
+    if below_own_teacher:  # A student as large as its teacher would save nothing.
+        memory = min(memory, max(memory / 2, GPU_MODELS[-1][0]))
     for adapted, full, name in GPU_MODELS:
         if memory >= (full if method == "full" else adapted):
             return name
@@ -68,10 +72,12 @@ def choose(
     tokens: int,
     context: int | None,
     width: int | None,
+    *,
+    facts: bool = False,
 ) -> Suggestion:
     """`tokens` is the measured length of a long row, and `context` the most the model takes.
 
-    `width` is the language model's hidden size.
+    `width` is the language model's hidden size. With `facts`, the rows are to be learnt by heart.
     """
     # No tokenizer makes more tokens than there are bytes, and an unused limit costs nothing.
     sizes = sorted(len(dump_row(row).encode()) for row in rows)
@@ -89,8 +95,10 @@ def choose(
         epochs = min(epochs, 2)
     if rows[0].kind != "conversation":
         epochs = 1
+    if facts:
+        epochs = EPOCHS_FOR_FACTS
     lr = adapter_rate(SMALLEST_WIDTH if model == SMALLEST else width)
     lr /= {"full": 10, "cpt": 5, "dpo": 10, "kto": 10, "grpo": 10, "gspo": 10}.get(method, 1)
     # With fewer rows a warm start has too few steps to learn from, and a full run is short anyway.
-    warm_start = per_epoch >= ENOUGH_STEPS and method in WARM_METHODS
+    warm_start = per_epoch >= ENOUGH_STEPS and method in WARM_METHODS and not facts
     return Suggestion(seq_len, lr, batch, epochs, per_epoch * epochs, warm_start)
