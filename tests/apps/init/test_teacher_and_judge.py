@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.apps.init.test_init import PAIRS, init, refusal, table
+from tests.paths import ROOT
 from tests.product import built, run_here
 from tests.stages.data.rig import assistant, user
 from tests.teacher import endpoint, prompt_of
@@ -150,6 +151,12 @@ def test_text_still_gets_cpt_and_the_offered_command_gives_questions(capsys):
     assert (recipe.train.method.kind, recipe.teacher) == ("cpt", None)
     printed, recipe = init(capsys, *shlex.split(printed["offers"][0]["command"])[2:])
     assert (recipe.data.generate, recipe.train.method.kind) == ("questions", "lora")
+
+
+def test_a_short_document_gets_more_questions_on_each_passage(capsys):
+    printed, recipe = init(capsys, ROOT / "recipes/methods/handbook.txt", "--generate", "questions")
+    assert (printed["waiting"], recipe.data.questions_per_passage) == (4, 10)
+    assert printed["offers"] == []
 
 
 def test_documents_that_cpt_cannot_read_get_questions(capsys):

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from xtrain_dagster.apps.init.asked_models import asked_model, largest_for
 from xtrain_dagster.apps.init.documents import look_at
-from xtrain_dagster.apps.init.held_out import choose_test, rows_in_all
+from xtrain_dagster.apps.init.held_out import choose_test, questions_per_passage, rows_in_all
 from xtrain_dagster.apps.init.offers import Offer, offers_for
 from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.preview import ModelFiles, Preview, open_model, preview
@@ -103,6 +103,7 @@ def draft_for_data(
         chosen_teacher=chosen_teacher,
         judge=judge,
         rubric=options.rubric,
+        questions=questions_per_passage(found),
     )
     offers = offers_for(found, test, data, options, largest_for(device))
     findings = findings_of(found, test, teacher, judge) | {

@@ -1,5 +1,6 @@
 """The share of the rows that the gate's test gets, and how their answers are marked."""
 
+import math
 from dataclasses import dataclass
 
 from xtrain_dagster.apps.init.columns import LABEL_NAMES, Values
@@ -8,7 +9,6 @@ from xtrain_dagster.apps.init.survey import Survey
 from xtrain_dagster.apps.init.waiting import FEWEST_PROMPTS
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.numbers import first_few
-from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.stages.data.authors import FEWEST_OF_PEOPLE
 from xtrain_dagster.stages.data.eval_sets.answers import has_thoughts, read_json
 from xtrain_dagster.stages.data.row import Message, with_reply
@@ -22,7 +22,7 @@ LARGER_SHARE = 0.3
 SHORT_ANSWER = 40
 SHORT_WORDS = 4
 ROWS_A_LABEL = 4
-QUESTIONS_A_PASSAGE: int = Data.model_fields["questions_per_passage"].default
+FEWEST_A_PASSAGE, MOST_A_PASSAGE, ENOUGH_QUESTIONS = 3, 10, 100
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,16 @@ class TestShare:
     """Whether its answers are the teacher's."""
 
 
+def questions_per_passage(found: Survey) -> int:
+    """More where the passages are few, so that there is a test."""
+    wanted = math.ceil(ENOUGH_QUESTIONS / max(found.total_waiting, 1))
+    return min(max(wanted, FEWEST_A_PASSAGE), MOST_A_PASSAGE)
+
+
 def rows_in_all(found: Survey) -> int:
     """Once the teacher has written its own."""
     if found.generate == "questions":
-        return found.total + QUESTIONS_A_PASSAGE * found.total_waiting
+        return found.total + questions_per_passage(found) * found.total_waiting
     return found.total + (found.total_waiting if found.generate else 0)
 
 

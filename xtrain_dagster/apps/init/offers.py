@@ -38,7 +38,9 @@ def offers_for(
         )
         changed = replace(options, generate="questions", method=None, input=None)
         offers.append(offer("teacher", reason, changed))
-    if test.metric == "loss" and found.kind != "text":
+    # Training never states the facts of a held-out question, so a judge would fail every model.
+    is_unanswerable = found.generate == "questions" and test.by_teacher
+    if test.metric == "loss" and found.kind != "text" and not is_unanswerable:
         reason = (
             "No string match can mark free text, and a loss does not say whether an answer is "
             "right. A judge can, once it has passed a test of its own."

@@ -43,9 +43,9 @@ def teacher_notices(teacher: Engaged, found: Survey, test: TestShare, *, chosen:
         )
     if found.generate == "questions" and test.by_teacher:
         notices.append(
-            "The test is the loss on some of the teacher's questions. It stops a model that got "
-            "worse, and does not show which facts were learnt. For that, add a suite with your "
-            "own questions and metric: contains."
+            "The test has some of the teacher's questions, which training never sees. It can stop "
+            "a model that got worse, but does not show which facts were learnt. For that, add a "
+            "suite with your own questions and metric: contains."
         )
     elif test.by_teacher:
         notices.append(
