@@ -85,6 +85,10 @@ class Exclusions:
         own = {(int(e[:16], 16), int(e[16:], 16)): e for e in self.known if is_id(e)}
         return own | {pair: e for e, each in self.known.items() for pair in each.exchanges}
 
+    def prompts(self) -> set[int]:
+        """Their hashes. Half of a row's id may pass for one, but is none if it is too large."""
+        return {prompt for prompt, _ in self.by_exchange() if prompt < 2**63}
+
     def by_passage(self) -> dict[Passage, str]:
         return {passage: entry for entry, each in self.known.items() for passage in each.passages}
 
