@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -63,6 +64,20 @@ def test_people_may_correct_a_teacher_and_a_new_teacher_that_relabels_is_named(w
     today = Today(inputs := inputs_of(writing, None))
     assert not [*labels.relabelled(today, before, NAMES), *written.lost_answers(today, before)]
     assert len(rows_that_left(writing.bench.folder, inputs)) == tools, "so there is no warm start"
+
+
+def test_corrections_may_shrink_a_label_of_the_teachers_but_not_empty_it(writing):
+    def findings(rows):
+        writing.put("rows.jsonl", rows)
+        today, stays = Today(inputs_of(writing, None)), np.ones(len(ROWS), bool)
+        return [each.text for each in labels.shares(today, before, stays, NAMES)]
+
+    writing.server.script = lambda body: "tool" if "saw" in prompt_of(body) else "fruit"
+    writing.put("rows.jsonl", unanswered(ROWS))
+    before = released(writing)
+    assert not findings(ROWS)
+    emptied = findings([row | {"completion": "tool"} for row in ROWS])
+    assert any("'fruit' has 0 rows" in text for text in emptied)
 
 
 def test_an_export_that_has_lost_its_answers_is_found(writing):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple, NoReturn, Self
@@ -56,8 +57,12 @@ class _Layout(NamedTuple):
 
 
 class AnswerWriter:
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, like: Iterable[str] = ()) -> None:
+        """Every answer gets the commonest spacing of the answers `like`, if those show any."""
         self.schema, self._validator = schema, Draft202012Validator(schema)
+        telling = (text for text in like if re.search("[,:]", re.sub(_STRING, "", text)))
+        layouts = Counter(map(_Layout.of, telling))
+        self._layout = max(sorted(layouts), key=layouts.__getitem__, default=None)
 
     def held(self, text: str) -> str:
         """The text itself, if every engine could write it. Raises AnswerError."""
@@ -66,6 +71,8 @@ class AnswerWriter:
                 text, parse_float=_Fraction, parse_constant=_no_constant, object_pairs_hook=_object
             )
             self._require_fit(value)
+            if self._layout:
+                return self._written(value, self.schema, self._layout, 0)
             bare = _ALLOWED_BLANKS.sub(lambda found: found[1] or "", text)
             if bare == self._written(value, self.schema, _Layout(), 0):
                 return text

@@ -32,7 +32,7 @@ def draw_test(
     for position in others.tolist():
         table.drop(position, drop)
     if not by_people:
-        return test, [_agreement_notice(len(people), share)]
+        return test, [_agreement_notice(len(others), share)]
     if not len(others):
         return test, []
     return test, [

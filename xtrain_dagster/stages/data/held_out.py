@@ -147,8 +147,8 @@ def _test_items(table: RowTable, test: Positions) -> list[Item]:
         if prompts[at] not in seen and (turns := [*turn_items(HELD_OUT, row)]):
             seen.add(prompts[at])
             more = {"raw_prompt": int(table.origins[at]), "slices": json.loads(slices[at] or "{}")}
-            if teacher := table.teachers[at]:  # A chat's earlier replies are people's.
-                turns, more = turns[-1:], more | {"teacher": teacher}
+            if table.is_written[at]:  # A chat's earlier replies are people's.
+                turns, more = turns[-1:], more | _marks(table, at)
             items += [item.model_copy(update=more) for item in turns]
     return items
 
@@ -156,10 +156,16 @@ def _test_items(table: RowTable, test: Positions) -> list[Item]:
 def _validation_items(table: RowTable, judged: Positions) -> list[Item]:
     return [
         whole_item(VALIDATION_LOSS, row).model_copy(
-            update={"raw_prompt": int(table.origins[at]), "teacher": table.teachers[at]}
+            update={"raw_prompt": int(table.origins[at]), **_marks(table, at)}
         )
         for at, row in table.each_row(_by_id(table, judged))
     ]
+
+
+def _marks(table: RowTable, at: int) -> dict[str, str | None]:
+    is_question = table.table["passage"][at].is_valid
+    passage = table.table["made_from"][at].as_py() if is_question else None
+    return {"teacher": table.teachers[at], "made_from": passage}
 
 
 def _by_id(table: RowTable, positions: Positions) -> Positions:

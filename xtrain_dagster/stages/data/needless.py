@@ -13,7 +13,7 @@ from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.wording import system_text
 from xtrain_dagster.stages.data.written import NO_COLUMN, is_waiting
 
-BLANKED = "its answer was blanked, which withdraws the row"
+BLANKED = "it blanks the answer at"
 
 
 def without_needless(files: Sequence[tuple[str, pa.Table]]) -> list[pa.Table]:
@@ -27,8 +27,10 @@ def without_needless(files: Sequence[tuple[str, pa.Table]]) -> list[pa.Table]:
     waiting, answered = is_waiting(table), np.array(table["reason"].is_null(), bool)
     contents = Gather(table.select(["row"]))
 
+    file_of = np.repeat(np.arange(len(files)), np.diff(starts))
+
     def place(at: int) -> str:
-        return f"{files[int(starts.searchsorted(at, 'right')) - 1][0]}:{lines[at]}"
+        return f"{files[file_of[at]][0]}:{lines[at]}"
 
     def asking(at: int) -> tuple[int, str]:
         """A prompt's hash leaves out the system prompt and the tools."""
@@ -38,14 +40,16 @@ def without_needless(files: Sequence[tuple[str, pa.Table]]) -> list[pa.Table]:
     shared = np.isin(prompts, np.intersect1d(prompts[waiting], prompts[answered]))
     askings = {at: asking(at) for at in np.flatnonzero(shared & (waiting | answered)).tolist()}
     versions = {(keys[at], asked): at for at, asked in askings.items() if answered[at]}
+    # A list of prompts may have a blank column: it has no answer, and prompts that nobody answered.
+    lists = set(np.setdiff1d(file_of[waiting & ~shared], file_of[answered]).tolist())
     drops: dict[int, tuple[str, str]] = {}
     for at, asked in askings.items():
         twin = versions.get((keys[at], asked)) if waiting[at] and keys[at] >= 0 else None
-        if twin is not None and table["found"][at].as_py() == NO_COLUMN:
+        if twin is not None and (file_of[at] in lists or table["found"][at].as_py() == NO_COLUMN):
             keys[at] = -1  # A list of prompts takes no answer back, wherever its name sorts.
             drops[at] = "superseded", f"by a person's answer at {place(twin)}"
         elif twin is not None and twin < at:
-            drops[at] = "empty", BLANKED
+            drops[at] = "empty", f"{BLANKED} {place(twin)}"
 
     named = np.flatnonzero(keys >= 0).tolist()
     newest = dict(zip(keys[named].tolist(), named, strict=True))

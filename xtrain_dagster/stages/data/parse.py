@@ -93,7 +93,8 @@ def parse_record(line: int, record: Any, rules: ParseRules) -> list[Parsed]:
     try:
         if isinstance(record, Passage):
             passage = Row("", "text", text=record.text)
-            return [with_row(Parsed(line, reason=UNANSWERED), passage, record.title)]
+            title = record.title if line == 1 else None  # It is erased with the first passage.
+            return [with_row(Parsed(line, reason=UNANSWERED), passage, title)]
         given = as_object(record)
         name = _name_of(given, rules.id_column)
         key = fingerprint(name) if name else None
@@ -133,7 +134,7 @@ def _read(
     """The fields as they were read, their rows, and whether those wait for the teacher."""
     if rules.generate == "answers":
         fields = named_fields(given, rules.columns)
-        if row := read_unanswered(fields, system_prompt):
+        if row := read_unanswered(fields, system_prompt, rules.slices):
             return fields, [row], True
     fields = named_fields(given, rules.columns)
     return fields, read_row(fields, rules.kind, system_prompt), False

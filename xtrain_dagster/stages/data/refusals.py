@@ -16,6 +16,7 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.exclude_file import without_comment
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions, is_id
 from xtrain_dagster.stages.data.kinds import METHODS, USUAL_COLUMNS, kind_for
+from xtrain_dagster.stages.data.needless import BLANKED
 from xtrain_dagster.stages.data.parse import lack_of
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.schema_rows import RESPELT
@@ -30,6 +31,10 @@ NAMES_SHOWN = 30
 LLAMA_STACK_COLUMNS = ("dialog", "chat_completion_input", "expected_answer")
 """The API maps these for a request's `data_format`, and takes rows in any other format too."""
 ANSWERLESS = ("it has no reply to learn from", "the assistant's turn is empty")
+NOT_ASKED = (
+    "The teacher answers no row of data.mix, nor one with a column that may be its answer, such "
+    "as label or target. If that is no answer, add a blank column named output."
+)
 GENERATING = {
     "prompt": "For a teacher to write the answers, set data.generate: answers.",
     "text": "For a teacher to write rows from it, set data.generate to answers or questions.",
@@ -85,8 +90,38 @@ def _check_columns(
                 f"{source.field}.columns.{ours}: the rows have no column {name}. "
                 "Correct the name, or take it out."
             )
+        if may_lack and ours in ("output", "answer"):
+            _refuse_renamed(tables, source.field, name)
         notices.append(f"{source.field}: {count:,} rows were read without a column {name}.")
-    return notices
+    return notices + _withdrawn_notice(tables, source)
+
+
+def _refuse_renamed(tables: list[tuple[str, pa.Table]], field: str, column: str) -> None:
+    """A file that has the answers under a like name, which the teacher's would replace."""
+    files = [(name, table, _details([(name, table)])) for name, table in tables]
+    lacking = [each for each in files if each[2][lack_of(column)]]
+    beside_it = {line for *_, lines in files if not lines[lack_of(column)] for line in lines}
+    for name, table, _ in lacking:
+        waiting = _details([(name, table.filter(is_waiting(table)))])
+        for other in waiting.keys() - beside_it - {RESPELT, lack_of(column)}:
+            if _may_mean("output", column, {other}):
+                raise UsageError(
+                    f"{field}: {name} has no column {column}, and has {other}. If those are its "
+                    f"answers, rename that column. If not, add a blank column {column}."
+                )
+
+
+def _withdrawn_notice(tables: list[tuple[str, pa.Table]], source: PinnedSource) -> list[str]:
+    places = []
+    for name, table in tables:
+        blanks = table.select(["line", "detail"]).filter(pc.starts_with(table["detail"], BLANKED))
+        places += [f"{name}:{row['line']}: {row['detail']}" for row in blanks.to_pylist()]
+    if not places:
+        return []
+    return [
+        f"{source.field}: {len(places):,} of people's answers are withdrawn, such as by "
+        f"{places[0]}. To keep them, give their file a name that sorts last."
+    ]
 
 
 def _may_mean(ours: str, name: str, unread: set[str]) -> bool:
@@ -172,11 +207,12 @@ def _remedy(found: Kind | Literal["unknown"] | None, recipe: Recipe) -> str:
     needs = f"The method {method} needs {kind} data"
     columns = f"the columns for {USUAL_COLUMNS[kind]} in data.columns"
     if found == "unknown":
-        return f"{needs}. Name {columns}."
+        remedy = f"{needs}. Name {columns}."
+        return f"{remedy} {NOT_ASKED}" if recipe.data.generate == "answers" else remedy
     others = " or ".join(METHODS[found][:2])
     remedy = f"Set train.method.kind to {others}, or name {columns}."
     if found in GENERATING and kind == "conversation" and not recipe.data.generate:
         remedy += f" {GENERATING[found]}"
-    elif found == "prompt" and recipe.data.generate == "answers":
-        remedy += " The teacher answers no rows of data.mix."
+    elif recipe.data.generate == "answers":
+        remedy += f" {NOT_ASKED}"
     return f"{needs}, and this is {found} data. {remedy}"

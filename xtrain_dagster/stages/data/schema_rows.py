@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from xtrain_dagster.stages.data.eval_sets.answers import THINK_END
@@ -14,11 +15,14 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
 
 
 class SchemaRows:
-    def __init__(self, schema_text: str, *, strict: bool) -> None:
-        """Unless it is `strict`, an answer that does not fit stays as it is."""
+    def __init__(self, schema_text: str, *, strict: bool, like: Iterable[str] = ()) -> None:
+        """Unless it is `strict`, an answer that does not fit stays as it is.
+
+        `like` are people's answers, whose spacing a teacher's must have to match them exactly.
+        """
         from xtrain_dagster.inference.schemas.writing import AnswerWriter  # It loads jsonschema.
 
-        self._writer, self._strict = AnswerWriter(json.loads(schema_text)), strict
+        self._writer, self._strict = AnswerWriter(json.loads(schema_text), like), strict
 
     def held(self, row: Row) -> Row:
         """Raises BadRowError."""

@@ -1,6 +1,6 @@
 """Rows that have a prompt and no answer, for `data.generate: answers`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -14,18 +14,28 @@ from xtrain_dagster.stages.data.tools import drop_padding
 from xtrain_dagster.stages.data.values import BadRowError, column_name, is_blank
 
 ANSWERS = (*names.ANY_REPLY, *names.CHOSEN, *names.REJECTED)
+LIKELY_ANSWERS = frozenset({
+    *names.LABEL, "labels", "label_text", "target", "targets", "target_text", "reply", "replies",
+    "answers", "responses", "outputs", "assistant", "gold", "ideal", "expected", "expected_output",
+    "expected_answer", "expected_response", "correct_answer",
+})  # fmt: skip
+"""Columns that no format reads beside a prompt, and that as a rule hold its answer."""
+LIKELY_CLASSES = frozenset({"category", "class", "intent", "sentiment", "topic", "summary"})
+"""The same beside a bare `text`. Beside a prompt they may well only describe it."""
 UNANSWERED_TOO = (
     "Under data.generate it also gets the rows whose answer is blank or absent, and must leave "
     "that blank."
 )
 
 
-def read_unanswered(fields: Fields, system_prompt: str | None) -> Row | None:
+def read_unanswered(
+    fields: Fields, system_prompt: str | None, slices: Collection[str] = ()
+) -> Row | None:
     """Its prompt, as it is read beside an answer. None for a row that has an answer or no prompt.
 
     It changes `fields`, and raises BadRowError.
     """
-    if _has_answer(fields):
+    if _has_answer(fields) or _has_unnamed_answer(fields, slices):
         return None
     # Some formats are told by their column for the answer.
     fields.update({name: "" for name in ANSWERS if name in fields or name == "output"})
@@ -69,10 +79,19 @@ def _has_answer(fields: Fields) -> bool:
     return not all(_is_missing(fields[name]) for name in ANSWERS if name in fields)
 
 
+def _has_unnamed_answer(fields: Fields, slices: Collection[str]) -> bool:
+    """The teacher's would replace it. A blank answer says that no other column is one."""
+    if any(name in fields for name in ANSWERS):
+        return False
+    likely = LIKELY_ANSWERS | LIKELY_CLASSES if "text" in fields else LIKELY_ANSWERS
+    present = likely.intersection(fields).difference(map(column_name, slices))
+    return not all(_is_missing(fields[name]) for name in present)
+
+
 def _is_missing(answer: Any) -> bool:
     if isinstance(answer, str):
         return answer.strip() in ("", *NO_ANSWER)
-    return is_blank(answer) and answer != {}
+    return is_blank(answer) and answer not in ({}, [])
 
 
 def _is_blank_reply(turn: Message) -> bool:

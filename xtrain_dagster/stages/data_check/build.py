@@ -56,7 +56,9 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
     findings += unaskable_accepted(scorer, accepted)
     findings += losses.lost_rows(today, before, data.max_invalid_fraction)
     has_answers = SourceMetrics.of(job.inputs.source_rows).kind != "text"
-    is_labelled = has_answers and (data.labels or (before and before.looks_labelled))
+    # Answers from documents may recur too, and change with their document.
+    looks_labelled = before and before.looks_labelled and data.generate != "questions"
+    is_labelled = has_answers and (data.labels or looks_labelled)
     names = _label_names(today, accepted) if is_labelled else None
     if names and isinstance(data.labels, tuple):
         findings += labels.unlisted(today, names, data.labels)
@@ -110,7 +112,7 @@ def _label_names(today: Today, accepted: Accepted) -> dict[int, str]:
     answers, first = np.unique(today.answers[rows], return_index=True)
     texts = [answer_text(today.table.row(at)) for at in rows[first].tolist()]
     names = dict(zip(answers.tolist(), texts, strict=True))
-    return {fingerprint(label): label for label in tested} | names
+    return {fingerprint(label): label for label in tested if label} | names
 
 
 def _new_rows(

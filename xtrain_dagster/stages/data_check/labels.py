@@ -34,10 +34,12 @@ def shares(
 ) -> Iterator[Finding]:
     """`stays` leaves out the live release's rows that have aged out."""
     rows = today.distinct(today.is_own_kept)
-    now = today.count_answers(rows)
-    had = Counter(before.numbers("answer")[before.is_own & stays].tolist())
-    total = sum(before.labels.values())
-    for answer, count in before.labels.items():
+    now, answers = today.count_answers(rows), _as_corrected(today, before)
+    had = Counter(answers[before.is_own & stays].tolist())
+    counts = Counter(answers[before.is_own & (answers >= 0)].tolist())
+    total = counts.total()
+    for answer in before.labels:
+        count = counts[answer]
         name = repr(names[answer]) if answer in names else "that is no longer in the data"
         if had[answer] >= FEWEST_ROWS and now[answer] < had[answer] / 2:
             text = f"The label {name} has {now[answer]:,} rows, and {before.name} had {count:,}."
@@ -49,6 +51,20 @@ def shares(
                 f"{file}. It had {count / total:.0%} for {before.name}."
             )
             yield finding(["swollen", answer, today.digests[file]], text)
+
+
+def _as_corrected(today: Today, before: Before) -> Positions:
+    """The live release's labels, with a person's in the place of the teacher's.
+
+    A label that no row has any more stays, since an export that has lost it is likelier.
+    """
+    answers, origins = before.numbers("answer").copy(), before.numbers("origin")
+    people = today.is_own_kept & ~today.table.is_written
+    given = dict(zip(today.table.origins[people].tolist(), today.answers[people], strict=True))
+    is_left = np.isin(answers, today.answers[today.is_own_kept])
+    for at in np.flatnonzero(before.is_written & is_left).tolist():
+        answers[at] = given.get(int(origins[at]), answers[at])
+    return answers
 
 
 def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterator[Finding]:

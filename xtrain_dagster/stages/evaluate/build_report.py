@@ -1,5 +1,7 @@
 """Builds `baseline_report` and `eval_report`, and puts quantized weights through the same gate."""
 
+from dataclasses import replace
+
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Reporter
@@ -13,12 +15,19 @@ from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
 from xtrain_dagster.stages.data.eval_sets.items import TASKS, Tasks
+from xtrain_dagster.stages.data.eval_sets.outdated import (
+    Revisions,
+    following,
+    has_written_items,
+    without_outdated,
+)
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.trained_rows import prompts_in, read_trained_rows
 from xtrain_dagster.stages.evaluate.ancestors import inherited_prompts
 from xtrain_dagster.stages.evaluate.calibrating import calibrate
 from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess, to_be_scored
-from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore
+from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore, agreements
 from xtrain_dagster.stages.evaluate.gate import Rival
 from xtrain_dagster.stages.evaluate.held import label_caveats
 from xtrain_dagster.stages.evaluate.judged_answers import judging_of
@@ -37,6 +46,7 @@ from xtrain_dagster.stages.evaluate.wording import (
     agreement_caveats,
     caveats,
     weak_baselines,
+    without_teacher,
 )
 from xtrain_dagster.store.entry import PAGE, Entry, Output
 
@@ -96,7 +106,11 @@ def judge(
         )
         for release in (each for each in releases if each.role == "live"):
             missing += lost_answers(scorer, job.inputs, weights, release)
-        trained = trained_by_both(shards, live.folder, scorer.tests, scorer.sieve) if live else None
+        trained = None
+        if live:
+            trained = trained_by_both(
+                shards, live.folder, scorer.tests, scorer.sieve, answering.labels
+            )
         case = Case(
             job.invocation.file,
             weights,
@@ -114,7 +128,11 @@ def judge(
     notices = [*Tasks.read(job.inputs.eval_items.path / TASKS).notices, *scorer.sieve.notices]
     notices += job.inputs.answering.manifest.output.notices
     notices += taught.manifest.output.notices if taught else ()
+    notices += [notice for each in releases for notice in each.notices]
+    notices += teacher.notices if teacher else ()
     notices += agreement_caveats(scorer.tests)
+    if job.recipe.data.generate:
+        notices += without_teacher(scorer.tests)
     notices += label_caveats(scorer.tests, answering.labels)
     judging = None
     if job.inputs.judge_test:
@@ -174,7 +192,13 @@ def _earlier(job: GateJob) -> tuple[list[Earlier], list[str]]:
         rows = read_trained_rows(reference, invocation.store, job.inputs.source_rows)
         seen = prompts_in(rows)
         is_new = reference.new_test_reason is not None
-        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new))
+        notices: list[str] = []
+        if reference.role == "live" and has_written_items(accepted):
+            today = Revisions(RowTable(job.inputs.source_rows.path))
+            accepted, notices = without_outdated(accepted, reference.weights.name, rows, today)
+        releases.append(Earlier(reference.role, reference.weights, accepted, seen, is_new, notices))
+    if live := next((each.accepted for each in releases if each.role == "live"), None):
+        releases = [replace(each, accepted=following(each.accepted, live)) for each in releases]
     return releases, missing
 
 
@@ -194,6 +218,7 @@ def _trend(invocation: Invocation) -> tuple[PastRelease, ...]:
                 number=release.number,
                 created_at=release.created_at,
                 scores=release.scores,
+                agreements=tuple(agreements(release, invocation.registry.folder(release.number))),
                 standing=", ".join(word for word, holds in standing.items() if holds),
             )
         )

@@ -38,6 +38,8 @@ class Earlier:
     """The hashes of the prompts that it has seen."""
     has_new_test: bool = False
     """It may score nothing on that, and is then no bar to anything."""
+    notices: Sequence[str] = ()
+    """What has become of its test."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,10 @@ def _trivial(case: Case) -> Rival:
     scores = {}
     for test in case.today:
         if test.task.source == "suite" and test.task.unit == "points":
-            answer = Counter(item.reference for item in test.items).most_common(1)[0][0]
+            # Under a judge, an item may have no reference.
+            given = (item.reference for item in test.items if item.label or not test.is_judged)
+            references = Counter(given)
+            answer = references.most_common(1)[0][0] if references else ""
             mark = _is_the_reference if test.is_judged else marker_of(test, case.file)
             points = [100 * mark(answer, item) for item in test.items]
             scores[test.task.name] = TaskScores.of_marks(test.task, points)

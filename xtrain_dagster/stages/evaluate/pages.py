@@ -156,8 +156,10 @@ def flip_tables(each: TaskReport, most: int | None = None) -> Iterator[PageTable
 
 
 def trend(report: Report, each: TaskReport) -> list[TrendPoint]:
-    name = each.task.name
-    past = [(str(r.number), r.scores[name], r.standing) for r in report.trend if name in r.scores]
+    """Agreement with a teacher and a score on people's answers are never on one line."""
+    name, is_agreement = each.task.name, bool(each.task.agreement_with)
+    alike = (r for r in report.trend if (name in r.agreements) == is_agreement)
+    past = [(str(r.number), r.scores[name], r.standing) for r in alike if name in r.scores]
     if not past:
         return []
     scores = past if each.score is None else [*past, ("candidate", each.score, "")]

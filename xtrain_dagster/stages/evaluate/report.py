@@ -147,6 +147,8 @@ class PastRelease(Record):
     created_at: datetime
     scores: dict[str, float]
     """As they were then, on the items of that day."""
+    agreements: tuple[str, ...] = Field(default=(), exclude_if=lambda tasks: not tasks)
+    """The tasks whose score was agreement with a teacher."""
     standing: str = ""
 
 

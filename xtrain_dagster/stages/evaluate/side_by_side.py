@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
+from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.inference.engine import NotANumberError
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.stages.data.eval_sets.items import Item
@@ -46,6 +47,7 @@ class TeacherComparison:
         self.stored = TeacherReplies.read(teacher_answers.path / TEACHER_REPLIES)
         self.pairings = list(self._pair())
         self.seconds: dict[str, float] = {}
+        self.notices: list[str] = []
 
     def time_student(self, weights: Weights) -> None:
         """Before the weights answer anything else, which a server would have in its cache."""
@@ -58,7 +60,13 @@ class TeacherComparison:
         found = {}
         for each in self.pairings:
             name = each.test.task.name
-            theirs = _teacher_marks(self.scorer, each.test, each.replies)
+            try:
+                theirs = _teacher_marks(self.scorer, each.test, each.replies)
+            except (StageError, UsageError) as error:  # A judge gave no verdict, or met its cap.
+                if not each.test.is_judged:
+                    raise
+                self.notices.append(f"The teacher is not compared on {name}. {error}")
+                continue
             if student.tasks[name].is_finite and theirs.is_finite:
                 found[name] = self._result(each, student.tasks[name].only(each.places), theirs)
         return found

@@ -27,6 +27,7 @@ from xtrain_dagster.stages.data.eval_sets.items import (
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, digest_of, has_labels
 from xtrain_dagster.stages.data.shards import read_groups, rows_in
 from xtrain_dagster.stages.evaluate.askable import HeldOutSieve
+from xtrain_dagster.stages.evaluate.held import is_held
 from xtrain_dagster.stages.evaluate.pins import ScorePins, SuitePin
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.stages import ScoreInputs, read_answering
@@ -86,13 +87,17 @@ def accepted_today(recipe: Recipe, pins: ScorePins, inputs: ScoreInputs, live: P
 
 
 def trained_by_both(
-    shards: Path, release: Path, today: Sequence[TestSet], sieve: HeldOutSieve
+    shards: Path,
+    release: Path,
+    today: Sequence[TestSet],
+    sieve: HeldOutSieve,
+    held_to: Sequence[str] = (),
 ) -> TestSet | None:
     """A few rows of each label, unchanged since the release.
 
     A small test has too few items of one label to show that new rows have overwritten it.
     """
-    test = next((each for each in today if each.task.labelled), None)
+    test = _labelled(today, held_to)
     if test is None:
         return None
     labels, taken = {item.label for item in test.items}, Counter[str]()
@@ -111,6 +116,18 @@ def trained_by_both(
     if not items:
         return None
     return test.with_items(items).with_task(name=TRAINED, of=test.task.name, basis="trained")
+
+
+def _labelled(today: Sequence[TestSet], held_to: Sequence[str]) -> TestSet | None:
+    """No judge is paid to mark training rows: an answer that is held to labels is matched."""
+    for test in sorted(today, key=lambda each: each.is_judged):
+        if test.task.labelled and not test.is_judged:
+            return test
+        if test.task.labelled and is_held(test, held_to):
+            marking = Marking(max_new_tokens=test.marking.max_new_tokens)
+            matched = test.model_copy(update={"marking": marking}).with_task(metric="exact_match")
+            return matched.with_items(item for item in test.items if item.label)
+    return None
 
 
 def _suite(suite: SuitePin, items: list[Item], recipe: Recipe) -> TestSet:

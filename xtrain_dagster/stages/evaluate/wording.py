@@ -63,7 +63,8 @@ def caveats(recipe: Recipe, report: Report, own: ModelScores) -> Iterator[str]:
 
 
 def agreement_caveats(tests: Sequence[TestSet]) -> Iterator[str]:
-    for test in (test for test in tests if test.task.agreement_with):
+    suites = [test for test in tests if test.task.source == "suite"]
+    for test in (test for test in suites or tests if test.task.agreement_with):
         task, written = test.task, sum(item.teacher is not None for item in test.items)
         share = "its" if written == task.items else f"{written:,} of its {task.items:,}"
         yield (
@@ -71,6 +72,15 @@ def agreement_caveats(tests: Sequence[TestSet]) -> Iterator[str]:
             "agreement with that teacher. To learn whether the answers are right, add a suite "
             "that people have answered."
         )
+
+
+def without_teacher(tests: Sequence[TestSet]) -> Iterator[str]:
+    for task in (test.task for test in tests):
+        if task.source == "suite" and task.metric == "loss" and not task.agreement_with:
+            yield (
+                f"{task.name}: a loss marks no answer, so the teacher is not set beside the "
+                "student. For that, give the suite another metric, such as judge."
+            )
 
 
 def weak_baselines(tasks: list[Task], scores: ModelScores) -> Iterator[str]:

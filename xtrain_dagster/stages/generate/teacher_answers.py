@@ -20,6 +20,7 @@ from xtrain_dagster.stages.asking.shares import Share
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, REWORDED, Item, read_items
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, with_system_prompt
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS
 from xtrain_dagster.stages.data.wording import fingerprint
 from xtrain_dagster.stages.evaluate.held import is_held
@@ -94,7 +95,7 @@ class Questioning:
         return [with_system_prompt(item, old, served) for item in items]
 
     def _request(self, item: Item, *, is_free: bool) -> Request:
-        about = (item.id.partition(":")[0],)
+        about = (item.row_id, str(item.origin))  # An id does not outlast a new system prompt.
         if self._writing is None or is_free:
             turns = [{k: v for k, v in turn.items() if k != "weight"} for turn in item.messages]
             return Request(messages=tuple(turns), about=about, tools=item.tools)
@@ -142,7 +143,9 @@ def build(job: TeacherJob, reporter: Reporter) -> Output:
             teacher.require_budget(teacher.estimate(r for a in asked.values() for r in a.requests))
             for name, each in asked.items():
                 if each.items:
-                    suites[name] = _replies(teacher, name, each)
+                    suites[name] = _replies(
+                        teacher, name, each, job.pins.writing.sources.answer_schema
+                    )
                 elif each.left_out:
                     notices.append(
                         f"{name}: the teacher is not set beside the student, because it has seen "
@@ -173,7 +176,8 @@ def estimate(run: Builder) -> Iterator[Share]:
     shards, rules = run.find(DATASET_SHARDS), run.find(ANSWERING_RULES)
     answering = read_answering(rules) if rules else None
     questioning = Questioning(run.invocation, pins, shards, answering, Silence())
-    teacher = Respondent(pins.writing.teacher, run.invocation, Silence())
+    is_forced = TEACHER_ANSWERS.name in run.force
+    teacher = Respondent(pins.writing.teacher, run.invocation, Silence(), retry_failed=is_forced)
     for suite in questioning.suites:
         purpose = f"answers to {suite.name}"
         if not suite.path and not shards:
@@ -183,13 +187,16 @@ def estimate(run: Builder) -> Iterator[Share]:
             yield Share("teacher", purpose, teacher.estimate(requests), is_needed=False)
 
 
-def _replies(teacher: Respondent, suite: str, asked: Asked) -> SuiteReplies:
+def _replies(teacher: Respondent, suite: str, asked: Asked, schema: str | None) -> SuiteReplies:
+    """Under a schema they are spelt as the references are, which the student has learnt to do."""
+    references = (item.reference for item in asked.items)
+    spelling = SchemaRows(schema, strict=False, like=references) if schema else None
     replies = teacher.ask(asked.requests, len(asked.items), f"the teacher on {suite}")
     items = [
         TeacherReply(
             id=item.id,
             prompt=item.prompt,
-            text=reply.text,
+            text=spelling.answer(reply.text, strict=False) if spelling else reply.text,
             failure=reply.failure,
             prompt_tokens=reply.prompt_tokens,
             completion_tokens=reply.completion_tokens,

@@ -41,6 +41,8 @@ class Item(Record):
     slices: dict[str, str] = {}
     teacher: str | None = None
     """The model that wrote the reference, unless a person did."""
+    made_from: str | None = Field(default=None, exclude_if=lambda passage: passage is None)
+    """For a written question, the id of its passage."""
 
     @property
     def question(self) -> str:
@@ -105,9 +107,9 @@ class Tasks(Stored):
 
 
 def teachers_of(items: Iterable[Item], metric: str) -> str | None:
-    """Those that wrote the references. A loss is a loss on whoever's text."""
+    """Those that wrote the references."""
     names = sorted({item.teacher for item in items if item.teacher})
-    return " and ".join(names) if names and metric != "loss" else None
+    return " and ".join(names) or None
 
 
 def write_items(folder: Path, items: Iterable[Item]) -> None:
@@ -157,9 +159,15 @@ def validation_items(shards: Path) -> list[Item]:
     from xtrain_dagster.stages.data.shards import read_marks, read_split  # It loads pyarrow.
 
     rows = sorted(read_split(shards, "eval"), key=lambda row: row.id)
-    teachers = {each["id"]: each["teacher"] for each in read_marks(shards, "eval").to_pylist()}
+    marks = {
+        each["id"]: {
+            "teacher": each["teacher"],
+            "made_from": each["document"] and each["made_from"],
+        }
+        for each in read_marks(shards, "eval").to_pylist()
+    }
     items = (whole_item(VALIDATION_LOSS, row) for row in rows)
-    return [item.model_copy(update={"teacher": teachers.get(item.id)}) for item in items]
+    return [item.model_copy(update=marks.get(item.id)) for item in items]
 
 
 def _item(task: str, item_id: str, row: Row, turns: list[Message]) -> Item:

@@ -82,6 +82,9 @@ class TestSet(Record):
 
 def has_labels(metric: str, items: Sequence[Item], *, declared: bool) -> bool:
     """`declared` is `data.labels`. Without it, answers that keep recurring are labels too."""
+    if metric == JUDGED:
+        referenced = [item for item in items if item.label]
+        return bool(referenced) and (declared or answers_recur(referenced))
     return metric in TEXT_METRICS and (declared or answers_recur(items))
 
 
