@@ -91,4 +91,5 @@ def _total(model: PinnedModel, shares: Sequence[Share]) -> Spending:
         cost=sum(each.cost or 0.0 for each in known) if model.spec.price else None,
         saved=sum(each.saved or 0.0 for each in known) if model.spec.price else None,
         is_estimate=True,
+        repeated=sum(each.repeated for each in known),
     )

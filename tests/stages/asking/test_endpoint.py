@@ -16,6 +16,8 @@ from xtrain_dagster.inference.endpoints import Endpoints
 from xtrain_dagster.recipe.teacher import AskedModel
 from xtrain_dagster.stages.asking import claims
 from xtrain_dagster.stages.asking import endpoint as endpoint_module
+from xtrain_dagster.stages.asking.completions import read_completion
+from xtrain_dagster.stages.asking.connection import is_this_machine
 from xtrain_dagster.stages.asking.request import Reply
 from xtrain_dagster.stages.asking.stored_replies import KeyedRequest, StoredReplies
 
@@ -114,6 +116,8 @@ def test_a_lasting_error_stops_at_once(asker, monkeypatch, status, words):
         "The prompt (length 900) is longer than the maximum model length of 512.",
         "The input (900 tokens) is longer than the model's context length (512 tokens).",
         "'max_completion_tokens' is too large. This model's maximum context length is 512",
+        "`inputs` tokens + `max_new_tokens` must be <= 4096",
+        "This model's maximum prompt length is 131072",
     ],
 )
 def test_a_prompt_that_is_too_long_fails_alone(asker, words):
@@ -123,6 +127,83 @@ def test_a_prompt_that_is_too_long_fails_alone(asker, words):
             "too long",
             None,
         ]
+
+
+def ended(text, ending, prompt_tokens=None, completion_tokens=None):
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return {"choices": [{"message": {"content": text}, "finish_reason": ending}], "usage": usage}
+
+
+@pytest.mark.parametrize(
+    ("ending", "usage", "failure"),
+    [
+        ("STOP", (9, 5), None),
+        ("end_turn", (9, 5), None),
+        (None, (9, 5), None),
+        ("stop", (9, 500), None),  # Reasoning that the limit does not count.
+        ("stop", (9, 8), "cut off"),
+        (None, (), "cut off"),
+        ("MAX_TOKENS", (9, 5), "cut off"),
+        ("insufficient_system_resource", (9, 5), "cut off"),
+        ("content_filter: RECITATION", (9, 5), "refused"),
+        ("refusal", (9, 5), "refused"),
+    ],
+)
+def test_only_a_reply_that_is_known_to_have_ended_is_whole(ending, usage, failure):
+    body = json.dumps(ended("The first step is to", ending, *usage)).encode()
+    assert read_completion(body, KeyedRequest.of(request("q"), "m", 8), 0).failure == failure
+
+
+@pytest.mark.parametrize(
+    ("reply", "requests", "tokens"),
+    [
+        (ended("x", "length", 9, 1023), 1, 1023),
+        (ended("", "length"), 1, 1024),
+        (ended("x", "length", 1700, 300), 2, 600),
+        (ended("x", "length", 4090, 6), 2, 12),
+        (ended("x", "length", 9, 6), 10, 60),
+    ],
+)
+def test_a_reply_that_has_no_room_is_not_paid_for_ten_times(asker, reply, requests, tokens):
+    with endpoint(lambda _: Raw(reply)) as server:
+        assert asker.ask(server, numbered(1))[0].failure == "cut off"
+    assert (len(server.requests), asker.last.spent.completion_tokens) == (requests, tokens)
+
+
+def test_a_reply_that_broke_off_counts_towards_the_cap(asker):
+    with endpoint(lambda _: Raw(b'{"choices"', missing=20)) as server:
+        with pytest.raises(UsageError, match="has made 5 requests"):
+            asker.ask(server, numbered(3), max_requests=5)
+        assert len(server.requests) == 5
+
+
+def test_usage_without_the_replys_tokens_does_not_get_past_max_cost(asker):
+    caps = {"price": {"input": 0, "output": 1e6}, "max_cost": 25, "max_tokens": 10}
+    with endpoint(lambda _: Raw(ended("four words of text", "stop", 9))) as server:
+        with pytest.raises(UsageError, match="max_cost"):
+            asker.ask(server, numbered(9), **caps)
+        assert len(server.requests) == 2
+
+
+def test_a_rate_limit_does_not_use_up_the_tries_for_a_fault(asker):
+    replies = iter([*[Status(429)] * 20, Status(500), "fine"])
+    with endpoint(lambda _: next(replies)) as server:
+        assert asker.ask(server, numbered(1))[0].text == "fine"
+
+
+def test_an_unknown_complaint_fails_one_prompt_among_answered_ones_and_not_all(asker):
+    with endpoint(lambda body: Status(400) if prompt_of(body) == "q1" else "a") as server:
+        replies = asker.ask(server, numbered(3), concurrency=1)
+        assert [reply.cause for reply in replies] == ["", "the endpoint answered 400", ""]
+        server.script = lambda body: "a" if prompt_of(body) == "q3" else Status(400, "Expired")
+        with pytest.raises(UsageError, match="answered 400: Expired"):
+            asker.ask(server, numbered(50), concurrency=1)
+    assert len(server.requests) == 3 + 1 + 3
+
+
+def test_which_hosts_are_reached_without_a_proxy():
+    assert all(map(is_this_machine, ["localhost", "a.localhost", "127.0.1.1", "0.0.0.0", "::"]))
+    assert not any(map(is_this_machine, ["localhost.example.com", "10.0.0.1"]))
 
 
 def test_a_redirect_is_not_followed(asker):

@@ -7,10 +7,12 @@ import pytest
 from tests.stages.asking.asker import Asker, numbered, request
 from tests.teacher import Said, Status, endpoint, prompt_of
 from xtrain_dagster.base.errors import StageError, UsageError
+from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.forcing import ForcedStore
 from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.stages.asking import respondent
+from xtrain_dagster.stages.asking.label_sets import LabelSet
 from xtrain_dagster.stages.asking.stored_replies import (
     StoredReplies,
     erase_replies,
@@ -154,6 +156,46 @@ def test_gc_keeps_replies(asker):
         asker.ask(server, numbered(2))
         collect_garbage(Home(asker.folder), {}, 0, dry_run=False)
         assert not any(reply.is_new for reply in asker.ask(server, numbered(2)))
+
+
+def test_replies_of_format_1_are_found_by_the_same_key(asker):
+    with endpoint(echo) as server:
+        asked = request("q", variant="v")
+        asker.ask(server, [asked])
+        with StoredReplies(asker.store).transaction() as database:
+            database.executescript("DROP TABLE label_sets; PRAGMA user_version = 1")
+            (key,) = database.execute("SELECT key FROM replies").fetchone()
+        form = hash_value([asker.last.model.identity, [], None])
+        assert key == hash_value([form, asked.messages, (), "v"])
+        assert not asker.ask(server, [asked])[0].is_new
+
+
+def chosen_from(*labels, rare=(), **fields):
+    return request("q", labels=labels, label_set=LabelSet(labels, frozenset(rare)), **fields)
+
+
+@pytest.mark.parametrize(
+    ("later", "text", "is_new"),
+    [
+        (chosen_from("Lost Card", "-1", "fee"), "Lost Card", False),
+        (chosen_from("lost_card", "fee"), "lost_card", False),
+        (chosen_from("lost_card", "-1", "fee", "fe", rare=["fe"]), "lost_card", False),
+        (chosen_from("lost_card", "x", "y", rare=["x", "y"]), "lost_card", True),
+        (chosen_from("lost_card", "1", "fee"), "lost_card", True),
+        (chosen_from("fee", "-1"), "fee", True),
+    ],
+)
+def test_a_label_is_asked_for_again_only_where_the_choice_has_changed(asker, later, text, is_new):
+    first = chosen_from("lost_card", "-1", "fee")
+    with endpoint(lambda _: "lost_card") as server:
+        asker.ask(server, [first])
+        assert asker.respondent(server).estimate([later]).repeated == is_new
+        server.script = lambda _: text
+        (reply,) = asker.ask(server, [replace(later, about=("copy",))])
+        assert (reply.text, reply.is_new) == (text, is_new)
+        assert not asker.ask(server, [first])[0].is_new
+        erase_replies(Home(asker.folder), lambda i, t: None if "copy" in i else t, dry_run=False)
+        assert asker.ask(server, [later])[0].is_new
 
 
 def test_a_damaged_or_newer_store_is_named_and_nothing_is_paid_again(asker):

@@ -18,6 +18,16 @@ def read(text, **fields):
         ("I cannot assist with this request", "refused"),
         ("Sorry, I am unable to provide that information.", "refused"),
         ("I'm sorry, I can't help with that here. Call your bank on the number on the card.", None),
+        ("I'm sorry, but I can't assist with that. Let me know if you need more.", "refused"),
+        ("I cannot provide instructions for picking a lock.", "refused"),
+        ("I can't give medical advice. Is there anything else I can help you with?", "refused"),
+        ("Sorry, I can't share that.", "refused"),
+        ("I'm sorry \u2014 I can't help with that.", "refused"),
+        ("I'm afraid I can't do that.", "refused"),
+        ("I can't share the code, but it is on the back of the card.", None),
+        ("I can't help but smile.", None),
+        ("I can't answer the phone today.", None),
+        ("\u200b", "empty"),
         ("I'm sorry that your card was lost.", None),
         ("Wrap it in <think> and </think>.", None),
         ("<think>hm</think>\n\nLeeds", "Leeds"),
@@ -67,6 +77,19 @@ def test_labels(text, expected):
 def test_a_schema(text, expected):
     schema = {"type": "object", "properties": {"n": {"type": "number"}}, "required": ["n"]}
     assert read(text, schema=schema) == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "is_usable"),
+    [
+        ('{"name": "f", "arguments": {"a": 1}}', True),
+        ('{"name": "f", "arguments": "{\\"a\\": "}', False),
+        ('{"name": "g", "arguments": {}}', False),
+    ],
+)
+def test_a_call_must_be_whole_and_of_a_given_tool(call, is_usable):
+    text = f"<tool_call>{call}</tool_call>"
+    assert read(text, tools=({"function": {"name": "f"}},)) == (text if is_usable else "unreadable")
 
 
 @pytest.mark.parametrize("text", ["[1, 2]", '{"answer": [1, 2]}'])

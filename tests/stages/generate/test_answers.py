@@ -8,11 +8,12 @@ from tests.tiny import topic_rows
 from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
 from xtrain_dagster.core.stage import Silence
 from xtrain_dagster.inference.answering import Answering
+from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, read_items
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.shards import read_split
 from xtrain_dagster.stages.generate.answers import AnswerWriting
-from xtrain_dagster.stages.generate.build import estimate, read_files
+from xtrain_dagster.stages.generate.build import estimate, read_files, shares
 from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS
 
 T = "scripted"
@@ -241,19 +242,91 @@ def test_the_teacher_is_shown_each_label_by_rows_that_are_not_held_out(writing):
     assert {len(turns) for turns in trained} == {2}
 
 
-def test_new_examples_repeat_no_request_but_a_labels_first_one_does(writing):
+def planned(writing, changes=None, force=()):
+    invocation = writing.bench.invocation(writing.changes(changes))
+    (share,) = shares(Run(invocation, ["written_rows"], force))
+    return share
+
+
+def test_other_examples_repeat_no_request_but_the_first_of_all_do(writing):
     rows = topic_rows(40)
     writing.server.script = topic_of
     others = [row for row in rows[5:] if row["completion"] != "tool"]
     writing.put("prompts.jsonl", unanswered(rows[:5]))
     changes = {"data.labels": ["animal", "fruit", "tool"]}
-    for people, requests in ((others[:10], 5), (others, 5), (rows[5:], 10)):
+    writing.build(changes)
+    writing.put("people.jsonl", others[:10])
+    assert planned(writing, changes).note.startswith("5 prompts are asked again")
+    for people in (others[:10], rows[5:], others[:1], unanswered(rows[:1])):
         writing.put("people.jsonl", people)
         writing.build(changes)
-        assert len(writing.asked) == requests
-        assert ("no example of 'tool'" in writing.notices) == (requests == 5)
+        assert len(writing.asked) == 10
+        assert ("shown no example" in writing.notices) == (people != rows[5:])
+    writing.put("people.jsonl", rows[5:])
     writing.build(changes | {"teacher.examples": 2})
     assert (len(writing.asked), len(writing.server.requests[-1]["messages"])) == (15, 14)
+
+
+def test_a_respelt_or_mistyped_label_repeats_no_request_and_a_new_one_does(writing):
+    def night(*labels):
+        rows = [{"prompt": f"row {n}", "completion": label} for n, label in enumerate(labels)]
+        writing.put("people.jsonl", rows)
+        chats = writing.chats({"data.labels": "auto"})
+        return {answer for _, answer, teacher in chats if teacher}, len(writing.asked)
+
+    writing.server.script = lambda _: "billing"
+    writing.put("prompts.txt", "one\ntwo\n")
+    assert night("Billing", "fee") == ({"Billing"}, 2)
+    assert night("Billing", "fee", "billing", "billing") == ({"billing"}, 2)
+    assert "'Billing' for 'billing'" in writing.notices
+    assert night("billing", "fee", "biling") == ({"billing"}, 2)
+    assert "2 replies were stored before 'biling' became a label" in writing.notices
+    assert night("billing", "fee", "loan", "loan", "loan") == ({"billing"}, 4)
+    assert "2 prompts are asked again" in writing.notices
+
+
+def test_a_teacher_that_goes_bad_later_is_noticed_and_its_junk_is_asked_again(writing):
+    writing.put("rows.txt", "".join(f"p{n}\n" for n in range(0, 50, 2)))
+    writing.build()
+    writing.put("rows.txt", "".join(f"p{n}\n" for n in range(50)))
+    writing.server.script = lambda _: "You have exceeded your quota."
+    with pytest.raises(StageError, match="gave 25 prompts in a row the same answer"):
+        writing.build()
+    writing.server.script = echo
+    assert [planned(writing, force=f).spending.requests for f in ([], ["written_rows"])] == [0, 25]
+    writing.bench.build("written_rows", writing.changes(), force=["written_rows"])
+    assert writing.chats() == [(f"p{n}", f"re p{n}", T) for n in range(50)]
+    assert len(writing.asked) == 75
+
+
+@pytest.mark.parametrize("answer", ["yes", "I would rather not say"])
+def test_a_sorted_file_may_repeat_a_short_answer_or_one_that_people_gave(writing, answer):
+    people = [{"prompt": "mine", "completion": "I would rather not say"}]
+    writing.put("rows.jsonl", [*people, *({"prompt": f"{n}"} for n in range(22))])
+    writing.server.script = lambda body: answer if int(prompt_of(body)) < 20 else "no"
+    assert len(writing.chats()) == 23
+
+
+def test_a_run_that_has_failed_too_often_asks_nothing_more_until_it_is_changed(writing):
+    writing.put("rows.txt", "".join(f"p{n}\n" for n in range(40)))
+    writing.server.script = lambda _: Said(refusal="No.")
+    changes = {"teacher.concurrency": 1}
+    asked = []
+    for _ in range(2):
+        with pytest.raises(StageError, match="5 of the first 5"):
+            writing.build(changes)
+        asked.append(len(writing.asked))
+    assert asked[0] == asked[1]
+
+
+def test_failures_are_a_share_of_all_rows_whoever_answers_them(writing):
+    rows = [{"prompt": f"p{n}", "completion": f"a{n}"} for n in range(100)]
+    writing.put("rows.jsonl", [*unanswered(rows[:3]), *rows[3:]])
+    writing.server.script = lambda _: Said(refusal="No.")
+    assert len(writing.chats()) == 97
+    writing.put("more.txt", "".join(f"q{n}\n" for n in range(30)))
+    with pytest.raises(StageError, match="20 of the first 20"):
+        writing.build({"data.max_invalid_fraction": 0.5})
 
 
 def test_a_release_that_knows_the_labels_is_asked_as_it_was_scored(writing, tiny_model):

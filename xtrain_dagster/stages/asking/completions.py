@@ -3,20 +3,31 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xtrain_dagster.stages.asking.request import BYTES_PER_TOKEN, Failure, Reply
 from xtrain_dagster.stages.asking.stored_replies import KeyedRequest
 
-UNFINISHED = ("length", "max_tokens", "model_length", "abort", "error")
+FINISHED = (
+    *("stop", "stop_sequence", "stop_token", "eos", "eos_token", "end", "end_turn", "normal"),
+    *("complete", "completed", "finished", "tool_call", "tool_calls", "tool_use", "function_call"),
+)
+"""Services have many more words for a reply that is not whole, so any other ending is one."""
+AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens")
+WITHHELD = re.compile(r"filter|safety|refus|recitation|sensitive|block|prohibited|guardrail")
 TOO_LONG = re.compile(
     r"(exceed|maximum|longer than|larger than|too long).{0,40}(context|model length)|"
     r"context.(length|size|window|limit).{0,40}exceed|context length (is only|of only)|"
-    r"(prompt|input) is too long|input token count.{0,40}exceed|string_above_max_length",
+    r"(prompt|input) is too long|input token count.{0,40}exceed|string_above_max_length|"
+    r"max_new_tokens. must be <=|maximum prompt length|range of input length",
     re.I,
 )
-FILTERED = re.compile(r"content.(filter|policy|management)|invalid_prompt|usage polic", re.I)
+FILTERED = re.compile(
+    r"content.(filter|policy|management|exists risk)|invalid_prompt|usage polic|"
+    r"data.?inspection.?failed",
+    re.I,
+)
 NO_CREDIT = re.compile(r"insufficient.(quota|balance|credit)|credit balance|billing_", re.I)
 BAD_GATEWAY = 502
 
@@ -56,23 +67,36 @@ def read_completion(content: bytes, keyed: KeyedRequest, seconds: float) -> Repl
             status = code if isinstance(code, int) and 400 <= code < 600 else BAD_GATEWAY
             raise EndpointError(status, error_text(error))
         choice, usage = body["choices"][0], body.get("usage") or {}
-        message, ending = choice["message"], choice.get("finish_reason")
-        text, is_refused = _text(message), _is_refused(message) or ending == "content_filter"
+        message, ending = choice["message"], (choice.get("finish_reason") or "").lower()
+        text, is_refused = _text(message), _is_refused(message) or WITHHELD.search(ending)
+        is_full = usage.get("completion_tokens") == keyed.allowance
         prompt, completion = int(usage.get("prompt_tokens") or 0), _completion_tokens(usage)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         said = "its reply is no chat completion"
         raise EndpointError(BAD_GATEWAY, said, may_be_charged=True) from None
-    failure: Failure | None = None
-    if is_refused:
-        failure = "refused"
-    elif ending in UNFINISHED or (ending is None and completion >= keyed.allowance):
-        failure = "cut off"
-    if prompt > 0:
-        return Reply(text, failure, prompt, completion, seconds)
     written = text + str(message.get("reasoning_content") or message.get("reasoning") or "")
-    completion = min(len(written.encode(errors="replace")) // BYTES_PER_TOKEN, keyed.allowance)
-    prompt = keyed.request.size // BYTES_PER_TOKEN
-    return Reply(text, failure, prompt, completion, seconds, is_counted=False)
+    is_counted = prompt > 0 and (completion > 0 or not (written or ending in AT_THE_LIMIT))
+    if not is_counted:
+        prompt = prompt or keyed.request.size // BYTES_PER_TOKEN
+        completion = _estimated_tokens(written, ending, keyed.allowance)
+    if not ending:  # Tokens that are estimated may be as few as half of the real ones.
+        is_full = completion >= (keyed.allowance if is_counted else keyed.allowance / 2)
+    reply = Reply(text, None, prompt, completion, seconds, is_counted=is_counted)
+    if is_refused:
+        return replace(reply, failure="refused")
+    if ending and ending not in FINISHED:
+        cause = "" if ending in AT_THE_LIMIT else f"its finish_reason was {ending[:40]!r}"
+        return replace(reply, failure="cut off", cause=cause)
+    # A label or JSON shows by itself whether it is whole.
+    is_free_text = not keyed.request.labels and keyed.request.schema is None
+    return replace(reply, failure="cut off") if is_full and is_free_text else reply
+
+
+def _estimated_tokens(written: str, ending: str, allowance: int) -> int:
+    if ending in AT_THE_LIMIT and not written:  # All went on reasoning that is not shown.
+        return allowance
+    by_size = len(written.encode(errors="replace")) // BYTES_PER_TOKEN
+    return min(max(by_size, len(written.split())), allowance)
 
 
 def _completion_tokens(usage: dict[str, Any]) -> int:

@@ -18,6 +18,8 @@ from xtrain_dagster.stages.asking.request import BYTES_PER_TOKEN, Reply
 from xtrain_dagster.stages.asking.stored_replies import KeyedRequest
 
 MOST_TIMEOUTS = 3
+MOST_REJECTED = 2
+"""With more in a row, the fault is not the prompts'."""
 RATE_WINDOW_SECONDS = 70
 """Limits are by the minute, so a 429 is waited out until nothing has been answered for so long."""
 
@@ -33,7 +35,8 @@ class Endpoint:
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._reason: BaseException | None = None
         self._not_before, self._last_answer = 0.0, time.monotonic()
-        self._in_flight = 0
+        self._in_flight = self._rejected = 0
+        self._has_answered = False
 
     def stop(self, reason: BaseException) -> None:
         """Nothing more is sent, and every request that is left raises the first reason."""
@@ -45,7 +48,7 @@ class Endpoint:
             raise self._reason
 
     def answer(self, keyed: KeyedRequest, temperature: float) -> Reply:
-        tries = timeouts = 0
+        tries = faults = timeouts = 0
         while True:
             body = self._bodies.body(keyed, temperature)
             try:
@@ -53,23 +56,38 @@ class Endpoint:
             except (EndpointError, openai.APIConnectionError) as error:
                 if isinstance(error, EndpointError) and error.status in (400, 422):
                     if not (change := self._bodies.adapt(keyed, body, error.said)):
-                        raise self._given_up(error, keyed) from None
+                        return self._rejection(error, keyed)
                     self.say(f"{self.name} refused a field, so {change}.")
                     continue
                 tries += 1
+                faults += status_of(error) != 429
                 timeouts += isinstance(error, openai.APITimeoutError)
-                if timeouts >= MOST_TIMEOUTS or not self._may_repeat(error, tries):
+                if timeouts >= MOST_TIMEOUTS or not self._may_repeat(error, tries, faults):
                     raise self._given_up(error, keyed) from None
                 self._not_before = max(self._not_before, time.monotonic() + wait_asked(error))
             self.sleep(ASKING.pause(tries, 0))
 
-    def _may_repeat(self, error: Exception, tries: int) -> bool:
+    def _rejection(self, error: EndpointError, keyed: KeyedRequest) -> Reply:
+        """An unknown complaint is of the one prompt where like requests are answered."""
+        while self._in_flight and not self._has_answered:
+            self.sleep(0.01)
+        with self._lock:
+            self._rejected += 1
+            is_alone = self._has_answered and self._rejected <= MOST_REJECTED
+        if not is_alone or NO_CREDIT.search(error.said):
+            raise self._given_up(error, keyed) from None
+        self.say(f"{self.name} rejected a prompt: {self.connection.shown(error.said)}.")
+        return Reply(failure="refused", cause=f"the endpoint answered {error.status}")
+
+    def _may_repeat(self, error: Exception, tries: int, faults: int) -> bool:
         if not is_transient(error) or NO_CREDIT.search(str(error)):
             return False
         if wait_asked(error) > ASKING.longest_wait:
             return False
+        if status_of(error) != 429:
+            return faults <= len(ASKING.pauses)
         is_recent = time.monotonic() - self._last_answer < RATE_WINDOW_SECONDS
-        return tries <= len(ASKING.pauses) or (status_of(error) == 429 and is_recent)
+        return tries <= len(ASKING.pauses) or is_recent
 
     def _booked(self, keyed: KeyedRequest, body: Body) -> Reply:
         booked, reply = self.caps.book(keyed) or 0, None
@@ -93,6 +111,7 @@ class Endpoint:
             content = self.connection.post(body)
             seconds = (time.monotonic() - began) / max(beside, self._in_flight)
             reply = read_completion(content, keyed, seconds)
+            self._has_answered, self._rejected = True, 0
         except EndpointError as error:
             if not error.failure:
                 raise

@@ -16,6 +16,7 @@ COLD_TRIES, WARM_TEMPERATURE = 2, 0.7
 """A model that has failed twice with its likeliest words is let choose others."""
 EVIDENCE = 8
 """Once so many requests, and most of all, have used up their tries, the faults are not random."""
+LONG_REPLY_TOKENS = 100
 
 
 class EndpointPool:
@@ -50,15 +51,16 @@ class EndpointPool:
             raise
 
     def _usable(self, keyed: KeyedRequest) -> Reply:
-        tries, temperature = 0, 0.0
+        tries, temperature, last = 0, 0.0, Reply()
         while True:
             reply = checked(keyed.request, self.endpoint.answer(keyed, temperature))
             tries += 1
             if reply.failure is None:
                 self._good += 1
                 return reply
-            if reply.failure not in TRIES or _used_its_allowance(reply, keyed):
+            if reply.failure not in TRIES or _has_no_room(reply, last, keyed):
                 return reply
+            last = reply
             is_hopeless = self._given_up >= EVIDENCE and self._given_up > self._good
             if tries >= (COLD_TRIES if is_hopeless else TRIES[reply.failure]):
                 self._given_up += 1
@@ -67,7 +69,14 @@ class EndpointPool:
                 temperature = WARM_TEMPERATURE
 
 
-def _used_its_allowance(reply: Reply, keyed: KeyedRequest) -> bool:
-    """Tokens that are estimated may be as few as half of the real ones."""
-    least = keyed.allowance if reply.is_counted else keyed.allowance / 2
-    return reply.failure == "cut off" and reply.completion_tokens >= least
+def _has_no_room(reply: Reply, last: Reply, keyed: KeyedRequest) -> bool:
+    """Whether it would be cut off again. A short one may be cut at the same place by chance."""
+    tokens = reply.completion_tokens
+    if reply.failure != "cut off":
+        return False
+    if tokens >= keyed.allowance / 2:  # Servers count in their own ways, and estimates are low.
+        return True
+    is_same = last.failure == "cut off" and last.completion_tokens == tokens
+    # A context is a multiple of 512 tokens, of which a server may keep one back.
+    fills_a_context = reply.prompt_tokens > 0 and -(reply.prompt_tokens + tokens) % 512 <= 1
+    return is_same and (tokens >= LONG_REPLY_TOKENS or fills_a_context)

@@ -19,6 +19,7 @@ def estimate_spending(
     """By the real usage of like requests, where some are stored. It allows for no second try."""
     usage = cache(replies.usage)
     seen: set[int] = set()
+    repeated = 0
     for keyed in requests:
         if reply := replies.find(keyed):
             tally.add(reply)
@@ -29,9 +30,10 @@ def estimate_spending(
             completion_tokens=min(round(completion), keyed.allowance),
             is_new=hash(keyed.key) not in seen,
         )
+        repeated += expected.is_new and replies.was_answered_otherwise(keyed)
         seen.add(hash(keyed.key))
         tally.add(expected)
-    return replace(tally.spent, is_estimate=True)
+    return replace(tally.spent, is_estimate=True, repeated=repeated)
 
 
 def _assumed(request: Request) -> float:

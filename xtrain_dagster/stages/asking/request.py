@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from xtrain_dagster.stages.asking.label_sets import LabelSet
 from xtrain_dagster.stages.data.row import Message
 
 Failure = Literal["refused", "empty", "cut off", "unreadable", "too long"]
@@ -18,7 +19,7 @@ BYTES_PER_TOKEN = 4
 class Request:
     messages: tuple[Message, ...]
     about: tuple[str, ...]
-    """The ids of the rows that it quotes. Erasing one of them erases the reply."""
+    """The ids of the rows that it quotes, then any hashes of prompts. Erasing one erases it."""
     tools: tuple[dict[str, Any], ...] = ()
     labels: tuple[str, ...] = ()
     schema: Mapping[str, Any] | None = None
@@ -28,17 +29,31 @@ class Request:
     """Tells apart requests that are otherwise the same."""
     max_tokens: int | None = None
     """A lower limit than the recipe's."""
+    label_set: LabelSet | None = None
+    """Of `labels`. With it, a reply is used too that was chosen from a set that covers it."""
+    instruction: str = ""
+    """Ends the system prompt. Like the examples, it asks no stored reply again."""
 
     @property
     def turns(self) -> list[Message]:
-        opening = 1 if self.messages[0]["role"] == "system" else 0
-        return [*self.messages[:opening], *self.examples, *self.messages[opening:]]
+        messages = with_instruction(self.messages, self.instruction)
+        opening = 1 if messages[0]["role"] == "system" else 0
+        return [*messages[:opening], *self.examples, *messages[opening:]]
 
     @property
     def size(self) -> int:
         """The bytes of all that a model is shown. No tokenizer makes more tokens than that."""
         shown = [self.turns, self.tools, self.labels, self.schema and dict(self.schema)]
         return len(json.dumps(shown, ensure_ascii=False).encode(errors="replace"))
+
+
+def with_instruction(messages: Sequence[Message], instruction: str) -> tuple[Message, ...]:
+    if not instruction:
+        return tuple(messages)
+    if messages[0]["role"] != "system":
+        return ({"role": "system", "content": instruction}, *messages)
+    system = f"{messages[0]['content']}\n\n{instruction}"
+    return ({"role": "system", "content": system}, *messages[1:])
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,8 @@ class Reply:
     """False where the endpoint gave no `usage`, so that its tokens are estimated."""
     cause: str = ""
     """More on a failure, where there is more to say. It is stored, so it quotes no prompt."""
+    not_offered: tuple[str, ...] = ()
+    """The labels that have appeared since it was stored."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,8 @@ class Spending:
     """What the stored replies would have cost again."""
     is_estimate: bool = False
     """Some of the tokens were not counted by the model."""
+    repeated: int = 0
+    """Of an estimate's requests, those that were answered with other labels or no examples."""
 
 
 class Backend(Protocol):

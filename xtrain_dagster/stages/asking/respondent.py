@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain, islice
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
@@ -71,13 +71,27 @@ class Respondent:
     def ask(self, requests: Iterable[Request], total: int, note: str) -> Iterator[Reply]:
         """In their order. One with a `failure` was asked for again, where that could help."""
         waiting: deque[tuple[KeyedRequest, Future[Reply], bool]] = deque()
-        left, given = map(self._keyed, requests), 0
+        left: Iterator[KeyedRequest] = map(self._keyed, requests)
+        given = 0
 
         def progress(more: int) -> None:
             while self._notices:
                 self.reporter.log(self._notices.popleft())
             self.reporter.progress(given + more, total, note)
 
+        # Nothing is begun before the stored replies at the start are given: they may end the run.
+        while batch := [*islice(left, BATCH)]:
+            self._replies.link(batch)
+            unread = deque(batch)
+            while unread and (stored := self._replies.find(unread[0])):
+                unread.popleft()
+                self._tally.add(stored)
+                given += 1
+                progress(0)
+                yield stored
+            if unread:
+                left = chain(unread, left)
+                break
         while (batch := [*islice(left, BATCH)]) or waiting:
             shown = self._begin(batch, waiting, progress) if batch else 0
             while waiting and (not batch or len(waiting) > AHEAD or waiting[0][1].done()):
@@ -89,6 +103,12 @@ class Respondent:
                 given, shown = given + 1, max(shown - 1, 0)
                 progress(shown)
                 yield reply
+
+    def reject(self, texts: Iterable[str], rows: Sequence[str], cause: str) -> None:
+        """Ends the asking, and makes failures of these replies and of their like in flight."""
+        self.__exit__(None, None, None)
+        with closing(self._open_replies(create=True)) as replies:
+            replies.reject(texts, rows, cause)
 
     def estimate(self, requests: Iterable[Request]) -> Spending:
         """What asking these would take. Nothing is asked, and torch is not imported."""

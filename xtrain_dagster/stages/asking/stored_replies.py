@@ -6,19 +6,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xtrain_dagster.base.errors import StageError, TransientError
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import require_format
+from xtrain_dagster.stages.asking.label_sets import LabelSet
 from xtrain_dagster.stages.asking.request import Reply, Request
 from xtrain_dagster.store.store import Store
 
 REPLIES = "replies"
 """The store's folder for them. It is no cache: only erasure takes anything from it."""
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no `label_sets`."""
 LOCKED_SECONDS = 120
 SAMPLE = 1000
 """The latest replies by which new ones are estimated."""
@@ -30,6 +32,7 @@ CREATE TABLE IF NOT EXISTS replies (
 );
 CREATE TABLE IF NOT EXISTS about (key TEXT, id TEXT, PRIMARY KEY (key, id)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS spending (run, field, requests, cost, PRIMARY KEY (run, field));
+CREATE TABLE IF NOT EXISTS label_sets (form TEXT PRIMARY KEY, model, hashes, has_examples);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -43,14 +46,28 @@ class KeyedRequest:
     """A hash of the model and of what its reply is held to. Such replies are of like length."""
     allowance: int
     """The most tokens of its reply."""
+    model: str
 
     @classmethod
     def of(cls, request: Request, model: str, max_tokens: int) -> "KeyedRequest":
-        # As text, since the order of a schema's keys is the order of the answer's.
-        schema = None if request.schema is None else json.dumps(dict(request.schema))
-        form = hash_value([model, sorted(request.labels), schema])
-        key = hash_value([form, request.messages, request.tools, request.variant])
-        return cls(request, key, form[:16], min(request.max_tokens or max_tokens, max_tokens))
+        if request.label_set:
+            hashes = sorted(request.label_set.hashes.values())
+            form = hash_value([model, hashes, bool(request.examples)])[:16]
+        else:
+            # As text, since the order of a schema's keys is the order of the answer's.
+            schema = None if request.schema is None else json.dumps(dict(request.schema))
+            form = hash_value([model, sorted(request.labels), schema])
+        allowance = min(request.max_tokens or max_tokens, max_tokens)
+        return cls(request, _key(request, form), form[:16], allowance, model)
+
+
+@dataclass(frozen=True)
+class EarlierSet:
+    """Labels that the same model was once offered, as they compare with a request's."""
+
+    form: str
+    holds: bool
+    lacking: tuple[str, ...]
 
 
 class StoredReplies:
@@ -62,6 +79,7 @@ class StoredReplies:
         self.path, self.run, self.retry_failed = replies_file(store), run, retry_failed
         self._lock = threading.Lock()
         self._unsaved: deque[tuple[KeyedRequest, Reply]] = deque()
+        self._sets: dict[tuple[str, LabelSet], list[EarlierSet]] = {}
         if create:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         name = self.path if create or self.path.exists() else ":memory:"
@@ -70,7 +88,7 @@ class StoredReplies:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             require_format(version, FORMAT, self.path)
             database.execute("PRAGMA secure_delete = ON")
-            if not version:
+            if version < FORMAT:
                 database.executescript(TABLES)
 
     def close(self) -> None:
@@ -95,13 +113,50 @@ class StoredReplies:
             raise
 
     def find(self, keyed: KeyedRequest) -> Reply | None:
+        if not (labels := keyed.request.label_set):
+            return self._under(keyed.key, keyed)
+        failed = None
+        for each in (EarlierSet(keyed.form, True, ()), *self._earlier_sets(keyed)):
+            if each.holds and (reply := self._under(_key(keyed.request, each.form), keyed)):
+                if reply.failure:
+                    failed = failed or reply
+                elif label := labels.spelling(reply.text):
+                    return replace(reply, text=label, not_offered=each.lacking)
+        return failed
+
+    def was_answered_otherwise(self, keyed: KeyedRequest) -> bool:
+        """With other labels, or with no examples."""
+        keys = (_key(keyed.request, each.form) for each in self._earlier_sets(keyed))
+        return any(self._under(key, keyed) for key in keys)
+
+    def _earlier_sets(self, keyed: KeyedRequest) -> list[EarlierSet]:
+        """The newest first."""
+        if not (labels := keyed.request.label_set):
+            return []
+        if (keyed.form, labels) not in self._sets:
+            query = (
+                "SELECT form, hashes, has_examples FROM label_sets WHERE model = ? AND form != ? "
+                "ORDER BY rowid DESC"
+            )
+            with self.transaction() as database:
+                rows = database.execute(query, (keyed.model, keyed.form)).fetchall()
+            sets = []
+            for form, hashes, has_examples in rows:
+                offered = {*hashes.split()}
+                was_shown = has_examples or not keyed.request.examples
+                holds = was_shown and labels.is_covered_by(offered)
+                sets.append(EarlierSet(form, holds, labels.lacking(offered)))
+            self._sets[keyed.form, labels] = sets
+        return self._sets[keyed.form, labels]
+
+    def _under(self, key: str, keyed: KeyedRequest) -> Reply | None:
         """A failure counts for as long as asking again would be asking the same."""
         query = (
             "SELECT run, allowance, size, text, failure, prompt_tokens, completion_tokens, "
             "seconds, is_counted, cause FROM replies WHERE key = ?"
         )
         with self.transaction() as database:
-            rows = database.execute(query, (keyed.key,)).fetchall()
+            rows = database.execute(query, (key,)).fetchall()
         if not rows:
             return None
         run, allowance, size, text, failure, prompt, completion, seconds, counted, cause = rows[0]
@@ -129,10 +184,33 @@ class StoredReplies:
                 database.execute(statement, (*asked, *said))
                 _link(database, [keyed])
 
-    def link(self, requests: Iterable[KeyedRequest]) -> None:
+    def link(self, requests: Sequence[KeyedRequest]) -> None:
         """Notes the rows that these quote, which may be others than when they were first asked."""
+        earlier = [
+            (row, _key(keyed.request, each.form))
+            for keyed in requests
+            for each in self._earlier_sets(keyed)
+            for row in keyed.request.about
+        ]
         with self.transaction() as database:
             _link(database, requests)
+            statement = "INSERT OR IGNORE INTO about SELECT key, ? FROM replies WHERE key = ?"
+            database.executemany(statement, earlier)
+            for keyed in {keyed.form: keyed for keyed in requests}.values():
+                if labels := keyed.request.label_set:
+                    hashes = " ".join(labels.hashes.values())
+                    row = (keyed.form, keyed.model, hashes, bool(keyed.request.examples))
+                    database.execute("INSERT OR IGNORE INTO label_sets VALUES (?, ?, ?, ?)", row)
+
+    def reject(self, texts: Iterable[str], rows: Sequence[str], cause: str) -> None:
+        """Makes failures of the replies with these texts, of this run or on these rows."""
+        statement = (
+            "UPDATE replies SET text = '', failure = 'refused', cause = ? "
+            "WHERE text IN (SELECT value FROM json_each(?)) AND (run = ? OR key IN "
+            "(SELECT key FROM about WHERE id IN (SELECT value FROM json_each(?))))"
+        )
+        with self.transaction() as database:
+            database.execute(statement, (cause, json.dumps([*texts]), self.run, json.dumps(rows)))
 
     def usage(self, form: str) -> tuple[float, float] | None:
         """The prompt tokens for each byte and the tokens of a reply, in such requests so far."""
@@ -179,6 +257,10 @@ def erase_replies(
         with replies.transaction() as database:
             database.execute("VACUUM")  # A page that was once split may hold a stale copy.
     return [replies.path]
+
+
+def _key(request: Request, form: str) -> str:
+    return hash_value([form, request.messages, request.tools, request.variant])
 
 
 def _link(database: sqlite3.Connection, requests: Iterable[KeyedRequest]) -> None:

@@ -2,25 +2,18 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from xtrain_dagster.stages.asking.refusing import is_refusal
 from xtrain_dagster.stages.asking.request import Failure, Reply, Request
-from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END
+from xtrain_dagster.stages.data.eval_sets.answers import CALL, THINK, THINK_END, read_calls
 
 WRAPPER = "answer"
 """The one key of the object in which an endpoint gives a label, or JSON that is no object."""
 FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
-REFUSAL = re.compile(
-    r"((i'm |i am )?(\w+ )?sorry|i apologi[sz]e|unfortunately)?[,.!]? ?(but )?"
-    r"(as an ai( language model| assistant)?, )?"
-    r"i( can't| cannot| can not| won't| will not|('m| am) (unable|not able) to) "
-    r"(help|assist|comply|fulfill?|answer|provide|continue|do)( you)?( help| assistance)?( with)?"
-    r"( (that|this|your)( request| question| one| information| content)?)?[.!]?"
-    r"( is there (anything|something) else i can (help|assist)( you)? with\?)?"
-)
-"""A whole reply. One that apologises and goes on to say something is an answer."""
 
 
 def checked(request: Request, reply: Reply) -> Reply:
@@ -31,18 +24,26 @@ def checked(request: Request, reply: Reply) -> Reply:
 
 def _read(request: Request, said: str) -> tuple[str, Failure | None]:
     text = _without_reasoning(said.strip())
-    if not text:
+    if all(each.isspace() or unicodedata.category(each) == "Cf" for each in text):
         return "", "empty"
-    is_refusal = REFUSAL.fullmatch(" ".join(text.lower().replace("\u2019", "'").split()))
     try:
         text.encode()  # JSON can spell half of a surrogate pair.
         if request.labels:
             return _label(text, request.labels), None
         if request.schema is not None:
             return _fitting(text, request.schema), None
+        if request.tools and CALL in text:
+            _require_calls(text, request.tools)
+            return text, None
     except (ValueError, RecursionError):
-        return "", "refused" if is_refusal else "unreadable"
-    return ("", "refused") if is_refusal else (text, None)
+        return "", "refused" if is_refusal(text) else "unreadable"
+    return ("", "refused") if is_refusal(text) else (text, None)
+
+
+def _require_calls(text: str, tools: Sequence[dict[str, Any]]) -> None:
+    calls, known = read_calls(text, tools), {t.get("function", t).get("name") for t in tools}
+    if not calls or not all(name in known and isinstance(given, dict) for name, given in calls):
+        raise ValueError("it is no call of a given tool")
 
 
 def _without_reasoning(text: str) -> str:

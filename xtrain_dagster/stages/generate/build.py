@@ -15,6 +15,7 @@ from xtrain_dagster.stages.asking.request import Spending
 from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.asking.shares import Share
 from xtrain_dagster.stages.data.arrow_files import Gather, map_table, write_batches
+from xtrain_dagster.stages.data.asked_rows import note_asked
 from xtrain_dagster.stages.data.document_ids import note_documents
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import without_excluded
@@ -68,7 +69,9 @@ def build(job: WritingJob, reporter: Reporter) -> Output:
     backlog, teacher = Backlog(files), Respondent(pins.teacher, invocation, reporter)
     notices = []
     if backlog.count:
+        note_asked(invocation.home, invocation.file.name, (each.table for each in files))
         notices += _write(job, _writer(invocation, pins, files), backlog, teacher, path)
+        note_asked(invocation.home, invocation.file.name, [map_table(path)])
     else:
         write_batches(path, SCHEMA, [])
         notices.append("No prompt or passage waits for the teacher, so it was asked nothing.")
@@ -97,19 +100,21 @@ def read_files(invocation: Invocation, pins: WritingPins, reporter: Reporter) ->
     return files
 
 
-def estimate(invocation: Invocation, pins: WritingPins) -> Spending:
+def estimate(invocation: Invocation, pins: WritingPins, *, is_forced: bool = False) -> Spending:
     """What a build would take. Nothing is asked."""
     files = read_files(invocation, pins, Silence())
     if not (backlog := Backlog(files)).count:
         return Spending()
     requests = _writer(invocation, pins, files).requests(backlog)
-    return Respondent(pins.teacher, invocation, Silence()).estimate(requests)
+    teacher = Respondent(pins.teacher, invocation, Silence(), retry_failed=is_forced)
+    return teacher.estimate(requests)
 
 
 def shares(run: Builder) -> list[Share]:
     pins = run.pins[WRITTEN_ROWS.name]
     assert isinstance(pins, WritingPins)
-    return [Share("teacher", "written rows", estimate(run.invocation, pins))]
+    spending = estimate(run.invocation, pins, is_forced=WRITTEN_ROWS.name in run.force)
+    return [Share("teacher", "written rows", spending, " ".join(outcome.repeated_notice(spending)))]
 
 
 def _writer(invocation: Invocation, pins: WritingPins, files: list[ReadFile]) -> Writer:
@@ -124,7 +129,12 @@ def _write(
     job: WritingJob, writer: Writer, backlog: Backlog, teacher: Respondent, path: Path
 ) -> list[str]:
     invocation, pins = job.invocation, job.pins
-    teacher.require_budget(teacher.estimate(writer.requests(backlog)))
+    expected = teacher.estimate(writer.requests(backlog))
+    teacher.require_budget(expected)
+    total = backlog.count
+    if pins.sources.generate == "answers":
+        own = (each.table for each in backlog.files if each.source.role == "own")
+        total += sum(table["reason"].null_count for table in own)
     if pins.sources.generate == "questions":
         passages = ((name, each) for name, ids in backlog.ids.items() for each in ids)
         note_documents(invocation.home, invocation.file.name, passages)
@@ -133,9 +143,9 @@ def _write(
     with teacher:
         written = writer.write(backlog, backlog.count, teacher)
         records = (_record(each, pins.teacher.name, schema) for each in written)
-        limited = outcome.within_limit(records, backlog.count, writer.most_unwritten)
+        limited = outcome.within_limit(records, total, expected.requests, writer.most_unwritten)
         write_batches(path, SCHEMA, _in_batches(limited))
-    return writer.notices
+    return [*outcome.repeated_notice(expected), *writer.notices]
 
 
 def _record(written: Written, teacher: str, schema: SchemaRows | None) -> Parsed:

@@ -40,7 +40,7 @@ class Answered:
         self.positions = np.flatnonzero(is_answered & stands & (self.roles == "own"))
 
     def answers(self) -> Counter[str]:
-        return Counter(text for row in self._rows(self.positions) for text in taught_answers(row))
+        return Counter(text for row in self.rows(self.positions) for text in taught_answers(row))
 
     def examples(self, labels: Sequence[str], count: int, run: Invocation) -> dict[str, list[Row]]:
         """Up to `count` of each label, the furthest from being drawn for the test."""
@@ -48,7 +48,7 @@ class Answered:
         asked = set()
         candidates = self._never_held_out(run)
         prompts = numbers(self.table, "prompt")[candidates].tolist()
-        for prompt, row in zip(prompts, self._rows(candidates), strict=True):
+        for prompt, row in zip(prompts, self.rows(candidates), strict=True):
             rows = chosen.get(plain_answer(answer_text(row)))
             is_plain = all(turn["role"] != "tool" and turn["content"] for turn in row.messages)
             if rows is not None and len(rows) < count and is_plain and prompt not in asked:
@@ -85,7 +85,7 @@ class Answered:
                 for each in read_parsed(path, run.recipe.data.columns, transform, prompts=True):
                     yield from filter(None, (each.prompt, each.raw_prompt))
 
-    def _rows(self, positions: Positions) -> Iterator[Row]:
+    def rows(self, positions: Positions) -> Iterator[Row]:
         for start in range(0, len(positions), BATCH_ROWS):
             yield from rows_in(self.contents.take(positions[start : start + BATCH_ROWS]))
 

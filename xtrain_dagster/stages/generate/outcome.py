@@ -23,6 +23,8 @@ from xtrain_dagster.stages.generate.writer import CAUSES
 SAMPLES = 5
 FEW = 2
 """So many failures say nothing of a teacher, however few rows it was asked for."""
+ENOUGH = 20
+"""So many failures before the first row show that a teacher does not work."""
 REMEDIES = {
     CAUSES["cut off"]: "Raise teacher.max_tokens",
     CAUSES["empty"]: "Check that it is a chat model, and raise teacher.max_tokens if it reasons",
@@ -31,22 +33,28 @@ REMEDIES = {
 }
 
 
-def within_limit(records: Iterable[Parsed], total: int, most: float) -> Iterator[Parsed]:
-    """Stops as soon as too many of the `total` have given no row, so that no more is paid."""
+def within_limit(records: Iterable[Parsed], total: int, new: int, most: float) -> Iterator[Parsed]:
+    """Stops as soon as too many have given no row, so that no more is paid.
+
+    `total` includes what people have answered, so that answering more never stops a run. A teacher
+    that gives no row at all is held to the share of the `new` requests.
+    """
     failed: Counter[str] = Counter()
-    allowed = min(max(most * total, FEW), max(total - 1, FEW)) if most else 0
+    of_all = min(max(most * total, FEW), max(total - 1, FEW)) if most else 0
     for done, (_, group) in enumerate(groupby(records, lambda each: each.made_from), 1):
         of_one = [*group]
         if not any(each.row for each in of_one):
             failed[_cause(of_one[0].detail)] += 1
+            gives_nothing = new > 0 and failed.total() == done
+            allowed = min(of_all, max(most * new, ENOUGH - 1)) if gives_nothing else of_all
             if failed.total() > allowed:
                 remedy = REMEDIES.get(failed.most_common(1)[0][0], "Name another teacher")
                 raise StageError(
                     f"teacher: {failed.total():,} of the first {done:,} requests gave no row, and "
-                    f"{int(allowed):,} of all {total:,} may fail ({_counted(failed)}). The last: "
-                    f"{of_one[0].detail}.\n{remedy}, or raise data.max_invalid_fraction. The "
-                    "replies so far are stored. To ask the failed ones again as they are, run "
-                    "with --force written_rows."
+                    f"{int(allowed):,} may fail ({_counted(failed)}). The "
+                    f"last: {of_one[0].detail}.\n{remedy}, or raise data.max_invalid_fraction. "
+                    "The replies so far are stored. To ask the failed ones again as they are, "
+                    "run with --force written_rows."
                 )
         yield from of_one
 
@@ -71,6 +79,15 @@ def unwritten_notice(metrics: WritingMetrics) -> list[str]:
     if not (count := sum(metrics.unwritten.values())):
         return []
     return [f"{count:,} rows were dropped as unwritten ({_counted(metrics.unwritten)})."]
+
+
+def repeated_notice(expected: Spending) -> list[str]:
+    if not expected.repeated:
+        return []
+    return [
+        f"{expected.repeated:,} prompts are asked again, since they were answered with other "
+        "labels or with no examples."
+    ]
 
 
 def barren_documents(table: pa.Table, passages: Mapping[str, Sequence[str]]) -> list[str]:

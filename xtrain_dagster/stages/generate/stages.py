@@ -23,6 +23,7 @@ class WritingPins(Pins):
 
     def content(self) -> dict[str, JsonValue]:
         content = {**self.sources.content(), "the teacher": self.teacher.identity}
+        content["the teacher's name"] = self.teacher.name
         if self.described_schema:
             content["the schema that the teacher is told"] = hash_text(self.described_schema)
         return content
