@@ -14,6 +14,9 @@ from tests.apps.api.rig import CLASSIC_SFT, Api, Works
 from tests.bench import Bench
 from tests.pipeline.erasure.test_erasure import entry_for
 from tests.product import MORE, TEST, TRAIN, built, gated_recipe, run_here
+from tests.stages.evaluate.judging.judges import ALWAYS_RIGHT
+from tests.stages.receipt.test_teachers import teach, unanswered
+from tests.teacher import endpoint
 from tests.tiny import build_model, write_jsonl
 from xtrain_dagster.cli.main import main as xtrain
 from xtrain_dagster.launching.instance import open_instance
@@ -42,6 +45,7 @@ def main(name):
     assert xtrain(["gc", "--purge-excluded"]) == 0
     write_jsonl(bench.data / "more.jsonl", MORE)
     built(run_here("tiny"))
+    _release_taught(bench)
     api = Api(PLACE)
     api.post(CLASSIC_SFT, classic_sft(api.root) | {"model": "small"})
     with open_instance(api.home) as instance:
@@ -50,6 +54,23 @@ def main(name):
         for folder in ("home", "recipes", "root/small"):
             archive.add(folder, filter=_anonymous)
     shutil.rmtree(PLACE)
+
+
+def _release_taught(bench):
+    """A teacher answers half of its rows, and a judge marks its test."""
+    write_jsonl(PLACE / "recipes/taught/rows.jsonl", [*TRAIN[:20], *unanswered(TRAIN[20:40])])
+    write_jsonl(PLACE / "recipes/taught/test.jsonl", TEST[:6])
+    with endpoint(teach) as teacher, endpoint(ALWAYS_RIGHT) as judge:
+        changes = {
+            "data.path": "taught/rows.jsonl",
+            "data.generate": "answers",
+            "teacher": teacher.section | {"model": "scripted-teacher"},
+            "train.method.kind": "full",
+            "eval.judge": judge.section | {"model": "scripted-judge"},
+            "eval.suites": [{"name": "topics", "path": "taught/test.jsonl", "metric": "judge"}],
+            "eval.regression.release_threshold_pct": -100,
+        }
+        assert "published_listing" in built(run_here(gated_recipe(bench, changes, "taught")))
 
 
 def _anonymous(member):

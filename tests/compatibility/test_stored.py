@@ -1,20 +1,28 @@
 """What earlier versions stored opens, whole, in this one. Never rewrite an archive to pass."""
 
 import json
+import shutil
+import socket
 import tarfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.apps.api.rig import Api
+from tests.bench import Bench
 from tests.product import built, run_here, xtrain_json
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.released import open_release
+from xtrain_dagster.releases.verdict import REPORT
+from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.store.store import Store
 
 ARCHIVES = sorted(Path(__file__).with_name("homes").glob("*.tar.xz"))
+BEFORE_TEACHERS = ("0.1.0.tar.xz", "0.2.0.tar.xz", "0.2.0-labels.tar.xz")
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.removesuffix(".tar.xz"))
@@ -72,6 +80,32 @@ def test_the_recipe_goes_on_from_its_stored_rows_and_releases(home, tmp_path):
     outcome = run_here("tiny", overrides=changes)
     assert "published_listing" in built(outcome)
     assert outcome.stages["published_listing"].metrics["release"] == 3
+
+
+@pytest.mark.parametrize(
+    "home",
+    [path for path in ARCHIVES if path.name not in BEFORE_TEACHERS],
+    ids=lambda path: path.name.removesuffix(".tar.xz"),
+    indirect=True,
+)
+def test_a_taught_release_opens_and_its_replies_answer_again(home, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("An endpoint was asked."))
+    code, found = xtrain_json(capsys, "verify", "taught")
+    assert (code, found["differences"]) == (0, [])
+    live = home.releases / "taught" / "live"
+    receipt, report = read_receipt(live), Report.read(live / "reports" / "eval_report" / REPORT)
+    assert receipt.written_rows == {"scripted-teacher": 20}
+    assert receipt.judge.name == report.judging.judge == "scripted-judge"
+
+    for stage in ("written_rows", "judge_test"):
+        shutil.rmtree(home.store / stage)
+    recipe = yaml.safe_load((tmp_path / "recipes" / "taught.yaml").read_text())
+    del recipe["model"]
+    bench = Bench(tmp_path, tmp_path / "root" / "small")
+    again = bench.build("judge_test", recipe, "taught")
+    written, tested = (again[stage].output.metrics for stage in ("written_rows", "judge_test"))
+    assert (written["written"], written["requests"], written["stored"]) == (20, 0, 20)
+    assert (again["judge_test"].status, tested["suites"]["topics"]["passed"]) == ("built", True)
 
 
 def test_a_finished_job_keeps_its_status_and_artifacts(home, tmp_path):
