@@ -65,6 +65,11 @@ class Taught:
         purge_excluded(home, [file])
 
 
+def collect_results():
+    for kind in ("cache", "written_rows", "source_rows", "dataset_shards"):
+        shutil.rmtree(Home.from_environment().store / kind)
+
+
 @pytest.fixture
 def prompts(bench, capsys):
     texts = [SECRET, "Refuse this one", *(prose(n, 8) for n in range(12))]
@@ -154,8 +159,7 @@ def test_an_excluded_passage_takes_its_rows(documents):
 def test_a_deleted_document_is_erased_even_after_its_results_are_collected(documents, capsys):
     documents.build()
     (documents.bench.data / "d0.md").unlink()
-    for kind in ("cache", "written_rows", "source_rows", "dataset_shards"):
-        shutil.rmtree(Home.from_environment().store / kind)
+    collect_results()
     documents.build()
     assert holders("Quixberg") == ["store/replies/replies.sqlite"]
     forget(documents.bench, *xtrain_json(capsys, "data", "document", "tiny", "d0.md")[1]["ids"])
@@ -164,14 +168,75 @@ def test_a_deleted_document_is_erased_even_after_its_results_are_collected(docum
     assert (len(marks), asked, holders("Quixberg")) == (12, [], [])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["id", "made_from", "exclude_as", "id_column"])
+def test_every_answer_to_a_deleted_row_is_erased_after_its_results_are_collected(prompts, name):
+    prompts.build({"data.system_prompt": "Be brief."})
+    prompts.build()
+    entry = (prompts.why("Quixberg")[0] | {"id_column": "T0"})[name]
+    path = prompts.bench.data / "a.jsonl"
+    path.write_text(path.read_text().partition("\n")[2])
+    collect_results()
+    assert holders("Vexmoor") == ["store/replies/replies.sqlite"]
+    forget(prompts.bench, entry)
+    prompts.purge()
+    marks, asked = prompts.build()
+    assert (len(marks), asked, holders("Vexmoor")) == (12, [], [])
+
+
+@pytest.mark.slow
+def test_a_question_is_erased_by_its_id_after_its_results_are_collected(documents):
+    documents.build()
+    forget(documents.bench, documents.why("who keeps the lighthouse of Quixberg")[0]["id"])
+    collect_results()
+    documents.purge()
+    marks, asked = documents.build()
+    assert (len(marks), asked, holders("who keeps the lighthouse of Quixberg")) == (13, [], [])
+
+
+@pytest.mark.slow
+def test_an_excluded_passage_stays_out_when_its_document_is_cut_anew(documents):
+    def passages():
+        _, files = read_now(documents.bench.invocation(documents.changes).file, home)
+        records = (each for file in files for each in file.table.to_pylist())
+        return {each["id"]: each["row"] for each in records if each["row"]}
+
+    home, footer = Home.from_environment(), "Ask the harbour master if you are in any doubt."
+    sentences = [f"{prose(n, 14).capitalize()}." for n in range(100, 116)]
+    text = " ".join([*sentences[:2], f"{SECRET}.", *sentences[2:10], footer])
+    (documents.bench.data / "d0.md").write_text(text)
+    for name in ("d1.md", "d2.md"):
+        (path := documents.bench.data / name).write_text(f"{path.read_text()} {footer}")
+    (secret,) = (key for key, row in passages().items() if SECRET in row)
+    forget(documents.bench, secret)
+    documents.purge()
+    others = passages()
+    (documents.bench.data / "d0.md").write_text(" ".join([text, *sentences[10:]]))
+    documents.purge()
+    assert len(others) == 6
+    assert others.keys() <= passages().keys()
+    assert holders("Quixberg") == []
+
+
+@pytest.mark.slow
+def test_a_documents_heading_is_erased_with_the_passage_that_has_it(documents):
+    text = " ".join(f"{prose(n, 14).capitalize()}." for n in range(100, 130))
+    (documents.bench.data / "d0.md").write_text(f"# Complaint of Zofia Quixberg\n\n{text}")
+    forget(documents.bench, documents.why(prose(100, 14))[0]["id"])
+    documents.purge()
+    assert documents.why(prose(129, 14))[0]["fate"] == "waiting"
+    assert holders("Quixberg") == []
+
+
 def test_a_verdict_goes_if_it_is_about_an_erased_item_or_quotes_one(tmp_path):
     row = Row("a" * 32, "conversation", ({"role": "user", "content": SECRET},))
     known = {row.id: Excluded(openings=frozenset(openings_of(row)))}
     eraser = Eraser([Exclusions(Home(tmp_path), known, "tiny")])
-    rewrite = ReplyEraser(eraser, {row.id}, set()).rewrite
-    assert rewrite(["b:1", f"{row.id}:1"], '{"reason": "Wrong."}') is None
-    assert rewrite(["b:1"], json.dumps({"reason": f"It answers: {SECRET}"})) is None
-    assert rewrite(["b:1"], '{"reason": "Right."}') == '{"reason": "Right."}'
+    rewrite = ReplyEraser(eraser, {17}, set()).rewrite
+    assert rewrite(["b", row.id], '{"reason": "Wrong."}') is None
+    assert rewrite(["b", "17"], '{"reason": "Wrong."}') is None
+    assert rewrite(["b"], json.dumps({"reason": f"It answers: {SECRET}"})) is None
+    assert rewrite(["b", "18"], '{"reason": "Right."}') == '{"reason": "Right."}'
 
 
 def test_what_was_said_of_an_item_goes_by_its_id_where_its_prompt_is_too_short_to_find(tmp_path):

@@ -18,6 +18,7 @@ from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.stages.asking.stored_replies import erase_replies
 from xtrain_dagster.stages.data.arrow_files import write_batches
+from xtrain_dagster.stages.data.asked_rows import excluded_asked
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
 from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, Item, read_items
@@ -53,11 +54,15 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     if not lists:
         return Purge(0, (), Quotes(()))
     ids = stored_ids(store, lists, keep=not dry_run)
+    prompts = set[int]()
+    for asked, their_prompts in map(excluded_asked, lists):
+        ids |= asked
+        prompts |= their_prompts
     held, paths, caches = holders_of(store, ids)
     if (items := _learn_from_tests(home, lists)) or held:
         # These go by a hash of the prompt's tokens, so whose they are cannot be told.
         paths.update(path.parent for path in store.root.glob(f"{SCORES}/*/{REPLIES}"))
-    eraser = Eraser(lists)
+    eraser = Eraser(lists, frozenset(ids | items))
     for kind in QUOTING_KINDS:
         paths.update(filter(eraser.from_folder, store.root.glob(f"{kind}/*/")))
     paths.update(store.root.glob("scratch/*/"), store.root.glob("trash/*/"))
@@ -68,7 +73,7 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
         for path, content in eraser.from_folder(folder).items()
     }
     released = [*erase_from_releases(home, eraser, dry_run=dry_run)]
-    rewrite = ReplyEraser(eraser, ids | items, taught_ids(store)).rewrite
+    rewrite = ReplyEraser(eraser, prompts, taught_ids(store)).rewrite
     replies = erase_replies(home, rewrite, dry_run=dry_run)
     if not dry_run:
         for path, table in caches.items():
@@ -84,7 +89,7 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
 
 
 def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> set[str]:
-    """An item of a suite's file may never have been a row of the data. Gives the ids it found."""
+    """An item of a suite's file may never have been a row of the data. Gives those rows' ids."""
     found = set[str]()
     groups: list[list[Item]] = []
     for path in home.store.glob(f"{EVAL_ITEMS.name}/*/{ITEMS}"):
@@ -96,7 +101,7 @@ def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> set[str]:
 
     def as_row(item: Item) -> Row:
         turns = (*item.messages, *([item.reply] if item.reply else []))
-        return Row(item.id, "conversation", turns, text="" if turns else item.text)
+        return Row(item.row_id, "conversation", turns, text="" if turns else item.text)
 
     for exclusions, items in product(lists, groups):
         kept = {*map(id, not_excluded(items, exclusions))}

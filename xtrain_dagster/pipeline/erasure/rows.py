@@ -29,7 +29,8 @@ def stored_ids(store: Store, lists: Sequence[Exclusions], *, keep: bool) -> set[
     tables, ids = [pa.concat_tables(group) for group in groups.values()], set[str]()
     # Twice, because what one entry teaches may be needed for an earlier one.
     for table, exclusions in product([*tables, *tables], lists):
-        positions = pa.array([*excluded_rows(table, exclusions, keep=keep)], pa.int64())
+        found = excluded_rows(table, exclusions, keep=keep, is_all=False)
+        positions = pa.array([*found], pa.int64())
         ids.update(table["id"].take(positions).to_pylist())
     return ids.union(*(each.by_id() | each.by_copy() for each in lists))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import JsonValue
 
@@ -42,6 +43,8 @@ FREE_TEXT = (
 @dataclass(frozen=True)
 class Eraser:
     lists: Sequence[Exclusions]
+    found: frozenset[str] = frozenset()
+    """The ids of further rows that the lists exclude."""
 
     @cached_property
     def quotes(self) -> Quotes:
@@ -50,7 +53,7 @@ class Eraser:
 
     @cached_property
     def ids(self) -> set[str]:
-        return {row_id for each in self.lists for row_id in each.by_id()}
+        return {*self.found, *(row_id for each in self.lists for row_id in each.by_id())}
 
     def _is_about_one(self, text: str) -> bool:
         """By its id too, since a prompt may be too short to be found by its text."""
@@ -94,13 +97,25 @@ class Eraser:
         if isinstance(value, dict):
             if name == "spellings":  # By label.
                 return {key: each for key, each in value.items() if not self.quotes.are_in(key)}
-            return {key: self._cleared(each, key) for key, each in value.items()}
+            is_marked = {"ids", "answers", "reasons"} <= value.keys()
+            fields = value | self._without_marks(value) if is_marked else value
+            return {key: self._cleared(each, key) for key, each in fields.items()}
         if isinstance(value, list):
             if name in QUOTING_LISTS:
                 return [each for each in value if not any(map(self._is_about_one, _texts(each)))]
             return [self._cleared(each, name) for each in value]
         is_free = isinstance(value, str) and name in FREE_TEXT
         return ERASED if is_free and self.quotes.are_in(str(value)) else value
+
+    def _without_marks(self, scores: dict[str, Any]) -> dict[str, JsonValue]:
+        """A judge's reason seldom quotes its item, so both it and the answer go by the id."""
+        return {
+            name: [
+                ERASED if item.partition(":")[0] in self.ids else text
+                for item, text in zip(scores["ids"], scores[name], strict=True)
+            ]
+            for name in ("answers", "reasons")
+        }
 
 
 def _texts(value: JsonValue) -> Iterator[str]:

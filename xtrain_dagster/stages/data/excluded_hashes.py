@@ -41,6 +41,8 @@ class Excluded(Stored):
     """The ids of prompts and passages that are like them, or to which a teacher gave such a row."""
     questions: frozenset[int] = frozenset()
     """Hashes of written questions, each of which shares a stored reply with its siblings."""
+    sentences: frozenset[Passage] = frozenset()
+    """Those of a document's passage, by which it is known when the document is cut anew."""
 
     def __or__(self, other: "Excluded") -> "Excluded":
         return Excluded(**{name: value | getattr(other, name) for name, value in self})

@@ -28,13 +28,14 @@ from xtrain_dagster.stages.data.quotes import (
     holders,
     openings_of,
     passages_of,
+    sentences_of,
     turns_of,
 )
 from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.shards import rows_in
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, whole_text
-from xtrain_dagster.stages.data.written import UNANSWERED, WRITTEN
+from xtrain_dagster.stages.data.written import UNANSWERED, WRITTEN, is_waiting
 from xtrain_dagster.store.store import Store
 
 LISTED, COPY = "data.exclude lists it", "it copies a row that data.exclude lists"
@@ -42,8 +43,13 @@ BATCH_ROWS, TEMPLATE_SAMPLE = 4096, 500
 TEXT_COLUMNS = ["row", "slices", "passage"]
 
 
-def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True) -> dict[int, str]:
-    """Each one's position and why. With `keep`, what it learns of them is saved in the home."""
+def excluded_rows(
+    table: pa.Table, exclusions: Exclusions, *, keep: bool = True, is_all: bool = True
+) -> dict[int, str]:
+    """Each one's position and why. With `keep`, what it learns of them is saved in the home.
+
+    `is_all` says that the table has all of a recipe's files, and so shows what they share.
+    """
     gather, found = Gather(table), dict[int, str]()
     living = np.flatnonzero(np.asarray(table["row"].is_valid(), bool))
     spread = living[:: max(1, len(living) // TEMPLATE_SAMPLE)]
@@ -68,12 +74,15 @@ def excluded_rows(table: pa.Table, exclusions: Exclusions, *, keep: bool = True)
         if parsed.teacher:
             exchanges |= {(prompt, ANY_ANSWER) for prompt, _ in exchanges}
             more |= of_written(parsed, is_copy=False)
+        if parsed.reason == UNANSWERED and row.kind == "text":
+            more |= Excluded(sentences=frozenset(sentences_of(row)))
         if exchanges:  # Else its prompt is that of many rows.
             signed = frozenset(map(tuple, signatures([whole_text(row)]).tolist()))
             passages = frozenset(passages_of(row))
             more |= Excluded(exchanges=exchanges, signatures=signed, passages=passages)
         exclusions.learn(entry, more, keep=keep)
-    for at, entry in _copies(table, living, exclusions):
+    cut_anew = _cut_anew(table, found, exclusions) if is_all else []
+    for at, entry in (*_copies(table, living, exclusions), *cut_anew):
         found.setdefault(at, COPY)
         parsed = parsed_at(at)
         more = Excluded(openings=frozenset(openings_of(parsed.as_row(), others())))
@@ -113,6 +122,27 @@ def _copies(table: pa.Table, living: Positions, exclusions: Exclusions) -> list[
     return copies
 
 
+def _cut_anew(
+    table: pa.Table, found: dict[int, str], exclusions: Exclusions
+) -> list[tuple[int, str]]:
+    """Each passage that alone has a sentence of an excluded one. A shared one tells nothing."""
+    entries = {each: entry for entry, known in exclusions.known.items() for each in known.sentences}
+    if not entries:
+        return []
+    waiting = [at for at in np.flatnonzero(is_waiting(table)).tolist() if at not in found]
+    gather, holding = Gather(table.select(["id", "row"])), defaultdict(set)
+    for start in range(0, len(waiting), BATCH_ROWS):
+        batch = waiting[start : start + BATCH_ROWS]
+        for n, sentence in holders([row.text for row in rows_in(gather.take(batch))], entries):
+            holding[sentence].add(batch[n])
+    return [
+        (at, entries[sentence])
+        for sentence, positions in holding.items()
+        if len({table["id"][at].as_py() for at in positions}) == 1
+        for at in positions
+    ]
+
+
 def learn_old_ids(exclusions: Exclusions, store: Store) -> None:
     """An id that today's rows lack may be one from before the recipe was edited."""
     unknown = {entry: known for entry, known in exclusions.known.items() if not known.ids}
@@ -122,7 +152,7 @@ def learn_old_ids(exclusions: Exclusions, store: Store) -> None:
     for _, table in stored_tables(store):
         is_it = pc.is_in(table["id"], pa.array([*unknown], pa.string()))
         if pc.any(pc.and_(is_it, table["row"].is_valid())).as_py():
-            excluded_rows(table, wanted)
+            excluded_rows(table, wanted, is_all=False)
     learn_from_releases(wanted)
     exclusions.known |= wanted.known
 

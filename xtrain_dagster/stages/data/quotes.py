@@ -42,7 +42,13 @@ def openings_of(row: Row, others: Sequence[str] = ()) -> set[Opening]:
 
 def passages_of(row: Row) -> set[Passage]:
     asked = (text for text, is_asked in turns_of(row) if is_asked and len(text) >= PASSAGE_LETTERS)
-    return {(_hash(text[:PASSAGE_LETTERS]), len(text), fingerprint(text)) for text in asked}
+    return {*map(_passage, asked)}
+
+
+def sentences_of(row: Row) -> set[Passage]:
+    """Of a text. They stay the same wherever its document is cut."""
+    sentences = map(letters_of, re.split(r"[.!?…؟।。！？]", row.text))
+    return {_passage(each) for each in sentences if len(each) >= PASSAGE_LETTERS}
 
 
 def turns_of(row: Row) -> Iterator[tuple[str, bool]]:
@@ -86,6 +92,10 @@ def letters_of(text: str) -> str:
     """The same however it is escaped for JSON, HTML or Markdown, and in any case."""
     plain = _ESCAPE.sub(lambda m: chr(int(m[1][1:], 16)) if m[1][1:] else " ", html.unescape(text))
     return re.sub(r"[\W_]+", "", normalise(plain))
+
+
+def _passage(letters: str) -> Passage:
+    return _hash(letters[:PASSAGE_LETTERS]), len(letters), fingerprint(letters)
 
 
 def _hash(letters: str) -> int:
