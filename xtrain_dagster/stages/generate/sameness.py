@@ -10,6 +10,7 @@ from xtrain_dagster.stages.data.wording import normalise
 FEWEST_ALIKE, MOST_ALIKE = 20, 500
 """From the first, so many of one text in a row are no chance. At the second, no more is paid."""
 LONGEST_LABEL_WORDS = 3
+MOST_RARE_LABELS = 5
 MOST_COUNTED = 1000
 
 
@@ -50,9 +51,16 @@ class Sameness:
         return [streak for streak in self.long if not self._may_recur(streak.answer)]
 
     def _may_recur(self, answer: str) -> bool:
-        """Short answers that all recur are labels in all but name, and a file may be sorted."""
-        others = [count for text, count in self.counts.items() if text != answer]
-        most_recur = 2 * sum(count > 1 for count in others) > len(others)
-        if most_recur and len(answer.split()) <= LONGEST_LABEL_WORDS:
+        """Short answers that mostly recur are labels in all but name, and a file may be sorted."""
+        if len(self.counts) == 1:
+            return False
+        short = sum(map(_is_short, self.counts))
+        once = sum(count == 1 for count in self.counts.values())
+        half = len(self.counts) / 2
+        if _is_short(answer) and short > half and once <= max(MOST_RARE_LABELS, half):
             return True
-        return len(self.counts) > 1 and self.is_peoples(answer)
+        return self.is_peoples(answer)
+
+
+def _is_short(answer: str) -> bool:
+    return len(answer.split()) <= LONGEST_LABEL_WORDS
