@@ -168,6 +168,27 @@ def test_documents_that_cpt_cannot_read_get_questions(capsys):
     assert "the teacher will get it:\nShelf 0 of aisle 0 holds" in out
 
 
+def test_a_table_of_answers_among_documents_does_not_hide_them(capsys):
+    folder = handbook(".html", "<p>{}</p>")
+    table(["question", "answer"], name=f"{folder}/faq.csv")
+    printed, recipe = init(capsys, folder)
+    assert recipe.teacher is None
+    offered = shlex.split(printed["offers"][0]["command"])[2:]
+    for arguments in (offered, [folder, "--teacher", "a/b", "--force"]):
+        printed, recipe = init(capsys, *arguments)
+        assert (recipe.data.generate, printed["rows"], printed["waiting"]) == ("questions", 200, 12)
+
+
+def test_another_table_among_documents_is_refused_with_the_way_out(capsys):
+    folder = handbook(".html", "<p>{}</p>")
+    prices = [(f"Widget model {n} large", n * 3, n % 7) for n in range(40)]
+    table(["item", "price", "stock"], prices, f"{folder}/prices.csv")
+    assert "--generate questions" in refusal(capsys, folder)
+    message = refusal(capsys, folder, "--generate", "questions")
+    assert "prices.csv:2: " in message
+    assert "move it out of handbook" in message
+
+
 def test_free_text_gets_the_judge_only_when_one_is_named(capsys):
     printed, recipe = init(capsys, table(["q", "a"], SENTENCES))
     assert (recipe.eval.suites[0].metric, recipe.eval.judge) == ("loss", None)

@@ -109,7 +109,7 @@ def test_a_word_that_is_drawn_in_pieces_stays_one_word():
         pdf.text(pdf.x, 100 - rise, text)
         pdf.x += pdf.get_string_width(text)
     pdf.text(pdf.x + 2, 100, "told")
-    assert passages(bytes(pdf.output()), "a.pdf") == ["Of 9 km2 in all told"]
+    assert passages(bytes(pdf.output()), "a.pdf") == ["Of 9 km^2 in all told"]
 
 
 def test_lines_of_a_pdf_that_differ_in_a_figure_are_no_running_header():

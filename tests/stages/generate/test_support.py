@@ -1,5 +1,6 @@
 import pytest
 
+from xtrain_dagster.stages.generate.questions import refers_back
 from xtrain_dagster.stages.generate.support import why_unsupported
 
 PASSAGE = (
@@ -65,3 +66,41 @@ def test_any_other_answer_is_not(question, answer, cause):
 @pytest.mark.parametrize("answer", ["1908年", "四个船坞", "女王玛格丽特", "是的", "国民"])
 def test_nor_is_it_in_chinese(answer):
     assert why_unsupported("请问呢？", answer, CHINESE)
+
+
+@pytest.mark.parametrize(
+    ("passage", "right", "wrong"),
+    [
+        ("Staff can claim them in a week.", "can claim them", "Staff cannot claim them in a week"),
+        ("Staff can claim costs each week.", "each week", "Staff can’t claim costs each week"),
+        ("Staff cannot claim them.", "Staff can't claim them", "Staff never claim them"),
+        ("It costs €500 a year.", "500 euros", "$500"),
+        ("The yearly fee rose 15% in May.", "15 per cent", "The yearly fee rose $15 in May"),
+        ("It is a source of vitamin C.", "A source of vitamin C", "vitamin A"),
+        ("It is paid by finance.", "FINANCE", "IT"),
+        ("IT pays for Plan A.", "Plan A", "Plan B"),
+        ("Give at most 30 days' written notice.", "30 days", "at least 30 days' written notice"),
+        ("The limit is 10⁶ cells.", "10^6 cells", "106 cells"),
+        ("Lunch is not provided.", "Lunch is not provided", "Dinner is not provided"),
+    ],
+)
+def test_negations_units_limits_and_letters_must_be_the_passages(passage, right, wrong):
+    assert why_unsupported("Which?", right, passage) is None
+    assert why_unsupported("Which?", wrong, passage)
+
+
+@pytest.mark.parametrize(
+    ("question", "needs_passage"),
+    [
+        ("日本文化の特徴は何ですか？", False),
+        ("本文の主題は何ですか？", True),
+        ("文中提到了谁？", True),
+        ("Who must sign the document?", False),
+        ("What does the Article 50 procedure start?", False),
+        ("Who wrote this document?", True),
+        ("Who wrote the article?", True),
+    ],
+)
+def test_a_question_needs_the_passage_only_if_it_speaks_of_it(question, needs_passage):
+    passage = "This document says that both parents sign the document."
+    assert refers_back(question, passage) is needs_passage

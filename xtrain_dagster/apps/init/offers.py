@@ -38,6 +38,12 @@ def offers_for(
         )
         changed = replace(options, generate="questions", method=None, input=None)
         offers.append(offer("teacher", reason, changed))
+    elif found.has_unread_documents:
+        reason = "A teacher can write questions and answers on the documents that were not read."
+        changed = replace(
+            options, generate="questions", method=None, input=None, output=None, labels=None
+        )
+        offers.append(offer("teacher", reason, changed))
     # Training never states the facts of a held-out question, so a judge would fail every model.
     is_unanswerable = found.generate == "questions" and test.by_teacher
     if test.metric == "loss" and found.kind != "text" and not is_unanswerable:

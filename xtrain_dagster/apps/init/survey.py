@@ -50,6 +50,7 @@ class Survey:
     total_waiting: int
     generate: str | None
     """What the teacher writes for those. Without it, they are among the dropped."""
+    has_unread_documents: bool = False
 
 
 def survey(invocation: Invocation, place: str, options: InitOptions) -> Survey:

@@ -38,7 +38,8 @@ ASIDE = re.compile(
 )
 """The question stands without it."""
 REFERS_BACK = re.compile(
-    rf"(?i)\b{_PASSAGE}\b(?! of\b| editor| message)|\b(?:mentioned|described) above|本文|文中"
+    rf"(?i)\b{_PASSAGE}\b(?! of\b| editor| message| \d)|\b(?:mentioned|described) above"
+    r"|(?<![日基])本文(?![化学件])|(?<![英中日论論])文中"
 )
 
 
@@ -84,7 +85,7 @@ class QuestionWriting:
         for pair in json.loads(reply.text)["pairs"]:
             question, answer = _without_aside(pair["question"].strip()), pair["answer"].strip()
             words = " ".join(words_of(normalise(question)))
-            why_not = _why_unfit(question, words, asked)
+            why_not = _why_unfit(question, words, asked, passage.text)
             if why_not := why_not or why_unsupported(question, answer, passage.text):
                 yield Written(passage.id, why_not=why_not)
                 continue
@@ -93,14 +94,20 @@ class QuestionWriting:
             yield Written(passage.id, Row("", "conversation", turns), passage=passage.text)
 
 
-def _why_unfit(question: str, words: str, asked: set[str]) -> str | None:
+def _why_unfit(question: str, words: str, asked: set[str], passage: str) -> str | None:
     if not words:
         return "the question is empty"
-    if REFERS_BACK.search(question):
+    if refers_back(question, passage):
         return "the question cannot be understood without the passage"
     if words in asked:
         return "the question was asked already"
     return None
+
+
+def refers_back(question: str, passage: str) -> bool:
+    """Not where "the document" is one that the passage itself speaks of."""
+    phrases = (each.lower() for each in REFERS_BACK.findall(question))
+    return any(not (each.startswith("the ") and each in passage.lower()) for each in phrases)
 
 
 def _without_aside(question: str) -> str:

@@ -12,7 +12,9 @@ NEAR_WORDS = 30
 """An answer's words lie within a stretch of the passage that is this much longer than it."""
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 PUNCTUATION = r"!-/:-@\[-`{-~\u2000-\u206f\u3000-\u303f«»¿¡।،؟"
-TERM = re.compile(rf"([{UNSPACED}]+)|(?:(?<!\S)-)?\d+(?:\.\d+)*|[^\d\s{UNSPACED}{PUNCTUATION}]+")
+TERM = re.compile(
+    rf"([{UNSPACED}]+)|(?:(?<![^\s^])-)?\d+(?:\.\d+)*|[^\d\s{UNSPACED}{PUNCTUATION}]+"
+)
 """Not by `\\w`, which parts words at the vowel signs of Indian scripts."""
 PAIR = re.compile(f"[{UNSPACED}]{{2}}")
 THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
@@ -20,9 +22,18 @@ NUMBER_WORDS = words_of("zero one two three four five six seven eight nine ten e
 NUMBERS = {word: str(number) for number, word in enumerate(NUMBER_WORDS)}
 EXACT = re.compile(
     r"-?\d.*|no|not|never|without|.*teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand"
-    r"|[mb]illion|first|second|third|.*[〇一二三四五六七八九十百千万亿不没].*"
+    r"|[mb]illion|first|second|third|nor|none|neither|least|most|before|after|percent"
+    r"|(dollar|euro|pound|rupee)s?|yen|.*[〇一二三四五六七八九十百千万亿不没].*"
 )
-"""Numbers and negations, of which none may be missing."""
+"""Numbers, units, limits and negations, of which none may be missing."""
+SPELT_OUT = {
+    r"\b(cannot|can['’]t)\b": "can not", r"\bwon['’]t\b": "will not", r"n['’]t\b": " not",
+    r"%|\bper cent\b": " percent ", r"\$": " dollar ", "€": " euro ", "£": " pound ", "¥": " yen ",
+    "₹": " rupee ", "−": "-",
+}  # fmt: skip
+SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
+CAPITALS = re.compile(r"(?<![A-Za-z])[A-Z]+(?![A-Za-z])")
+OPENING_ARTICLE = re.compile(r"(^\W*|[.!?:] )A (?=\w)")
 FILLERS = frozenset(
     words_of(
         "a an the and or but of in on at to for from by with as into than that this these those it "
@@ -30,9 +41,11 @@ FILLERS = frozenset(
         "does did s which who whom also so because will would can could about approximately"
     )
 )
-NO_ANSWER = re.compile(
+YES_OR_NO = re.compile(
     r"\W*(yes|no|true|false|none|n/a|unknown|unclear|ja|nein|oui|non|sí|是|是的|不是|否|はい|いいえ)\W*$"
-    r"|.*\b(not|n't) (\w+ )?(stated?|mention(ed)?|specif(y|ied)|say|provided?|given|known)"
+)
+NOT_STATED = re.compile(
+    r".*(\bnot|n['’]t) (\w+ )?(stated?|mention(ed)?|specif(y|ied)|say|provided?|given|known)"
     r"( in the \w+)?\W*$"
 )
 
@@ -40,8 +53,9 @@ NO_ANSWER = re.compile(
 def why_unsupported(question: str, answer: str, passage: str) -> str | None:
     """None where the passage supports it."""
     said = _terms(answer)
-    content = {term for term in said if term not in FILLERS or term.upper() in answer.split()}
-    if not content or NO_ANSWER.match(normalise(answer)):
+    letters = _capital_fillers(answer)
+    content = {term for term in said if term not in FILLERS or term.upper() in letters}
+    if not content or _says_nothing(normalise(answer), normalise(passage)):
         return "the answer is a bare yes or no, or says nothing"
     asked = _terms(question)
     if content <= set(asked) and "or" not in asked:
@@ -51,9 +65,23 @@ def why_unsupported(question: str, answer: str, passage: str) -> str | None:
     names = {term for word in answer.split() if word[0].isupper() for term in _terms(word)}
     exact = {term for term in claimed if term in names or EXACT.fullmatch(term)}
     exact |= {term for term in content if term[-1].isdigit()}
-    if not _has_near(_terms(passage), claimed, exact, len(said) + NEAR_WORDS):
+    has_letters = letters <= {*CAPITALS.findall(passage), *CAPITALS.findall(question)}
+    if not (has_letters and _has_near(_terms(passage), claimed, exact, len(said) + NEAR_WORDS)):
         return "the passage does not support the answer"
     return None
+
+
+def _capital_fillers(answer: str) -> set[str]:
+    """Names that only their case tells from a filler, as in "vitamin A" and "IT"."""
+    words = CAPITALS.findall(OPENING_ARTICLE.sub(" ", answer))
+    if answer.isupper() and len(words) > 1:
+        return set()
+    return {word for word in words if word.lower() in FILLERS}
+
+
+def _says_nothing(answer: str, passage: str) -> bool:
+    is_quoted = answer.rstrip(".") in passage  # Such as "Lunch is not provided".
+    return bool(YES_OR_NO.match(answer) or (NOT_STATED.match(answer) and not is_quoted))
 
 
 def _has_near(terms: list[str], claimed: set[str], exact: set[str], width: int) -> bool:
@@ -70,7 +98,10 @@ def _has_near(terms: list[str], claimed: set[str], exact: set[str], width: int) 
 def _terms(text: str) -> list[str]:
     """Its words and numbers. Text without spaces gives each pair of neighbouring characters."""
     terms: list[str] = []
-    for found in TERM.finditer(THOUSANDS.sub("", normalise(text).replace("−", "-"))):
+    text = normalise(SUPERSCRIPT.sub(r"^\g<0>", text))
+    for short, long in SPELT_OUT.items():
+        text = re.sub(short, long, text)
+    for found in TERM.finditer(THOUSANDS.sub("", text)):
         if found[1] and len(found[1]) > 1:
             terms += map("".join, pairwise(found[1]))
         else:

@@ -32,8 +32,8 @@ READABLE = "JSONL, JSON, CSV, TSV, Parquet, Arrow, xlsx, text and Markdown, also
 DOCUMENTS: Table[Callable[[bytes, Callable[[str], None]], str]] = Table(
     f"{__package__}.documents",
     {
-        ".md": "markup:read_markdown",
-        ".markdown": "markup:read_markdown",
+        ".md": "markdown:read_markdown",
+        ".markdown": "markdown:read_markdown",
         ".txt": "markup:read_plain",
         ".html": "markup:read_html",
         ".htm": "markup:read_html",

@@ -1,4 +1,4 @@
-"""The text of plain text, Markdown and HTML. A blank line parts two blocks."""
+"""The text of plain text and HTML. A blank line parts two blocks."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,15 +7,12 @@ from itertools import count
 from bs4 import BeautifulSoup
 from bs4.element import NavigableString, PageElement, Tag
 from bs4.exceptions import ParserRejectedMarkup
-from markdown_it import MarkdownIt
 
 from xtrain_dagster.base.charsets import NotTextError, decode
+from xtrain_dagster.stages.data.readers.documents.running_text import RAISED
 from xtrain_dagster.stages.data.values import BadFileError
 
 MOST_BYTES = 32 << 20
-FRONT_MATTER = re.compile(
-    r"\A\s*(---[ \t]*\n(#.*\n)*[\w\"'-]+:|\+\+\+[ \t]*\n)(?s:.*?)^(---|\.\.\.|\+\+\+)[ \t]*$", re.M
-)
 CONTROLS = re.compile(r"\0|\x1b\[[\d;]*m")
 """Padding, and a terminal's colours."""
 NOT_TEXT = {
@@ -29,6 +26,12 @@ BLOCKS = {
     "h5", "h6", "header", "hr", "legend", "li", "main", "ol", "p", "pre", "section", "summary",
     "table", "td", "th", "tr", "ul",
 }  # fmt: skip
+HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
+ENDED_BY = {
+    "p": BLOCKS, "li": {"li"}, "dt": {"dt", "dd"}, "dd": {"dt", "dd"}, "tr": {"tr"},
+    "td": {"td", "th", "tr"}, "th": {"td", "th", "tr"},
+}  # fmt: skip
+"""These need no closing tag."""
 HIDDEN = re.compile(r"display\s*:\s*none", re.I)
 LINK_MARKS = ("¶", "#", "↑", "↩", "\uf0c1")
 """What a link to a heading, or back from a footnote, shows."""
@@ -47,12 +50,6 @@ def read_plain(content: bytes, leave_out: Callable[[str], None]) -> str:
         ) from None
 
 
-def read_markdown(content: bytes, leave_out: Callable[[str], None]) -> str:
-    text = FRONT_MATTER.sub("", read_plain(content, leave_out))
-    parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
-    return text_of_html(parser.render(text))
-
-
 def read_html(content: bytes, leave_out: Callable[[str], None]) -> str:
     return text_of_html(read_plain(content, leave_out))
 
@@ -69,12 +66,19 @@ def text_of_html(html: str) -> str:
 def _texts(page: Tag) -> Iterator[str]:
     """Without recursion, since tags that are never closed nest without end."""
     pending: list[tuple[PageElement | str, Iterator[int] | None]] = [(page, None)]
+    openers = page.find_all(lambda tag: tag.has_attr("aria-controls"))
+    panels = {name for each in openers for name in str(each["aria-controls"]).split()}
     while pending:
         node, numbers = pending.pop()
         if type(node) in (str, NavigableString):  # Comments and declarations are subclasses.
             yield str(node)
-        if not isinstance(node, Tag) or not _is_text(node):
+        if not isinstance(node, Tag):
             continue
+        if _is_hidden(node, panels) or not _is_text(node):
+            pending += [(child, numbers) for child in reversed(_after_end(node))]
+            continue
+        if node.name == "sup" and RAISED.match(next(iter(node.strings), "")):
+            yield "^"
         if node.name == "br":
             yield "\n"
         if node.name in BLOCKS:
@@ -92,13 +96,33 @@ def _numbers(items: Tag) -> Iterator[int] | None:
     return count(int(start[:9]) if start.isdecimal() else 1) if items.name == "ol" else None
 
 
-def _is_text(tag: Tag) -> bool:
-    if tag.name in NOT_TEXT or tag.get("role") in NOT_TEXT_ROLES:
+def _after_end(tag: Tag) -> list[PageElement]:
+    """What follows an element that has no closing tag, which `html.parser` puts inside it."""
+    inner: PageElement = tag
+    while isinstance(inner, Tag) and inner.name in ENDED_BY and inner.contents:
+        for at, child in enumerate(inner.contents):
+            if isinstance(child, Tag) and child.name in ENDED_BY[tag.name]:
+                return inner.contents[at:]
+        inner = inner.contents[-1]
+    return []
+
+
+def _is_hidden(tag: Tag, panels: set[str]) -> bool:
+    """Not what a click opens, such as an answer under its question."""
+    if str(tag.get("id")) in panels or tag.get("hidden") == "until-found":
         return False
-    if tag.has_attr("hidden") or HIDDEN.search(str(tag.get("style", ""))):
+    return tag.has_attr("hidden") or bool(HIDDEN.search(str(tag.get("style", ""))))
+
+
+def _is_text(tag: Tag) -> bool:
+    if tag.name == "button":
+        opens = tag.has_attr("aria-expanded") or tag.has_attr("aria-controls")
+        return opens or tag.find_parent([*HEADINGS, "dt"]) is not None
+    if tag.name in NOT_TEXT or tag.get("role") in NOT_TEXT_ROLES:
         return False
     if tag.name == "a":
         return not any(isinstance(each, str) and each in LINK_MARKS for each in tag.contents)
     if tag.name in ("header", "footer") and not tag.find_parent(["article", "main", "section"]):
-        return tag.find("h1") is not None  # It is the site's, unless it holds the page's title.
+        # It is the site's, unless it holds a title.
+        return tag.find(HEADINGS if tag.name == "header" else "h1") is not None
     return True

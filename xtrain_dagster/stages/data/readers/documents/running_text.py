@@ -13,6 +13,9 @@ INVISIBLE = re.compile(
 )
 BULLET = re.compile("(?m)^[•◦▪▫■□●○‣⁃∙·➢➤►\uf076\uf0a7\uf0b7\uf0d8\uf0fc]")
 DASHED = re.compile(r"[-*+–] ")
+SIGNED = re.compile(r"[-+–] \d")
+RAISED = re.compile(r"[-+−–\d]")
+"""Readers put a ^ before a superscript that starts so, or 10^6 would read as 106."""
 RULE = re.compile(r"(?m)^[-=_*~]{3,}$")
 """Under a title in plain text, or between its sections."""
 BROKEN_WORD = re.compile(r"(?<!\w)(\w+)-\n(?=(\w+))")
@@ -52,11 +55,12 @@ def _lines(text: str) -> list[str]:
 
 
 def _without_dashes(lines: list[str]) -> list[str]:
-    """A dash opens an item of a list, unless a sentence happens to break before it."""
+    """A dash opens an item of a list, unless it is a sign or a sentence breaks before it."""
     dashed = [bool(DASHED.match(line)) for line in lines]
     plain = []
     for at, line in enumerate(lines):
         is_opening = at == 0 or lines[at - 1][-1:] in ("", ".", ":")
+        is_opening = is_opening and not SIGNED.match(line)
         is_item = dashed[at] and (is_opening or sum(dashed[max(at - 3, 0) : at + 4]) > 1)
         plain.append(line[2:] if is_item else line)
     return plain
