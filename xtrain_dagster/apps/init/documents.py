@@ -58,7 +58,9 @@ def _file_names(invocation: Invocation) -> list[str]:
     data = invocation.recipe.data
     if data.source != "local":
         return []
-    return [each.name for each in scan(str(data.path), "data.path", invocation.file)]
+    # Whether a broken link matters depends on what is read, which is not known yet.
+    found = scan(str(data.path), "data.path", invocation.file, lambda name, is_folder: False)
+    return [each.name for each in found]
 
 
 def _is_more_than_a_note(name: str) -> bool:
