@@ -8,6 +8,7 @@ from tests.pipeline.erasure.test_erasure import LISTED, SECRET, entry_for, forge
 from tests.product import TEST, TRAIN, built, run_here, xtrain_json
 from tests.stages.data.rig import user
 from tests.stages.evaluate.judging.judges import by_reference, shown
+from tests.stages.receipt.test_teachers import teach
 from tests.teacher import endpoint, prompt_of
 from tests.tiny import write_jsonl
 from xtrain_dagster.base.home import Home
@@ -22,7 +23,7 @@ ITEM = {"prompt": SECRET, "completion": "card"}
 def script(body):
     """Neither quotes the item, so that only its id or its hash can find their replies."""
     if body["model"] == "teacher":
-        return "Dear Mrs Vexmoor" if SECRET in prompt_of(body) else prompt_of(body)[::-1]
+        return "Dear Mrs Vexmoor" if SECRET in prompt_of(body) else teach(body)
     case = shown(body)
     reason = "Ms Vexmoor is not helped." if case.question == SECRET else "It will do."
     return json.dumps({"acceptable": by_reference(case), "reason": reason})
@@ -48,7 +49,7 @@ def test_an_item_of_a_suites_file_is_erased_and_its_verdicts_go_to_no_judge(benc
             "eval.suites": [{"name": "topics", "path": "test.jsonl", "metric": "judge"}],
             "eval.max_new_tokens": 8,
             "eval.regression.per_task": {"topics": "report_only"},
-            "train.schedule.epochs": 8,
+            "train.schedule.epochs": 16,
         }
         built(run_here(bench.recipe(changes)))
         assert "releases/tiny/0001/reports/eval_report/scores.json" in holders("Vexmoor")
