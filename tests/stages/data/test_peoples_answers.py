@@ -85,6 +85,7 @@ def test_under_a_schema_a_teachers_answer_is_spelt_as_people_spell_theirs(writin
     changes = {"data.answer_schema": schema, "eval.suites": [{"name": "t", "path": "test.jsonl"}]}
     suites, _ = replies(writing.bench, writing.changes(changes))
     assert [item["text"] for item in suites["t"]["items"]] == [answer]
+    assert writing.chats(changes)[-1][1:] == (answer, "scripted")
 
 
 def test_a_loss_on_a_teachers_answers_is_called_agreement():

@@ -28,6 +28,7 @@ from xtrain_dagster.stages.data.shards import rows_in
 from xtrain_dagster.stages.data.values import BadFileError, BadRowError
 from xtrain_dagster.stages.data.written import UNWRITTEN, WRITTEN, is_waiting
 from xtrain_dagster.stages.generate import outcome
+from xtrain_dagster.stages.generate.examples import Answered
 from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS, WritingJob, WritingPins
 from xtrain_dagster.stages.generate.writer import CAUSES, WRITERS, Waiting, Writer, Written
 from xtrain_dagster.store.entry import PAGE, Output
@@ -139,7 +140,7 @@ def _write(
         passages = ((name, each) for name, ids in backlog.ids.items() for each in ids)
         note_documents(invocation.home, invocation.file.name, passages)
     text = pins.sources.answer_schema
-    schema = SchemaRows(text, strict=True) if text else None
+    schema = SchemaRows(text, strict=True, like=Answered(backlog.files).replies()) if text else None
     with teacher:
         written = writer.write(backlog, backlog.count, teacher)
         records = (_record(each, pins.teacher.name, schema) for each in written)

@@ -8,7 +8,7 @@ import numpy as np
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions, numbers
-from xtrain_dagster.stages.data.eval_sets.answers import plain_answer
+from xtrain_dagster.stages.data.eval_sets.answers import final_answer, plain_answer
 from xtrain_dagster.stages.data.ingest import ReadFile
 from xtrain_dagster.stages.data.parts import joined
 from xtrain_dagster.stages.data.row import Message, Row
@@ -41,6 +41,10 @@ class Answered:
 
     def answers(self) -> Counter[str]:
         return Counter(text for row in self.rows(self.positions) for text in taught_answers(row))
+
+    def replies(self) -> Iterator[str]:
+        """Those of the first rows, without their reasoning."""
+        return (final_answer(answer_text(row)) for row in self.rows(self.positions[:BATCH_ROWS]))
 
     def examples(self, labels: Sequence[str], count: int, run: Invocation) -> dict[str, list[Row]]:
         """Up to `count` of each label, the furthest from being drawn for the test."""

@@ -16,7 +16,7 @@ class TeacherPins(Pins):
     items: ItemPins
 
     def content(self) -> dict[str, JsonValue]:
-        return {**self.writing.content(), "the teacher's name": self.writing.teacher.name}
+        return self.writing.content()
 
 
 TeacherJob = Job[TeacherPins, ScoreInputs]
