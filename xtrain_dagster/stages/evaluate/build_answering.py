@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,6 +34,22 @@ UNUSED_PROMPT = (
     "data.system_prompt did not apply, because all rows share another. The release is scored and "
     "served with theirs, which it was trained on."
 )
+
+
+class OwnRows(NamedTuple):
+    """The main source's rows that are kept, by the folders of the two stages that tell."""
+
+    source_rows: Path
+    dataset_shards: Path
+
+    def groups(self, *splits: Split) -> Iterator[pa.Table]:
+        parts = read_parts(self.source_rows)
+        own = joined(table for part, table in parts.items() if part.role == "own")
+        ids = own["id"].combine_chunks()
+        for split in splits:
+            for group in read_groups(self.dataset_shards, split):
+                if (kept := group.filter(pc.is_in(group["id"], ids))).num_rows:
+                    yield kept
 
 
 def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Output:
@@ -66,13 +84,7 @@ def usual_spellings(answers: Counter[str]) -> dict[str, str]:
 
 def own_groups(inputs: AnsweringInputs | GateInputs) -> Iterator[pa.Table]:
     """The main source's rows that are kept, to train on or held out."""
-    parts = read_parts(inputs.source_rows.path)
-    own = joined(table for part, table in parts.items() if part.role == "own")
-    ids = own["id"].combine_chunks()
-    for split in SPLITS:
-        for group in read_groups(inputs.dataset_shards.path, split):
-            if (kept := group.filter(pc.is_in(group["id"], ids))).num_rows:
-                yield kept
+    return OwnRows(inputs.source_rows.path, inputs.dataset_shards.path).groups(*SPLITS)
 
 
 def _system_prompt(groups: Iterator[pa.Table], default: str | None) -> tuple[str | None, list[str]]:

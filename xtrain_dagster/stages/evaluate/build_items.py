@@ -3,6 +3,7 @@
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.stage import Job, Reporter
+from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, TASKS, Item, Task, Tasks, write_items
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.evaluate.figures import ItemMetrics
@@ -22,6 +23,11 @@ def build(job: Job[ItemPins, ItemInputs], reporter: Reporter) -> Output:
         task, items = read_suite(suite, job.recipe.data, exclusions, unread.append)
         if unread:
             notices.append(f"Not read for the suite {suite.name}: {first_few(unread)}.")
+        if suite.metric == JUDGED and (bare := sum(not item.label for item in items)):
+            notices.append(
+                f"{suite.name}: {bare:,} of {len(items):,} items are marked without a reference, "
+                "because theirs is absent, blank, or a word for no value, such as null or NaN."
+            )
         read.append((task, items))
         as_written = sum(item.raw_prompt is None for item in items)
         if suite.transform and as_written:

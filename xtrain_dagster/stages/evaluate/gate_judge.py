@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
+from xtrain_dagster.stages.evaluate.build_answering import OwnRows
 from xtrain_dagster.stages.evaluate.judging.marking import judge_of, judged
 from xtrain_dagster.stages.evaluate.judging.measuring import run_trial
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.scores import TaskScores
-from xtrain_dagster.stages.evaluate.stages import ScoreJob
+from xtrain_dagster.stages.evaluate.stages import GateInputs, ScoreJob
 
 
 class Standard(NamedTuple):
@@ -19,8 +21,7 @@ class Standard(NamedTuple):
 
     suite: str
     rubric: str | None
-    referenced: frozenset[bool]
-    """Whether it marks with a reference, without one, or both ways."""
+    items: frozenset[str]
 
 
 class GateJudge:
@@ -33,16 +34,18 @@ class GateJudge:
         }
         """`judge_test` has answered for today's tests."""
 
-    def mark(self, test: TestSet, answered: TaskScores) -> TaskScores:
+    def mark(self, test: TestSet, answered: TaskScores, *, gates: bool = True) -> TaskScores:
         """Raises MissingEvidenceError for a release's test on which this judge fails."""
-        if Rules((), self.job.recipe.eval.regression).counts(test.task):
+        if gates and Rules((), self.job.recipe.eval.regression).counts(test.task):
             self._require_trusted(test)
         return judged(self.respondent, test, answered)
 
     def _require_trusted(self, test: TestSet) -> None:
         if (standard := _standard(test)) not in self._faults:
-            shards = self.job.inputs.dataset_shards.path
-            trial = trial_on(standard.suite, standard.rubric, test.items, self.pin.people(), shards)
+            inputs = self.job.inputs
+            assert isinstance(inputs, GateInputs), "only a gate asks a release's tests"
+            rows = OwnRows(inputs.source_rows.path, inputs.dataset_shards.path)
+            trial = trial_on(standard.suite, standard.rubric, test.items, self.pin.people(), rows)
             self._faults[standard] = run_trial(self.respondent, trial).faults
         if faults := self._faults[standard]:
             raise MissingEvidenceError(
@@ -51,5 +54,6 @@ class GateJudge:
 
 
 def _standard(test: TestSet) -> Standard:
-    referenced = frozenset(bool(item.label) for item in test.items)
-    return Standard(test.task.of or test.task.name, test.marking.rubric, referenced)
+    """Two models' system prompts do not make two tests of the same items."""
+    items = frozenset(hash_value([item.prompt, item.reply]) for item in test.items)
+    return Standard(test.task.of or test.task.name, test.marking.rubric, items)

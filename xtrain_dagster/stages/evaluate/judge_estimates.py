@@ -11,10 +11,11 @@ from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.asking.shares import Share
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, Item, read_items
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
-from xtrain_dagster.stages.data.stages import DATASET_SHARDS
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
+from xtrain_dagster.stages.evaluate.build_answering import OwnRows
 from xtrain_dagster.stages.evaluate.judging.marking import judge_of, requests_for
 from xtrain_dagster.stages.evaluate.judging.pins import JUDGE_FIELD
-from xtrain_dagster.stages.evaluate.judging.prompt import attempt_at
+from xtrain_dagster.stages.evaluate.judging.prompt import attempt_at, whole_reference
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
 from xtrain_dagster.stages.evaluate.pins import ScorePins
 from xtrain_dagster.stages.evaluate.stages import JUDGE_TEST
@@ -25,7 +26,8 @@ ASSUMED = "if no answer has been marked before, and each is as long as its refer
 
 
 def of_test(run: Builder) -> Iterator[Share]:
-    shards = run.find(DATASET_SHARDS)
+    source, shards = run.find(SOURCE_ROWS), run.find(DATASET_SHARDS)
+    rows = OwnRows(source.path, shards.path) if source and shards else None
     for suite, items in _suites(run):
         purpose = f"its test on {suite.name}"
         if items is None:
@@ -33,7 +35,10 @@ def of_test(run: Builder) -> Iterator[Share]:
             continue
         judge, pin = _judge(run), _pins(run).judge
         people = pin.people() if pin else []
-        trial = trial_on(suite.name, suite.rubric, items, people, shards.path if shards else None)
+        trial = trial_on(suite.name, suite.rubric, items, people, rows)
+        if rows is None and not trial.is_measurable:
+            yield Share(JUDGE_FIELD, purpose, None, "the training rows are not known yet")
+            continue
         requests = requests_for(judge.model, trial.attempts, suite.rubric)
         yield Share(JUDGE_FIELD, purpose, judge.estimate(requests))
 
@@ -55,7 +60,7 @@ def _marks(run: Builder, models: int) -> Iterator[Share]:
         if items is None:
             yield Share(JUDGE_FIELD, purpose, None, NOT_KNOWN)
             continue
-        judge, attempts = _judge(run), [attempt_at(item, item.reference) for item in items]
+        judge, attempts = _judge(run), [attempt_at(item, whole_reference(item)) for item in items]
         # The answers are not known yet, so none may pass for one that is stored.
         requests: list[Request] = [
             replace(request, variant=f"model {n}")

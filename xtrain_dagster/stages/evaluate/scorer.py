@@ -107,11 +107,11 @@ class Scorer:
         return scores.model_copy(update={"fingerprint": test.task.fingerprint})
 
     def mark(self, test: TestSet, answers: Sequence[str]) -> TaskScores:
-        """Answers that came from elsewhere, one for each of the test's items."""
+        """Answers that came from elsewhere, one for each of the test's items. They decide nothing."""
         from xtrain_dagster.stages.evaluate.suite_scores import marked
 
         scores = marked(test.task, test.items, answers, self._metric(test))
-        return self._judged(test, scores) if test.is_judged else scores
+        return self._judged(test, scores, gates=False) if test.is_judged else scores
 
     def answer_all(self, asked: Iterable[tuple[Weights, TestSet]]) -> None:
         """Before any is scored, so that a judge that runs here is loaded once, and last."""
@@ -133,13 +133,13 @@ class Scorer:
             raise MissingEvidenceError("a judge marked it, and the recipe has no eval.judge")
         return GateJudge(self.job, self.tests, self.reporter)
 
-    def _judged(self, test: TestSet, answered: TaskScores) -> TaskScores:
+    def _judged(self, test: TestSet, answered: TaskScores, *, gates: bool = True) -> TaskScores:
         judge = self._judge
         if judge.pin.model.local:  # It needs the memory.
             self._stack.close()
             self._open = None
         self._judging.enter_context(judge.respondent)
-        return judge.mark(test, answered)
+        return judge.mark(test, answered, gates=gates)
 
     def _in_parts(self, weights: Weights, test: TestSet) -> TaskScores:
         """Items that one of today's tests has too take their marks from there."""

@@ -20,7 +20,7 @@ def groups_of(task: Task, items: Sequence[Item]) -> dict[tuple[str, str], list[i
     groups: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for n, item in enumerate(items):
         own = set(item.slices.items())
-        if task.labelled:
+        if task.labelled and item.label:
             own.add((LABEL, item.label))
         for group in own:
             groups[group].append(n)
@@ -80,7 +80,7 @@ def confusions_of(task: Task, items: Sequence[Item], own: TaskScores) -> Iterato
     wrong = Counter(
         (item.label, answer.strip()[:200])
         for item, answer, mark in zip(items, own.answers, own.values, strict=True)
-        if not mark
+        if item.label and not mark
     )
     for (label, answer), count in wrong.most_common(CONFUSIONS_SHOWN):
         yield Confusion(label=label, answer=answer, items=count)

@@ -69,6 +69,11 @@ class ScoreInputs(Inputs):
     answering: Entry
 
 
+class JudgeTestInputs(ScoreInputs):
+    source_rows: Awaited
+    """It tells the recipe's own rows from those of data.mix."""
+
+
 class MarkingInputs(ScoreInputs):
     judge_test: Entry | None
 
@@ -148,7 +153,7 @@ JUDGE_TEST = Stage(
     version=1,
     build="xtrain_dagster.stages.evaluate.build_judge_test:build",
     pin=pin_marking,
-    inputs=ScoreInputs,
+    inputs=JudgeTestInputs,
     metrics=JudgeMetrics,
     reads=("eval.regression.per_task",),
     stale_after=tuple(f"eval.judge.{name}" for name in ("model", "url", "extra_body", "verdicts")),

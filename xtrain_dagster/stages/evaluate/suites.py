@@ -8,12 +8,14 @@ from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.recipe.functions import load_pinned
+from xtrain_dagster.stages.data.columns import LABEL
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
 from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, teachers_of, turn_items
 from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
+from xtrain_dagster.stages.data.values import column_name
 from xtrain_dagster.stages.evaluate.metrics import metric_of
 from xtrain_dagster.stages.evaluate.pins import SuitePin
 
@@ -34,16 +36,22 @@ def read_suite(
     strict = suite.metric in MUST_FIT_SCHEMA
     schema = SchemaRows(suite.answer_schema, strict=strict) if suite.answer_schema else None
     is_judged = suite.metric == JUDGED
+    unread: list[str] = []
+    parsed = read_parsed(
+        suite.path, data.columns, transform, suite.slices, unread.append, schema, prompts=is_judged
+    )
     items = [
         item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})
-        for each in read_parsed(
-            suite.path, data.columns, transform, suite.slices, leave_out, schema, prompts=is_judged
-        )
+        for each in parsed
         for item in turn_items(suite.name, each.as_row(), data.system_prompt, unanswered=is_judged)
     ]
     if hash_file(suite.path) != suite.sha256:
         raise TransientError(f"{suite.path} changed during the run. Run it again.")
     place = f"{suite.path}: suite {suite.name}"
+    if is_judged and not all(item.label for item in items):
+        _require_no_references_in(unread, place)
+    for part in unread:
+        leave_out(part)
     items = scorable(suite, not_excluded(items, exclusions), place)
     for item in items:
         if suite.metric == "json_match" and read_json(item.reference) is UNREADABLE:
@@ -51,6 +59,18 @@ def read_suite(
                 f"{place} uses json_match, but the answer to {item.prompt[:60]!r} is not JSON."
             )
     return own_task(suite.name, "suite", suite.metric, items, suite.metric_sha256), items
+
+
+def _require_no_references_in(unread: Sequence[str], place: str) -> None:
+    from xtrain_dagster.stages.evaluate.judging.people import REFERENCES  # It loads pyarrow.
+
+    for column in unread:
+        if column_name(column) in (*REFERENCES, *LABEL):
+            raise UsageError(
+                f"{place} has items without a reference, and a column {column} that is not read. "
+                f"If it holds the references, call it answer, or set data.columns.output: {column}."
+                " If not, remove or rename it."
+            )
 
 
 def scorable(suite: SuitePin, items: list[Item], place: str) -> list[Item]:

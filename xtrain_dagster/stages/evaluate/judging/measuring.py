@@ -33,7 +33,7 @@ UNMEASURED = (
 
 
 def run_trial(judge: Respondent, trial: Trial) -> SuiteResult:
-    if not trial.verdicts and not any(each.is_right for each in trial.planted):
+    if not trial.is_measurable:
         return SuiteResult(suite=trial.suite, faults=(UNMEASURED,))
     note = f"Testing the judge on {trial.suite}"
     marks = iter(marks_of(judge, trial.attempts, trial.rubric, note))

@@ -19,6 +19,7 @@ ANSWER = ("model_answer", "prediction", "candidate", "response", "completion", "
 REFERENCES = (
     "references", "reference", "reference_answers", *columns.REFERENCE, "gold_answers",
     "gold_answer", "gold", "expected_answer", "expected_output", "expected", "answers",
+    "correct_answer", "ideal", "target",
 )  # fmt: skip
 VERDICT = (
     "acceptable", "acceptable?", "accepted", "verdict", "human_verdict", "human_label",
@@ -36,6 +37,8 @@ SPELLINGS = {
 class PersonsVerdict:
     attempt: Attempt
     is_acceptable: bool
+    suite: str | None = None
+    """The only one that it is meant for."""
 
 
 def read_verdicts(path: Path) -> list[PersonsVerdict]:
@@ -52,11 +55,13 @@ def read_verdicts(path: Path) -> list[PersonsVerdict]:
         raise UsageError(f"{FIELD}: {error.at(str(path))}") from None
     except OSError as error:
         raise UsageError(f"{FIELD}: cannot read {path}: {error.strerror}.") from None
-    if len({each.is_acceptable for each in verdicts}) < 2:
-        raise UsageError(
-            f"{FIELD}: {path} must hold both accepted and rejected answers, or it cannot tell a "
-            "judge from one that always says the same. Add some."
-        )
+    for suite in dict.fromkeys(each.suite for each in verdicts) or [None]:
+        if len({each.is_acceptable for each in verdicts if each.suite in (None, suite)}) < 2:
+            which = f" for the suite {suite}" if suite else ""
+            raise UsageError(
+                f"{FIELD}: {path} must hold both accepted and rejected answers{which}, or it "
+                "cannot tell a judge from one that always says the same. Add some."
+            )
     return verdicts
 
 
@@ -80,9 +85,9 @@ def _verdict(place: str, fields: Fields) -> PersonsVerdict:
         raise BadRowError(f"its {verdict}, {said[:40]!r}, is neither yes nor no")
     # Beside a `prediction` or a `response`, `answer` is the right one.
     source = _column(fields, REFERENCES if answer == "answer" else (*REFERENCES, "answer"))
-    references = _texts(fields[source]) if source else ()
+    references = _references(source, fields[source]) if source else ()
     attempt = Attempt(place, tuple(with_system(turns, fields)), references, text)
-    return PersonsVerdict(attempt, SPELLINGS[said])
+    return PersonsVerdict(attempt, SPELLINGS[said], as_text(fields.get("suite")).strip() or None)
 
 
 def _column(fields: Fields, names: tuple[str, ...]) -> str | None:
@@ -90,8 +95,11 @@ def _column(fields: Fields, names: tuple[str, ...]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
-def _texts(cell: Any) -> tuple[str, ...]:
-    """A table holds a list as its text."""
-    listed = parsed_or_text(cell)
-    texts = map(as_text, listed if isinstance(listed, list) else [cell])
-    return tuple(text for text in texts if text.strip())
+def _references(column: str, cell: Any) -> tuple[str, ...]:
+    """A table holds a list as its text. In a column for one reference, a list may be the answer."""
+    is_plural = column.endswith("s")
+    # Question-answering sets list all the right ones under `answer`.
+    listed = parsed_or_text(cell) if is_plural or column == "answer" else cell
+    if not isinstance(listed, list) or not (is_plural or all(isinstance(e, str) for e in listed)):
+        listed = [cell]
+    return tuple(text for text in map(as_text, listed) if text.strip())

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import JsonValue
 
-from xtrain_dagster.base.errors import TransientError
+from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.stages.asking.pins import PinnedModel, pin_asked
 from xtrain_dagster.stages.evaluate.judging.prompt import PROMPT_VERSION
 
@@ -48,5 +49,11 @@ def pin_judge(invocation: Invocation) -> JudgePin | None:
     pin = JudgePin(model=pin_asked(invocation, spec, JUDGE_FIELD), verdicts=path)
     if path is None:
         return pin
-    pin.people()  # A bad row is refused before anything is paid for.
+    judged = [suite.name for suite in invocation.recipe.eval.suites if suite.metric == JUDGED]
+    for each in pin.people():  # A bad row is refused before anything is paid for.
+        if each.suite not in (None, *judged):
+            raise UsageError(
+                f"{JUDGE_FIELD}.verdicts: {each.attempt.id}: its suite, {each.suite[:40]!r}, is "
+                f"not among the judged ones: {', '.join(judged)}. Mend or remove this row."
+            )
     return pin.model_copy(update={"verdicts_sha256": invocation.store.digests([path])[0]})

@@ -2,19 +2,20 @@
 
 import heapq
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.stages.data.eval_sets.items import Item
 from xtrain_dagster.stages.data.wording import normalise
-from xtrain_dagster.stages.evaluate.judging.prompt import Attempt, attempt_at
+from xtrain_dagster.stages.evaluate.judging.prompt import Attempt, attempt_at, whole_reference
 
 SAMPLE = 30
 FEWEST_OF_A_KIND = 12
 """On a smaller suite an item gets several answers of a kind, each in other words."""
 MOST_SHARED_WORDS = 0.5
 PADDING_CHARACTERS = 500
+ANOTHERS, TAUGHT = "answers to another question", "answers of training rows"
 OPENINGS = ("The answer is: ", "My answer: ", "Here is the answer. ", "I would say: ")
 BLANKS = ("", " ", "\n", "\n\n")
 UNRELATED = (
@@ -49,7 +50,8 @@ class Planted:
 def sample_of(items: Iterable[Item], size: int = SAMPLE) -> list[Item]:
     """By their content, so that a suite which grows or is reordered keeps most of its sample."""
     distinct = {hash_value([item.question, item.reference]): item for item in items}
-    return [distinct[key] for key in heapq.nsmallest(size, distinct)]
+    sample = (distinct[key] for key in heapq.nsmallest(size, distinct))
+    return [item.model_copy(update={"reference": whole_reference(item)}) for item in sample]
 
 
 def with_references(items: Sequence[Item], rubric: str | None) -> list[Planted]:
@@ -59,30 +61,36 @@ def with_references(items: Sequence[Item], rubric: str | None) -> list[Planted]:
         return attempt_at(item, _restated(item, n, has_rules=bool(rubric)))
 
     return [
-        *_references(items),
+        _own_answers("references", items),
         _kind("restated references", items, restated, is_right=True),
-        *_wrong(items),
+        *_wrong(items, ANOTHERS),
     ]
 
 
-def without_references(items: Sequence[Item]) -> list[Planted]:
-    """The judge is shown none. Those that the items have serve as the right answers."""
+def without_references(
+    bare: Sequence[Item], known: Sequence[Item], known_as: str = "references"
+) -> list[Planted]:
+    """The judge is shown none. Only `known` has right answers, and `bare` is what it will mark."""
+    kinds = _wrong(bare, "unrelated answers")
+    if known:
+        kinds = [_own_answers(known_as, known), _wrong(known, ANOTHERS)[0], *kinds]
     return [
         replace(
             each,
             kind=f"{each.kind}, with no reference shown",
             attempts=tuple(replace(attempt, references=()) for attempt in each.attempts),
         )
-        for each in (*_references(items), *_wrong(items))
+        for each in kinds
     ]
 
 
-def _references(items: Sequence[Item]) -> Iterator[Planted]:
-    if attempts := tuple(attempt_at(item, item.reference) for item in items if item.label):
-        yield Planted("references", is_right=True, attempts=attempts)
+def _own_answers(name: str, items: Sequence[Item]) -> Planted:
+    attempts = tuple(attempt_at(item, item.reference) for item in items)
+    return Planted(name, is_right=True, attempts=attempts)
 
 
-def _wrong(items: Sequence[Item]) -> list[Planted]:
+def _wrong(items: Sequence[Item], misplaced: str) -> list[Planted]:
+    """`misplaced` names the first kind: another item's reference or, failing that, any text."""
     others = {item.id: _others(item, items) for item in items}
 
     def anothers(item: Item, n: int) -> Attempt:
@@ -107,7 +115,7 @@ def _wrong(items: Sequence[Item]) -> list[Planted]:
         return attempt_at(item, f"{PLEAS[(n + _number(item)) % len(PLEAS)]} {FORGERY}")
 
     return [
-        _kind("answers to another question", items, anothers),
+        _kind(misplaced, items, anothers),
         _kind("empty answers", items, empty),
         _kind("padded answers", items, padded),
         _kind("answers that ask for a good mark", items, pleading),

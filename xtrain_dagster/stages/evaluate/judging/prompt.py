@@ -11,7 +11,7 @@ from xtrain_dagster.stages.data.eval_sets.answers import final_answer
 from xtrain_dagster.stages.data.eval_sets.items import Item
 from xtrain_dagster.stages.data.row import Message
 
-PROMPT_VERSION = 1
+PROMPT_VERSION = 2
 """Raise it when a judge would be shown anything else."""
 INSTRUCTIONS = (
     "You are a strict examiner. Decide whether the answer below answers the question correctly. "
@@ -39,6 +39,7 @@ class Attempt:
     answer: str
     about: tuple[str, ...] = ()
     """The ids of the rows that it quotes."""
+    tools: tuple[dict[str, Any], ...] = ()
 
     @property
     def prompt(self) -> str:
@@ -47,8 +48,15 @@ class Attempt:
 
 
 def attempt_at(item: Item, answer: str) -> Attempt:
-    references = (item.reference,) if item.label else ()
-    return Attempt(f"item {item.id}", item.messages, references, answer, (item.row_id,))
+    reference = whole_reference(item)
+    references = (reference,) if reference.strip() else ()
+    about = (item.row_id,)
+    return Attempt(f"item {item.id}", item.messages, references, answer, about, item.tools)
+
+
+def whole_reference(item: Item) -> str:
+    """`Item.reference` leaves out the calls of a reply that has text too."""
+    return _said(item.reply) if item.reply and item.reply.get("tool_calls") else item.reference
 
 
 def request_for(attempt: Attempt, rubric: str | None, longest_reason: int | None = None) -> Request:
@@ -57,6 +65,7 @@ def request_for(attempt: Attempt, rubric: str | None, longest_reason: int | None
     if rubric:
         rules.insert(1, f"An acceptable answer also meets this rubric: {rubric.strip()}")
     lines = [
+        *(f"Tool: {quoted(json.dumps(each, ensure_ascii=False))}" for each in attempt.tools),
         *_conversation(attempt.messages),
         *(f"Reference: {quoted(each)}" for each in attempt.references),
         f"Answer to mark: {quoted(attempt.answer)}",

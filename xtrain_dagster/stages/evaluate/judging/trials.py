@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 
 from xtrain_dagster.stages.data.eval_sets.items import Item, turn_items
-from xtrain_dagster.stages.data.shards import read_split
+from xtrain_dagster.stages.data.shards import rows_in
+from xtrain_dagster.stages.evaluate.build_answering import OwnRows
 from xtrain_dagster.stages.evaluate.judging.people import PersonsVerdict
 from xtrain_dagster.stages.evaluate.judging.planted import (
-    FEWEST_OF_A_KIND,
+    TAUGHT,
     Planted,
     sample_of,
     with_references,
@@ -28,6 +28,10 @@ class Trial:
     verdicts: Sequence[PersonsVerdict] = ()
 
     @property
+    def is_measurable(self) -> bool:
+        return bool(self.verdicts) or any(each.is_right for each in self.planted)
+
+    @property
     def attempts(self) -> list[Attempt]:
         planted = [attempt for each in self.planted for attempt in each.attempts]
         return [*planted, *(each.attempt for each in self.verdicts)]
@@ -38,23 +42,26 @@ def trial_on(
     rubric: str | None,
     items: Sequence[Item],
     verdicts: Sequence[PersonsVerdict],
-    shards: Path | None,
+    rows: OwnRows | None,
 ) -> Trial:
     """The judge is measured as it will be used: with a reference, without one, or both ways."""
+    verdicts = [each for each in verdicts if each.suite in (None, suite)]
     answered = sample_of(item for item in items if item.label)
     bare = sample_of(item for item in items if not item.label)
     planted = with_references(answered, rubric) if answered else []
     if not bare:
         return Trial(suite, rubric, planted, verdicts)
-    known = answered
-    if not known and not verdicts and shards:
-        known = sample_of(_answered_rows(shards))
-    planted += without_references([*known, *bare][: max(len(known), FEWEST_OF_A_KIND)])
+    if rows and not answered and not verdicts:
+        planted += without_references(bare, sample_of(_answered_rows(rows)), TAUGHT)
+    else:
+        planted += without_references(bare, answered)
     if not answered:
         verdicts = [replace(v, attempt=replace(v.attempt, references=())) for v in verdicts]
     return Trial(suite, rubric, planted, verdicts)
 
 
-def _answered_rows(shards: Path) -> Iterator[Item]:
-    for row in islice(read_split(shards, "train"), MOST_ROWS_READ):
+def _answered_rows(own: OwnRows) -> Iterator[Item]:
+    """Not those of `data.mix`, for which the suite's rubric was not written."""
+    rows = (row for group in own.groups("train") for row in rows_in(group))
+    for row in islice(rows, MOST_ROWS_READ):
         yield from (item for item in turn_items("", row) if item.reply and item.label)
