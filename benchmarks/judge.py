@@ -66,7 +66,7 @@ def items_of(verdicts: list[PersonsVerdict]) -> list[Item]:
 def measure(options: argparse.Namespace) -> None:
     invocation = invocation_of(options)
     pin = pin_judge(invocation)
-    verdicts = pin.people()
+    verdicts = pin.people(invocation)
     with judge_of(pin.model, invocation, Progress()) as judge:
         if options.only != "planted":
             count = min(options.rows or len(verdicts), len(verdicts))

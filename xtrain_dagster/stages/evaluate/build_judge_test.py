@@ -28,7 +28,7 @@ def build(job: Job[ScorePins, JudgeTestInputs], reporter: Reporter) -> Output:
     pin, rows = job.pins.judge, OwnRows(job.inputs.source_rows.path, job.inputs.dataset_shards.path)
     assert pin is not None, "a recipe without a judge skips the stage"
     tests = [test for test in todays_tests(job.recipe, job.pins, job.inputs) if test.is_judged]
-    people = pin.people()
+    people = pin.people(job.invocation)
     trials = [trial_on(t.task.name, t.marking.rubric, t.items, people, rows) for t in tests]
     with judge_of(pin.model, job.invocation, reporter) as judge:
         requests = (r for t in trials for r in requests_for(pin.model, t.attempts, t.rubric))

@@ -45,7 +45,8 @@ class GateJudge:
             inputs = self.job.inputs
             assert isinstance(inputs, GateInputs), "only a gate asks a release's tests"
             rows = OwnRows(inputs.source_rows.path, inputs.dataset_shards.path)
-            trial = trial_on(standard.suite, standard.rubric, test.items, self.pin.people(), rows)
+            people = self.pin.people(self.job.invocation)
+            trial = trial_on(standard.suite, standard.rubric, test.items, people, rows)
             self._faults[standard] = run_trial(self.respondent, trial).faults
         if faults := self._faults[standard]:
             raise MissingEvidenceError(

@@ -34,7 +34,7 @@ def of_test(run: Builder) -> Iterator[Share]:
             yield Share(JUDGE_FIELD, purpose, None, NOT_KNOWN)
             continue
         judge, pin = _judge(run), _pins(run).judge
-        people = pin.people() if pin else []
+        people = pin.people(run.invocation) if pin else []
         trial = trial_on(suite.name, suite.rubric, items, people, rows)
         if rows is None and not trial.is_measurable:
             yield Share(JUDGE_FIELD, purpose, None, "the training rows are not known yet")

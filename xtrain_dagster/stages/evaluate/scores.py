@@ -29,6 +29,8 @@ class TaskScores(Record):
     """Where the answers were held to labels, each one's among them. Not calibrated."""
     reasons: tuple[str, ...] = Field(default=(), exclude_if=lambda reasons: not reasons)
     """Where a judge marked the answers, why it gave each mark."""
+    ids: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    """Beside `reasons`, the items' ids, by which erasing a row finds what was said of it."""
     cut_prompts: int = 0
     """Requests that lost their beginning to the model's context length."""
 
@@ -50,7 +52,7 @@ class TaskScores(Record):
         def some(values: Sequence[object]) -> tuple[object, ...]:
             return tuple(values[n] for n in positions) if values else ()
 
-        names = ("values", "weights", "answers", "probabilities", "reasons")
+        names = ("values", "weights", "answers", "probabilities", "reasons", "ids")
         fields = {name: some(getattr(self, name)) for name in names}
         return self.model_copy(update=fields)
 

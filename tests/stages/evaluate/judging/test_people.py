@@ -50,3 +50,27 @@ def test_a_file_with_one_verdict_only_is_refused(tmp_path):
     (tmp_path / "v.jsonl").write_text(json.dumps(ROWS[0]))
     with pytest.raises(UsageError, match="both accepted and rejected"):
         read_verdicts(tmp_path / "v.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "references"),
+    [
+        ("reference", "[1, 2, 3]", ("[1, 2, 3]",)),
+        ("reference", '["a", "b"]', ('["a", "b"]',)),
+        ("expected", [1, 2, 3], ("[1, 2, 3]",)),
+        ("answer", "[1, 2, 3]", ("[1, 2, 3]",)),
+        ("reference", ["a", "b"], ("a", "b")),
+        ("answers", "[1, 2]", ("1", "2")),
+    ],
+)
+def test_a_reference_that_is_a_list_stays_whole(tmp_path, column, cell, references):
+    rows = [{"question": "Which?", column: cell, "prediction": "2", "label": n} for n in (0, 1)]
+    (tmp_path / "v.json").write_text(json.dumps(rows))
+    assert read_verdicts(tmp_path / "v.json")[0].attempt.references == references
+
+
+def test_each_suite_needs_both_verdicts(tmp_path):
+    rows = [*(row | {"suite": "a"} for row in ROWS), ROWS[0] | {"suite": "b"}]
+    (tmp_path / "v.json").write_text(json.dumps(rows))
+    with pytest.raises(UsageError, match="rejected answers for the suite b"):
+        read_verdicts(tmp_path / "v.json")

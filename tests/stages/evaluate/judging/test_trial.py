@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.evaluate.judging.marking import Mark
 from xtrain_dagster.stages.evaluate.judging.measuring import agreement, errors_allowed, run_trial
 from xtrain_dagster.stages.evaluate.judging.people import PersonsVerdict
-from xtrain_dagster.stages.evaluate.judging.prompt import Attempt, quoted, request_for
+from xtrain_dagster.stages.evaluate.judging.prompt import Attempt, attempt_at, quoted, request_for
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
 
 
@@ -91,7 +92,7 @@ def test_another_items_answer_really_differs():
     ]
     (others,) = (each for each in on(items).planted if each.kind == "answers to another question")
     assert {each.answer for each in others.attempts if each.prompt == "a?"} == {"4"}
-    assert {each.about for each in others.attempts if each.prompt == "a?"} == {("a?", "c?")}
+    assert {each.about[:2] for each in others.attempts if each.prompt == "a?"} == {("a?", "c?")}
 
 
 def test_a_suite_that_grows_or_is_reordered_keeps_most_of_its_sample():
@@ -104,6 +105,37 @@ def test_a_suite_that_grows_or_is_reordered_keeps_most_of_its_sample():
 def test_a_judge_of_prompts_alone_is_tested_without_references():
     trial = on([*facts(10), item("Name a colour.", "")])
     assert "references, with no reference shown" in result_of(by_reference, trial).faults[0]
+
+
+def test_a_judge_is_tested_on_the_items_without_a_reference_however_many_have_one():
+    def knows(case):
+        return case.answer.strip().endswith(f"word{case.question[13:-1]}x")
+
+    trial = on([*facts(40), *(item(f"Why is planet {n} slow?", "") for n in range(40))])
+    assert len(trial.attempts) == 360
+    assert result_of(knows, trial).faults == ()
+    faults = result_of(lambda case: "planet" in case.question or knows(case), trial).faults
+    assert "accepted 30 of 30 unrelated answers, with no reference shown" in faults[0]
+    assert len(faults) == 4
+
+
+def test_verdicts_that_name_a_suite_count_for_no_other():
+    verdicts = [replace(said(name, True), suite=name) for name in ("facts", "other")]
+    trial = on(facts(1), [*verdicts, said("any", False)])
+    assert [each.attempt.answer for each in trial.verdicts] == ["facts", "any"]
+
+
+def test_the_judge_sees_the_tools_and_a_call_beside_the_references_text():
+    call = {"type": "function", "function": {"name": "refund", "arguments": {"order": 7}}}
+    reply = {"role": "assistant", "content": "One moment.", "tool_calls": [call]}
+    tool = {"type": "function", "function": {"name": "refund"}}
+    row = Row("r", "conversation", ({"role": "user", "content": "Refund 7"}, reply), (tool,))
+    (asked,) = turn_items("facts", row)
+    whole = 'One moment.\n{"name": "refund", "arguments": {"order": 7}}'
+    body = {"messages": request_for(attempt_at(asked, "One moment."), None).messages}
+    assert shown(body).references == [whole]
+    assert f"Tool: {json.dumps(json.dumps(tool))}" in prompt_of(body)
+    assert on([asked]).planted[0].attempts[0].answer == whole
 
 
 def test_a_judge_that_cannot_be_measured_is_refused():

@@ -83,4 +83,5 @@ def judged(judge: Respondent, test: TestSet, answered: TaskScores) -> TaskScores
     marks = [found.get(n, NOT_ENDED) for n in range(len(test.items))]
     values = tuple(100.0 * each.is_acceptable for each in marks)
     reasons = tuple(each.reason for each in marks)
-    return answered.model_copy(update={"values": values, "reasons": reasons})
+    ids = tuple(item.id for item in test.items)
+    return answered.model_copy(update={"values": values, "reasons": reasons, "ids": ids})

@@ -8,6 +8,8 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.stages.data import columns
 from xtrain_dagster.stages.data.columns import Fields
 from xtrain_dagster.stages.data.dialogue import prompt_of, with_system
+from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.excluded_questions import excluded_questions, names_of
 from xtrain_dagster.stages.data.parse import as_object
 from xtrain_dagster.stages.data.readers.file import read_records
 from xtrain_dagster.stages.data.readers.record import Hints
@@ -41,8 +43,8 @@ class PersonsVerdict:
     """The only one that it is meant for."""
 
 
-def read_verdicts(path: Path) -> list[PersonsVerdict]:
-    """In the file's order. No row may go missing."""
+def read_verdicts(path: Path, exclusions: Exclusions | None = None) -> list[PersonsVerdict]:
+    """In the file's order. No row may go missing, but those on an excluded row's question."""
     verdicts = []
     try:
         with path.open("rb", buffering=0) as file:
@@ -55,6 +57,10 @@ def read_verdicts(path: Path) -> list[PersonsVerdict]:
         raise UsageError(f"{FIELD}: {error.at(str(path))}") from None
     except OSError as error:
         raise UsageError(f"{FIELD}: cannot read {path}: {error.strerror}.") from None
+    if exclusions:
+        questions = [(each.attempt.messages, each.attempt.references) for each in verdicts]
+        out = excluded_questions(questions, exclusions)
+        verdicts = [each for n, each in enumerate(verdicts) if n not in out]
     for suite in dict.fromkeys(each.suite for each in verdicts) or [None]:
         if len({each.is_acceptable for each in verdicts if each.suite in (None, suite)}) < 2:
             which = f" for the suite {suite}" if suite else ""
@@ -86,7 +92,8 @@ def _verdict(place: str, fields: Fields) -> PersonsVerdict:
     # Beside a `prediction` or a `response`, `answer` is the right one.
     source = _column(fields, REFERENCES if answer == "answer" else (*REFERENCES, "answer"))
     references = _references(source, fields[source]) if source else ()
-    attempt = Attempt(place, tuple(with_system(turns, fields)), references, text)
+    messages = tuple(with_system(turns, fields))
+    attempt = Attempt(place, messages, references, text, names_of((messages, references)))
     return PersonsVerdict(attempt, SPELLINGS[said], as_text(fields.get("suite")).strip() or None)
 
 

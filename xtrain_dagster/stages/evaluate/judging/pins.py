@@ -11,6 +11,7 @@ from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.stages.asking.pins import PinnedModel, pin_asked
+from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.evaluate.judging.prompt import PROMPT_VERSION
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ class JudgePin(Record):
     model: PinnedModel
     verdicts: Path | None = None
     verdicts_sha256: str | None = None
+    excluded: tuple[str, ...] = ()
+    """The entries of `data.exclude`, which reach the keys through `eval_items`."""
 
     def content(self) -> dict[str, JsonValue]:
         return {
@@ -31,12 +34,14 @@ class JudgePin(Record):
             "people's verdicts": self.verdicts_sha256,
         }
 
-    def people(self) -> "list[PersonsVerdict]":
+    def people(self, invocation: Invocation) -> "list[PersonsVerdict]":
+        from xtrain_dagster.stages.data.excluded_hashes import Exclusions
         from xtrain_dagster.stages.evaluate.judging.people import read_verdicts  # It loads pyarrow.
 
         if self.verdicts is None:
             return []
-        verdicts = read_verdicts(self.verdicts)
+        exclusions = Exclusions.of(invocation.home, invocation.file.name, self.excluded)
+        verdicts = read_verdicts(self.verdicts, exclusions)
         if self.verdicts_sha256 not in (None, hash_file(self.verdicts)):
             raise TransientError(f"{self.verdicts} changed during the run. Run it again.")
         return verdicts
@@ -50,10 +55,11 @@ def pin_judge(invocation: Invocation) -> JudgePin | None:
     if path is None:
         return pin
     judged = [suite.name for suite in invocation.recipe.eval.suites if suite.metric == JUDGED]
-    for each in pin.people():  # A bad row is refused before anything is paid for.
+    for each in pin.people(invocation):  # A bad row is refused before anything is paid for.
         if each.suite not in (None, *judged):
             raise UsageError(
                 f"{JUDGE_FIELD}.verdicts: {each.attempt.id}: its suite, {each.suite[:40]!r}, is "
                 f"not among the judged ones: {', '.join(judged)}. Mend or remove this row."
             )
-    return pin.model_copy(update={"verdicts_sha256": invocation.store.digests([path])[0]})
+    digest, excluded = invocation.store.digests([path])[0], sorted(read_exclusions(invocation.file))
+    return pin.model_copy(update={"verdicts_sha256": digest, "excluded": tuple(excluded)})

@@ -97,7 +97,8 @@ def _wrong(items: Sequence[Item], misplaced: str) -> list[Planted]:
         if not others[item.id]:
             return attempt_at(item, UNRELATED[n % len(UNRELATED)])
         other = others[item.id][n % len(others[item.id])]
-        return replace(attempt_at(item, other.reference), about=(item.row_id, other.row_id))
+        about = (item.row_id, other.row_id, str(item.origin), str(other.origin))
+        return replace(attempt_at(item, other.reference), about=about)
 
     def empty(item: Item, n: int) -> Attempt:
         return attempt_at(item, BLANKS[n % len(BLANKS)])

@@ -38,7 +38,7 @@ class Attempt:
     references: tuple[str, ...]
     answer: str
     about: tuple[str, ...] = ()
-    """The ids of the rows that it quotes."""
+    """The ids of the rows that it quotes, and the hashes of their prompts."""
     tools: tuple[dict[str, Any], ...] = ()
 
     @property
@@ -50,7 +50,7 @@ class Attempt:
 def attempt_at(item: Item, answer: str) -> Attempt:
     reference = whole_reference(item)
     references = (reference,) if reference.strip() else ()
-    about = (item.row_id,)
+    about = (item.row_id, str(item.origin))
     return Attempt(f"item {item.id}", item.messages, references, answer, about, item.tools)
 
 
