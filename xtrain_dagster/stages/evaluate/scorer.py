@@ -107,7 +107,7 @@ class Scorer:
         return scores.model_copy(update={"fingerprint": test.task.fingerprint})
 
     def mark(self, test: TestSet, answers: Sequence[str]) -> TaskScores:
-        """Answers that came from elsewhere, one for each of the test's items. They decide nothing."""
+        """Answers from elsewhere, one for each of the test's items. They decide nothing."""
         from xtrain_dagster.stages.evaluate.suite_scores import marked
 
         scores = marked(test.task, test.items, answers, self._metric(test))
