@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,9 +13,9 @@ from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.inference.answering import ANSWERING, Answering
 from xtrain_dagster.stages.data.eval_sets.answers import final_answer, has_thoughts, plain_answer
 from xtrain_dagster.stages.data.eval_sets.test_set import system_prompt_of
-from xtrain_dagster.stages.data.parts import joined, read_parts
 from xtrain_dagster.stages.data.row import Row, with_reply
-from xtrain_dagster.stages.data.shards import Split, read_groups, rows_in
+from xtrain_dagster.stages.data.shards import Split, rows_in
+from xtrain_dagster.stages.evaluate.own_rows import OwnRows
 from xtrain_dagster.stages.evaluate.stages import AnsweringInputs, AnsweringPins, GateInputs
 from xtrain_dagster.store.entry import Output
 
@@ -34,22 +32,6 @@ UNUSED_PROMPT = (
     "data.system_prompt did not apply, because all rows share another. The release is scored and "
     "served with theirs, which it was trained on."
 )
-
-
-class OwnRows(NamedTuple):
-    """The main source's rows that are kept, by the folders of the two stages that tell."""
-
-    source_rows: Path
-    dataset_shards: Path
-
-    def groups(self, *splits: Split) -> Iterator[pa.Table]:
-        parts = read_parts(self.source_rows)
-        own = joined(table for part, table in parts.items() if part.role == "own")
-        ids = own["id"].combine_chunks()
-        for split in splits:
-            for group in read_groups(self.dataset_shards, split):
-                if (kept := group.filter(pc.is_in(group["id"], ids))).num_rows:
-                    yield kept
 
 
 def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Output:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from xtrain_dagster.base import markdown
 from xtrain_dagster.base.errors import GateRefusedError
 from xtrain_dagster.core.stage import Job, Reporter
-from xtrain_dagster.stages.evaluate.build_answering import OwnRows
 from xtrain_dagster.stages.evaluate.judging.marking import judge_of, requests_for
 from xtrain_dagster.stages.evaluate.judging.measuring import run_trial
 from xtrain_dagster.stages.evaluate.judging.planted import ANOTHERS, TAUGHT
@@ -16,6 +15,7 @@ from xtrain_dagster.stages.evaluate.judging.results import (
     SuiteResult,
 )
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
+from xtrain_dagster.stages.evaluate.own_rows import OwnRows
 from xtrain_dagster.stages.evaluate.pins import ScorePins
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.stages import JudgeTestInputs

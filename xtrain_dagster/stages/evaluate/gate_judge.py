@@ -7,10 +7,10 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
-from xtrain_dagster.stages.evaluate.build_answering import OwnRows
 from xtrain_dagster.stages.evaluate.judging.marking import judge_of, judged
 from xtrain_dagster.stages.evaluate.judging.measuring import run_trial
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
+from xtrain_dagster.stages.evaluate.own_rows import OwnRows
 from xtrain_dagster.stages.evaluate.rules import Rules
 from xtrain_dagster.stages.evaluate.scores import TaskScores
 from xtrain_dagster.stages.evaluate.stages import GateInputs, ScoreJob

@@ -12,11 +12,11 @@ from xtrain_dagster.stages.asking.shares import Share
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, Item, read_items
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
-from xtrain_dagster.stages.evaluate.build_answering import OwnRows
 from xtrain_dagster.stages.evaluate.judging.marking import judge_of, requests_for
 from xtrain_dagster.stages.evaluate.judging.pins import JUDGE_FIELD
 from xtrain_dagster.stages.evaluate.judging.prompt import attempt_at, whole_reference
 from xtrain_dagster.stages.evaluate.judging.trials import trial_on
+from xtrain_dagster.stages.evaluate.own_rows import OwnRows
 from xtrain_dagster.stages.evaluate.pins import ScorePins
 from xtrain_dagster.stages.evaluate.stages import JUDGE_TEST
 from xtrain_dagster.stages.evaluate.suites import read_suite

@@ -56,7 +56,7 @@ def pin_judge(invocation: Invocation) -> JudgePin | None:
         return pin
     judged = [suite.name for suite in invocation.recipe.eval.suites if suite.metric == JUDGED]
     for each in pin.people(invocation):  # A bad row is refused before anything is paid for.
-        if each.suite not in (None, *judged):
+        if each.suite and each.suite not in judged:
             raise UsageError(
                 f"{JUDGE_FIELD}.verdicts: {each.attempt.id}: its suite, {each.suite[:40]!r}, is "
                 f"not among the judged ones: {', '.join(judged)}. Mend or remove this row."

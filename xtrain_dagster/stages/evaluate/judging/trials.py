@@ -6,7 +6,6 @@ from itertools import islice
 
 from xtrain_dagster.stages.data.eval_sets.items import Item, turn_items
 from xtrain_dagster.stages.data.shards import rows_in
-from xtrain_dagster.stages.evaluate.build_answering import OwnRows
 from xtrain_dagster.stages.evaluate.judging.people import PersonsVerdict
 from xtrain_dagster.stages.evaluate.judging.planted import (
     TAUGHT,
@@ -16,6 +15,7 @@ from xtrain_dagster.stages.evaluate.judging.planted import (
     without_references,
 )
 from xtrain_dagster.stages.evaluate.judging.prompt import Attempt
+from xtrain_dagster.stages.evaluate.own_rows import OwnRows
 
 MOST_ROWS_READ = 20_000
 
