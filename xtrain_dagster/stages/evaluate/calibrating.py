@@ -59,7 +59,7 @@ def calibrate(scorer: Scorer, weights: Weights, inherited: Inherited) -> Calibra
         return Calibrated(Calibration(), None, on, inherited.notices)
     probabilities, right, prompts = zip(*answers.values(), strict=True)
     found = figures(probabilities, right, prompts)
-    found = found.model_copy(update={"agreement_with": teachers_of(counted, "exact_match")})
+    found = found.model_copy(update={"agreement_with": teachers_of(counted)})
     return Calibrated(fit(probabilities, right), found, on, inherited.notices)
 
 

@@ -108,5 +108,5 @@ def own_task(
         higher_is_better=metric != "loss",
         items=len(items),
         fingerprint=fingerprint_of(items, metric, metric_sha256),
-        agreement_with=teachers_of(items, metric),
+        agreement_with=teachers_of(items),
     )

@@ -106,7 +106,7 @@ class Tasks(Stored):
     notices: tuple[str, ...] = ()
 
 
-def teachers_of(items: Iterable[Item], metric: str) -> str | None:
+def teachers_of(items: Iterable[Item]) -> str | None:
     """Those that wrote the references."""
     names = sorted({item.teacher for item in items if item.teacher})
     return " and ".join(names) or None

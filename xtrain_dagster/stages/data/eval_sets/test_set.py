@@ -41,7 +41,7 @@ class TestSet(Record):
     def with_items(self, items: Iterable[Item]) -> Self:
         items = tuple(items)
         fingerprint = fingerprint_of(items, self.task.metric, self.marking.metric_sha256)
-        teachers = teachers_of(items, self.task.metric)
+        teachers = teachers_of(items)
         test = self.with_task(items=len(items), fingerprint=fingerprint, agreement_with=teachers)
         return test.model_copy(update={"items": items})
 
