@@ -136,7 +136,7 @@ def document(
 
     They are the ids of its passages, in every version that was read, and of the rows on them.
 
-    Example: xtrain data document handbook leave.md >> forget.txt
+    Example: xtrain data document handbook leave.md
     """
     from xtrain_dagster.recipe.catalog import name_of
     from xtrain_dagster.stages.data.document_ids import read_documents

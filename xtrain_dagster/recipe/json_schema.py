@@ -21,7 +21,8 @@ def json_schema() -> dict[str, Any]:
     for (section, field), form in SHORT_FORMS.items():
         fields = sections[section]["properties"]
         fields[field] = _or(fields[field], form)
-    sections["Reward"] = _or(sections["Reward"], {"type": "string"})
+    for section in ("Reward", "Teacher", "Judge"):
+        sections[section] = _or(sections[section], {"type": "string"})
     exporters = sections["Telemetry"]["properties"]["exporters"]
     names = list(exporters["items"].pop("discriminator")["mapping"])
     exporters["items"] = one = {"anyOf": [*exporters["items"]["oneOf"], {"enum": names}]}

@@ -158,12 +158,11 @@ def test_gc_keeps_replies(asker):
         assert not any(reply.is_new for reply in asker.ask(server, numbered(2)))
 
 
-def test_replies_of_format_1_are_found_by_the_same_key(asker):
+def test_stored_replies_are_found_by_the_same_key(asker):
     with endpoint(echo) as server:
         asked = request("q", variant="v")
         asker.ask(server, [asked])
         with StoredReplies(asker.store).transaction() as database:
-            database.executescript("DROP TABLE label_sets; PRAGMA user_version = 1")
             (key,) = database.execute("SELECT key FROM replies").fetchone()
         form = hash_value([asker.last.model.identity, [], None])
         assert key == hash_value([form, asked.messages, (), "v"])

@@ -19,8 +19,7 @@ from xtrain_dagster.store.store import Store
 
 REPLIES = "replies"
 """The store's folder for them. It is no cache: only erasure takes anything from it."""
-FORMAT = 2
-"""Format 1 has no `label_sets`."""
+FORMAT = 1
 LOCKED_SECONDS = 120
 SAMPLE = 1000
 """The latest replies by which new ones are estimated."""
@@ -88,7 +87,7 @@ class StoredReplies:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             require_format(version, FORMAT, self.path)
             database.execute("PRAGMA secure_delete = ON")
-            if version < FORMAT:
+            if not version:
                 database.executescript(TABLES)
 
     def close(self) -> None:
