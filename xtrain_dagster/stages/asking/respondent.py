@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 BATCH = 1024
 """Requests that are looked up together, and given together to a model that runs here."""
-AHEAD = 2048
+AHEAD = 1024
 """How far the asking goes on beyond a reply that is slow to come."""
 
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from xtrain_dagster.base.errors import StageError, cause_of
-from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.files import replacing
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import require_format
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
@@ -37,11 +37,13 @@ def note_asked(home: Home, recipe: str, tables: Iterable[pa.Table]) -> None:
         )
         rows = pa.table([table["id"], reply, *(table[name] for name in HASHES)], schema=SCHEMA)
         parts.append(rows.filter(pc.or_(table["teacher"].is_valid(), is_waiting(table))))
-    distinct = pa.concat_tables(parts).group_by(SCHEMA.names).aggregate([])
+    distinct = pa.concat_tables(parts).group_by(SCHEMA.names, use_threads=False).aggregate([])
     if distinct.num_rows > before.num_rows:
-        content = pa.BufferOutputStream()
-        pq.write_table(distinct.replace_schema_metadata(SCHEMA.metadata), content)
-        write_atomically(path, content.getvalue().to_pybytes())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            noted = distinct.replace_schema_metadata(SCHEMA.metadata)
+            pq.write_table(noted, file, use_dictionary=False)
+    pa.default_memory_pool().release_unused()
 
 
 def excluded_asked(exclusions: Exclusions) -> tuple[set[str], set[int]]:
@@ -71,7 +73,7 @@ def _is_in(column: str, values: Iterable[str | int]) -> pc.Expression:
 
 def _read(path: Path) -> pa.Table:
     try:
-        table = pq.read_table(path)
+        table = pq.read_table(path, use_threads=False)
     except (OSError, pa.ArrowInvalid) as error:
         raise StageError(
             f"{path} is damaged ({cause_of(error)}). Restore it, or delete it: a teacher's replies "
