@@ -17,7 +17,6 @@ from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
-from xtrain_dagster.stages.evaluate.figures import agreements
 
 
 class LastRun(Record):
@@ -68,15 +67,13 @@ def status_of(
     attempts = Attempts(home, recipe.name)
     last, whole = attempts.last(whole=False), attempts.last(whole=True)
     status = Status(recipe=recipe.name, last_run=LastRun(**last.model_dump()) if last else None)
-    registry = Registry.of(home, recipe.name)
     try:
-        live = registry.snapshot().live
+        live = Registry.of(home, recipe.name).snapshot().live
     except XtrainError as error:
         return status.model_copy(update={"error": str(error)})
     if live:
         facts = {"live_release": live.number, "verdict": live.verdict, "scores": live.scores}
-        teachers = agreements(live, registry.folder(live.number))
-        status = status.model_copy(update={**facts, "agreement_with": teachers})
+        status = status.model_copy(update={**facts, "agreement_with": live.agreement_with})
     if isinstance(recipe, BrokenRecipe):
         return status.model_copy(update={"error": recipe.error})
     automation = recipe.recipe.automation

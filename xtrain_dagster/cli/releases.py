@@ -42,7 +42,7 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
 
     Example: xtrain releases demo
     """
-    from xtrain_dagster.stages.evaluate.figures import agreements, release_scores
+    from xtrain_dagster.stages.evaluate.figures import release_scores
 
     registry = registry_of(recipe)
     snapshot = registry.inspect()
@@ -66,8 +66,8 @@ def releases(recipe: RecipeArgument, as_json: Json = False) -> None:
             for release in snapshot.releases
         ]
         for release, entry in zip(snapshot.releases, listed, strict=True):
-            if teachers := agreements(release, registry.folder(release.number)):
-                entry["agreement_with"] = teachers
+            if release.agreement_with:
+                entry["agreement_with"] = release.agreement_with
         damaged = [{"release": number, "problem": text} for number, text in problems.items()]
         print_json({"releases": listed, "damaged": damaged})
         return

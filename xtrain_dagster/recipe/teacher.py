@@ -22,7 +22,7 @@ class Price(Section):
     output: float = Field(ge=0)
     """Of a million tokens of reply."""
 
-    def of(self, prompt_tokens: int, completion_tokens: int) -> float:
+    def of(self, prompt_tokens: float, completion_tokens: float) -> float:
         return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
 
 

@@ -11,13 +11,13 @@ from tests.bench import Bench
 from tests.stages.asking.asker import Asker, numbered, request
 from tests.teacher import Raw, Status, endpoint, faulty, prompt_of
 from xtrain_dagster.base.errors import TransientError, UsageError
+from xtrain_dagster.base.ports import is_this_machine
 from xtrain_dagster.base.retrying import ASKING, Backoff
 from xtrain_dagster.inference.endpoints import Endpoints
 from xtrain_dagster.recipe.teacher import AskedModel
 from xtrain_dagster.stages.asking import claims
 from xtrain_dagster.stages.asking import endpoint as endpoint_module
 from xtrain_dagster.stages.asking.completions import read_completion
-from xtrain_dagster.stages.asking.connection import is_this_machine
 from xtrain_dagster.stages.asking.request import Reply
 from xtrain_dagster.stages.asking.stored_replies import KeyedRequest, StoredReplies
 

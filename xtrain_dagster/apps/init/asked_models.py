@@ -83,6 +83,4 @@ def asked_model(role: str, model: str | None, url: str | None, key: str | None) 
         first = error.errors()[0]  # Without its input, which may be a key.
         flag = FLAGS[str(first["loc"][0])] if first["loc"] else "-url"
         cause = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "string_pattern_mismatch":
-            cause = "give an address that begins with http:// or https://"
         raise UsageError(f"--{role}{flag}: {cause}.") from None

@@ -9,8 +9,8 @@ import yaml
 from pydantic import model_validator
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.ports import is_this_machine
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.guard.rules import is_loopback
 from xtrain_dagster.programs.table import PROGRAMS
 from xtrain_dagster.recipe.inputs import asked_models
 from xtrain_dagster.recipe.load import RecipeFile
@@ -107,7 +107,7 @@ def misfits(install: Install, files: Sequence[RecipeFile]) -> list[str]:
 
 def _endpoint_misfits(file: RecipeFile) -> Iterator[str]:
     for field, spec in asked_models(file.recipe).items():
-        if spec.url and is_loopback(urlsplit(spec.url).hostname or ""):
+        if spec.url and is_this_machine(urlsplit(spec.url).hostname or ""):
             yield (
                 f"{file.name}: {field}.url is on this machine, and in a pod it would name the pod. "
                 "Give an address that the cluster reaches."

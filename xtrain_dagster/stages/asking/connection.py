@@ -1,12 +1,12 @@
 """The `openai` client, set to send to one URL what the recipe names and nothing else."""
 
-import ipaddress
 import json
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 import openai
 
+from xtrain_dagster.base.ports import is_this_machine
 from xtrain_dagster.base.redaction import text_without_secrets
 from xtrain_dagster.base.retrying import wait_asked
 from xtrain_dagster.recipe.teacher import AskedModel
@@ -22,14 +22,6 @@ class _PlainClient(openai.OpenAI):
         """Without those that OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and their like would add."""
         kind = "application/json"
         return {"Accept": kind, "Content-Type": kind, "User-Agent": self.user_agent}
-
-
-def is_this_machine(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
-    return address.is_loopback or address.is_unspecified
 
 
 def _read_whole(response: httpx2.Response) -> None:

@@ -42,10 +42,6 @@ class LocalModel(Record):
     serve: Serve = Serve()
 
     @property
-    def is_release(self) -> bool:
-        return self.release is not None
-
-    @property
     def name(self) -> str:
         return self.weights.name
 

@@ -27,7 +27,7 @@ from xtrain_dagster.stages.data.trained_rows import prompts_in, read_trained_row
 from xtrain_dagster.stages.evaluate.ancestors import inherited_prompts
 from xtrain_dagster.stages.evaluate.calibrating import calibrate
 from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess, to_be_scored
-from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore, agreements
+from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore
 from xtrain_dagster.stages.evaluate.gate import Rival
 from xtrain_dagster.stages.evaluate.held import label_caveats
 from xtrain_dagster.stages.evaluate.judged_answers import judging_of
@@ -218,7 +218,7 @@ def _trend(invocation: Invocation) -> tuple[PastRelease, ...]:
                 number=release.number,
                 created_at=release.created_at,
                 scores=release.scores,
-                agreements=tuple(agreements(release, invocation.registry.folder(release.number))),
+                agreements=tuple(release.agreement_with),
                 standing=", ".join(word for word, holds in standing.items() if holds),
             )
         )

@@ -164,22 +164,11 @@ class Export(Metrics):
 
 
 def release_scores(release: Release, folder: Path) -> dict[str, str]:
-    """As its report shows them."""
-    tasks = _release_tasks(release, folder)
+    """As its report shows them. The units are in its receipt, which may be damaged."""
+    tasks: dict[str, TaskFigures] = {}
+    with suppress(XtrainError, KeyError, ValueError):
+        tasks = GateMetrics.of(read_receipt(folder).stages[release.last_gate]).tasks
     texts = {name: score_text(tasks.get(name), score) for name, score in release.scores.items()}
     return {
         name: tasks[name].title(text) if name in tasks else text for name, text in texts.items()
     }
-
-
-def agreements(release: Release, folder: Path) -> dict[str, str]:
-    """The tasks whose score is agreement, each with its teacher."""
-    tasks = _release_tasks(release, folder)
-    return {name: task.agreement_with for name, task in tasks.items() if task.agreement_with}
-
-
-def _release_tasks(release: Release, folder: Path) -> dict[str, TaskFigures]:
-    """They are in its receipt, which may be damaged."""
-    with suppress(XtrainError, KeyError, ValueError):
-        return GateMetrics.of(read_receipt(folder).stages[release.last_gate]).tasks
-    return {}

@@ -123,8 +123,7 @@ def _teacher_side(
     )
     if not all(reply.is_counted for reply in replies):
         return side
-    price = stored.price
-    cost = (prompt * price.input + written * price.output) / 1e6 if price else None
+    cost = stored.price.of(prompt, written) if stored.price else None
     counts = {"prompt_tokens_per_1000": prompt, "reply_tokens_per_1000": written}
     return side.model_copy(update={**counts, "cost_per_1000": cost})
 
