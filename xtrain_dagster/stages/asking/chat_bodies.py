@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xtrain_dagster.recipe.teacher import AskedModel
+from xtrain_dagster.stages.asking.request import with_instruction
 from xtrain_dagster.stages.asking.stored_replies import KeyedRequest
 from xtrain_dagster.stages.asking.usable import WRAPPER
 from xtrain_dagster.stages.data.row import Message
@@ -77,9 +78,7 @@ def _without_options(schema: Mapping[str, Any]) -> Body:
 def _with_schema(turns: list[Message], schema: Mapping[str, Any]) -> list[Message]:
     text = json.dumps(_without_options(schema), ensure_ascii=False)
     line = f"Reply with JSON alone. It must fit this schema: {text}"
-    if turns[0]["role"] == "system":
-        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{line}"}, *turns[1:]]
-    return [{"role": "system", "content": line}, *turns]
+    return [*with_instruction(turns, line)]
 
 
 def _sent_turns(turns: list[Message]) -> Iterator[Message]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,6 +37,11 @@ def with_reply(row: Row) -> list[Message]:
     if row.kind == "prompt":
         return [*row.messages, {"role": "assistant", "content": row.text}]
     return [*row.messages, *row.chosen]
+
+
+def without_weights(turns: Iterable[Message]) -> list[Message]:
+    """As a model is asked them. `weight` is for training alone."""
+    return [{name: each[name] for name in each if name != "weight"} for each in turns]
 
 
 def dump_row(row: Row) -> str:

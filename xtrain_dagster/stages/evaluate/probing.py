@@ -3,6 +3,7 @@
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.probes import Probe
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet, system_prompt_of
+from xtrain_dagster.stages.data.row import without_weights
 from xtrain_dagster.stages.evaluate.held import is_held
 
 PROBE_COUNT, PROBE_TOKENS, CALL_PROBE_TOKENS = 5, 24, 96
@@ -20,7 +21,7 @@ def probe_questions(tests: list[TestSet], answering: Answering) -> list[Probe]:
     count, probes = min(PROBE_COUNT, len(pool)), []
     for n in range(count):
         item = pool[n * len(pool) // count]
-        turns = tuple({k: v for k, v in turn.items() if k != "weight"} for turn in item.messages)
+        turns = tuple(without_weights(item.messages))
         messages = turns or ({"role": "user", "content": item.prompt[:1000]},)
         if answering.system_prompt and system_prompt_of(messages) is None:
             messages = ({"role": "system", "content": answering.system_prompt}, *messages)

@@ -18,7 +18,7 @@ from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.data.eval_sets.answers import CALL, plain_answer, read_calls
 from xtrain_dagster.stages.data.ingest import ReadFile
 from xtrain_dagster.stages.data.messages import turn
-from xtrain_dagster.stages.data.row import Message, Row
+from xtrain_dagster.stages.data.row import Message, Row, without_weights
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, normalise, prompt_text
 from xtrain_dagster.stages.evaluate.build_answering import (
     found_labels,
@@ -61,7 +61,7 @@ class AnswerWriting:
     def request(
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], about: tuple[str, ...]
     ) -> Request:
-        turns = [{k: v for k, v in each.items() if k != "weight"} for each in messages]
+        turns = without_weights(messages)
         return Request(
             messages=with_instruction(turns, self.schema_instruction),
             about=about,

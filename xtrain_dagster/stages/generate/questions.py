@@ -15,8 +15,9 @@ from xtrain_dagster.stages.asking.request import Reply, Request
 from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.data.dedupe.words import words_of
 from xtrain_dagster.stages.data.ingest import ReadFile
+from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.readers.suffixes import is_table
-from xtrain_dagster.stages.data.row import Message, Row
+from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.wording import normalise
 from xtrain_dagster.stages.data.written import UNANSWERED
 from xtrain_dagster.stages.generate.stages import WritingPins
@@ -61,10 +62,10 @@ class QuestionWriting:
             # As an example, so that a renamed file finds the replies that were stored for it.
             title = f"The passage is from a document called {_quoted(self.titles[each.file])}."
             yield Request(
-                messages=(_turn("system", INSTRUCTION), _turn("user", prompt)),
+                messages=(turn("system", INSTRUCTION), turn("user", prompt)),
                 about=(each.row.id,),
                 schema=schema,
-                examples=(_turn("user", title), _turn("assistant", "Send the passage.")),
+                examples=(turn("user", title), turn("assistant", "Send the passage.")),
             )
 
     def write(
@@ -81,7 +82,7 @@ class QuestionWriting:
         if reply.failure:
             yield Written(passage.id, why_not=why_failed(reply))
             return
-        opening = [_turn("system", self.system_prompt)] if self.system_prompt else []
+        opening = [turn("system", self.system_prompt)] if self.system_prompt else []
         for pair in json.loads(reply.text)["pairs"]:
             question, answer = _without_aside(pair["question"].strip()), pair["answer"].strip()
             words = " ".join(words_of(normalise(question)))
@@ -90,7 +91,7 @@ class QuestionWriting:
                 yield Written(passage.id, why_not=why_not)
                 continue
             asked.add(words)
-            turns = (*opening, _turn("user", question), _turn("assistant", answer))
+            turns = (*opening, turn("user", question), turn("assistant", answer))
             yield Written(passage.id, Row("", "conversation", turns), passage=passage.text)
 
 
@@ -148,7 +149,3 @@ def _object(**properties: dict[str, Any]) -> dict[str, Any]:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}

@@ -20,6 +20,7 @@ from xtrain_dagster.stages.asking.shares import Share
 from xtrain_dagster.stages.data.eval_sets.items import HELD_OUT, REWORDED, Item, read_items
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, with_system_prompt
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.row import without_weights
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS
 from xtrain_dagster.stages.data.wording import fingerprint
@@ -97,7 +98,7 @@ class Questioning:
     def _request(self, item: Item, *, is_free: bool) -> Request:
         about = (item.row_id, str(item.origin))  # An id does not outlast a new system prompt.
         if self._writing is None or is_free:
-            turns = [{k: v for k, v in turn.items() if k != "weight"} for turn in item.messages]
+            turns = without_weights(item.messages)
             return Request(messages=tuple(turns), about=about, tools=item.tools)
         return self._writing.request(item.messages, item.tools, about)
 

@@ -20,7 +20,7 @@ def not_excluded(items: Sequence[Item], exclusions: Exclusions) -> list[Item]:
     def is_listed(item: Item) -> bool:
         prompts = (item.origin, fingerprint(item.question))
         pairs = {*product(prompts, (fingerprint(item.label), ANY_ANSWER))}
-        return item.id.partition(":")[0] in ids or bool(pairs & exchanges.keys())
+        return item.row_id in ids or bool(pairs & exchanges.keys())
 
     texts = [normalise(f"{item.question} {item.reference}") for item in items]
     alike = {number for number, _ in exclusions.near_copies(signatures(texts))}

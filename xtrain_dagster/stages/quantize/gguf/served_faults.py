@@ -14,7 +14,7 @@ from xtrain_dagster.inference.tree import prefixes
 from xtrain_dagster.models.stopping import ASK, RENDERING_ERRORS, REPLY, render_turns
 from xtrain_dagster.stages.data import wording
 from xtrain_dagster.stages.data.messages import turn
-from xtrain_dagster.stages.data.row import Message, Row, with_reply
+from xtrain_dagster.stages.data.row import Message, Row, with_reply, without_weights
 from xtrain_dagster.stages.quantize.gguf.server import Post
 
 AWKWARD_TEXTS = (
@@ -140,7 +140,7 @@ class Served:
 
 
 def _prompt_of(row: Row) -> list[Message]:
-    messages = [{k: v for k, v in each.items() if k != "weight"} for each in row.messages]
+    messages = without_weights(row.messages)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     return messages
