@@ -20,6 +20,7 @@ _PRIVATE_PARTS = (
     "sweeps",
     "excluded",
     "outbox",
+    "traffic",
 )
 
 
@@ -96,6 +97,11 @@ class Home:
 
     def path_notes(self) -> list[Path]:
         return sorted(self.recipes.glob("*/path"))
+
+    @property
+    def traffic(self) -> Path:
+        """Each recipe's captured requests and its feedback. Feedback has no other copy."""
+        return self.root / "traffic"
 
     @property
     def studies(self) -> Path:

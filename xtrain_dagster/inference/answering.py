@@ -1,8 +1,9 @@
 """How a model is asked, and what it is held to: the same in the gate and wherever it is used."""
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from xtrain_dagster.base.record import Stored
+from xtrain_dagster.personal_data.redaction import Redaction
 
 ANSWERING = "answering.json"
 
@@ -18,3 +19,5 @@ class Answering(Stored):
     """A JSON schema that every answer holds to."""
     max_new_tokens: int | None = None
     """The recipe's cap on an answer, less its stop token. A label is never cut, and has none."""
+    redaction: Redaction | None = Field(default=None, exclude_if=lambda it: it is None)
+    """What is replaced in a prompt before the model reads it, as it was in the rows."""

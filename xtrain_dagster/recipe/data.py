@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
+from xtrain_dagster.recipe.redact import Redact
 from xtrain_dagster.recipe.section import Section
 from xtrain_dagster.recipe.splits import is_sliced, parts_of
 
@@ -166,6 +167,17 @@ class Data(Source):
     """A file of row ids, one a line, that must never be trained on."""
     mix: tuple[Mixed, ...] = ()
     """Further sources, each with a `weight`, such as general chat beside your own."""
+    redact: Redact | None = Field(default=None, exclude_if=lambda redact: redact is None)
+    """Replace personal data with placeholders, in the rows and in the release's prompts."""
+    quarantine: bool = Field(default=False, exclude_if=lambda quarantine: not quarantine)
+    """Set a suspicious file aside and go on with the rest, where the run would stop."""
+
+    @field_validator("redact", mode="before")
+    @classmethod
+    def _redact_may_be_a_switch(cls, redact: object) -> object:
+        if isinstance(redact, bool):
+            return {} if redact else None
+        return redact
 
     @field_validator("labels", mode="before")
     @classmethod

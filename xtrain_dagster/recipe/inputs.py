@@ -16,6 +16,7 @@ INPUT_PATHS = (
     "data.exclude",
     "data.answer_schema",
     "data.dedupe.semdedup.model",
+    "data.redact.names_model",
     "teacher.model",
     "eval.judge.model",
     "eval.judge.verdicts",

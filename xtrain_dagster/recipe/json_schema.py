@@ -11,6 +11,7 @@ SCHEMA_FILE = "recipe.schema.json"
 SHORT_FORMS = {
     ("Dedupe", "minhash"): {"type": "boolean"},
     ("Dedupe", "semdedup"): {"type": "boolean"},
+    ("Data", "redact"): {"type": "boolean"},
     ("Train", "warm_start"): {"type": ["boolean", "null"]},
 }
 

@@ -54,6 +54,15 @@ class Serve(Section):
     """The container image in the Kubernetes manifest, in place of the server's ROCm image."""
 
 
+class ServeSection(Serve):
+    """These fields are no part of a release. `xtrain serve` reads them from the recipe."""
+
+    capture: bool = Field(default=False, exclude_if=lambda capture: not capture)
+    """Keep each request and its answer, for feedback, review, shadowing and drift."""
+    capture_days: float = Field(default=30, gt=0, le=36_500, exclude_if=lambda days: days == 30)
+    """How long a captured request is kept. One that got feedback stays with the feedback."""
+
+
 class HuggingFace(Section):
     repo: str
     """The Hub repository to upload to."""

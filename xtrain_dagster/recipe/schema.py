@@ -10,7 +10,7 @@ from xtrain_dagster.recipe.automation import Automation
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.evaluation import VALIDATION_LOSS, Eval, Quantize
 from xtrain_dagster.recipe.predict import Predict
-from xtrain_dagster.recipe.release import Publish, ReceiptSection, Serve
+from xtrain_dagster.recipe.release import Publish, ReceiptSection, ServeSection
 from xtrain_dagster.recipe.section import Section
 from xtrain_dagster.recipe.teacher import Teacher
 from xtrain_dagster.recipe.telemetry import Telemetry
@@ -127,7 +127,7 @@ class Recipe(Section):
     train: Train = Train()
     eval: Eval = Eval()
     quantize: Quantize = Quantize()
-    serve: Serve = Serve()
+    serve: ServeSection = ServeSection()
     publish: Publish = Publish()
     predict: Predict | None = None
     """Rows for the live release to answer, as the asset `predictions`."""

@@ -15,6 +15,8 @@ class Finding(Record):
     text: str
     rows: tuple[str, ...] = ()
     """A few of the rows, each with its file and line."""
+    files: tuple[str, ...] = ()
+    """Those whose new rows are at fault, as `source_rows` names them. None if no file's are."""
 
 
 class Findings(Stored):
@@ -23,8 +25,12 @@ class Findings(Stored):
     """What has changed since the live release, suspicious or not."""
 
 
-def finding(about: object, text: str, rows: Sequence[str] = ()) -> Finding:
-    return Finding(id=hash_value(about)[:32], text=text, rows=tuple(rows[:ROWS_SHOWN]))
+def finding(
+    about: object, text: str, rows: Sequence[str] = (), files: Sequence[str] = ()
+) -> Finding:
+    return Finding(
+        id=hash_value(about)[:32], text=text, rows=(*rows[:ROWS_SHOWN],), files=(*files,)
+    )
 
 
 def objection_to(findings: Sequence[Finding], recipe: str) -> str:

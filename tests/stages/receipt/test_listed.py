@@ -32,6 +32,8 @@ LEFT_OUT = (
     "predict",
     "publish",
     "receipt.output",
+    "serve.capture",
+    "serve.capture_days",
     "serve.image",
     "telemetry",
     *(

@@ -15,6 +15,7 @@ from xtrain_dagster.models.config import MULTIMODAL, auto_class_name, is_float32
 from xtrain_dagster.models.processor import lacks_processor
 from xtrain_dagster.models.weights import GGUF
 from xtrain_dagster.programs.table import LLAMA_CPP
+from xtrain_dagster.recipe.release import Serve
 from xtrain_dagster.releases.manner import CALIBRATED_ON, calibrated_on
 from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.stages.bundle.kubernetes import llama_manifest, manifest
@@ -39,7 +40,7 @@ class Start(NamedTuple):
 
 def build(job: BundleJob, reporter: Reporter) -> Output:
     recipe, notices = job.recipe, []
-    serve = recipe.serve.model_copy(update={"max_model_len": job.pins.max_model_len})
+    serve: Serve = recipe.serve.model_copy(update={"max_model_len": job.pins.max_model_len})
     if serve != recipe.serve:
         notices.append(f"serve.max_model_len is {serve.max_model_len}, the most the model reads.")
     folder = job.inputs.served.path / "model"

@@ -118,6 +118,7 @@ SERVING_BUNDLE = Stage(
         "model.chat_template_kwargs",
         "hardware.gfx_arch",
     ),
+    ignores=("serve.capture", "serve.capture_days"),
     placement=lambda recipe: "worker" if recipe.quantize.is_gguf else "inline",
     serves="bundle",
     quotes_rows=True,

@@ -47,7 +47,8 @@ def _source(names: str, **others: Rule) -> Rule:
 _ADAPTER = "r alpha dropout target_modules"
 _DATA = _source(
     "seq_len packing overlong eval_split test_split max_invalid_fraction decontaminate "
-    "generate questions_per_passage",
+    "generate questions_per_passage quarantine",
+    redact=fields("kinds names", names_model=location),
     dedupe=fields(
         "keep", minhash=fields("threshold"), semdedup=fields("threshold", model=location)
     ),

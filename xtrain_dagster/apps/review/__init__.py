@@ -1,0 +1,1 @@
+"""Spreadsheets that a person reviews, and reading them back as feedback."""

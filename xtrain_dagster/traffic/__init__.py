@@ -1,0 +1,1 @@
+"""What a served release was asked, and what people said of its answers."""
