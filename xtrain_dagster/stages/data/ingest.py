@@ -91,9 +91,17 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
             else:
                 write_batches(job.out / stored, SCHEMA, each.table.to_batches())
             rows = each.table.num_rows
-            label = each.item.name if source.role == "own" else f"{source.field}:{each.item.name}"
+            is_main = source.field == "data"
+            label = each.item.name if is_main else f"{source.field}:{each.item.name}"
             parts.append(
-                Part(name=label, source=source.field, role=source.role, stored=stored, rows=rows)
+                Part(
+                    name=label,
+                    source=source.field,
+                    role=source.role,
+                    stored=stored,
+                    rows=rows,
+                    is_feedback=str(source.spec.source) == "feedback",
+                )
             )
             # By what came out, for a forced reading may find more than the cache had.
             contents.append([label, _digest(each.table)])

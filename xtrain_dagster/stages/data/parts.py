@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
+from pydantic import Field
 
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.stages.data.arrow_files import map_table
@@ -39,6 +40,8 @@ class Part(Record):
     role: Role
     stored: str
     rows: int
+    is_feedback: bool = Field(default=False, exclude_if=lambda is_feedback: not is_feedback)
+    """Its rows are people's corrections and approvals, of `source: feedback`."""
 
 
 class Parts(Stored):

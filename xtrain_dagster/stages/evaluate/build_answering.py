@@ -55,6 +55,7 @@ def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Outpu
         spelt = {label: usual.get(plain_answer(label), label) for label in labels}
         spellings = {label: text for label, text in spelt.items() if text != label}
         answering = Answering(system_prompt=prompt, labels=labels, spellings=spellings)
+    answering = answering.model_copy(update={"redaction": job.pins.redaction})
     answering.write(job.out / ANSWERING)
     return Output(identity=hash_file(job.out / ANSWERING), notices=tuple(notices))
 

@@ -6,8 +6,10 @@ from pydantic import JsonValue
 
 from xtrain_dagster.core.inputs import Awaited, Inputs
 from xtrain_dagster.core.invocation import Invocation
+from xtrain_dagster.core.redacting import pin_redaction
 from xtrain_dagster.core.stage import Job, Pins, Placement, Stage
 from xtrain_dagster.inference.answering import ANSWERING, Answering
+from xtrain_dagster.personal_data.redaction import Redaction
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.releases.released import read_bundle
@@ -50,11 +52,18 @@ class AnsweringPins(Pins):
     answer_schema: dict[str, JsonValue] | None
     mixed_sources: int
     """Rows that move to data.mix may leave the shards as they were."""
+    redaction: Redaction | None = None
 
     def content(self) -> dict[str, JsonValue]:
         # As text, because the order of its keys is the order of an answer's.
         schema = json.dumps(self.answer_schema)
-        return {"data.answer_schema": schema, "the sources of data.mix": self.mixed_sources}
+        content: dict[str, JsonValue] = {
+            "data.answer_schema": schema,
+            "the sources of data.mix": self.mixed_sources,
+        }
+        if self.redaction:
+            content["data.redact"] = self.redaction.model_dump(mode="json")
+        return content
 
 
 class AnsweringInputs(Inputs):
@@ -96,7 +105,8 @@ def read_answering(entry: Entry) -> Answering:
 
 def _pin_answering(invocation: Invocation) -> AnsweringPins:
     schema, mix = read_answer_schema(invocation.file), invocation.recipe.data.mix
-    return AnsweringPins(answer_schema=schema, mixed_sources=len(mix))
+    redaction = pin_redaction(invocation.file, invocation.home)
+    return AnsweringPins(answer_schema=schema, mixed_sources=len(mix), redaction=redaction)
 
 
 def _scoring_placement(recipe: Recipe) -> Placement:
