@@ -83,7 +83,7 @@ def disputed_rows(
         positions = np.sort([each.position for each in suspects])
         files = today.files_of(positions)
         about = ["file", *sorted(today.digests[file] for file in files)]
-        yield finding(about, f"{first_few(files)}: {text}", today.quoted(positions))
+        yield finding(about, f"{first_few(files)}: {text}", today.quoted(positions), files)
 
 
 def _score_for_the_gate(scorer: Scorer) -> None:

@@ -26,7 +26,7 @@ from xtrain_dagster.stages.data_check import labels, losses, written
 from xtrain_dagster.stages.data_check.askable import require_askable, unaskable_accepted
 from xtrain_dagster.stages.data_check.asking import disputed_rows
 from xtrain_dagster.stages.data_check.reasoning import require_room_to_reason
-from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
+from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed
 from xtrain_dagster.stages.data_check.stages import CheckJob, CheckMetrics
 from xtrain_dagster.stages.evaluate.scorer import Scorer
 from xtrain_dagster.store.entry import PAGE, Output
@@ -120,7 +120,6 @@ def _new_rows(
 ) -> dict[str, Positions]:
     """By file. Held-out ones count too, for they come from the same export."""
     table = today.table
-    changed = [today.digests.get(p.name) != before.digests.get(p.name) for p in table.parts]
     tested = [item.origin for test in accepted.tests for item in test.items]
     is_known = today.among(before.rows["id"]) | np.isin(table.origins, np.array(tested, np.int64))
     has_old_prompt = np.isin(table.origins, before.numbers("origin"))
@@ -128,7 +127,7 @@ def _new_rows(
         is_known |= has_old_prompt
     else:
         is_known |= has_old_prompt & np.isin(today.answers, [*before.labels])
-    is_new = today.is_own_kept & np.array(changed)[table.part_of] & ~is_known
+    is_new = today.is_own_kept & is_changed(today, before) & ~is_known
     return today.by_file(today.distinct(is_new))
 
 

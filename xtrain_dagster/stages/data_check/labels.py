@@ -10,7 +10,7 @@ from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.releases.findings import Finding, finding
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.eval_sets.answers import plain_answer
-from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
+from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed
 
 FEWEST_ROWS, FEWEST_CHANGED = 5, 3
 MOST_SHARE_GAINED = 0.3
@@ -26,7 +26,7 @@ def unlisted(today: Today, names: Mapping[int, str], listed: Collection[str]) ->
         labels = _commonest(names[answer] for answer in today.answers[positions].tolist())
         text = f"{file} has {len(positions):,} rows whose label is not in data.labels: {labels}."
         ids = sorted(today.table.ids[at] for at in positions.tolist())
-        yield finding(["unlisted", ids], text, today.quoted(positions))
+        yield finding(["unlisted", ids], text, today.quoted(positions), [file])
 
 
 def shares(
@@ -38,6 +38,8 @@ def shares(
     had = Counter(answers[before.is_own & stays].tolist())
     counts = Counter(answers[before.is_own & (answers >= 0)].tolist())
     total = counts.total()
+    is_new = is_changed(today, before) & ~today.among(before.rows["id"])
+    new = today.by_file(rows[is_new[rows]])
     for answer in before.labels:
         count = counts[answer]
         name = repr(names[answer]) if answer in names else "that is no longer in the data"
@@ -50,7 +52,13 @@ def shares(
                 f"The label {name} has {now[answer] / len(rows):.0%} of the rows, most of them in "
                 f"{file}. It had {count / total:.0%} for {before.name}."
             )
-            yield finding(["swollen", answer, today.digests[file]], text)
+            its_new = rows[(today.answers[rows] == answer) & is_new[rows]]
+            files = [
+                each
+                for each, its in today.by_file(its_new).items()
+                if len(its) / len(new[each]) > count / total + MOST_SHARE_GAINED
+            ]
+            yield finding(["swollen", answer, today.digests[file]], text, files=files)
 
 
 def _as_corrected(today: Today, before: Before) -> Positions:
@@ -93,13 +101,13 @@ def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterat
     suspects = np.array([at for at, old in changed.items() if old in hit], np.int64)
     is_written = today.table.is_written[suspects]
 
-    def relabelling(who: str, about: object, positions: Positions) -> Finding:
+    def relabelling(who: str, about: object, positions: Positions, *files: str) -> Finding:
         labels = _commonest(names.get(changed[at], "another") for at in positions.tolist())
         text = f"{who} relabels {len(positions):,} rows that {before.name} had as {labels}."
-        return finding(about, text, today.quoted(positions))
+        return finding(about, text, today.quoted(positions), files)
 
     for file, positions in today.by_file(suspects[~is_written]).items():
-        yield relabelling(file, ["file", today.digests[file]], positions)
+        yield relabelling(file, ["file", today.digests[file]], positions, file)
     if len(written := suspects[is_written]):
         ids = sorted(today.table.ids[at] for at in written.tolist())
         yield relabelling(
@@ -120,12 +128,13 @@ def odd_labels(
             text = (
                 f"{file} has {one_offs:,} new labels with one row each. Are its columns in order?"
             )
-            yield finding(about, text, today.quoted(unknown))
+            yield finding(about, text, today.quoted(unknown), [file])
             continue
         for answer, count in counts.items():
             if count >= FEWEST_CHANGED and (old := spellings.get(_bare(names[answer]))):
                 text = f"{file} spells the label {old!r} as {names[answer]!r}, in {count:,} rows."
-                yield finding(about, text, today.quoted(unknown[today.answers[unknown] == answer]))
+                examples = today.quoted(unknown[today.answers[unknown] == answer])
+                yield finding(about, text, examples, [file])
 
 
 def _bare(label: str) -> str:

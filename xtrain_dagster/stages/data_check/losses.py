@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from xtrain_dagster.releases.findings import ROWS_SHOWN, Finding, finding
+from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.authors import RESERVED
 from xtrain_dagster.stages.data.refusals import generating_advice
 from xtrain_dagster.stages.data.split import SURPLUS
-from xtrain_dagster.stages.data_check.rows import Before, Mask, Today
+from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed
 
 FEWEST_ROWS = 5
 MOST_LOST, MORE_THAN_BEFORE = 0.25, 0.15
@@ -51,7 +52,15 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
                 f"({', '.join(f'{n:,} {kind}' for kind, n in kinds.most_common())})."
                 + generating_advice(causes[at] for at in rows.tolist()),
                 [f"{table.place(at)}: {causes[at]}" for at in shown],
+                _losing_files(today, before, rows, limit),
             )
+
+
+def _losing_files(today: Today, before: Before | None, lost: Positions, limit: float) -> list[str]:
+    """The new and changed files that are over the limit by themselves."""
+    sizes = {part.name: part.rows for part in today.table.parts}
+    files = today.by_file(lost[is_changed(today, before)[lost] if before else today.is_own[lost]])
+    return [name for name, rows in files.items() if len(rows) > limit * sizes[name]]
 
 
 def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:

@@ -124,6 +124,15 @@ class Before:
         return 1 < len(self.labels) <= sum(self.labels.values()) / ROWS_A_LABEL
 
 
+def is_changed(today: Today, before: Before) -> Mask:
+    """The rows of the recipe's own files that are new or have changed since the live release."""
+    names = (part.name for part in today.table.parts)
+    changed = [
+        name in today.digests and today.digests[name] != before.digests.get(name) for name in names
+    ]
+    return np.array(changed, bool)[today.table.part_of]
+
+
 def digests_of(source_rows: Ingredients) -> dict[str, str]:
     """Of the recipe's own files."""
     files: Any = source_rows.pinned[OWN_FILES]

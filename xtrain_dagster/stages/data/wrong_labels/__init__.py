@@ -1,0 +1,1 @@
+"""Labels that the rows with similar prompts speak against."""
