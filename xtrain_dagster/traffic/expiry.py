@@ -1,0 +1,96 @@
+"""Captures expire by `serve.capture_days`, and so does all that quotes them. Feedback never does."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from xtrain_dagster.base.errors import StageError, XtrainError, cause_of
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record, Stored
+from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.recipe.release import ServeSection
+from xtrain_dagster.traffic.captures import Captures
+from xtrain_dagster.traffic.recent import count_captures
+from xtrain_dagster.traffic.shadow_files import ShadowFiles
+
+RETENTION = "retention.json"
+
+
+class Retention(Stored):
+    """For when the recipe is gone, is broken or no longer says."""
+
+    days: float
+
+
+class Expired(Record):
+    captures: dict[str, int] = {}
+    """By recipe."""
+    files: tuple[Path, ...] = ()
+    """Those that were removed, or that lost some of their prompts."""
+    problems: tuple[str, ...] = ()
+
+
+def note_days(home: Home, recipe: str, days: float) -> None:
+    """Where the recipe has traffic. A full disk must not keep anything from expiring."""
+    folder = home.traffic / recipe
+    with suppress(OSError):
+        if folder.is_dir() and days != _noted_days(home, recipe):
+            Retention(days=days).write(folder / RETENTION)
+
+
+def kept_days(home: Home, recipe: str, serve: ServeSection | None) -> float:
+    """Taking `capture` and `capture_days` out of a recipe leaves what it captured to its old term."""
+    if serve and (serve.capture or "capture_days" in serve.model_fields_set):
+        return serve.capture_days
+    return _noted_days(home, recipe) or ServeSection().capture_days
+
+
+def kept_since(home: Home, recipe: str, serve: ServeSection | None) -> datetime:
+    return datetime.now(UTC) - timedelta(days=kept_days(home, recipe, serve))
+
+
+def expire_traffic(home: Home, files: Iterable[RecipeFile], *, dry_run: bool = False) -> Expired:
+    """Of every recipe that has traffic. `files` are those that are at hand."""
+    sections = {file.name: file.recipe.serve for file in files}
+    captures, changed, problems = {}, list[Path](), []
+    for name in sorted(path.name for path in home.traffic.glob("*/")):
+        serve = sections.get(name)
+        if serve and not dry_run:
+            note_days(home, name, kept_days(home, name, serve))
+        before, held = kept_since(home, name, serve), Captures(home, name)
+        try:
+            changed += ShadowFiles(home, name).expire(before, dry_run=dry_run)
+            if _is_damaged_and_expired(held, before):
+                changed.append(held.database.path)
+                if not dry_run:
+                    held.database.path.unlink(missing_ok=True)
+            elif count := count_captures(held, before=before) if dry_run else held.expire(before):
+                captures[name] = count
+        except (XtrainError, OSError) as error:
+            problems.append(f"The captures of {name} could not be expired: {cause_of(error)}.")
+    return Expired(captures=captures, files=tuple(changed), problems=tuple(problems))
+
+
+def expire_unattended(home: Home, files: Iterable[RecipeFile], warn: Callable[[str], None]) -> None:
+    for problem in expire_traffic(home, files).problems:
+        warn(problem)
+
+
+def _is_damaged_and_expired(captures: Captures, before: datetime) -> bool:
+    """No row can be deleted from such a file, and none is newer than the file itself."""
+    path = captures.database.path
+    if not path.exists() or path.stat().st_mtime >= before.timestamp():
+        return False
+    try:
+        count_captures(captures)
+    except StageError as error:
+        return not error.transient
+    return False
+
+
+def _noted_days(home: Home, recipe: str) -> float | None:
+    try:
+        return Retention.read(home.traffic / recipe / RETENTION).days
+    except (OSError, ValueError, XtrainError):
+        return None
