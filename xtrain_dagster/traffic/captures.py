@@ -40,6 +40,15 @@ class Capture(Record):
     confidence: float | None = None
     seconds: float
 
+    @property
+    def answer_id(self) -> str:
+        return answer_id(self.id, self.choice)
+
+
+def answer_id(completion: str, choice: int) -> str:
+    """The id under which feedback on that choice is kept."""
+    return f"{completion}#{choice}" if choice else completion
+
 
 class Captures:
     def __init__(self, home: Home, recipe: str) -> None:
@@ -77,9 +86,18 @@ class Captures:
             below = page[-1][0]
 
     def expire(self, before: datetime) -> int:
-        with self.database.transaction() as connection:
-            query = "DELETE FROM captures WHERE at < ?"
-            return connection.execute(query, (before.timestamp(),)).rowcount
+        """A page at a time, so that no server waits, and a nearly full disk holds the journal."""
+        query = (
+            "DELETE FROM captures WHERE number IN "
+            "(SELECT number FROM captures WHERE at < ? LIMIT ?)"
+        )
+        total = 0
+        while True:
+            with self.database.transaction() as connection:
+                count = connection.execute(query, (before.timestamp(), PAGE_ROWS)).rowcount
+            total += count
+            if count < PAGE_ROWS:
+                return total
 
     def remove(self, captures: Iterable[Capture]) -> None:
         names = [(each.id, each.choice) for each in captures]

@@ -42,6 +42,7 @@ class Database:
         connection.execute("PRAGMA secure_delete = ON")
         connection.execute("PRAGMA synchronous = EXTRA")  # It also syncs the journal's removal.
         if not version:
+            connection.execute("PRAGMA auto_vacuum = FULL")  # What is deleted frees the disk.
             connection.executescript(
                 f"BEGIN IMMEDIATE; {self.tables} PRAGMA user_version = {self.format}; COMMIT;"
             )
