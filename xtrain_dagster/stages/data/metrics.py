@@ -35,6 +35,8 @@ class DatasetMetrics(RowCounts):
     """The stage's first version held out none."""
     conflicting_prompts: int
     written: WrittenCounts | None = None
+    suspected_labels: int | None = None
+    """The rows in `suspects.parquet`, where the recipe has `data.labels`."""
 
     def headline(self) -> str:
         kept = f"{self.rows_kept:,} of {self.rows_read:,} rows kept"

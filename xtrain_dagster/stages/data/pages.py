@@ -1,5 +1,6 @@
 """What the data stages show on their assets' pages."""
 
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
@@ -17,6 +18,7 @@ REASONS = (
     "empty",
     "filtered",
     "excluded",
+    "quarantined",
     UNWRITTEN,
     "superseded",
     "exact_duplicate",
@@ -36,6 +38,7 @@ def dataset_page(
     test: int,
     conflicts: list[list[int]],
     written: WrittenCounts | None,
+    suspects: Sequence[str] = (),
 ) -> str:
     counts, total = table.counts(), len(table.ids)
     left = total
@@ -72,7 +75,7 @@ def dataset_page(
     if conflicts:
         rows = [(quoted(group[0]), quoted(group[1])) for group in conflicts[:SAMPLES]]
         sections += ["### One prompt, several answers", markdown.table(("Row", "And"), rows)]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join([*sections, *suspects]) + "\n"
 
 
 def histogram(lengths: Positions, unit: str) -> str:

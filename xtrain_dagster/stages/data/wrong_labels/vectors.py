@@ -40,6 +40,10 @@ def text_vectors(texts: Sequence[str]) -> "csr_matrix":
     return normalize(hstack(halves, format="csr"), copy=False)
 
 
+def ends_of(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} {text[-most // 3 :]}"
+
+
 def _shortened(texts: list[str]) -> list[str]:
     """A long text is its beginning and its end, after the template that all the texts share."""
     most = min(MOST_CHARACTERS, MOST_IN_ALL // len(texts))
@@ -49,5 +53,4 @@ def _shortened(texts: list[str]) -> list[str]:
     start = max(0, min(shared_length(min(texts), max(texts)), spare))
     backwards = [text[start:][::-1] for text in texts]
     end = max(0, min(shared_length(min(backwards), max(backwards)), spare - start))
-    own = (text[start : len(text) - end] for text in texts)
-    return [t if len(t) <= most else f"{t[: most * 2 // 3]} {t[-most // 3 :]}" for t in own]
+    return [ends_of(text[start : len(text) - end], most) for text in texts]
