@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from pydantic import Field
+
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record, Stored
 
@@ -17,6 +19,8 @@ class Finding(Record):
     """A few of the rows, each with its file and line."""
     files: tuple[str, ...] = ()
     """Those whose new rows are at fault, as `source_rows` names them. None if no file's are."""
+    lines: tuple[int, ...] = Field(default=(), exclude_if=lambda lines: not lines)
+    """Where only some new rows of its one file are at fault, as of feedback: their lines."""
 
 
 class Findings(Stored):
@@ -26,10 +30,18 @@ class Findings(Stored):
 
 
 def finding(
-    about: object, text: str, rows: Sequence[str] = (), files: Sequence[str] = ()
+    about: object,
+    text: str,
+    rows: Sequence[str] = (),
+    files: Sequence[str] = (),
+    lines: Sequence[int] = (),
 ) -> Finding:
     return Finding(
-        id=hash_value(about)[:32], text=text, rows=(*rows[:ROWS_SHOWN],), files=(*files,)
+        id=hash_value(about)[:32],
+        text=text,
+        rows=(*rows[:ROWS_SHOWN],),
+        files=(*files,),
+        lines=(*lines,),
     )
 
 

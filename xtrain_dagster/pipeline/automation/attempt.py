@@ -12,6 +12,7 @@ from xtrain_dagster.base.locks import is_held
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.pipeline.automation.stamp import Watched
 from xtrain_dagster.recipe.automation import Automation
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
 
 Ending = Literal[
     "running", "released", "unchanged", "done", "refused", "failed", "interrupted", "cancelled"
@@ -48,6 +49,7 @@ class Attempt(Stored):
     settings: str | None = None
     rows: str | None = None
     """The key of its `source_rows`."""
+    quarantined: tuple[QuarantinedFile, ...] = Field(default=(), exclude_if=lambda out: not out)
     automation: Automation
     """Kept so that someone can still be told when the recipe no longer loads."""
 

@@ -18,6 +18,7 @@ from xtrain_dagster.stages.data.excluded_hashes import Exclusions, is_id
 from xtrain_dagster.stages.data.kinds import METHODS, USUAL_COLUMNS, kind_for
 from xtrain_dagster.stages.data.needless import BLANKED
 from xtrain_dagster.stages.data.parse import lack_of
+from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.schema_rows import RESPELT
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource
@@ -41,12 +42,16 @@ GENERATING = {
 }
 
 
+class UnreadableFileError(UsageError):
+    """The fault lies in one file, and the others may be sound."""
+
+
 def check_rows(
     tables: list[tuple[str, pa.Table]], source: PinnedSource, recipe: Recipe
 ) -> list[str]:
     """Refuses the source, or returns a notice about the invalid rows that it may have."""
-    total = sum(table.num_rows for _, table in tables)
-    if not total:
+    total = sum(table.num_rows - _count(table, QUARANTINED) for _, table in tables)
+    if not any(table.num_rows for _, table in tables):
         names = ", ".join(name for name, _ in tables[:CAUSES_SHOWN])
         raise UsageError(f"{source.field} has no rows: there are none in {names}.")
     columns = ["line", "reason", "detail", "found"]
@@ -70,6 +75,10 @@ def check_rows(
         f"{source.field}: {count:,} of {total:,} rows are invalid, and data.max_invalid_fraction "
         f"allows {allowed * 100:g}%.{listed}\n{_remedy(found.most_common(1)[0][0], recipe)}"
     )
+
+
+def _count(table: pa.Table, reason: str) -> int:
+    return pc.sum(pc.equal(table["reason"], reason)).as_py() or 0
 
 
 def _check_columns(

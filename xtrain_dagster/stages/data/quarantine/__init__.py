@@ -1,0 +1,1 @@
+"""`data.quarantine`: what is set aside, and leaving it out of the data."""

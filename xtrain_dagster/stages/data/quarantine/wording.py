@@ -1,0 +1,53 @@
+"""What the user is told of a file that is set aside."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.stages.data.quarantine.record import WHOLE_FILES, Cause, LeftOut, SetAside
+
+
+class QuarantinedFile(Record):
+    """As `xtrain run --json` and `xtrain status --json` give it."""
+
+    id: str
+    file: str
+    rows: int | None
+    """None for a file that cannot be read."""
+    since: datetime
+    cause: Cause
+    why: str
+    way_out: str
+
+    @property
+    def headline(self) -> str:
+        return f"{self.file} ({self.rows:,} rows)" if self.rows else self.file
+
+    def sentence(self) -> str:
+        since = f"{self.since:%Y-%m-%d %H:%M} UTC"
+        return f"Set aside since {since}: {self.headline}. {self.why} {self.way_out}"
+
+
+def described(
+    left_out: Iterable[LeftOut], entries: Mapping[str, SetAside], recipe: str
+) -> list[QuarantinedFile]:
+    return [
+        QuarantinedFile(
+            id=entry.id,
+            file=each.file,
+            rows=None if entry.cause == "unreadable" else each.rows,
+            since=entry.since,
+            cause=entry.cause,
+            why=entry.text,
+            way_out=way_out(entry.cause, recipe),
+        )
+        for each in left_out
+        if (entry := entries.get(each.entry))
+    ]
+
+
+def way_out(cause: Cause, recipe: str) -> str:
+    if cause == "finding":
+        return f"Mend it or, if it is right as it is, let it in: xtrain run {recipe} --accept-data"
+    remedy = "Mend or remove it" if cause in WHOLE_FILES else "Mend or remove those rows"
+    return f"{remedy}: --accept-data cannot let in what cannot be read."
