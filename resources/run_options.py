@@ -26,6 +26,7 @@ from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.run_history import forget_runs, holding, job_name
 from xtrain_dagster.resources.store import StoreResource
 from xtrain_dagster.stages.train.sampling.checks import sampling_notices
+from xtrain_dagster.traffic.expiry import expire_unattended
 
 COMMAND_TAG = "xtrain/command"
 JOB_TAG = "xtrain/job"
@@ -158,6 +159,8 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
                     recipe_run.close(cancelled=cancelled, log=context.log.warning)
             for invocation in (recipe_run.invocation for recipe_run in recipe_runs):
                 _apply_retention(invocation, instance, context.log)
+            if files := [each.invocation.file for each in recipe_runs]:
+                expire_unattended(recipe_runs[0].invocation.home, files, context.log.warning)
 
     def _check(self, invocation: Invocation, stages: list[str], gpu: RocmGpu) -> None:
         STAGES.check_names(self.force, internal_too=True)

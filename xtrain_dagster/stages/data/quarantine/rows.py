@@ -13,6 +13,7 @@ from xtrain_dagster.stages.data.quarantine.marks import marks_of, read_marks
 from xtrain_dagster.stages.data.quarantine.pinned import QuarantinePins
 from xtrain_dagster.stages.data.quarantine.pins import left_out
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
+from xtrain_dagster.stages.data.sources.pinned import SourcePins
 
 if TYPE_CHECKING:
     from xtrain_dagster.stages.data.ingest import ReadFile
@@ -23,9 +24,9 @@ OF_THE_RECORD = ("key", "found", "raw_prompt", "raw_answer", "slices")
 """Without these it replaces no older version of itself, and rewords no item of a test."""
 
 
-def set_aside(read: Sequence["ReadFile"], pins: QuarantinePins) -> None:
+def set_aside(read: Sequence["ReadFile"], pins: SourcePins) -> None:
     """Changes the `table` and `left_out` of each file that has such rows, and not the cache."""
-    masks = [*_found(read, pins)]
+    masks = [*_found(read, getattr(pins, "quarantine", QuarantinePins()))]
     if not any(mask.any() for mask in masks):
         return
     rest = [each.table["id"].filter(~mask) for each, mask in zip(read, masks, strict=True)]
