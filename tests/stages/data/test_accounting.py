@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.bench import Bench
 from tests.stages.data.rig import Shards, assistant, jaccard, pairs, prose, qa, refusal, said, user
 from tests.tiny import topic_rows, write_jsonl
-from xtrain_dagster.stages.data import ingest, parallel
+from xtrain_dagster.stages.data import parallel, source_parser
 
 ROWS = topic_rows(400)
 MINHASH = {"data.dedupe.minhash": True}
@@ -110,7 +110,7 @@ def test_order_depends_on_the_seed_and_not_on_files_or_shards(bench):
 
 
 def test_the_result_does_not_depend_on_the_number_of_processes(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(ingest, "BATCH_ROWS", 16)
+    monkeypatch.setattr(source_parser, "BATCH_ROWS", 16)
     monkeypatch.setattr("xtrain_dagster.stages.data.row_table.BATCH_ROWS", 16)
     monkeypatch.setattr("xtrain_dagster.stages.data.tokens.build.TASK_BYTES", 4000)
     rows = [qa(prose(n % 90, 14) + "!" * (n // 90), "ok") for n in range(120)]

@@ -10,7 +10,7 @@ from tests.stages.data.rig import Shards, pairs, prose, qa, refusal, said
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.files import files_under
 from xtrain_dagster.pipeline.erasure.purge import purge_excluded
-from xtrain_dagster.stages.data import ingest
+from xtrain_dagster.stages.data import source_parser
 from xtrain_dagster.stages.data.watch import source_stamp
 
 ROWS = topic_rows(200)
@@ -47,8 +47,8 @@ def test_only_new_files_are_parsed_and_duplicates_or_new_names_retrain_nothing(b
     write_jsonl(bench.data / "1.jsonl", [*ROWS[:20], long_row])
     changes = {"data.dedupe.minhash": True, "data.seq_len": 128, "train.schedule.epochs": 1}
     bench.build("checkpoint", changes)
-    parsed, parse = [], ingest.parse_record
-    monkeypatch.setattr(ingest, "parse_record", lambda *a: parsed.append(a[0]) or parse(*a))
+    parsed, parse = [], source_parser.parse_record
+    monkeypatch.setattr(source_parser, "parse_record", lambda *a: parsed.append(a[0]) or parse(*a))
     (bench.data / "1.jsonl").rename(bench.data / "1 renamed.jsonl")
     write_jsonl(bench.data / "2.jsonl", [ROWS[0], qa(prose(1, 8) + ".", "ok")])
     shards = Shards(bench, changes, "checkpoint")

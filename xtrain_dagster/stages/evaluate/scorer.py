@@ -121,7 +121,7 @@ class Scorer:
                     self.answer(weights, test)
 
     def subject_for(self, weights: Weights, test: TestSet) -> "Subject":
-        subject = self._subject(weights, test.task.name)
+        subject = self.subject(weights, test.task.name)
         subject.cap, subject.room = self._limits(weights, test)
         return subject
 
@@ -259,7 +259,7 @@ class Scorer:
         variables = served.chat_template_kwargs
         return model.model_copy(update={"chat_template": None, "chat_template_kwargs": variables})
 
-    def _subject(self, weights: Weights, note: str) -> "Subject":
+    def subject(self, weights: Weights, note: str) -> "Subject":
         from xtrain_dagster.stages.evaluate.opening import open_subject
 
         if self._open is None or self._open[0] != weights:
@@ -332,7 +332,7 @@ class Scorer:
         return self._loaded[key]
 
     def _probe(self, weights: Weights, asked: list[Probe]) -> Probes:
-        subject = self._subject(weights, "probes")
+        subject = self.subject(weights, "probes")
         fitting, prompts = [], []
         for each in asked:
             with suppress(BadRowError):  # A loss needs no prompt, and other scores name the item.

@@ -16,9 +16,9 @@ from xtrain_dagster.stages.asking.refusing import opens_as_refusal
 from xtrain_dagster.stages.asking.request import Request, with_instruction
 from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.data.eval_sets.answers import CALL, plain_answer, read_calls
-from xtrain_dagster.stages.data.ingest import ReadFile
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.row import Message, Row, without_weights
+from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, normalise, prompt_text
 from xtrain_dagster.stages.evaluate.build_answering import (
     found_labels,

@@ -19,12 +19,13 @@ from xtrain_dagster.stages.data.asked_rows import note_asked
 from xtrain_dagster.stages.data.document_ids import note_documents
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import without_excluded
-from xtrain_dagster.stages.data.ingest import ReadFile, read_sources
+from xtrain_dagster.stages.data.ingest import read_sources
 from xtrain_dagster.stages.data.parse import Parsed, with_row
 from xtrain_dagster.stages.data.parts import SCHEMA
 from xtrain_dagster.stages.data.refusals import check_rows, left_out_notice
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.shards import rows_in
+from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.values import BadFileError, BadRowError
 from xtrain_dagster.stages.data.written import UNWRITTEN, WRITTEN, is_waiting
 from xtrain_dagster.stages.generate import outcome

@@ -9,12 +9,12 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions, numbers
 from xtrain_dagster.stages.data.eval_sets.answers import final_answer, plain_answer
-from xtrain_dagster.stages.data.ingest import ReadFile
 from xtrain_dagster.stages.data.parts import joined
 from xtrain_dagster.stages.data.row import Message, Row
 from xtrain_dagster.stages.data.row_table import origins_of
 from xtrain_dagster.stages.data.rows_file import read_parsed
 from xtrain_dagster.stages.data.shards import rows_in
+from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.split import TEST, hashed, is_within, next_in_line, validation_draw
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint
 from xtrain_dagster.stages.evaluate.build_answering import taught_answers

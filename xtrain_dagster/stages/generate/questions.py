@@ -14,10 +14,10 @@ from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.asking.request import Reply, Request
 from xtrain_dagster.stages.asking.respondent import Respondent
 from xtrain_dagster.stages.data.dedupe.words import words_of
-from xtrain_dagster.stages.data.ingest import ReadFile
 from xtrain_dagster.stages.data.messages import turn
 from xtrain_dagster.stages.data.readers.suffixes import is_table
 from xtrain_dagster.stages.data.row import Row
+from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.wording import normalise
 from xtrain_dagster.stages.data.written import UNANSWERED
 from xtrain_dagster.stages.generate.stages import WritingPins

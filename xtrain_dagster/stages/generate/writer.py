@@ -8,8 +8,8 @@ from xtrain_dagster.base.table import Table
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.stages.asking.request import Failure, Reply, Request
 from xtrain_dagster.stages.asking.respondent import Respondent
-from xtrain_dagster.stages.data.ingest import ReadFile
 from xtrain_dagster.stages.data.row import Row
+from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.generate.stages import WritingPins
 
 CAUSES: dict[Failure, str] = {

@@ -19,6 +19,7 @@ from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Parent, Reference, Release
 from xtrain_dagster.stages.data.kinds import kind_for
+from xtrain_dagster.stages.data.quarantine.pins import as_recorded
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
 from xtrain_dagster.stages.receipt.lineage import data_origins
@@ -127,7 +128,7 @@ def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
         changes_rows |= name == "the answers' schema" and name in then.pinned
         if changes_rows and value != then.pinned.get(name):
             raise UsageError(f"Since the release, {name} changed.")
-    return sources
+    return as_recorded(sources, receipt.stages[SOURCE_ROWS.name])
 
 
 def _base(invocation: Invocation, receipt: Receipt, home: Home) -> Weights:

@@ -16,7 +16,7 @@ from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
 
 if TYPE_CHECKING:
-    from xtrain_dagster.stages.data.ingest import ReadFile
+    from xtrain_dagster.stages.data.source_parser import ReadFile
 
 Mask = NDArray[np.bool_]
 DETAIL = "data.quarantine set it aside"
