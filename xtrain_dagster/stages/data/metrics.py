@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 
+from pydantic import Field
+
 from xtrain_dagster.base.record import Record
+from xtrain_dagster.stages.data.quarantine.record import LeftOut
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.store.entry import Metrics
 
@@ -17,6 +20,14 @@ class RowCounts(Metrics):
 class SourceMetrics(RowCounts):
     files: int
     kind: Kind
+    quarantined: tuple[LeftOut, ...] = Field(default=(), exclude_if=lambda out: not out)
+    replaced: dict[str, int] | None = None
+    """Under `data.redact`, the values that were replaced, by kind."""
+
+    def headline(self) -> str:
+        if self.replaced is None:
+            return ""
+        return f"{sum(self.replaced.values()):,} personal values replaced"
 
 
 class WrittenCounts(Record):

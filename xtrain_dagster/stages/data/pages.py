@@ -8,17 +8,18 @@ import numpy as np
 from xtrain_dagster.base import markdown
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.metrics import WrittenCounts
+from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.wording import whole_text
 from xtrain_dagster.stages.data.written import UNWRITTEN
 
 # In the order in which they are applied.
 REASONS = (
+    QUARANTINED,
     "invalid",
     "empty",
     "filtered",
     "excluded",
-    "quarantined",
     UNWRITTEN,
     "superseded",
     "exact_duplicate",

@@ -35,9 +35,8 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
     counted = today.distinct(today.is_kept & ~is_unfit)
     groups = {"The data": (lost, len(lost) + len(counted))}
     if before and len(lost) <= limit * (len(lost) + len(counted)):
-        sizes = {part.name: part.rows for part in table.parts}
         groups = {
-            name: (rows, sizes[name])
+            name: (rows, today.sizes[name])
             for name, rows in today.by_file(lost).items()
             if name in today.digests and today.digests[name] != before.digests.get(name)
         }
@@ -58,9 +57,8 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
 
 def _losing_files(today: Today, before: Before | None, lost: Positions, limit: float) -> list[str]:
     """The new and changed files that are over the limit by themselves."""
-    sizes = {part.name: part.rows for part in today.table.parts}
     files = today.by_file(lost[is_changed(today, before)[lost] if before else today.is_own[lost]])
-    return [name for name, rows in files.items() if len(rows) > limit * sizes[name]]
+    return [name for name, rows in files.items() if len(rows) > limit * today.sizes[name]]
 
 
 def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:

@@ -16,6 +16,8 @@ from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.metrics import SourceMetrics, TokenMetrics
+from xtrain_dagster.stages.data.quarantine.pins import as_read
+from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
 from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
@@ -35,7 +37,8 @@ class Today:
         shards, tokens = inputs.dataset_shards.path, inputs.token_shards.path
         self.ids = table.table["id"].combine_chunks()
         self.answers = table.numbers("answer")
-        self.digests = digests_of(inputs.source_rows.manifest.ingredients)
+        self.read = SourceMetrics.of(inputs.source_rows)
+        self.digests = digests_of(inputs.source_rows.manifest.ingredients, self.read)
         self.is_own = np.isin(np.arange(len(self.ids)), table.read_from(role="own"))
         self.is_trained = self.among(pq.read_table(tokens / TRAINED_ROWS)["id"])
         held = [*shard_files(shards, "eval"), *shard_files(shards, "test")]
@@ -46,6 +49,14 @@ class Today:
         self.is_own_kept = self.is_own & self.is_kept
         self.dropped = pq.read_table(shards / DROPPED_FILE)
         self.untokenised = pq.read_table(tokens / DROPPED_FILE)
+
+    @cached_property
+    def sizes(self) -> Counter[str]:
+        """The rows of each file, but for those in quarantine."""
+        sizes = Counter({part.name: part.rows for part in self.table.parts})
+        aside = [at for at, drop in self.table.drops.items() if drop.reason == QUARANTINED]
+        sizes.subtract(self.table.parts[n].name for n in self.table.part_of[aside].tolist())
+        return sizes
 
     def among(self, ids: pa.ChunkedArray) -> Mask:
         return np.asarray(pc.is_in(self.ids, ids.combine_chunks(), skip_nulls=True), bool)
@@ -91,7 +102,7 @@ class Before:
         stages = read_receipt(live.folder).stages
         rows = read_trained_rows(live, store, today).filter(pc.field("file").is_valid())
         source, tokens = stages[SOURCE_ROWS.name], TokenMetrics.of(stages[TOKEN_SHARDS.name])
-        files = digests_of(source.ingredients)
+        files = digests_of(source.ingredients, SourceMetrics.of(source))
         return cls(live.weights.name, rows, files, SourceMetrics.of(source), tokens)
 
     def numbers(self, column: str) -> Positions:
@@ -133,7 +144,7 @@ def is_changed(today: Today, before: Before) -> Mask:
     return np.array(changed, bool)[today.table.part_of]
 
 
-def digests_of(source_rows: Ingredients) -> dict[str, str]:
+def digests_of(source_rows: Ingredients, read: SourceMetrics) -> dict[str, str]:
     """Of the recipe's own files."""
     files: Any = source_rows.pinned[OWN_FILES]
-    return dict(files)
+    return as_read(files, read.quarantined)
