@@ -21,6 +21,7 @@ _PRIVATE_PARTS = (
     "excluded",
     "outbox",
     "traffic",
+    "names-models",
 )
 
 
@@ -102,6 +103,11 @@ class Home:
     def traffic(self) -> Path:
         """Each recipe's captured requests and its feedback. Feedback has no other copy."""
         return self.root / "traffic"
+
+    @property
+    def names_models(self) -> Path:
+        """Copies of the models in folders that releases find names with."""
+        return self.root / "names-models"
 
     @property
     def studies(self) -> Path:
