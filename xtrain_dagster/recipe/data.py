@@ -55,8 +55,8 @@ class Shard(Section):
 
 
 class Source(Section):
-    source: Literal["hf", "local", "lighthouse", "mindx_dreams"] = "hf"
-    """Where the rows come from: the Hub, files, an IPFS CID, or mindX's memory folder."""
+    source: Literal["hf", "local", "lighthouse", "mindx_dreams", "feedback"] = "hf"
+    """Where the rows come from: the Hub, files, an IPFS CID, mindX's memory folder, or feedback."""
     hf_id: str = ""
     """For `hf`: a Hub data set, or a folder laid out as one."""
     hf_config: str | None = None
@@ -78,8 +78,10 @@ class Source(Section):
     """The most rows to keep: a stable sample, or the first of a streamed Hub data set."""
     include_evolutions: bool = False
     """For `mindx_dreams`: read the `_evolutions.jsonl` files too."""
+    feedback_of: str | None = Field(default=None, min_length=1, exclude_if=lambda name: not name)
+    """For `feedback`: the recipe that was served, if it is not this one."""
     window_days: float | None = Field(default=None, gt=0)
-    """Read only the files that were modified within this many days."""
+    """Read only the files that were modified, or the feedback that came, within this many days."""
     columns: dict[Column, str] = {}
     """The file's name for each of xtrain's columns, or its position from 0 if it has no name."""
     id_column: str | None = None
@@ -105,6 +107,10 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _source_has_its_address(self) -> Self:
+        if self.feedback_of and self.source != "feedback":
+            raise ValueError("feedback_of needs source: feedback. Or remove it")
+        if self.source == "feedback" and self.id_column:
+            raise ValueError("feedback goes by its completion's id. Remove id_column")
         if self.source == "hf" and not self.hf_id:
             raise ValueError("source hf needs data.hf_id. For files, set data.source: local")
         if self.source in ("local", "mindx_dreams") and self.path is None:
@@ -114,7 +120,8 @@ class Source(Section):
 
 class Mixed(Source):
     weight: Annotated[float, Field(gt=0)] | Literal["all"] = 1.0
-    """Training rows taken from this source for each one of the recipe's own, or `all` of them."""
+    """Training rows taken from this source for each one of the recipe's own, or `all` of them.
+    For `feedback`, the default is `all`."""
 
     @field_validator("weight", mode="wrap")
     @classmethod
@@ -132,6 +139,21 @@ class Mixed(Source):
         if isinstance(fields, dict) and "path" in fields and "hf_id" not in fields:
             return {"source": "local", **fields}
         return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _feedback_is_not_capped(cls, fields: object) -> object:
+        if isinstance(fields, dict) and fields.get("source") == "feedback":
+            return {"weight": "all", **fields}
+        return fields
+
+    @model_validator(mode="after")
+    def _feedback_is_taken_as_it_is(self) -> Self:
+        if self.source == "feedback" and (self.columns or self.transform):
+            raise ValueError(
+                "feedback holds prompts as the model saw them. Remove columns and transform"
+            )
+        return self
 
 
 class Data(Source):
@@ -209,6 +231,8 @@ class Data(Source):
         per_passage = Data.model_fields["questions_per_passage"].default
         if self.generate != "questions" and self.questions_per_passage != per_passage:
             raise ValueError("questions_per_passage needs data.generate: questions. Or remove it")
+        if self.generate and self.source == "feedback":
+            raise ValueError("a teacher writes nothing for feedback. Put the feedback in data.mix")
         if self.generate == "questions":
             if self.source in ("hf", "mindx_dreams"):
                 raise ValueError("generate: questions reads documents. Set data.source: local")
@@ -221,6 +245,10 @@ class Data(Source):
                 f"under data.generate, the label {blank} reads as a missing answer. Rename it"
             )
         return self
+
+    @property
+    def reads_feedback(self) -> bool:
+        return any(each.source == "feedback" for each in (self, *self.mix))
 
     @property
     def has_validation(self) -> bool:

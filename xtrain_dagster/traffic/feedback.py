@@ -1,20 +1,25 @@
 """What people have said of answers. Each entry holds its prompt, so it outlasts the capture."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from xtrain_dagster.base.errors import StageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.traffic.database import Database
 
 FORMAT = 1
+FILE = "feedback.sqlite"
 TABLES = """
 CREATE TABLE IF NOT EXISTS feedback (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT, at REAL, record TEXT
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT, at REAL, checksum INTEGER, record TEXT
 );
 CREATE INDEX IF NOT EXISTS by_id ON feedback (id);
+CREATE INDEX IF NOT EXISTS by_time ON feedback (at);
 """
+INSERT = "INSERT INTO feedback VALUES (NULL, ?, ?, ?, ?)"
 PAGE_ROWS = 1000
 
 
@@ -27,9 +32,13 @@ class Feedback(Record):
     origin: Literal["server", "review", "predictions"]
     release: int | None = None
     messages: tuple[dict[str, Any], ...]
+    has_default_system: bool = False
+    """Its first turn is the system prompt that the release gives to a request without one."""
     tools: tuple[dict[str, Any], ...] = ()
     answer: dict[str, Any] | None = None
     """The assistant's turn that was judged. None where it is no longer known."""
+    is_whole: bool = True
+    """False where `answer` was cut short. It is then neither a row nor one side of a pair."""
     correction: dict[str, Any] | None = None
     """The turn that should have come."""
     rating: bool | None = None
@@ -38,31 +47,90 @@ class Feedback(Record):
     """Where `answer` is that of a row of the data, and not a model's: that row's id."""
 
 
+class Logged(NamedTuple):
+    number: int
+    id: str
+    at: float
+    record: bytes
+    """A `Feedback` as JSON. It is empty once that has been erased."""
+
+    def read(self) -> Feedback:
+        return Feedback.model_validate_json(self.record)
+
+
 class FeedbackLog:
-    """Entries are numbered from 1 as they come, and only erasure takes one away."""
+    """Entries are numbered from 1 as they come. An erased one keeps its number, id and time."""
 
     def __init__(self, home: Home, recipe: str) -> None:
-        self.database = Database(home.traffic / recipe / "feedback.sqlite", TABLES, FORMAT)
+        self.database = Database(home.traffic / recipe / FILE, TABLES, FORMAT)
 
     def add(self, entries: Iterable[Feedback]) -> None:
         """All or none of them are on disk when it returns."""
-        rows = [(each.id, each.at.timestamp(), each.model_dump_json()) for each in entries]
+        rows = [*map(_columns, entries)]
         with self.database.transaction(create=True) as connection:
-            connection.executemany("INSERT INTO feedback VALUES (NULL, ?, ?, ?)", rows)
+            connection.executemany(INSERT, rows)
+
+    def add_if_new(self, entry: Feedback) -> bool:
+        """False if the latest entry with its id says the same. Either way it is on disk."""
+        query = "SELECT record FROM feedback WHERE id = ? ORDER BY number DESC LIMIT 1"
+        with self.database.transaction(create=True) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            if (found := connection.execute(query, (entry.id,)).fetchone()) and found[0]:
+                latest = Feedback.model_validate_json(found[0])
+                if (latest.correction, latest.rating) == (entry.correction, entry.rating):
+                    return False
+            connection.execute(INSERT, _columns(entry))
+        return True
 
     def latest(self, answer_id: str) -> Feedback | None:
-        query = "SELECT record FROM feedback WHERE id = ? ORDER BY number DESC LIMIT 1"
-        with self.database.transaction() as connection:
-            found = connection.execute(query, (answer_id,)).fetchone()
-        return Feedback.model_validate_json(found[0]) if found else None
+        query = "SELECT max(number) FROM feedback WHERE id = ?"
+        if not (number := self._number(query, answer_id)):
+            return None
+        (found,) = self.logged(number - 1, number)
+        return found.read() if found.record else None
+
+    def last(self) -> int:
+        """The number of the newest entry, or 0."""
+        return self._number("SELECT seq FROM sqlite_sequence WHERE name = 'feedback'")
+
+    def count_before(self, time: float) -> int:
+        return self._number("SELECT count(*) FROM feedback WHERE at < ?", time)
 
     def entries(self, after: int = 0) -> Iterator[tuple[int, Feedback]]:
-        """Oldest first, with their numbers. No server waits for the reader."""
-        query = "SELECT number, record FROM feedback WHERE number > ? ORDER BY number LIMIT ?"
-        while True:
+        """Oldest first, with their numbers."""
+        return ((each.number, each.read()) for each in self.logged(after) if each.record)
+
+    def logged(self, after: int = 0, last: int | None = None) -> Iterator[Logged]:
+        """Erased ones too. One that is missing or altered is an error. No server waits for it."""
+        query = (
+            "SELECT number, id, at, CAST(record AS BLOB), checksum FROM feedback "
+            "WHERE number > ? AND number <= ? ORDER BY number"
+        )
+        last = self.last() if last is None else last
+        for start in range(after, last, PAGE_ROWS):
+            end = min(start + PAGE_ROWS, last)
             with self.database.transaction() as connection:
-                page = connection.execute(query, (after, PAGE_ROWS)).fetchall()
-            if not page:
-                return
-            yield from ((number, Feedback.model_validate_json(record)) for number, record in page)
-            after = page[-1][0]
+                page = {row[0]: row for row in connection.execute(query, (start, end))}
+            for number in range(start + 1, end + 1):
+                row = page.get(number)
+                if row is None or row[3] is None or zlib.crc32(row[3]) != row[4]:
+                    raise StageError(
+                        f"{self.database.path} is damaged at entry {number:,}. Feedback has no "
+                        "other copy: restore the file from a backup."
+                    )
+                yield Logged(*row[:4])
+
+    def erase(self, ids: Iterable[str]) -> None:
+        with self.database.transaction() as connection:
+            query = "UPDATE feedback SET record = '', checksum = 0 WHERE id = ?"
+            connection.executemany(query, [(each,) for each in ids])
+
+    def _number(self, query: str, *values: object) -> int:
+        with self.database.transaction() as connection:
+            found = connection.execute(query, values).fetchone()
+        return int((found and found[0]) or 0)
+
+
+def _columns(entry: Feedback) -> tuple[str, float, int, str]:
+    record = entry.model_dump_json()
+    return entry.id, entry.at.timestamp(), zlib.crc32(record.encode()), record

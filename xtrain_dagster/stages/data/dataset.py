@@ -12,6 +12,7 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.dedupe.embedder import Embedder
 from xtrain_dagster.stages.data.dedupe.exact import drop_exact, drop_superseded
 from xtrain_dagster.stages.data.dedupe.near import drop_near
+from xtrain_dagster.stages.data.dedupe.overruled import drop_overruled
 from xtrain_dagster.stages.data.dedupe.semantic import drop_semantic
 from xtrain_dagster.stages.data.document_ids import note_documents
 from xtrain_dagster.stages.data.eval_sets.features import write_suite_features
@@ -30,9 +31,10 @@ from xtrain_dagster.stages.data.shards import (
     Split,
     write_parquet,
 )
-from xtrain_dagster.stages.data.split import apply_weights, shuffled
+from xtrain_dagster.stages.data.split import apply_weights, sample_feedback, shuffled
 from xtrain_dagster.stages.data.stages import DatasetJob
 from xtrain_dagster.stages.data.wording import answers
+from xtrain_dagster.stages.data.wrong_labels.suspects import find_suspects
 from xtrain_dagster.store.entry import PAGE, Output
 
 CONFLICTS = pa.schema({"group": pa.int64(), "id": pa.string(), "place": pa.string()}, FORMAT)
@@ -44,13 +46,15 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
     data, seed = job.recipe.data, job.recipe.meta.seed
     own, mixed, given = (table.read_from(role=r) for r in ("own", "mixed", "validation"))
     _deduplicate(table, own, mixed, job, reporter)
+    if job.pins.feedback:
+        sample_feedback(table, job.pins.feedback.max_samples)
     drop_exact(table, table.living(given))
     held, notices = hold_out(table, table.living(own), table.living(given), job)
     validation, test = (shuffled(table, side, seed) for side in (held.validation, held.scored))
     own = np.setdiff1d(own, np.concatenate([validation, test]))
     train = np.concatenate([own, mixed])
     keep_out(table, train, held, reporter, thorough=data.decontaminate)
-    notices += apply_weights(table, len(table.living(own)), job.pins.weights, seed)
+    notices += apply_weights(table, train, job.pins.weights, seed)
     train = shuffled(table, table.living(train), seed)
     _require_enough(table, len(train), len(validation) + len(test))
 
@@ -74,7 +78,11 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
             "All are kept, and listed in conflicts.parquet."
         )
     written = _written(table, train, validation, test)
-    page = dataset_page(table, train, len(validation), len(test), conflicts, written)
+    wrong = find_suspects(table, {**sides, "test": test}, job)
+    notices += wrong.notices
+    page = dataset_page(
+        table, train, len(validation), len(test), conflicts, written, wrong.sections
+    )
     (job.out / PAGE).write_text(page, "utf-8")
     metrics = DatasetMetrics(
         rows_read=len(table.ids),
@@ -87,6 +95,8 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
     )
     if written:
         metrics = metrics.model_copy(update={"written": written})
+    if wrong.count is not None:
+        metrics = metrics.model_copy(update={"suspected_labels": wrong.count})
     return Output(identity=identity.hexdigest(), metrics=metrics.as_json(), notices=tuple(notices))
 
 
@@ -114,6 +124,13 @@ def _deduplicate(
     # Among its own, a person's row wins over a written one.
     own = ranked[: len(own)]
     own[:] = own[np.argsort(table.is_written[own], kind="stable")]
+    if job.pins.feedback:
+        # Feedback that only repeats a row of the files leaves it in place, with its slices.
+        files, feedback = own[~table.is_feedback[own]], own[table.is_feedback[own]]
+        drop_exact(table, table.living(files))
+        others = table.living(np.concatenate([files, mixed]))
+        drop_overruled(table, others, are_labels=job.pins.feedback.are_labels)
+        drop_exact(table, table.living(np.concatenate([files, feedback])))
     drop_exact(table, table.living(ranked))
     if dedupe.minhash:
         rows, threshold = table.living(ranked), dedupe.minhash.threshold

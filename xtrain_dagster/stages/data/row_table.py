@@ -15,6 +15,7 @@ from xtrain_dagster.stages.data.arrow_files import Gather, Positions, numbers, s
 from xtrain_dagster.stages.data.parts import open_parts
 from xtrain_dagster.stages.data.row import Row, load_row
 from xtrain_dagster.stages.data.shards import FORMAT, rows_in
+from xtrain_dagster.stages.data.verdicts import has_verdict
 
 BATCH_ROWS = 4096
 BATCH_BYTES = 4 << 20
@@ -73,6 +74,10 @@ class RowTable:
     def is_written(self) -> NDArray[np.bool_]:
         return np.asarray(self.table["teacher"].is_valid(), bool)
 
+    @cached_property
+    def is_feedback(self) -> NDArray[np.bool_]:
+        return np.array([part.is_feedback for part in self.parts], bool)[self.part_of]
+
     def read_from(self, *, role: str | None = None, source: str | None = None) -> Positions:
         """The positions of all that came from this source, dropped or not."""
         parts = [i for i, p in enumerate(self.parts) if p.role == role or p.source == source]
@@ -128,7 +133,8 @@ def origins_of(table: pa.Table) -> Positions:
     """A hash of each row's prompt as it was before `data.transform`.
 
     Where many prompts were made from one, as from a fixed instruction, it says nothing about
-    the row, and the finished prompt takes its place.
+    the row, and the finished prompt takes its place. Feedback has the origin of a row that was
+    transformed into its prompt.
     """
     prompts, raw = numbers(table, "prompt"), numbers(table, "raw_prompt")
     if (raw < 0).all():
@@ -136,4 +142,8 @@ def origins_of(table: pa.Table) -> Positions:
     distinct = np.unique(np.stack([raw, prompts]), axis=1)[0]
     values, counts = np.unique(distinct, return_counts=True)
     is_vague = (raw < 0) | np.isin(raw, values[counts > MOST_FORMS])
-    return np.where(is_vague, prompts, raw)
+    origins = np.where(is_vague, prompts, raw)
+    if len(feedback := np.flatnonzero(has_verdict(table))):
+        known = dict(zip(prompts[~is_vague].tolist(), raw[~is_vague].tolist(), strict=True))
+        origins[feedback] = [known.get(prompt, prompt) for prompt in prompts[feedback].tolist()]
+    return origins

@@ -1,6 +1,6 @@
 """Choices by a hash of the seed and the row, which therefore hold as the data grows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -10,8 +10,8 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.row_table import Drop, RowTable
 from xtrain_dagster.stages.data.wording import fingerprint
 
-SURPLUS = "more than data.mix"
-"""How the detail begins for a row that its source's weight has no room for."""
+SURPLUS = "more than data"
+"""How the detail begins for a row that a weight, or feedback's `max_samples`, has no room for."""
 LEAST_A_LABEL, ROWS_TO_SPARE_ONE = 3, 5
 TEST = "test"
 
@@ -36,11 +36,27 @@ def held_out_for_test(
 
     With `by_label`, a label that chance leaves with too few gets its next rows in line.
     """
-    draws = _draws(table, positions, TEST)
-    chosen = is_within(draws, share)
+    chosen = is_within(_draws(table, positions, TEST), share)
     if by_label:
-        chosen |= next_in_line(table.numbers("answer")[positions], draws)
+        chosen |= _are_next_in_line(table, positions)
     return positions[chosen]
+
+
+def _are_next_in_line(table: RowTable, positions: Positions) -> NDArray[np.bool_]:
+    """By the files' own labels, or a correction would move prompts into the test and out of it."""
+    is_feedback, prompts = table.is_feedback[positions], table.numbers("prompt")
+    rows = positions[~is_feedback]
+    if is_feedback.any():
+        rows = np.concatenate([rows, _overruled(table)])
+    picked = rows[next_in_line(table.numbers("answer")[rows], _draws(table, rows, TEST))]
+    return np.isin(positions, picked) | is_feedback & np.isin(prompts[positions], prompts[picked])
+
+
+def _overruled(table: RowTable) -> Positions:
+    """The main source's rows whose place feedback has taken."""
+    twins = {at: drop.twin for at, drop in table.drops.items() if drop.twin is not None}
+    rows = np.array([at for at, twin in twins.items() if table.is_feedback[twin]], np.int64)
+    return np.intersect1d(rows[~table.is_feedback[rows]], table.read_from(source="data"))
 
 
 def next_in_line(answers: Positions, draws: Positions) -> NDArray[np.bool_]:
@@ -59,9 +75,30 @@ def gates_half(table: RowTable, validation: Positions) -> Positions:
 
 
 def _draws(table: RowTable, positions: Positions, purpose: str) -> Positions:
-    """By `data.id_column` where a row has one, and otherwise by its prompt."""
-    keys = table.numbers("key")[positions]
-    return hashed(np.where(keys >= 0, keys, table.origins[positions]), purpose)
+    """By `data.id_column` where a row has one, and otherwise by its prompt.
+
+    Feedback has the lowest draw of the files' rows with its prompt, and so falls on their side.
+    """
+    keys = table.numbers("key")
+    names = np.where((keys >= 0) & ~table.is_feedback, keys, table.origins)
+    draws = hashed(names[positions], purpose)
+    if len(feedback := np.flatnonzero(table.is_feedback[positions])):
+        prompts = table.numbers("prompt")
+        asked, rows = prompts[positions[feedback]], table.read_from(source="data")
+        rows = rows[np.isin(prompts[rows], asked) & ~table.is_feedback[rows]]
+        rows = rows[[at for at, row in enumerate(rows.tolist()) if not _is_copy(table, row)]]
+        pairs = zip(hashed(names[rows], purpose).tolist(), prompts[rows].tolist(), strict=True)
+        lowest = {prompt: draw for draw, prompt in sorted(pairs, reverse=True)}
+        draws[feedback] = [*map(lowest.get, asked.tolist(), draws[feedback].tolist())]
+    return draws
+
+
+def _is_copy(table: RowTable, position: int) -> bool:
+    """Of another row of the files, by which its side is then drawn."""
+    drop = table.drops.get(position)
+    if drop is None or drop.twin is None:
+        return False
+    return drop.reason.endswith("duplicate") and not table.is_feedback[drop.twin]
 
 
 def hashed(names: Positions, purpose: str) -> Positions:
@@ -73,22 +110,40 @@ def shuffled(table: RowTable, positions: Positions, seed: int, purpose: str = "o
     return positions[np.argsort(np.array(draws, np.int64), kind="stable")]
 
 
+def sample_feedback(table: RowTable, caps: Mapping[str, int]) -> None:
+    """`max_samples`, by each source's field. It keeps the prompts with the lowest hashes."""
+    for field, cap in caps.items():
+        rows = shuffled(table, table.living(table.read_from(source=field)), 0, "sample")
+        order = np.argsort(hashed(table.origins[rows], "sample"), kind="stable")
+        _drop_surplus(table, rows[order][cap:], f"{field}.max_samples")
+
+
 def apply_weights(
-    table: RowTable, own_rows: int, weights: Sequence[float | Literal["all"]], seed: int
+    table: RowTable, train: Positions, weights: Sequence[float | Literal["all"]], seed: int
 ) -> list[str]:
-    """Cut each mixed source down to its weight. None is repeated to make up for too few rows."""
-    notices = []
-    for number, weight in enumerate(weights):
-        if weight == "all":
+    """Cut each mixed source down to its weight. None is repeated to make up for too few rows.
+
+    Feedback is weighed against the main source, and then counts among the recipe's own rows.
+    """
+    own, notices = np.intersect1d(train, table.read_from(role="own")), []
+    main = np.intersect1d(train, table.read_from(source="data"))
+    others = {part.source for part in table.parts if not part.is_feedback}
+    fields = {f"data.mix[{number}]": weight for number, weight in enumerate(weights)}
+    for field in sorted(fields, key=lambda field: field in others):
+        if (weight := fields[field]) == "all":
             continue
-        field, wanted = f"data.mix[{number}]", round(weight * own_rows)
-        rows = shuffled(table, table.living(table.read_from(source=field)), seed, "mix")
-        surplus = Drop("filtered", f"{SURPLUS}[{number}].weight takes")
-        for position in rows[wanted:].tolist():
-            table.drop(position, surplus)
-        if len(rows) < wanted:
+        wanted = round(weight * len(table.living(own if field in others else main)))
+        rows = table.living(np.intersect1d(train, table.read_from(source=field)))
+        _drop_surplus(table, shuffled(table, rows, seed, "mix")[wanted:], f"{field}.weight")
+        if len(rows) < wanted and field in others:
             notices.append(
                 f"{field}.weight asks for {wanted:,} rows and the source has {len(rows):,}, "
                 "so each is used once."
             )
     return notices
+
+
+def _drop_surplus(table: RowTable, rows: Positions, limit: str) -> None:
+    surplus = Drop("filtered", f"{SURPLUS}{limit.removeprefix('data')} takes")
+    for position in rows.tolist():
+        table.drop(position, surplus)

@@ -1,26 +1,38 @@
 """The `source_rows`, `dataset_shards` and `token_shards` stages."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import JsonValue
 
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.checks import check_loadable, check_template, require_tensors
 from xtrain_dagster.models.weights import Weights
-from xtrain_dagster.recipe.data import Source
+from xtrain_dagster.recipe.data import Data, Source
 from xtrain_dagster.recipe.functions import pin_function
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.stages.data.answer_schema import pin_answer_schema
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
+from xtrain_dagster.stages.data.quarantine.pins import with_quarantine
 from xtrain_dagster.stages.data.row import Kind
-from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
+from xtrain_dagster.stages.data.sources.feedback import as_released
+from xtrain_dagster.stages.data.sources.pinned import Listing, PinnedSource, SourcePins, pin_name
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of, wanted_from
-from xtrain_dagster.store.entry import Entry
+from xtrain_dagster.stages.data.wrong_labels.confirmed import confirmed_rows
+from xtrain_dagster.store.entry import Entry, Ingredients
+
+
+class FeedbackRules(Record):
+    are_labels: bool
+    max_samples: dict[str, int]
+    """By the source's field."""
 
 
 class DatasetPins(Pins):
@@ -29,14 +41,22 @@ class DatasetPins(Pins):
     shares_validation: bool
     """The gate scores validation rows, so it needs some that no checkpoint is picked on."""
     by_label: bool
+    confirmed: dict[str, int] | None = None
+    """With `data.labels`, the rows that are no suspects, as `confirmed_rows` gives them."""
+    feedback: FeedbackRules | None = None
 
     def content(self) -> dict[str, JsonValue]:
-        return {
+        content: dict[str, JsonValue] = {
             "the embedding model": self.embedder.identity if self.embedder else None,
             "the weights of data.mix": list(self.weights),
             "whether the gate scores validation rows": self.shares_validation,
             "whether each label is held out": self.by_label,
         }
+        if self.confirmed is not None:
+            content["the labels that a review confirmed"] = hash_value(self.confirmed)
+        if self.feedback:
+            content["how feedback is taken"] = self.feedback.model_dump(mode="json")
+        return content
 
 
 class TokenPins(Pins):
@@ -72,11 +92,23 @@ DatasetJob = Job[DatasetPins, DatasetInputs]
 TokenJob = Job[TokenPins, TokenInputs]
 
 
-def _pin_sources(invocation: Invocation) -> SourcePins:
+def pin_as_released(
+    invocation: Invocation, then: Ingredients, recipe: str, home: Home
+) -> SourcePins:
+    """For a rerun: today's files, and the feedback in `home` that a release of `recipe` read."""
+    logs = {
+        field: as_released(spec, field, then.pinned[pin_name(field)], recipe, home)
+        for field, _, spec in sources_of(invocation.recipe.data)
+        if spec.source == "feedback"
+    }
+    return _pin_sources(invocation, logs)
+
+
+def _pin_sources(invocation: Invocation, listed: Mapping[str, Listing] = {}) -> SourcePins:
     kind, sources = kind_for(invocation.recipe), []
     for field, role, spec in sources_of(invocation.recipe.data):
         address, wanted = address_field(field, role, spec), wanted_from(invocation.recipe, role)
-        listing = SOURCES[spec.source].pin(spec, address, invocation, wanted)
+        listing = listed.get(field) or SOURCES[spec.source].pin(spec, address, invocation, wanted)
         code = None
         if spec.transform:
             code = pin_function(spec.transform, f"{field}.transform", invocation.file)
@@ -85,7 +117,7 @@ def _pin_sources(invocation: Invocation) -> SourcePins:
             PinnedSource(field=field, role=role, spec=plain, listing=listing, transform=code)
         )
     excluded, suites = sorted(read_exclusions(invocation.file)), invocation.recipe.eval.suites
-    return SourcePins(
+    pins = SourcePins(
         kind=kind,
         sources=tuple(sources),
         excluded=tuple(excluded),
@@ -94,6 +126,7 @@ def _pin_sources(invocation: Invocation) -> SourcePins:
         answer_schema=pin_answer_schema(invocation.file),
         generate=invocation.recipe.data.generate,
     )
+    return with_quarantine(pins, invocation)
 
 
 def _pin_dataset(invocation: Invocation) -> DatasetPins:
@@ -108,6 +141,16 @@ def _pin_dataset(invocation: Invocation) -> DatasetPins:
         weights=tuple(each.weight for each in data.mix),
         shares_validation=invocation.recipe.gates_on_validation and data.has_validation,
         by_label=bool(data.labels and data.test_split),
+        confirmed=confirmed_rows(invocation.home, invocation.file.name) if data.labels else None,
+        feedback=_feedback_rules(data) if data.reads_feedback else None,
+    )
+
+
+def _feedback_rules(data: Data) -> FeedbackRules:
+    specs = {"data": data} | {f"data.mix[{n}]": each for n, each in enumerate(data.mix)}
+    caps = {field: spec.max_samples for field, spec in specs.items() if spec.source == "feedback"}
+    return FeedbackRules(
+        are_labels=bool(data.labels), max_samples={field: n for field, n in caps.items() if n}
     )
 
 
@@ -130,7 +173,11 @@ SOURCE_ROWS = Stage(
     pin=_pin_sources,
     inputs=SourceInputs,
     metrics=SourceMetrics,
-    reads=(*(f"data.{name}" for name in Source.model_fields), "data.max_invalid_fraction"),
+    reads=(
+        # What `feedback_of` names is pinned by its content.
+        *(f"data.{name}" for name in Source.model_fields if name != "feedback_of"),
+        "data.max_invalid_fraction",
+    ),
     ignores=("data.path", "data.hf_id", "data.cid", "data.gateway"),
     stale_after=(
         "data.path",

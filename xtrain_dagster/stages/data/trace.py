@@ -19,6 +19,7 @@ from xtrain_dagster.stages.data.eval_sets.items import read_items
 from xtrain_dagster.stages.data.excluded_hashes import ANY_ANSWER, lasting_id
 from xtrain_dagster.stages.data.parse import Parsed
 from xtrain_dagster.stages.data.parts import joined, read_parts
+from xtrain_dagster.stages.data.quarantine.explain import explained
 from xtrain_dagster.stages.data.quotes import COMMON_ROWS
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, Split, shard_files
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
@@ -99,6 +100,7 @@ def trace_rows(home: Home, recipe: str, query: str, today: Files = ()) -> Iterat
         for name, row in _matching(files, query, [*given]):
             seen |= {row.id, row.made_from}
             fate = _fate(last, name, row) if source == sources[0] else {"fate": "gone"}
+            fate = explained(fate, home, recipe, source, name, row.line)
             yield history(files, name, row, fate)
         for name, row in (given[each] for each in given if each not in seen):
             yield history(today, name, row, {"fate": "waiting"})

@@ -25,7 +25,8 @@ def aged_out_files(file: RecipeFile, pins: SourcePins) -> set[str]:
     aged = set()
     for source in pins.sources:
         has_window = "window_days" in SOURCES[source.spec.source].FIELDS
-        if not has_window or source.spec.window_days is None:
+        # Feedback ages entry by entry, and `source_rows` says which have.
+        if not has_window or source.is_feedback or source.spec.window_days is None:
             continue
         spec = source.spec.model_copy(update={"window_days": None})
         field = address_field(source.field, source.role, spec)

@@ -10,6 +10,7 @@ from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.stage import Pins
 from xtrain_dagster.recipe.data import Generate, Source
 from xtrain_dagster.recipe.functions import Code
+from xtrain_dagster.stages.data.quarantine.pinned import QuarantinePins
 from xtrain_dagster.stages.data.row import Kind
 
 Role = Literal["own", "validation", "mixed"]
@@ -17,6 +18,13 @@ Wanted = Kind | Literal["documents", "prompts"]
 """What a source's files are read for: rows of a kind, or passages and people's own rows."""
 OWN_FILES = "the data"
 """The name in a key of the files that `data` itself names."""
+FEEDBACK = "feedback"
+"""What stands for the file's name in the rows of that source."""
+
+
+def pin_name(field: str) -> str:
+    """The name in a key of what the source in this field holds."""
+    return OWN_FILES if field == "data" else field
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Found:
 
 
 class SourceFile(Record):
-    """One file; or a whole Hub data set or CID."""
+    """One file; a whole Hub data set or CID; or a span of the entries of feedback."""
 
     name: str
     location: str
@@ -48,6 +56,12 @@ class SourceFile(Record):
 class Listing(Record):
     items: tuple[SourceFile, ...]
     notices: tuple[str, ...] = ()
+    whole: str | None = None
+    """Where the items are pieces of one file, its digest."""
+
+    @property
+    def digests(self) -> dict[str, JsonValue]:
+        return {item.name: self.whole or item.digest for item in self.items}
 
 
 class PinnedSource(Record):
@@ -57,6 +71,10 @@ class PinnedSource(Record):
     spec: Source
     listing: Listing
     transform: Code | None = None
+
+    @property
+    def is_feedback(self) -> bool:
+        return self.spec.source == "feedback"
 
 
 class SourcePins(Pins):
@@ -69,6 +87,7 @@ class SourcePins(Pins):
     answer_schema: str | None = None
     """As `schema_text` writes it."""
     generate: Generate | None = None
+    quarantine: QuarantinePins = QuarantinePins()
 
     def content(self) -> dict[str, JsonValue]:
         content: dict[str, JsonValue] = {
@@ -82,13 +101,13 @@ class SourcePins(Pins):
         if self.answer_schema:
             content["the answers' schema"] = hash_text(self.answer_schema)
         for source in self.sources:
-            name = OWN_FILES if source.role == "own" else source.field
-            content[name] = {item.name: item.digest for item in source.listing.items}
+            name = pin_name(source.field)
+            content[name] = source.listing.digests
             if source.listing.notices:
                 content[f"what {name} leaves unread"] = list(source.listing.notices)
             if source.transform:
                 content[f"{source.field}.transform"] = source.transform.digest
-            if source.role == "mixed":
+            if source.field.startswith("data.mix"):
                 settings = source.spec.model_dump(mode="json", exclude={"path", "gateway"})
                 content[f"the settings of {name}"] = settings
-        return content
+        return content | self.quarantine.content()

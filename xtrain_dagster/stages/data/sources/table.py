@@ -34,6 +34,7 @@ SOURCES: Table[SourceModule] = Table(
         "mindx_dreams": "dreams",
         "hf": "hub",
         "lighthouse": "ipfs",
+        "feedback": "feedback",
     },
 )
 
@@ -51,13 +52,21 @@ def wanted_from(recipe: Recipe, role: Role) -> Wanted:
 
 
 def sources_of(data: Data) -> Iterator[tuple[str, Role, Source]]:
-    yield "data", "own", data
+    yield "data", "own", _as_read(data)
     if data.eval_path:
         shared = data.model_dump(include={"columns", "transform", "system_prompt", "sample_by"})
         spec = Source(source="local", path=data.eval_path, split="validation", **shared)
         yield "data.eval_path", "validation", spec
     for number, mixed in enumerate(data.mix):
-        yield f"data.mix[{number}]", "mixed", mixed
+        role: Role = "own" if mixed.source == "feedback" else "mixed"
+        yield f"data.mix[{number}]", role, _as_read(mixed)
+
+
+def _as_read(spec: Source) -> Source:
+    """All feedback is read, since any entry may replace another. `dataset_shards` samples it."""
+    if spec.source != "feedback":
+        return spec
+    return spec.model_copy(update={"columns": {}, "transform": None, "max_samples": None})
 
 
 def unheeded(field: str, spec: Source) -> list[str]:

@@ -1,0 +1,242 @@
+"""`source: feedback`: which entries become rows, and which of two on one prompt wins."""
+
+import sqlite3
+
+import pytest
+
+from tests.stages.data.rig import Shards, assistant, prose, qa, refusal, said, system, user
+from tests.stages.data.said import MIXED, NAME, entry, give, log_of
+from tests.tiny import write_jsonl
+from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.stages.data.eval_sets.items import read_items
+
+
+def ticket(number):
+    return f"ticket {prose(number, 5)}"
+
+
+ROWS = [qa(ticket(n), "ab"[n % 2], key=f"T{n}") for n in range(30)]
+LABELS = MIXED | {"data.labels": "auto"}
+ALONE = {"data.source": "feedback", "data.path": None}
+TESTED = {"data.test_split": 0.3, "eval.suites": [{"name": "own", "metric": "exact_match"}]}
+
+
+@pytest.fixture(autouse=True)
+def _rows(bench):
+    write_jsonl(bench.data / "rows.jsonl", ROWS)
+
+
+def added(shards):
+    return shards.said - {(row["prompt"], row["completion"]) for row in ROWS}
+
+
+def test_the_latest_entry_for_an_id_is_a_row_unless_it_is_a_bad_rating(bench):
+    assert "data.mix[0] has no feedback yet" in Shards(bench, MIXED).notices
+    give(
+        bench,
+        ("c1", "one", "a", "b"),
+        ("c1", "one", "a", "c"),
+        ("c2", "two", "a", True),
+        ("c3", "three", "a", True),
+        ("c3", "three", "a", False),
+        ("c4", [user("four"), user("twice")], "a", "b"),
+    )
+    shards = Shards(bench, MIXED)
+    assert added(shards) == {("one", "c"), ("two", "a")}
+    fates = {1: "superseded", 4: "superseded", 5: "rejected", 6: "invalid"}
+    assert shards.fates == {(NAME, line): reason for line, reason in fates.items()}
+    assert (
+        "1 entries of feedback are invalid and were dropped, such as feedback:6" in shards.notices
+    )
+
+
+def test_each_method_takes_what_it_can_learn_from(bench):
+    give(bench, *((f"c{n}", f"question {n}", "wrong", "right") for n in range(10)))
+    give(bench, ("up", "liked", "fine", True), ("down", "disliked", "poor", False))
+
+    def shards(kind, **more):
+        return Shards(bench, ALONE | {"train.method": {"kind": kind, **more}})
+
+    pairs = shards("dpo")
+    assert [(r.chosen, r.rejected) for r in pairs.train] == 10 * [
+        ((assistant("right"),), (assistant("wrong"),))
+    ]
+    assert pairs.fates == {("feedback", 11): "unpaired", ("feedback", 12): "rejected"}
+    judged = sorted((row.chosen[0]["content"], row.label) for row in shards("kto").train)
+    assert judged == [
+        ("fine", True),
+        ("poor", False),
+        *10 * [("right", True)],
+        *10 * [("wrong", False)],
+    ]
+    prompts = shards("grpo", rewards=[{"name": "exact_match"}])
+    assert sorted(row.text for row in prompts.train) == ["fine", *10 * ["right"]]
+
+
+def test_a_chats_earlier_replies_are_neither_learnt_nor_tested_nor_labels(bench):
+    chats = [[user(f"hello {n}"), assistant("unrated"), user(f"so, {n}?")] for n in range(12)]
+    give(bench, *((f"c{n}", chat, "a", "b") for n, chat in enumerate(chats)))
+    shards = Shards(bench, LABELS | TESTED)
+    rows = [row for row in shards.train + shards.test if len(row.messages) == 4]
+    assert [row.messages[1] for row in rows] == 12 * [assistant("unrated", weight=0)]
+    assert any(len(row.messages) == 4 for row in shards.test)
+    items = [item for task in read_items(shards.path).values() for item in task]
+    assert {item.reference for item in items} <= {"a", "b"}
+
+
+def test_the_served_system_prompt_follows_the_recipe_and_a_clients_stays(bench):
+    give(
+        bench,
+        entry("c1", [system("Old."), user("one")], "a", True, has_default_system=True),
+        entry("c2", [system("Mine."), user("two")], "a", True),
+    )
+
+    def prompts(changes):
+        return {each for each in Shards(bench, MIXED | changes).said if "ticket" not in each[-2]}
+
+    assert prompts({"data.system_prompt": "New."}) == {("New.", "one", "a"), ("Mine.", "two", "a")}
+    assert prompts({}) == {("one", "a"), ("Mine.", "two", "a")}
+    write_jsonl(bench.data / "rows.jsonl", [row | {"system": "Theirs."} for row in ROWS])
+    assert prompts({}) == {("Theirs.", "one", "a"), ("Mine.", "two", "a")}
+
+
+def test_of_labels_the_latest_on_a_prompt_wins_and_a_correction_beats_the_file(bench):
+    give(
+        bench,
+        ("c1", "one", "x", "a"),
+        ("c2", "One ", "x", "b"),
+        ("c3", "two", "a", True),
+        ("c4", "two", "a", False),
+        ("c5", ticket(0), "x", "b"),
+        ("c6", ticket(1), "x", "a"),
+        ("c7", ticket(1), "b", True),
+        ("c8", ticket(2), "a", False),
+        ("c9", [system("Other."), user(ticket(3))], "x", "a"),
+    )
+    shards = Shards(bench, LABELS)
+    other = ("Other.", ticket(3), "a")
+    assert added(shards) == {("One ", "b"), (ticket(0), "b"), other}
+    assert [place for place in shards.fates if place[0] != NAME] == [("rows.jsonl", 1)]
+    free = Shards(bench, MIXED)
+    assert {("one", "a"), ("One ", "b"), (ticket(0), "a")} <= free.said
+
+
+def test_a_reviews_verdict_holds_until_the_files_row_is_changed(bench):
+    ids = {said(row)[0]: row.id for row in Shards(bench, MIXED).train}
+    prompts = [ticket(n) for n in (0, 2, 4)]
+    verdicts = zip(prompts, ("mended", False, True), strict=True)
+    give(bench, *(entry(f"row-{ids[p]}", p, "a", verdict, row=ids[p]) for p, verdict in verdicts))
+
+    def answers():
+        return sorted(each for each in Shards(bench, MIXED).said if each[0] in prompts)
+
+    assert answers() == [(prompts[0], "mended"), (prompts[2], "a")]
+    changed = [qa(prompts[0], "newer"), qa(prompts[1], "newer")]
+    write_jsonl(bench.data / "rows.jsonl", [*ROWS[1::2], *ROWS[6::2], *changed])
+    assert answers() == [(prompts[0], "newer"), (prompts[1], "newer")]
+
+
+@pytest.mark.parametrize("naming", [{"data.id_column": "key"}, {"data.transform": "loud:shout"}])
+def test_a_prompt_keeps_its_side_however_it_is_corrected(bench, naming):
+    rows = [qa(ticket(n), "abcd"[n % 4], key=f"T{n}") for n in range(40)]
+    write_jsonl(bench.data / "rows.jsonl", rows)
+    code = "def shout(row):\n    return row | {'prompt': 'Sort: ' + row['prompt']}\n"
+    (bench.data.parent / "loud.py").write_text(code)
+    changes = LABELS | TESTED | naming | {"data.test_split": 0.1, "data.eval_split": 0.2}
+
+    def sides():
+        shards = Shards(bench, changes)
+        return [{said(row)[0] for row in side} for side in (shards.train, shards.eval, shards.test)]
+
+    before = sides()
+    prompts = sorted(set().union(*before))
+    assert len(prompts) == 40
+    assert all(before)
+    for label in "ab":
+        give(bench, *((f"{label}{n}", prompt, "x", label) for n, prompt in enumerate(prompts)))
+        assert sides() == before
+
+
+def test_feedback_is_capped_only_by_a_weight_a_sample_or_a_window(bench):
+    give(bench, *((f"c{n}", f"question {n}", "a", "b", n) for n in range(70)))
+
+    def taken(**fields):
+        return added(Shards(bench, {"data.mix": [{"source": "feedback", **fields}]}))
+
+    assert len(taken()) == 70
+    assert len(taken(weight=0.5)) == 15
+    assert taken(window_days=2.5) == {(f"question {n}", "b") for n in range(3)}
+    sample = {prompt for prompt, _ in taken(max_samples=5)}
+    give(bench, *((f"again{n}", f"question {n}", "b", "c") for n in range(70)))
+    assert len(sample) == 5
+    assert taken(max_samples=5) == {(prompt, "c") for prompt in sample}
+
+
+def test_feedback_that_changes_no_row_leaves_the_shards_as_they_were(bench):
+    give(bench, ("c1", "one", "a", "b"))
+    first = Shards(bench, LABELS | TESTED)
+    assert Shards(bench, LABELS | TESTED).status("source_rows") == "reused"
+    give(bench, ("c2", "one", "b", True), ("c3", ticket(0), "a", True))
+    give(bench, ("c4", "other", "a", False))
+    again = Shards(bench, LABELS | TESTED)
+    assert again.stages["dataset_shards"].output.identity == (
+        first.stages["dataset_shards"].output.identity
+    )
+
+
+def test_another_recipe_names_the_one_that_is_served(bench):
+    bench.recipe(name="served")
+    give(bench, ("c1", "one", "a", "b"), recipe="served")
+    mix = [{"source": "feedback", "feedback_of": "served"}]
+    assert added(Shards(bench, {"data.mix": mix})) == {("one", "b")}
+    assert "no recipe called servd. Did you mean served?" in refusal(
+        bench, {"data.mix": [mix[0] | {"feedback_of": "servd"}]}
+    )
+    assert "tiny has no feedback yet" in refusal(bench, ALONE)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"data.mix": [{"source": "feedback", "transform": "a:b"}]}, "as the model saw them"),
+        (ALONE | {"data.columns": {"input": "text"}}, "data.columns: Feedback holds prompts"),
+        (ALONE | {"data.id_column": "key"}, "goes by its completion's id"),
+        ({"data.feedback_of": "served"}, "feedback_of needs source: feedback"),
+        (MIXED | {"train.train_on_input": True}, "which nobody rated"),
+        (ALONE | {"train.method": {"kind": "cpt"}}, "cpt trains on plain text"),
+    ],
+)
+def test_what_does_not_apply_to_feedback_is_refused(bench, changes, cause):
+    assert cause in refusal(bench, changes)
+
+
+def _execute(statement):
+    def damage(bench, path):
+        with sqlite3.connect(path) as connection:
+            connection.execute(statement)
+        connection.close()
+
+    return damage
+
+
+def _begin_anew(bench, path):
+    path.unlink()
+    give(bench, *((f"new{n}", "other", "a", "b") for n in range(5)))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda bench, path: path.unlink(), "no longer has the 3 entries"),
+        (lambda bench, path: path.write_bytes(b""), "no longer has the 3 entries"),
+        (_begin_anew, "no longer has the 3 entries"),
+        (lambda bench, path: path.write_bytes(b"rubbish" * 999), "not a database"),
+        (_execute("DELETE FROM feedback WHERE number = 2"), "damaged at entry 2"),
+        (_execute("UPDATE feedback SET record = replace(record, 'q0', 'q9')"), "at entry 1"),
+    ],
+)
+def test_a_damaged_or_vanished_log_stops_the_run(bench, damage, cause):
+    give(bench, *((f"c{n}", f"q{n}", "a", "b") for n in range(3)))
+    bench.build("source_rows", MIXED)
+    damage(bench, log_of(bench).database.path)
+    assert cause in refusal(bench, MIXED, error=StageError)

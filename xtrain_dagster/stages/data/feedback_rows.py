@@ -1,0 +1,105 @@
+"""An entry of feedback as the rows that a method learns from, or with the reason for none."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xtrain_dagster.stages.data.eval_sets.test_set import system_prompt_of
+from xtrain_dagster.stages.data.parse import Parsed, ParseRules, parse_record
+from xtrain_dagster.stages.data.row import Message
+from xtrain_dagster.stages.data.sources.feedback import Entry
+from xtrain_dagster.stages.data.sources.pinned import PinnedSource
+from xtrain_dagster.stages.data.verdicts import AGED_OUT, REJECTED, UNPAIRED, Verdict, context_of
+from xtrain_dagster.stages.data.wording import fingerprint, said
+from xtrain_dagster.traffic.feedback import Feedback
+
+DETAILS = {
+    REJECTED: "it was rated bad, which only kto can learn from",
+    UNPAIRED: "a pair takes a correction, and another answer that it corrects",
+    AGED_OUT: "it is older than window_days",
+}
+
+
+def parse_entry(line: int, entry: Entry, rules: ParseRules) -> list[Parsed]:
+    """As `parse_record`. The id of what was judged takes the place of `data.id_column`."""
+    key = fingerprint(entry.logged.id)
+    if not entry.logged.record:
+        return [Parsed(line, key=key, reason="excluded", detail="it has been erased")]
+    parsed = _rows(line, entry.logged.read(), replace(rules, generate=None, slices=()))
+    if entry.has_aged:  # Its id tells that a release's row has not been withdrawn.
+        parsed = [_without_text(each, AGED_OUT)._replace(id=each.id) for each in parsed]
+    return [each._replace(key=key) for each in parsed]
+
+
+def feedback_notices(tables: Sequence[tuple[str, pa.Table]], source: PinnedSource) -> list[str]:
+    """Invalid entries stop no run here: nobody can mend them, and the first may be the only one."""
+    if not tables:
+        return [f"{source.field} has no feedback yet."]
+    ((name, table),) = tables
+    bad = table.select(["line", "reason", "detail"]).filter(pc.field("reason") == "invalid")
+    return [
+        f"{bad.num_rows:,} entries of feedback are invalid and were dropped, such as "
+        f"{name}:{first['line']}: {first['detail']}."
+        for first in bad.slice(0, 1).to_pylist()
+    ]
+
+
+def _rows(line: int, feedback: Feedback, rules: ParseRules) -> list[Parsed]:
+    prompt, tools = _prompt(feedback), {"tools": [*feedback.tools]} if feedback.tools else {}
+    answer, correction = feedback.answer, feedback.correction
+    if not feedback.is_whole and (correction or feedback.rating):
+        answer = None
+    right = correction or (answer if feedback.rating else None)
+    wrong = answer if answer and (right is None or _hash(answer) != _hash(right)) else None
+
+    if right is None and wrong is None:
+        return [Parsed(line, reason="empty", detail="it has no whole answer")]
+
+    def parse(rules: ParseRules, reply: Message | None, **more: Any) -> Parsed:
+        turns = [*prompt, reply] if reply else prompt
+        (parsed,) = parse_record(line, {"messages": turns, **tools, **more}, rules)
+        if parsed.row is None:
+            return parsed
+        context, judged = context_of(parsed.as_row()), wrong and _hash(wrong)
+        verdict = Verdict("corrected" if correction else "approved", context, judged, feedback.row)
+        if right is None or more.get("label") is False:
+            verdict = verdict._replace(kind="rejected")
+        return parsed._replace(found=verdict.as_text())
+
+    def no_row(reason: str) -> list[Parsed]:
+        """Its hashes stay, since it may still overrule another entry."""
+        as_chat = replace(rules, kind="conversation", schema=None)
+        return [_without_text(parse(as_chat, right or wrong), reason)]
+
+    if rules.kind == "feedback":
+        sides = ((right, True), (wrong, False))
+        rows = [parse(rules, reply, label=label) for reply, label in sides if reply]
+        return [each for each in rows if each.row] or rows[:1]
+    if right is None:
+        return no_row(REJECTED)
+    if rules.kind != "preference":
+        return [parse(rules, right)]
+    if not wrong or not said(wrong).strip():
+        return no_row(UNPAIRED)
+    return [parse(rules, None, chosen=[right], rejected=[wrong])]
+
+
+def _prompt(feedback: Feedback) -> list[Message]:
+    """Nobody rated a captured chat's earlier replies. Those of a row of the data are people's."""
+    turns = [*feedback.messages]
+    if feedback.has_default_system and system_prompt_of(turns) is not None:
+        del turns[0]
+    if feedback.row:
+        return turns
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+
+
+def _hash(reply: Message) -> int:
+    return fingerprint(said(reply).strip())
+
+
+def _without_text(parsed: Parsed, reason: str) -> Parsed:
+    return parsed._replace(id=None, row=None, reason=reason, detail=DETAILS[reason])

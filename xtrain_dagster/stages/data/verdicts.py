@@ -1,0 +1,44 @@
+"""What an entry of feedback says beyond its row. `source_rows` has it in the column `found`."""
+
+import json
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.stages.data.row import Row
+from xtrain_dagster.stages.data.wording import system_text
+
+REJECTED, UNPAIRED, AGED_OUT = "rejected", "unpaired", "aged_out"
+"""The reasons for which an entry that is sound gives no row."""
+
+
+class Verdict(NamedTuple):
+    """On the record's `answer`, to its `prompt`."""
+
+    kind: Literal["corrected", "approved", "rejected"]
+    context: str
+    """As `context_of` gives it."""
+    wrong: int | None = None
+    """A hash of the answer that was called wrong."""
+    row: str | None = None
+    """The id of the row of the data that was judged, if it was no model's answer."""
+
+    def as_text(self) -> str:
+        return json.dumps(self)
+
+
+def read_verdict(found: str | None) -> Verdict | None:
+    return Verdict(*json.loads(found)) if found and found.startswith("[") else None
+
+
+def has_verdict(table: pa.Table) -> NDArray[np.bool_]:
+    return np.asarray(pc.starts_with(table["found"], "[").fill_null(False), bool)
+
+
+def context_of(row: Row) -> str:
+    """A hash of what a prompt's hash leaves out: the system prompt and the tools."""
+    return hash_value([system_text(row), row.tools])[:16]
