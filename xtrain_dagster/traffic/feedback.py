@@ -1,7 +1,7 @@
 """What people have said of answers. Each entry holds its prompt, so it outlasts the capture."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -121,9 +121,21 @@ class FeedbackLog:
                 yield Logged(*row[:4])
 
     def erase(self, ids: Iterable[str]) -> None:
+        """Every entry with one of these ids."""
         with self.database.transaction() as connection:
             query = "UPDATE feedback SET record = '', checksum = 0 WHERE id = ?"
             connection.executemany(query, [(each,) for each in ids])
+        leave_no_old_bytes(self.database)
+
+    def rewrite(self, change: Callable[[Feedback], Feedback]) -> int:
+        """In place, under the same numbers. Gives how many entries changed."""
+        pairs = ((number, old, change(old)) for number, old in self.entries())
+        rows = [(*_columns(new)[2:], number) for number, old, new in pairs if new != old]
+        with self.database.transaction() as connection:
+            query = "UPDATE feedback SET checksum = ?, record = ? WHERE number = ? AND record != ''"
+            connection.executemany(query, rows)
+        leave_no_old_bytes(self.database)
+        return len(rows)
 
     def _number(self, query: str, *values: object) -> int:
         with self.database.transaction() as connection:
@@ -134,3 +146,9 @@ class FeedbackLog:
 def _columns(entry: Feedback) -> tuple[str, float, int, str]:
     record = entry.model_dump_json()
     return entry.id, entry.at.timestamp(), zlib.crc32(record.encode()), record
+
+
+def leave_no_old_bytes(database: Database) -> None:
+    """SQLite zeroes what it deletes, but not the copies left by moving a row between pages."""
+    with database.transaction() as connection:
+        connection.execute("VACUUM")

@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from xtrain_dagster.base.hashing import hash_text
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.stage import Pins
+from xtrain_dagster.personal_data.redaction import Redaction, redaction_identity
 from xtrain_dagster.recipe.data import Generate, Source
 from xtrain_dagster.recipe.functions import Code
 from xtrain_dagster.stages.data.quarantine.pinned import QuarantinePins
@@ -87,6 +88,8 @@ class SourcePins(Pins):
     answer_schema: str | None = None
     """As `schema_text` writes it."""
     generate: Generate | None = None
+    redaction: Redaction | None = None
+    has_labels: bool = False
     quarantine: QuarantinePins = QuarantinePins()
 
     def content(self) -> dict[str, JsonValue]:
@@ -100,6 +103,9 @@ class SourcePins(Pins):
             content["what the teacher writes"] = self.generate
         if self.answer_schema:
             content["the answers' schema"] = hash_text(self.answer_schema)
+        if self.redaction:
+            content["what is redacted"] = redaction_identity(self.redaction)
+            content["whether the answers are labels"] = self.has_labels
         for source in self.sources:
             name = pin_name(source.field)
             content[name] = source.listing.digests
