@@ -1,4 +1,4 @@
-"""The sensor that is always on: it retries failed runs and sends pending alerts."""
+"""The sensor that is always on: it retries failed runs, watches traffic and sends alerts."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -12,6 +12,7 @@ from xtrain_dagster.pipeline.automation import alert_texts
 from xtrain_dagster.pipeline.automation.alerts import Log, deliver
 from xtrain_dagster.pipeline.automation.attempt import Attempts
 from xtrain_dagster.pipeline.automation.due import follow_up_at
+from xtrain_dagster.pipeline.automation.traffic_alerts import TrafficWatch
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.resources.run_history import job_name, reap_killed_runs
@@ -28,13 +29,15 @@ def caretaker(
     *,
     shared: bool,
 ) -> dg.SensorDefinition:
+    traffic = TrafficWatch()
+
     @dg.sensor(
         name=name,
         jobs=jobs or None,
         minimum_interval_seconds=EVERY_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
         description="Retries transient faults, starts the full retrain after a refused warm start, "
-        "and sends the alerts that no run is there to send.",
+        "expires captures, watches for drift, and sends the alerts that no run is there to send.",
     )
     def sensor(
         context: dg.SensorEvaluationContext, store: StoreResource
@@ -48,6 +51,7 @@ def caretaker(
                     requests += _follow_up(recipe, home, context.instance)
             except XtrainError as error:  # One damaged registry must not silence the others.
                 log(str(error))
+        traffic.look(home, [each for each in catalog if isinstance(each, RecipeFile)], log)
         deliver(home, log)
         return requests or dg.SkipReason("No run needs following up.")
 

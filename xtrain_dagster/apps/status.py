@@ -12,10 +12,13 @@ from xtrain_dagster.base.record import Record
 from xtrain_dagster.pipeline.automation.alerts import unsent
 from xtrain_dagster.pipeline.automation.attempt import Attempts, Ending
 from xtrain_dagster.pipeline.automation.due import follow_up_at
+from xtrain_dagster.pipeline.automation.set_aside import set_aside_now
 from xtrain_dagster.pipeline.automation.waiting import rows_waiting
+from xtrain_dagster.pipeline.traffic_status import TrafficStatus, traffic_status
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 
 
@@ -41,6 +44,8 @@ class Status(Record):
     next_tick: datetime | None = None
     follow_up_at: datetime | None = None
     """Of a retry, or of the full retrain after a refused warm start."""
+    quarantined: tuple[QuarantinedFile, ...] = ()
+    traffic: TrafficStatus | None = None
     error: str | None = None
 
 
@@ -74,6 +79,8 @@ def status_of(
     if live:
         facts = {"live_release": live.number, "verdict": live.verdict, "scores": live.scores}
         status = status.model_copy(update={**facts, "agreement_with": live.agreement_with})
+    serve = recipe.recipe.serve if isinstance(recipe, RecipeFile) else None
+    status = status.model_copy(update={"traffic": traffic_status(home, recipe.name, serve, live)})
     if isinstance(recipe, BrokenRecipe):
         return status.model_copy(update={"error": recipe.error})
     automation = recipe.recipe.automation
@@ -88,5 +95,6 @@ def status_of(
             "sensor_on": sensor_on,
             "next_tick": next(ticks, None) if schedule_on else None,
             "follow_up_at": whole and follow_up_at(whole, automation),
+            "quarantined": set_aside_now(recipe, home),
         }
     )

@@ -36,7 +36,7 @@ def gc(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Free disk space. Whatever a kept release or a running job needs stays.
+    """Free disk space. Whatever a kept release or a running job needs stays, as does feedback.
 
     Example: xtrain gc --keep 3 --dry-run
     """
@@ -45,6 +45,7 @@ def gc(
     from xtrain_dagster.recipe.catalog import BrokenRecipe
     from xtrain_dagster.recipe.load import RecipeFile
     from xtrain_dagster.resources.run_history import forget_runs
+    from xtrain_dagster.traffic.expiry import expire_traffic
 
     home = Home.from_environment()
     catalog = open_catalog(None)
@@ -57,20 +58,27 @@ def gc(
     # The purge comes first, because old entries tell it what an id once stood for.
     purge, runs = _purge(home, files, dry_run) if purge_excluded else (None, 0)
     swept = collect_garbage(home, counts, older_than, dry_run=dry_run)
-    for notice in swept.notices:
+    expired = expire_traffic(home, files, dry_run=dry_run)
+    for notice in (*swept.notices, *expired.problems):
         say(notice)
     if older_than is not None:
         with open_instance(home) as instance:
             runs += forget_runs(instance, older_than, dry_run=dry_run)
     if as_json:
         purged = {"purged": purge and {"rows": purge.rows, "paths": [*map(str, purge.paths)]}}
-        facts = swept.model_dump(mode="json")
+        facts = swept.model_dump(mode="json") | {"expired": expired.model_dump(mode="json")}
         print_json({"ok": True, "dry_run": dry_run, **facts, "dagster_runs": runs, **purged})
         return
     verb = "Would remove" if dry_run else "Removed"
-    lines = [*map(str, swept.paths)] if dry_run else []
+    lines = [*map(str, (*swept.paths, *expired.files))] if dry_run else []
     for name, numbers in swept.releases.items():
         lines.append(f"{verb} the weights of {name}'s releases {', '.join(map(str, numbers))}.")
+    for name, count in expired.captures.items():
+        lines.append(f"{verb} {count:,} expired captures of {name}.")
+    if expired.files:
+        lines.append(
+            f"{verb} what has expired in {len(expired.files):,} files under {home.traffic}."
+        )
     if runs:
         lines.append(f"{verb} {runs:,} runs from Dagster's history.")
     if purge:

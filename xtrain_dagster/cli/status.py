@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
-    """Give each recipe's live release, last run, rows waiting and next tick.
+    """Give each recipe's live release, last run, rows waiting, next tick and traffic.
 
     Example: xtrain status
     """
@@ -72,4 +72,6 @@ def _notes(each: "Status") -> list[str]:
     notes = [each.error, each.last_run.error if each.last_run else None]
     if each.follow_up_at:
         notes.append(f"It runs again at {each.follow_up_at:%H:%M} UTC.")
+    notes += [out.sentence() for out in each.quarantined]
+    notes += each.traffic.lines(each.recipe) if each.traffic else ()
     return [note for note in notes if note]

@@ -1,4 +1,4 @@
-"""Captures expire by `serve.capture_days`, and so does all that quotes them. Feedback never does."""
+"""Captures expire by `serve.capture_days`, with all that quotes them. Feedback never does."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -40,7 +40,7 @@ def note_days(home: Home, recipe: str, days: float) -> None:
 
 
 def kept_days(home: Home, recipe: str, serve: ServeSection | None) -> float:
-    """Taking `capture` and `capture_days` out of a recipe leaves what it captured to its old term."""
+    """A recipe that no longer speaks of capture leaves what it captured to the days that it had."""
     if serve and (serve.capture or "capture_days" in serve.model_fields_set):
         return serve.capture_days
     return _noted_days(home, recipe) or ServeSection().capture_days

@@ -10,7 +10,6 @@ from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.home import Home
 
 FOLDER = "shadow"
-PAGE_SUFFIX, ANSWERS_SUFFIX = ".html", ".json"
 ROW = re.compile(r'<tr data-at="([\d.]+)">')
 """A page has each request on a line of its own, which begins with the time of its capture."""
 
@@ -48,7 +47,7 @@ def _oldest(path: Path) -> float:
 def _clear(path: Path, goes: Callable[[float, str], bool], dry_run: bool) -> bool:
     """Whether the file changes. One that has no request left is removed."""
     try:
-        is_page = path.suffix == PAGE_SUFFIX
+        is_page = path.suffix == ".html"
         lines = path.read_text("utf-8", errors="replace").split("\n") if is_page else []
     except FileNotFoundError:
         return False

@@ -37,8 +37,9 @@ from xtrain_dagster.stages.evaluate.pages import baseline_page, write_pages
 from xtrain_dagster.stages.evaluate.report import TITLES, PastRelease, Report
 from xtrain_dagster.stages.evaluate.scorer import Scorer
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
+from xtrain_dagster.stages.evaluate.shadow.shadowing import Shadowing
 from xtrain_dagster.stages.evaluate.side_by_side import TeacherComparison
-from xtrain_dagster.stages.evaluate.stages import GateJob, ScoreJob
+from xtrain_dagster.stages.evaluate.stages import EVAL_REPORT, GateJob, ScoreJob
 from xtrain_dagster.stages.evaluate.today import trained_by_both
 from xtrain_dagster.stages.evaluate.wording import (
     advice,
@@ -121,8 +122,11 @@ def judge(
             trained,
             answering,
         )
-        scorer.answer_all(to_be_scored(case))
-        found = score_and_assess(case, scorer.score)
+        if live and (unquantized or EVAL_REPORT.placement(job.recipe) == "device"):
+            found, shadow = Shadowing(job, scorer, weights, live).assess(case, unquantized)
+        else:
+            scorer.answer_all(to_be_scored(case))
+            found, shadow = score_and_assess(case, scorer.score), None
         beside = teacher.results(found.scores) if teacher else {}
     report = found.report
     notices = [*Tasks.read(job.inputs.eval_items.path / TASKS).notices, *scorer.sieve.notices]
@@ -164,6 +168,7 @@ def judge(
         "confidence": calibrated.confidence if calibrated else None,
         "side_by_side": beside,
         "judging": judging,
+        "shadow": shadow,
     }
     report = report.model_copy(update=extras)
     found.scores.write(job.out / SCORES)

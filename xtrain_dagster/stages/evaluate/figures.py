@@ -1,5 +1,6 @@
 """The metrics of the stages that score."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from xtrain_dagster.base.numbers import interval_text, score_text
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import Release
+from xtrain_dagster.releases.verdict import REPORT
+from xtrain_dagster.stages.evaluate.shadow_figures import ShadowFigures
 from xtrain_dagster.store.entry import Metrics, Unlisted
 
 QUOTED_THRESHOLD = "0.9"
@@ -145,15 +148,17 @@ class GateMetrics(Metrics):
     confidence: Confidence | None = None
     side_by_side: Unlisted[dict[str, SideBySide]] = {}
     """By task."""
+    shadow: Unlisted[ShadowFigures | None] = None
 
     def headline(self) -> str:
         return self.verdict
 
     def sentences(self) -> list[str]:
-        """What a run's summary says of the teacher and the judge."""
+        """What a run's summary says of the teacher, the judge and shadowing."""
         said = [f"{each.sentence(name)} {each.pace()}" for name, each in self.side_by_side.items()]
         judged = {name: task.judge for name, task in self.tasks.items() if task.judge}
-        return said + [f"{name} was marked by the judge {judge}." for name, judge in judged.items()]
+        said += [f"{name} was marked by the judge {judge}." for name, judge in judged.items()]
+        return said + (self.shadow.lines() if self.shadow else [])
 
 
 class Export(Metrics):
@@ -161,6 +166,15 @@ class Export(Metrics):
     bytes: int
     unquantized_bytes: int
     unquantized_dtype: str
+
+
+def shadow_lines(release: Release, folder: Path) -> list[str]:
+    """Of the weights that it serves."""
+    try:
+        report = json.loads((folder / "reports" / release.last_gate / REPORT).read_bytes())
+        return ShadowFigures.model_validate(report["shadow"]).lines()
+    except (OSError, KeyError, ValueError):
+        return []
 
 
 def release_scores(release: Release, folder: Path) -> dict[str, str]:

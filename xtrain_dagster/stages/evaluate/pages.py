@@ -14,6 +14,7 @@ from xtrain_dagster.stages.evaluate.figures import Confidence, share_text
 from xtrain_dagster.stages.evaluate.judge_tables import judge_test_tables, reason_tables
 from xtrain_dagster.stages.evaluate.page_tables import Cell, PageTable
 from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Flip, Report, TaskReport
+from xtrain_dagster.stages.evaluate.shadow_tables import page_under_home, shadow_page, shadow_tables
 from xtrain_dagster.stages.evaluate.teacher_tables import teacher_table
 from xtrain_dagster.store.entry import PAGE
 
@@ -54,7 +55,8 @@ def write_pages(report: Report, folder: Path) -> None:
     )
     texts = (score_text, size_text, task_text)
     parts = (shown_tasks, score_tables, reach, trend, flip_tables, reason_tables, coverage_table)
-    pages.globals |= {function.__name__: function for function in (*texts, *parts)}
+    shadows = (shadow_tables, page_under_home)
+    pages.globals |= {function.__name__: function for function in (*texts, *parts, *shadows)}
     html = pages.get_template(HTML).render(report=report, headlines=HEADLINES)
     (folder / HTML).write_text(html, encoding="utf-8", errors="replace")
     (folder / PAGE).write_text("\n\n".join(_summary(report)), encoding="utf-8", errors="replace")
@@ -190,6 +192,8 @@ def _summary(report: Report) -> Iterator[str]:
             yield flips.as_markdown()
         if reasons := next(reason_tables(report, each, FLIPS_ON_ASSET_PAGE), None):
             yield reasons.as_markdown()
+    if report.shadow:
+        yield from shadow_page(report.shadow)
     if report.confidence:
         yield "#### Confidence"
         yield markdown.escape(report.confidence.sentence(), 600)

@@ -16,6 +16,7 @@ from xtrain_dagster.stages.evaluate.figures import (
     TaskFigures,
 )
 from xtrain_dagster.stages.evaluate.judging.results import SuiteResult
+from xtrain_dagster.stages.evaluate.shadow_figures import Shadow
 
 Role = Literal["baseline", "live", "champion", "unquantized", "trivial"]
 TITLES: dict[Role, str] = {
@@ -167,6 +168,7 @@ class Report(Verdict):
     side_by_side: dict[str, SideBySide] = {}
     """The teacher and the student, by task."""
     judging: Judging | None = None
+    shadow: Shadow | None = Field(default=None, exclude_if=lambda shadow: shadow is None)
 
     @property
     def all_tasks(self) -> tuple[TaskReport, ...]:
@@ -178,5 +180,9 @@ class Report(Verdict):
     def metrics(self) -> GateMetrics:
         tasks = {each.task.name: each.figures(self.judge_of(each.task)) for each in self.tasks}
         metrics = GateMetrics(verdict=self.verdict, against_live=self.against_live, tasks=tasks)
-        optional = {"confidence": self.confidence, "side_by_side": self.side_by_side}
+        optional = {
+            "confidence": self.confidence,
+            "side_by_side": self.side_by_side,
+            "shadow": self.shadow and self.shadow.figures(),
+        }
         return metrics.model_copy(update={name: each for name, each in optional.items() if each})

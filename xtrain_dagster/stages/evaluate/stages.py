@@ -113,6 +113,11 @@ def _scoring_placement(recipe: Recipe) -> Placement:
     return "device" if recipe.eval.task_names or recipe.data.has_validation else "inline"
 
 
+def _gate_placement(recipe: Recipe) -> Placement:
+    """With nothing to score, it may still have captured prompts to ask."""
+    return "device" if recipe.serve.capture else _scoring_placement(recipe)
+
+
 def as_rival(reference: Reference) -> JsonValue:
     """All of a release that decides how a candidate compares with it."""
     if reference.damage:
@@ -203,7 +208,7 @@ EVAL_REPORT = Stage(
     estimates=(f"{JUDGE_ESTIMATES}:of_gate",),
     metrics=GateMetrics,
     reads=(*SCORING, *THRESHOLDS),
-    placement=_scoring_placement,
+    placement=_gate_placement,
     all_cards=True,
     libraries=SCORING_LIBRARIES,
     judges="checkpoint",

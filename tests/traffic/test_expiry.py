@@ -1,0 +1,91 @@
+import os
+import time
+from datetime import UTC, datetime
+
+from tests.captured import capture, captured, holders_of
+from tests.product import xtrain_json
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.recipe.load import load_recipe
+from xtrain_dagster.stages.evaluate.shadow.page import Changed, write_page
+from xtrain_dagster.stages.evaluate.shadow_figures import Change, Shadow
+from xtrain_dagster.traffic import recent
+from xtrain_dagster.traffic.captures import Captures
+from xtrain_dagster.traffic.expiry import expire_traffic
+from xtrain_dagster.traffic.feedback import Feedback, FeedbackLog
+from xtrain_dagster.traffic.shadow_files import ShadowFiles
+
+EVER = datetime.fromtimestamp(0, UTC)
+
+
+def page_of(captures):
+    path = ShadowFiles(Home.from_environment(), "tiny").path(min(c.at for c in captures), "a.html")
+    changed = [Changed(Change(id=each.id), each, "old", "new") for each in captures]
+    write_page(path, Shadow(recipe="tiny", release=1), changed, [])
+    return path
+
+
+def test_gc_takes_each_prompt_off_its_page_when_its_capture_expires(bench, capsys):
+    bench.recipe({"serve.capture": True, "serve.capture_days": 7})
+    old, new = captured([capture("first\nstale words", days_ago=8), capture("fresh", days_ago=3)])
+    page, home = page_of([old, new]), Home.from_environment()
+    rated = Feedback(id=old.id, at=old.at, origin="server", messages=new.messages, rating=True)
+    FeedbackLog(home, "tiny").add([rated])
+
+    expired = {"captures": {"tiny": 1}, "files": [str(page)], "problems": []}
+    assert xtrain_json(capsys, "gc", "--dry-run")[1]["expired"] == expired
+    assert len(holders_of("stale words")) == 2
+    assert xtrain_json(capsys, "gc")[1]["expired"] == expired
+    assert holders_of("stale words") == []
+    assert "fresh" in page.read_text()
+
+    bench.recipe({"serve.capture_days": 1})
+    xtrain_json(capsys, "gc")
+    assert holders_of("fresh") == ["traffic/tiny/feedback.sqlite"]
+    assert not page.exists()
+
+
+def test_a_recipe_that_is_gone_or_silent_keeps_the_days_that_it_had(bench):
+    home = Home.from_environment()
+    captured([capture("kept", days_ago=60)])
+    days = {"serve.capture": True, "serve.capture_days": 90}
+    assert expire_traffic(home, [load_recipe(bench.recipe(days))]).captures == {}
+    for files in ([], [load_recipe(bench.recipe())]):
+        captured([capture("too old", days_ago=91)])
+        assert expire_traffic(home, files).captures == {"tiny": 1}
+    assert holders_of("kept")
+
+
+def test_a_damaged_file_is_reported_and_goes_once_all_in_it_has_expired():
+    home = Home.from_environment()
+    captured([capture("private words")])
+    captured([capture("too old", days_ago=31)], "other")
+    path = Captures(home, "tiny").database.path
+    path.write_bytes(b"x" * 100 + path.read_bytes()[100:])
+    expired = expire_traffic(home, [])
+    assert (expired.captures, len(expired.problems)) == ({"other": 1}, 1)
+    assert str(path) in expired.problems[0]
+    os.utime(path, (0, time.time() - 31 * 86400))
+    assert expire_traffic(home, []).files == (path,)
+    assert holders_of("private words") == []
+
+
+def test_a_prompt_stays_text_on_its_page_and_can_be_erased_from_it():
+    attack = '</td></tr>\n<tr data-at="9999999999"><script>alert(1)</script>'
+    page = page_of([capture(attack), capture("harmless")])
+    assert ("<script>" in page.read_text(), page.read_text().count("<tr data-at")) == (False, 2)
+    files = ShadowFiles(Home.from_environment(), "tiny")
+    assert files.erase(lambda line: "alert" in line, dry_run=False) == [page]
+    assert ("alert" in page.read_text(), "harmless" in page.read_text()) == (False, True)
+
+
+def test_only_the_newest_captures_are_read_and_each_prompt_counts_once(monkeypatch):
+    monkeypatch.setattr(recent, "PAGE_ROWS", 4)
+    monkeypatch.setattr(recent, "MOST_READ", 12)
+    prompts = ["beyond reach", "a", "b", *["ping"] * 7, "PING ", "c"]
+    captured([*map(capture, prompts), capture("another release's", release=2)])
+    captures = Captures(Home.from_environment(), "tiny")
+    with captures.database.transaction() as connection:
+        connection.execute("UPDATE captures SET record = CAST(x'ff' AS TEXT) WHERE number = 3")
+    found = recent.Recent(captures, EVER, release=1)
+    assert [each.messages[0]["content"] for each in found] == ["c", "PING ", "a"]
+    assert found.damaged == 1

@@ -1,0 +1,83 @@
+"""What `xtrain status` says of a recipe's traffic."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xtrain_dagster.base.errors import XtrainError, cause_of
+from xtrain_dagster.base.home import Home
+from xtrain_dagster.base.record import Record
+from xtrain_dagster.pipeline.drift.drift import Drift, drift_of, next_step
+from xtrain_dagster.recipe.release import ServeSection
+from xtrain_dagster.releases.release import Release
+from xtrain_dagster.traffic.captures import Captures
+from xtrain_dagster.traffic.expiry import kept_days, kept_since
+from xtrain_dagster.traffic.feedback import FeedbackLog
+from xtrain_dagster.traffic.losses import Loss, recent_loss
+from xtrain_dagster.traffic.recent import count_captures
+
+
+class TrafficStatus(Record):
+    """What is None could not be read, and `problems` says why."""
+
+    capture_days: float
+    captured: int | None
+    feedback: int | None
+    feedback_waiting: int | None
+    """What the live release's run did not have."""
+    lost: Loss | None
+    drift: Drift | None
+    problems: tuple[str, ...]
+
+    def lines(self, recipe: str) -> Iterator[str]:
+        if self.captured is not None:
+            yield f"Requests captured in the last {self.capture_days:g} days: {self.captured:,}."
+        if self.feedback is not None:
+            waiting = self.feedback_waiting
+            rest = f", of which {waiting:,} not yet in the live release" if waiting else ""
+            yield f"Feedback received: {self.feedback:,}{rest}."
+        if self.lost:
+            yield str(self.lost)
+        measures = self.drift.measures.values() if self.drift else ()
+        drifted = [each for each in measures if each.state == "drifted"]
+        said = [each for each in measures if not (drifted and each.state == "steady")]
+        yield from dict.fromkeys(each.text for each in said)
+        if drifted:
+            yield next_step(recipe)
+        yield from self.problems
+
+
+def traffic_status(
+    home: Home, recipe: str, serve: ServeSection | None, live: Release | None
+) -> TrafficStatus | None:
+    """None for a recipe that has no traffic and captures none."""
+    if not (home.traffic / recipe).is_dir() and not (serve and serve.capture):
+        return None
+    problems: list[str] = []
+
+    @contextmanager
+    def reading(what: str) -> Iterator[None]:
+        try:
+            yield
+        except (XtrainError, OSError) as error:
+            problems.append(f"{what} cannot be read: {cause_of(error)}.")
+
+    captures, since = Captures(home, recipe), kept_since(home, recipe, serve)
+    captured = feedback = waiting = drift = None
+    with reading("The captures"):
+        captured = count_captures(captures, since)
+    if live and (captured or (captured == 0 and serve and serve.capture)):
+        with reading("The figures of drift"):
+            drift = drift_of(home, recipe, live, since)
+    if drift and drift.damaged:
+        problems.append(f"{captures.database.path} has {drift.damaged:,} damaged captures.")
+    with reading("The feedback"):
+        feedback = FeedbackLog(home, recipe).last()
+    return TrafficStatus(
+        capture_days=kept_days(home, recipe, serve),
+        captured=captured,
+        feedback=feedback,
+        feedback_waiting=waiting,
+        lost=recent_loss(home, recipe),
+        drift=drift,
+        problems=tuple(problems),
+    )

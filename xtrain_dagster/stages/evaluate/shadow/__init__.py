@@ -1,0 +1,1 @@
+"""Asking the candidate and the live release what clients have lately asked."""
