@@ -7,6 +7,7 @@ from xtrain_dagster.cli.options import Json, RecipeArgument, Set, open_recipe
 from xtrain_dagster.cli.output import print_json, print_lines, say_each
 
 if TYPE_CHECKING:
+    from xtrain_dagster.recipe.load import RecipeFile
     from xtrain_dagster.recipe.schema import Recipe
 
 
@@ -23,9 +24,11 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
     file = open_recipe(recipe, assignments)
     try:
         check_recipe(file.recipe)
+        on_feedback = _check_feedback(file) if file.recipe.data.reads_feedback else []
     except UsageError as error:
         raise UsageError(f"{recipe}: {error}") from None
     say_each("note", (*file.notices, *unapplied(file.recipe), *with_whole_groups(file.recipe)[1]))
+    say_each("note", on_feedback)
     for field, spec in asked_models(file.recipe).items():
         if spec.url:
             say_each("note", [f"{field}: a run sends rows to {spec.host}."])
@@ -35,6 +38,18 @@ def check(recipe: RecipeArgument, assignments: Set = None, as_json: Json = False
         print_json(without_secrets(file.recipe.model_dump(mode="json")))
     else:
         print_lines(f"{recipe} is valid.")
+
+
+def _check_feedback(file: "RecipeFile") -> list[str]:
+    from xtrain_dagster.base.home import Home
+    from xtrain_dagster.stages.data.sources.feedback import check_use
+    from xtrain_dagster.stages.data.sources.feedback_counts import feedback_sources
+    from xtrain_dagster.stages.data.sources.served_recipe import uncaptured_notice
+
+    notices: list[str] = []
+    for field, _, served in feedback_sources(file, Home.from_environment()):
+        notices += [*check_use(field, file.recipe), *uncaptured_notice(served, field, file)]
+    return notices
 
 
 def _note_absent_card(recipe: "Recipe") -> None:

@@ -16,6 +16,7 @@ from xtrain_dagster.cli.output import plain, print_json, print_lines, say, say_e
 from xtrain_dagster.cli.row_view import print_sequence, short
 
 if TYPE_CHECKING:
+    from xtrain_dagster.recipe.load import RecipeFile
     from xtrain_dagster.stages.data.trace import Files, RowHistory
 
 app = typer.Typer(help="Look at the rows.", rich_markup_mode=None)
@@ -90,8 +91,8 @@ def why(
 ) -> None:
     """Say where a row came from, what became of it, and which releases trained on it.
 
-    Give some of its text or its passage's, its id, its value in data.id_column, FILE:LINE or
-    DOCUMENT:PASSAGE. The answer is about the last run of RECIPE, or of every recipe.
+    Give some of its text or its passage's, its id, its value in data.id_column, a completion's id,
+    FILE:LINE or DOCUMENT:PASSAGE. The answer is about the last run of RECIPE, or of every recipe.
 
     Example: xtrain data why demo "the VPN drops"
     """
@@ -104,17 +105,21 @@ def why(
         raise UsageError('Give the text in quotes, as in: xtrain data why "the VPN drops"')
     known = recipes_run(home)
     recipes = [name_of(Path(words[0]))] if len(words) == 2 else known
-    today = {
-        name: _for_teacher(home, name, words[0] if len(words) == 2 else name) for name in recipes
-    }
+    files = {name: _file_of(home, name, words[0] if len(words) == 2 else name) for name in recipes}
+    today = {name: _for_teacher(home, file) for name, file in files.items()}
     if not recipes or not (recipes[0] in known or today[recipes[0]]):
         which = f"{recipes[0]} has not read its data" if recipes else "No recipe has read any data"
         raise UsageError(f"{which} in {home.root}. Run: xtrain run RECIPE --to token_shards")
     every = (trace for name in recipes for trace in trace_rows(home, name, query, today[name]))
     traces = list(islice(every, rows + 1))
+    shown = query
+    for name, file in files.items():
+        if not traces and (redacted := _redacted(home, file, query)) != query:
+            shown = redacted
+            traces = list(islice(trace_rows(home, name, redacted, today[name]), rows + 1))
     if not traces:
         raise UsageError(
-            f"No row of {', '.join(recipes)} matches {query[:80]!r}. The text of an invalid, "
+            f"No row of {', '.join(recipes)} matches {shown[:80]!r}. The text of an invalid, "
             "empty, filtered or excluded row is not stored: ask for it as FILE:LINE."
         )
     if as_json:
@@ -152,19 +157,31 @@ def document(
         print_lines(*documents[name])
 
 
-def _for_teacher(home: Home, name: str, argument: str) -> "Files":
+def _file_of(home: Home, name: str, argument: str) -> "RecipeFile | None":
+    with suppress(UsageError):  # What its last run did is known without it.
+        return open_recipe(str(home.noted_path(name) or argument))
+    return None
+
+
+def _redacted(home: Home, file: "RecipeFile | None", text: str) -> str:
+    """As the recipe's rows would have it."""
+    from xtrain_dagster.core.redacting import pin_redaction
+    from xtrain_dagster.personal_data.redactor import Redactor
+
+    redaction = pin_redaction(file, home) if file else None
+    return Redactor(redaction, home).text(text) if redaction else text
+
+
+def _for_teacher(home: Home, file: "RecipeFile | None") -> "Files":
     """Today's files, if the recipe has a teacher."""
     from xtrain_dagster.stages.data.ingest import read_now
 
-    file = None
-    with suppress(UsageError):  # What its last run did is known without it.
-        file = open_recipe(str(home.noted_path(name) or argument))
     if not file or not file.recipe.teacher:
         return []
     try:
         return [(each.item.name, each.table) for each in read_now(file, home)[1]]
     except XtrainError as error:
-        say(f"note: what waits for the teacher of {name} is not known. {error}")
+        say(f"note: what waits for the teacher of {file.name} is not known. {error}")
         return []
 
 

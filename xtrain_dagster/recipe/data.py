@@ -78,8 +78,10 @@ class Source(Section):
     """The most rows to keep: a stable sample, or the first of a streamed Hub data set."""
     include_evolutions: bool = False
     """For `mindx_dreams`: read the `_evolutions.jsonl` files too."""
-    feedback_of: str | None = Field(default=None, min_length=1, exclude_if=lambda name: not name)
-    """For `feedback`: the recipe that was served, if it is not this one."""
+    feedback_of: str | None = Field(
+        default=None, pattern=r"^[^@]+(@[0-9]{1,15})?$", exclude_if=lambda name: not name
+    )
+    """For `feedback`: the recipe that was served, if not this one. `NAME@N` stops at entry N."""
     window_days: float | None = Field(default=None, gt=0)
     """Read only the files that were modified, or the feedback that came, within this many days."""
     columns: dict[Column, str] = {}

@@ -103,7 +103,7 @@ class FeedbackLog:
     def logged(self, after: int = 0, last: int | None = None) -> Iterator[Logged]:
         """Erased ones too. One that is missing or altered is an error. No server waits for it."""
         query = (
-            "SELECT number, id, at, CAST(record AS BLOB), checksum FROM feedback "
+            "SELECT number, id, at, CAST(coalesce(record, '') AS BLOB), checksum FROM feedback "
             "WHERE number > ? AND number <= ? ORDER BY number"
         )
         last = self.last() if last is None else last
@@ -113,7 +113,7 @@ class FeedbackLog:
                 page = {row[0]: row for row in connection.execute(query, (start, end))}
             for number in range(start + 1, end + 1):
                 row = page.get(number)
-                if row is None or row[3] is None or zlib.crc32(row[3]) != row[4]:
+                if row is None or zlib.crc32(row[3]) != row[4]:
                     raise StageError(
                         f"{self.database.path} is damaged at entry {number:,}. Feedback has no "
                         "other copy: restore the file from a backup."
@@ -123,7 +123,7 @@ class FeedbackLog:
     def erase(self, ids: Iterable[str]) -> None:
         """Every entry with one of these ids."""
         with self.database.transaction() as connection:
-            query = "UPDATE feedback SET record = '', checksum = 0 WHERE id = ?"
+            query = "UPDATE feedback SET record = NULL, checksum = 0 WHERE id = ?"
             connection.executemany(query, [(each,) for each in ids])
         leave_no_old_bytes(self.database)
 
@@ -132,7 +132,9 @@ class FeedbackLog:
         pairs = ((number, old, change(old)) for number, old in self.entries())
         rows = [(*_columns(new)[2:], number) for number, old, new in pairs if new != old]
         with self.database.transaction() as connection:
-            query = "UPDATE feedback SET checksum = ?, record = ? WHERE number = ? AND record != ''"
+            query = (
+                "UPDATE feedback SET checksum = ?, record = ? WHERE number = ? AND record NOTNULL"
+            )
             connection.executemany(query, rows)
         leave_no_old_bytes(self.database)
         return len(rows)

@@ -27,6 +27,11 @@ def find_uploads(files: Sequence[RecipeFile]) -> tuple[list[Upload], list[str]]:
     uploads: dict[str, Upload] = {}
     notices = []
     for file in files:
+        if file.recipe.data.reads_feedback:
+            notices.append(
+                f"{file.name} reads the feedback in the cluster's XTRAIN_HOME. What this machine "
+                "has under traffic/ is not copied."
+            )
         for field, given in _named(file.recipe):
             name = os.path.normpath(given)
             if "://" in given or PurePosixPath(name).is_relative_to(DATA):

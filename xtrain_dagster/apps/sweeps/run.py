@@ -22,6 +22,7 @@ from xtrain_dagster.recipe.inputs import INPUT_PATHS, texts_in
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.site import gpu_resource
+from xtrain_dagster.stages.data.sources.feedback_counts import feedback_sources
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS
 from xtrain_dagster.stages.train.stages import CHECKPOINT
 from xtrain_dagster.store.store import Store
@@ -49,7 +50,10 @@ def run_sweep(
         resources=resources,
     )
     asked = hash_value([content, search.method, search.seed, search.model_dump(include={"space"})])
-    prepared = Sweep(home, home.root / "sweeps", f"{file.name}_{asked[:8]}_data", content, search)
+    # A trial has another name, and all trials must have the same rows while feedback arrives.
+    logs = {_feedback_field(field): served for field, _, served in feedback_sources(file, home)}
+    varied = with_values(content, {field: f"{s.name}@{s.last()}" for field, s in logs.items()})
+    prepared = Sweep(home, home.root / "sweeps", f"{file.name}_{asked[:8]}_data", varied, search)
     with _alone(home, prepared.name):
         write_recipe(path := prepared.folder / f"{prepared.name}.yaml", prepared.private({}))
         if not (outcome := launch(path, to=DATASET_SHARDS.name)).ok:
@@ -59,7 +63,7 @@ def run_sweep(
         # With other rows or another model, the trials so far would say nothing.
         basis = [rows.identity, weights.identity]
         name = f"{file.name}_{hash_value([asked, search.prune, basis])[:8]}"
-        sweep = Sweep(home, home.root / "sweeps" / name, name, content, search)
+        sweep = Sweep(home, home.root / "sweeps" / name, name, varied, search)
         sweep.forget_if_all_failed()
         if ended := [trial for trial in sweep.trials() if trial.state != "running"]:
             recorder.log("sweep", f"Going on after trial {len(ended)}, in {sweep.folder}")
@@ -73,7 +77,7 @@ def run_sweep(
                 raise StageError("The sweep was interrupted. Run it again to go on from here.")
             trial = sweep.settle(number, outcome.run_id, time.monotonic() - began, outcome.error)
             recorder.log("sweep", describe(trial))
-        return write_results(sweep, sweep.folder, with_values(content, _anchored(file)))
+        return write_results(sweep, sweep.folder, with_values(content, _anchored(file, home)))
 
 
 def _alone(home: Home, name: str) -> AbstractContextManager[object]:
@@ -83,9 +87,14 @@ def _alone(home: Home, name: str) -> AbstractContextManager[object]:
         raise UsageError("This sweep is running already, in another process.") from None
 
 
-def _anchored(file: RecipeFile) -> Values:
-    """The recipe's input paths in full, so that a copy in another folder finds the same files."""
-    anchored: Values = {}
+def _feedback_field(source: str) -> str:
+    return f"{source.replace('[', '.').removesuffix(']')}.feedback_of"
+
+
+def _anchored(file: RecipeFile, home: Home) -> Values:
+    """The recipe's inputs in full, so that a copy in another folder finds the same ones."""
+    sources = feedback_sources(file, home)
+    anchored: Values = {_feedback_field(f): spec.feedback_of or file.name for f, spec, _ in sources}
     for field, path in texts_in(file.recipe, INPUT_PATHS):
         if Path(path).expanduser().is_absolute():
             continue

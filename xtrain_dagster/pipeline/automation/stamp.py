@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+from pydantic import Field
+
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record
@@ -11,6 +13,7 @@ from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.functions import pin_function
 from xtrain_dagster.recipe.inputs import asked_models
 from xtrain_dagster.stages.asking.local_pins import find_local
+from xtrain_dagster.stages.data.sources.feedback_counts import feedback_stamp
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import source_stamp
@@ -27,6 +30,12 @@ class Watched(Record):
     model: str
     """A Hub commit, a folder's content or a parent recipe's live release. It covers a teacher and
     a judge that xtrain runs."""
+    feedback: str | None = Field(default=None, exclude_if=lambda stamp: stamp is None)
+
+    @property
+    def settling(self) -> "Watched":
+        """What must be still before a run. Feedback is written whole, and may never be still."""
+        return self.model_copy(update={"feedback": None})
 
 
 def watched(invocation: Invocation) -> Watched:
@@ -38,9 +47,11 @@ def watched(invocation: Invocation) -> Watched:
     base = _or_its_error(lambda: invocation.base_model().identity)
     specs = asked_models(invocation.recipe)
     asked = [identity(field, spec.model) for field, spec in specs.items() if not spec.url]
+    feedback = _or_its_error(lambda: feedback_stamp(invocation.file, invocation.home))
     return Watched(
         data=hash_value(_or_its_error(lambda: source_stamp(invocation.file)))[:16],
         model=hash_value([base, *asked] if asked else base)[:16],
+        feedback=hash_value(feedback)[:16] if feedback else None,
     )
 
 

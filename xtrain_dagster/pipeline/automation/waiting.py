@@ -37,6 +37,7 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     """What this parses stays in the cache, so the run that follows does not parse it again."""
     from xtrain_dagster.stages.data.ingest import read_now
     from xtrain_dagster.stages.data.parts import joined, read_parts
+    from xtrain_dagster.stages.data.verdicts import aged_out_rows, latest_entries
     from xtrain_dagster.stages.data.written import UNANSWERED, UNWRITTEN
 
     def ids(table: Any) -> set[str]:
@@ -51,8 +52,10 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
 
     pins, read = read_now(file, home)
     now = set().union(*(ids(each.table) for each in read))
+    latest = (latest_entries(e.table) if e.source.is_feedback else e.table for e in read)
+    standing = set().union(*map(ids, latest))
     if not since:
-        return Waiting(new=len(now), withdrawn=0)
+        return Waiting(new=len(standing), withdrawn=0)
     if (entry := Store(home.store).get(SOURCE_ROWS.name, since)) is None:
         return None
     had, due = set[str](), set[str]()
@@ -62,7 +65,9 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
         had |= rows
         if part.name not in aged:
             due |= rows
-    return Waiting(new=len(now - had), withdrawn=len(due - now))
+    for each in read:
+        due -= aged_out_rows(each.table)
+    return Waiting(new=len(standing - had), withdrawn=len(due - now))
 
 
 if __name__ == "__main__":

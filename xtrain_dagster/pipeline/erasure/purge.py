@@ -13,6 +13,7 @@ from xtrain_dagster.pipeline.erasure.releases import erase_from_releases
 from xtrain_dagster.pipeline.erasure.replies import ReplyEraser
 from xtrain_dagster.pipeline.erasure.rows import holders_of, stored_ids, taught_ids
 from xtrain_dagster.pipeline.erasure.texts import Eraser
+from xtrain_dagster.pipeline.erasure.traffic import all_traffic, learn_completions
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.release import ACCEPTED
@@ -40,7 +41,7 @@ NOTES = ("recipes/*/", "outbox/", "logs/", "logs/*/", "jobs/*/artifacts/evaluati
 @dataclass(frozen=True)
 class Purge:
     rows: int
-    """The excluded rows of which the store held something."""
+    """The excluded rows of which the store held something, or else the requests that had one."""
     paths: tuple[Path, ...]
     """The entries that were removed, and the files that were removed or rewritten."""
     quotes: Quotes
@@ -53,7 +54,10 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
     lists = [each for each in lists if each.known]
     if not lists:
         return Purge(0, (), Quotes(()))
+    for each in (traffic := all_traffic(home)):
+        learn_completions(each, lists, keep=not dry_run)
     ids = stored_ids(store, lists, keep=not dry_run)
+    ids = ids.union(*(each.find(lists, store) for each in traffic))
     prompts = set[int]()
     for asked, their_prompts in map(excluded_asked, lists):
         ids |= asked
@@ -85,7 +89,10 @@ def purge_excluded(home: Home, files: Sequence[RecipeFile], *, dry_run: bool = F
         parsed = {path for path in paths if kinds & {*path.parts[-3:]}}
         for path in (*(paths - parsed), *parsed):
             _remove(path)
-    return Purge(len(held), (*sorted(paths), *caches, *notes, *released, *replies), eraser.quotes)
+    # After those, for the same reason.
+    served = [path for each in traffic for path in each.erase(eraser.quotes, dry_run=dry_run)]
+    places = (*sorted(paths), *caches, *notes, *released, *replies, *served)
+    return Purge(len(held) or sum(len(each.gone) for each in traffic), places, eraser.quotes)
 
 
 def _learn_from_tests(home: Home, lists: Sequence[Exclusions]) -> set[str]:

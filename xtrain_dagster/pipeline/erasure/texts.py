@@ -22,7 +22,7 @@ from xtrain_dagster.store.entry import PAGE
 
 ERASED = "[erased]"
 TEXT_SUFFIXES = (".json", ".jsonl", ".md", ".html", ".log", ".txt")
-QUOTING_LISTS = ("flips", "confusions", "examples", "items")
+QUOTING_LISTS = ("flips", "confusions", "moves", "examples", "items")
 """An entry of one of these is about one row, and goes whole."""
 FREE_TEXT = (
     "answers",

@@ -7,6 +7,12 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.load import RecipeFile
 
 ROW_ID = re.compile(r"\b[0-9a-fA-F]{32}\b")
+ANSWER_ID = re.compile(r"(chatcmpl|cmpl|resp|predicted)[-_][\w-]+(#[0-9]+)?")
+"""What `xtrain serve` calls a completion, or `xtrain review` an answer of `xtrain predict`."""
+
+
+def is_answer_id(entry: str) -> bool:
+    return ANSWER_ID.fullmatch(entry) is not None
 
 
 def without_comment(entry: str) -> str:
@@ -15,7 +21,7 @@ def without_comment(entry: str) -> str:
 
 
 def read_exclusions(file: RecipeFile) -> frozenset[str]:
-    """Row ids; with `data.id_column`, its values too. What follows a # is a comment."""
+    """Rows' and completions' ids, and values of `data.id_column`. A # begins a comment."""
     data = file.recipe.data
     if data.exclude is None:
         return frozenset()
@@ -30,6 +36,9 @@ def read_exclusions(file: RecipeFile) -> frozenset[str]:
     takes_names = any(source.id_column for source in (data, *data.mix))
     for number, line in enumerate(lines, 1):
         entry = re.sub(r"(^|\s)#(\s.*|$)", "", line).strip(" \t,;\"'[]")
+        if is_answer_id(completion := without_comment(entry)):
+            names.add(completion)
+            continue
         ids = [] if entry.startswith("#") else ROW_ID.findall(entry)
         names.update(each.lower() for each in ids)
         if takes_names and entry and not (number == 1 and entry.lower() == "id"):

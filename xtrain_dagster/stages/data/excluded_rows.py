@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions, readable_tables
 from xtrain_dagster.stages.data.dedupe.minhash import signatures
+from xtrain_dagster.stages.data.exclude_file import is_answer_id
 from xtrain_dagster.stages.data.excluded_hashes import ANY_ANSWER, Excluded, Exclusions, Signatures
 from xtrain_dagster.stages.data.excluded_written import (
     learn_from_releases,
@@ -34,12 +35,15 @@ from xtrain_dagster.stages.data.quotes import (
 from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.shards import rows_in
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data.verdicts import read_verdict
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint, whole_text
 from xtrain_dagster.stages.data.written import UNANSWERED, WRITTEN, is_waiting
 from xtrain_dagster.store.store import Store
+from xtrain_dagster.traffic.captures import answer_id
 
 LISTED, COPY = "data.exclude lists it", "it copies a row that data.exclude lists"
 BATCH_ROWS, TEMPLATE_SAMPLE = 4096, 500
+MOST_CHOICES = 128
 TEXT_COLUMNS = ["row", "slices", "passage"]
 
 
@@ -117,9 +121,18 @@ def _copies(table: pa.Table, living: Positions, exclusions: Exclusions) -> list[
             holding[passage].add(at)
     copies = [(int(living[n]), e) for n, e in exclusions.near_copies(np.concatenate(signed))]
     for passage, positions in holding.items():
-        if len({table["id"][at].as_py() for at in positions}) <= COMMON_ROWS:
+        if len({_chat_of(table, at) for at in positions}) <= COMMON_ROWS:
             copies += [(at, passages[passage]) for at in positions]
     return copies
+
+
+def _chat_of(table: pa.Table, at: int) -> str:
+    """A row's id. Feedback on many replies of one chat counts once, by how the chat began."""
+    row_id: str = table["id"][at].as_py()
+    if not read_verdict(table["found"][at].as_py()):
+        return row_id
+    turns = load_row(row_id, table["row"][at].as_py()).messages
+    return next((str(turn["content"]) for turn in turns if turn["role"] == "user"), row_id)
 
 
 def _cut_anew(
@@ -179,13 +192,19 @@ def without_text(table: pa.Table, found: dict[int, str]) -> pa.Table:
     return pa.table([new.get(name, table[name]) for name in SCHEMA.names], schema=SCHEMA)
 
 
+def _names(entry: str) -> list[str]:
+    """A completion's id stands for each of its choices."""
+    choices = range(MOST_CHOICES if is_answer_id(entry) else 1)
+    return [answer_id(entry, choice) for choice in choices]
+
+
 def _listed(
     table: pa.Table, exclusions: Exclusions
 ) -> Iterator[tuple[int, str, frozenset[tuple[int, int]]]]:
     """Each row's position and entry, and the hashes of its exchange that tell it from others."""
     ids, exchanges = exclusions.by_id(), exclusions.by_exchange()
     by_prompt = {prompt: entry for (prompt, _), entry in exchanges.items()}
-    keys = {fingerprint(entry): entry for entry in exclusions.known}
+    keys = {fingerprint(name): entry for entry in exclusions.known for name in _names(entry)}
     prompts = pa.array({prompt for prompt, _ in exchanges if prompt < 2**63}, pa.int64())
     lookups = {"id": pa.array([*ids], pa.string()), "key": pa.array([*keys], pa.int64())}
     is_likely = np.zeros(table.num_rows, bool)
@@ -193,14 +212,16 @@ def _listed(
         is_likely |= np.asarray(pc.is_in(table[name], values, skip_nulls=True), bool)
     positions = np.flatnonzero(is_likely & np.asarray(table["row"].is_valid(), bool))
     names = ["id", "key", "prompt", "answer", "raw_prompt", "raw_answer", "reason", "teacher"]
-    hashes = table.select(names)
+    hashes = table.select([*names, "found"])
     likely = Gather(hashes).take(positions).to_pylist()
     rows_with: dict[tuple[str, int], set[str]] = defaultdict(set)
     for column in ("prompt", "raw_prompt"):
         values = pa.array({row[column] for row in likely} - {None}, pa.int64())
         sharing = hashes.filter(pc.is_in(table[column], values, skip_nulls=True))
-        for each in sharing.select([column, "id"]).to_pylist():
-            rows_with[column, each[column]].add(each["id"])
+        for each in sharing.select([column, "id", "found"]).to_pylist():
+            # However often a prompt was judged, and whatever was said, it counts once.
+            verdict = read_verdict(each["found"])
+            rows_with[column, each[column]].add(verdict.context if verdict else each["id"])
     for at, row in zip(positions.tolist(), likely, strict=True):
         if row["answer"] is None:  # Format 1 has no such column.
             row["answer"] = fingerprint(answer_text(load_row(row["id"], table["row"][at].as_py())))
@@ -213,7 +234,8 @@ def _listed(
         entries = [ids.get(row["id"]), keys.get(row["key"])]
         for prompt, answer in sorted(telling):
             entries += [exchanges.get((prompt, answer)), exchanges.get((prompt, ANY_ANSWER))]
-            if row["teacher"] or row["reason"] == UNANSWERED:  # Its answer tells nothing.
+            # The answer of these tells nothing.
+            if row["teacher"] or row["reason"] == UNANSWERED or read_verdict(row["found"]):
                 entries.append(by_prompt.get(prompt))
         if entry := next(filter(None, entries), None):
             yield at, entry, telling

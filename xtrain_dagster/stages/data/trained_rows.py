@@ -8,10 +8,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
+from xtrain_dagster.stages.data.metrics import SourceMetrics
+from xtrain_dagster.stages.data.parts import open_parts
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, MARKS, read_marks, write_parquet
 from xtrain_dagster.stages.data.split import SURPLUS
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS, DataInputs
+from xtrain_dagster.stages.data.verdicts import AGED_OUT, aged_out_rows, has_verdict
 from xtrain_dagster.stages.data.wording import answer_text, fingerprint
 from xtrain_dagster.store.entry import Entry
 from xtrain_dagster.store.store import Store
@@ -72,7 +75,10 @@ def prompts_in(rows: pa.Table) -> set[int]:
 
 
 def rows_that_left(release: Path, inputs: DataInputs) -> dict[str, str | None]:
-    """The file of each row that the release saw and the data no longer stands for, by id."""
+    """The file of each row that the release saw and the data no longer stands for, by id.
+
+    Feedback that has only aged out has no file, like a row that left before that release.
+    """
     path = inputs.dataset_shards.path / DROPPED_FILE
     dropped = pq.read_table(path, columns=["id", "reason", "detail"])
     # An exact copy has the id of its twin, whose own fate decides.
@@ -81,7 +87,20 @@ def rows_that_left(release: Path, inputs: DataInputs) -> dict[str, str | None]:
     standing = pa.concat_arrays([_ids(inputs.token_shards.path), spare["id"].combine_chunks()])
     seen = pq.read_table(release / TRAINED_ROWS)
     gone = seen.filter(pc.invert(pc.is_in(seen["id"], standing)))
-    return dict(zip(gone["id"].to_pylist(), gone["file"].to_pylist(), strict=True))
+    files = dict(zip(gone["id"].to_pylist(), gone["file"].to_pylist(), strict=True))
+    if files and AGED_OUT in SourceMetrics.of(inputs.source_rows).dropped:
+        files |= dict.fromkeys(files.keys() & _only_aged_out(inputs.source_rows.path))
+    return files
+
+
+def _only_aged_out(source_rows: Path) -> set[str]:
+    """And not judged anew since, nor among today's rows, which may have lost it otherwise."""
+    table = open_parts(source_rows)[1]
+    is_aged = pc.field("reason") == AGED_OUT
+    current = table.filter(~is_aged | pc.field("reason").is_null())
+    is_judged = pc.field("prompt").isin(current["prompt"].filter(has_verdict(current)))
+    aged = aged_out_rows(table.filter(~is_judged))
+    return aged - set(current["id"].to_pylist())
 
 
 def has_unseen_answers(release: Reference, store: Store, inputs: DataInputs) -> bool:

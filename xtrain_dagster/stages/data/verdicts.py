@@ -42,3 +42,15 @@ def has_verdict(table: pa.Table) -> NDArray[np.bool_]:
 def context_of(row: Row) -> str:
     """A hash of what a prompt's hash leaves out: the system prompt and the tools."""
     return hash_value([system_text(row), row.tools])[:16]
+
+
+def latest_entries(feedback: pa.Table) -> pa.Table:
+    """Without those that a later one with the same id replaces."""
+    newest = feedback.group_by("key").aggregate([("line", "max")])["line_max"]
+    return feedback.filter(pc.is_in(feedback["line"], newest))
+
+
+def aged_out_rows(table: pa.Table) -> set[str]:
+    """The ids of the rows that feedback gave before it left `window_days`."""
+    ids = table["id"].filter(pc.equal(table["reason"], AGED_OUT))
+    return set(ids.drop_null().to_pylist())

@@ -3,16 +3,13 @@
 import hashlib
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xtrain_dagster.base.errors import StageError, TransientError, UsageError
+from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.base.record import Stored
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.recipe.catalog import name_of
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.recipe.schema import Recipe
@@ -23,14 +20,13 @@ from xtrain_dagster.stages.data.sources.pinned import (
     SourceFile,
     Wanted,
 )
-from xtrain_dagster.stages.data.sources.served_recipe import served_name
+from xtrain_dagster.stages.data.sources.served_recipe import Served, served_of
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.traffic.feedback import FeedbackLog, Logged
 
 FIELDS = ("feedback_of", "window_days")
 PIECES = (4096, 64)
 """Entries are parsed and cached in pieces of these sizes, so that a new one costs only a few."""
-NOTE = "feedback_read.json"
 DAY = 86400
 
 
@@ -56,27 +52,18 @@ class Span(NamedTuple):
         return f"{self.after}:{self.last}:{self.aged_until!r}:{content}"
 
 
-class LastRead(Stored):
-    """By it, a log that has vanished or been begun anew is told from one that has just grown."""
-
-    number: int
-    id: str
-    at: float
-
-
 def pin(spec: Source, field: str, invocation: Invocation, kind: Wanted) -> Listing:
-    source, home = field.rpartition(".")[0], invocation.home
-    name = served_name(spec, field, invocation.file, home)
-    notices = check_use(source, invocation.recipe)
-    last = checked_last(home, name)
+    source = field.rpartition(".")[0]
+    served = served_of(spec, source, invocation.file, invocation.home)
+    notices, last = check_use(source, invocation.recipe), served.last()
     if not last and source == "data":
         raise UsageError(
-            f"data: {name} has no feedback yet. Serve it with serve.capture: true, or put the "
-            "feedback in data.mix beside rows to begin with."
+            f"data: {served.name} has no feedback yet. Serve it with serve.capture: true, or put "
+            "the feedback in data.mix beside rows to begin with."
         )
     since = time.time() - spec.window_days * DAY if spec.window_days else 0
-    listing = _listing(FeedbackLog(home, name), Span(0, last, since))
-    _note(home, name, last)
+    listing = _listing(served.log, Span(0, last, since))
+    served.note_read(last)
     return listing.model_copy(update={"notices": notices})
 
 
@@ -94,21 +81,19 @@ def records(item: SourceFile, spec: Source, hints: Hints, store: Store) -> Recor
     yield from ((each.number, Entry(each, each.at <= span.aged_until)) for each in entries)
 
 
-def log_stamp(spec: Source, field: str, file: RecipeFile, home: Home) -> object:
+def log_stamp(spec: Source, served: Served) -> object:
     """Ageing changes it once a day at most, or steady feedback would start runs for ever after."""
-    name = served_name(spec, field, file, home)
-    last, log = checked_last(home, name), FeedbackLog(home, name)
     if not spec.window_days:
-        return last
-    return [last, log.count_before(time.time() // DAY * DAY - spec.window_days * DAY)]
+        return served.last()
+    today = time.time() // DAY * DAY
+    return [served.last(), served.log.count_before(today - spec.window_days * DAY)]
 
 
 def as_released(spec: Source, source: str, digests: Any, recipe: str, home: Home) -> Listing:
     """The entries that a release of `recipe` was made from, by its receipt's `digests`."""
     if not (digest := digests.get(FEEDBACK)):
         return Listing(items=())
-    span, other = Span.of(digest), spec.feedback_of
-    log = FeedbackLog(home, name_of(Path(other)) if other else recipe)
+    span, log = Span.of(digest), Served.named(spec, recipe, home).log
     if log.last() < span.last or (listing := _listing(log, span)).whole != digest:
         raise UsageError(f"{source}: {log.database.path} has changed or is gone.")
     return listing
@@ -137,31 +122,6 @@ def check_use(source: str, recipe: Recipe) -> tuple[str, ...]:
     if not (data.eval_path or recipe.predict or any(suite.path for suite in recipe.eval.suites)):
         raise UsageError(f"{given[0]}: {why}, and the recipe reads no other rows. Remove it.")
     return (f"{why}, so {' and '.join(given)} applied only to the recipe's other files.",)
-
-
-def checked_last(home: Home, name: str) -> int:
-    """The newest entry's number. Raises where the log has lost what a run has read."""
-    note, log, read = home.recipes / name / NOTE, FeedbackLog(home, name), None
-    with suppress(OSError, ValueError):
-        read = LastRead.read(note)
-    last = log.last()
-    if read and (last < read.number or read != _last_read(log, read.number)):
-        raise StageError(
-            f"{log.database.path} no longer has the {read.number:,} entries that were read from "
-            f"it. Restore it from a backup; or, to go on without them, delete {note}."
-        )
-    return last
-
-
-def _note(home: Home, name: str, last: int) -> None:
-    if last:
-        with suppress(OSError):  # What writes next reports a full disk.
-            _last_read(FeedbackLog(home, name), last).write(home.recipes / name / NOTE)
-
-
-def _last_read(log: FeedbackLog, number: int) -> LastRead:
-    (entry,) = log.logged(number - 1, number)
-    return LastRead(number=number, id=entry.id, at=entry.at)
 
 
 def _listing(log: FeedbackLog, span: Span) -> Listing:

@@ -1,41 +1,96 @@
-"""Which recipe's feedback a source reads, and whether that recipe gathers any."""
+"""Whose feedback a source reads, whether that recipe gathers any, and whether its log is whole."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.errors import StageError, UsageError
 from xtrain_dagster.base.home import Home, recipes_folder
+from xtrain_dagster.base.record import Stored
 from xtrain_dagster.recipe.catalog import name_of, recipe_paths
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
+from xtrain_dagster.traffic.feedback import FeedbackLog
+
+NOTE = "feedback_read.json"
 
 
-def served_name(spec: Source, field: str, file: RecipeFile, home: Home) -> str:
-    """`field` is the source's `feedback_of`."""
-    name = name_of(Path(spec.feedback_of)) if spec.feedback_of else file.name
-    if name == file.name:
-        return name
-    known = {*_paths(file, home), *(path.name for path in home.traffic.glob("*/"))}
-    if name not in known:
-        alike = get_close_matches(name, known, 1)
+class LastRead(Stored):
+    """By it, a log that has vanished or been begun anew is told from one that has just grown."""
+
+    number: int
+    id: str
+    at: float
+
+
+@dataclass(frozen=True)
+class Served:
+    home: Home
+    name: str
+    until: int | None = None
+    """The last entry to read, if not the newest."""
+
+    @classmethod
+    def named(cls, spec: Source, own: str, home: Home) -> "Served":
+        name, _, until = (spec.feedback_of or own).partition("@")
+        return cls(home, name_of(Path(name)), int(until) if until else None)
+
+    @property
+    def log(self) -> FeedbackLog:
+        return FeedbackLog(self.home, self.name)
+
+    def last(self) -> int:
+        """The last entry's number. Raises where the log has lost what a run has read."""
+        last, read = self.log.last(), None
+        with suppress(OSError, ValueError):
+            read = LastRead.read(self._note)
+        if read and (last < read.number or read != self._entry(read.number)):
+            raise StageError(
+                f"{self.log.database.path} no longer has the {read.number:,} entries that were "
+                f"read from it. Restore it from a backup; or, to go on without them, delete "
+                f"{self._note}."
+            )
+        if (self.until or 0) > last:
+            raise UsageError(f"feedback_of: {self.name} has only {last:,} entries of feedback.")
+        return last if self.until is None else self.until
+
+    def note_read(self, last: int) -> None:
+        if last and self.until is None:
+            with suppress(OSError):  # What writes next reports a full disk.
+                self._entry(last).write(self._note)
+
+    @property
+    def _note(self) -> Path:
+        return self.home.recipes / self.name / NOTE
+
+    def _entry(self, number: int) -> LastRead:
+        (entry,) = self.log.logged(number - 1, number)
+        return LastRead(number=number, id=entry.id, at=entry.at)
+
+
+def served_of(spec: Source, field: str, file: RecipeFile, home: Home) -> Served:
+    """`field` is the source's. Refuses a name that no recipe has."""
+    served = Served.named(spec, file.name, home)
+    if served.name == file.name or (home.traffic / served.name).is_dir():
+        return served
+    if served.name not in (known := _paths(file, home)):
+        alike = get_close_matches(served.name, known, 1)
         hint = f"Did you mean {alike[0]}?" if alike else "Name the recipe that is served."
-        raise UsageError(f"{field}: there is no recipe called {spec.feedback_of}. {hint}")
-    return name
+        raise UsageError(f"{field}.feedback_of: there is no recipe called {served.name}. {hint}")
+    return served
 
 
-def uncaptured_notice(spec: Source, field: str, file: RecipeFile, home: Home) -> list[str]:
-    name = served_name(spec, field, file, home)
-    served = file if name == file.name else None
-    if not served and (path := _paths(file, home).get(name)):
+def uncaptured_notice(served: Served, field: str, file: RecipeFile) -> list[str]:
+    its = file if served.name == file.name else None
+    if not its and (path := _paths(file, served.home).get(served.name)):
         with suppress(UsageError):  # Its own runs say what is wrong with it.
-            served = load_recipe(path)
-    if not served or served.recipe.serve.capture:
+            its = load_recipe(path)
+    if not its or its.recipe.serve.capture:
         return []
     return [
-        f"{field.rpartition('.')[0]} reads feedback, and {name} captures nothing, so its server "
-        f"takes none. Set serve.capture: true in {served.path.name}, unless all feedback comes "
-        "from xtrain review."
+        f"{field} reads feedback, and {served.name} captures nothing, so its server takes none. "
+        f"Set serve.capture: true in {its.path.name}, unless all feedback comes from xtrain review."
     ]
 
 
