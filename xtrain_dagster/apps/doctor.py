@@ -22,6 +22,7 @@ from xtrain_dagster.recipe.teacher import AskedModel
 from xtrain_dagster.resources.site import gpu_resource
 from xtrain_dagster.runtime.detection import best_of
 from xtrain_dagster.stages.asking.pins import pin_asked
+from xtrain_dagster.stages.data.sources.feedback_counts import feedback_stamp
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.data.watch import source_stamp
 
@@ -91,6 +92,7 @@ def check_recipe(invocation: Invocation, check_device: Callable[[], None]) -> It
     checks: list[Callable[[], object]] = [
         check_device,
         partial(source_stamp, invocation.file),
+        partial(feedback_stamp, invocation.file, invocation.home),
         *(partial(stage.pin, invocation) for stage in stages if not stage.skip(recipe)),
         *(partial(_check_key, invocation, *each) for each in asked_models(recipe).items()),
         partial(require_room, invocation),

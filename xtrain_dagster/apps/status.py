@@ -79,8 +79,7 @@ def status_of(
     if live:
         facts = {"live_release": live.number, "verdict": live.verdict, "scores": live.scores}
         status = status.model_copy(update={**facts, "agreement_with": live.agreement_with})
-    serve = recipe.recipe.serve if isinstance(recipe, RecipeFile) else None
-    status = status.model_copy(update={"traffic": traffic_status(home, recipe.name, serve, live)})
+    status = status.model_copy(update={"traffic": traffic_status(home, recipe, live)})
     if isinstance(recipe, BrokenRecipe):
         return status.model_copy(update={"error": recipe.error})
     automation = recipe.recipe.automation

@@ -7,8 +7,12 @@ from xtrain_dagster.base.errors import XtrainError, cause_of
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.pipeline.drift.drift import Drift, drift_of, next_step
-from xtrain_dagster.recipe.release import ServeSection
+from xtrain_dagster.recipe.catalog import BrokenRecipe
+from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Release
+from xtrain_dagster.stages.data.sources.feedback_counts import feedback_counts
+from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.traffic.captures import Captures
 from xtrain_dagster.traffic.expiry import kept_days, kept_since
 from xtrain_dagster.traffic.feedback import FeedbackLog
@@ -17,7 +21,7 @@ from xtrain_dagster.traffic.recent import count_captures
 
 
 class TrafficStatus(Record):
-    """What is None could not be read, and `problems` says why."""
+    """What is None could not be read."""
 
     capture_days: float
     captured: int | None
@@ -33,8 +37,12 @@ class TrafficStatus(Record):
             yield f"Requests captured in the last {self.capture_days:g} days: {self.captured:,}."
         if self.feedback is not None:
             waiting = self.feedback_waiting
-            rest = f", of which {waiting:,} not yet in the live release" if waiting else ""
-            yield f"Feedback received: {self.feedback:,}{rest}."
+            rest = (
+                f" Not yet in the live release: {waiting:,}."
+                if self.feedback and waiting is not None
+                else ""
+            )
+            yield f"Feedback received: {self.feedback:,}.{rest}"
         if self.lost:
             yield str(self.lost)
         measures = self.drift.measures.values() if self.drift else ()
@@ -47,10 +55,13 @@ class TrafficStatus(Record):
 
 
 def traffic_status(
-    home: Home, recipe: str, serve: ServeSection | None, live: Release | None
+    home: Home, entry: RecipeFile | BrokenRecipe, live: Release | None
 ) -> TrafficStatus | None:
-    """None for a recipe that has no traffic and captures none."""
-    if not (home.traffic / recipe).is_dir() and not (serve and serve.capture):
+    """None for a recipe that has no traffic, captures none and reads no feedback."""
+    recipe, file = entry.name, entry if isinstance(entry, RecipeFile) else None
+    serve, sources = (file.recipe.serve, sources_of(file.recipe.data)) if file else (None, ())
+    learns = any(spec.source == "feedback" for _, _, spec in sources)
+    if not ((home.traffic / recipe).is_dir() or (serve and serve.capture) or learns):
         return None
     problems: list[str] = []
 
@@ -71,7 +82,14 @@ def traffic_status(
     if drift and drift.damaged:
         problems.append(f"{captures.database.path} has {drift.damaged:,} damaged captures.")
     with reading("The feedback"):
-        feedback = FeedbackLog(home, recipe).last()
+        if file:
+            folder = Registry.of(home, recipe).folder(live.number) if live else None
+            counts = feedback_counts(file, home, folder)
+            feedback, waiting = sum(c.received for c in counts), sum(c.waiting for c in counts)
+        else:
+            feedback = FeedbackLog(home, recipe).last()
+    if file and feedback and not learns:
+        problems.append("The feedback is not trained on until data.mix has {source: feedback}.")
     return TrafficStatus(
         capture_days=kept_days(home, recipe, serve),
         captured=captured,

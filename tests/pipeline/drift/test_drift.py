@@ -18,6 +18,7 @@ from xtrain_dagster.pipeline.drift.measures import ExpectedShares, HeldOut
 from xtrain_dagster.pipeline.drift.reference import Marks, expected_shares, training_rows
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.stages.data.wording import fingerprint
+from xtrain_dagster.traffic.feedback import Feedback, FeedbackLog
 from xtrain_dagster.traffic.losses import note_loss
 
 CAPTURING = {"serve.capture": True, "automation.webhook_env": "HOOK"}
@@ -64,6 +65,7 @@ def test_feedback_does_not_count_among_the_training_shares(tmp_path):
     assert dict(found) == {"a": 1, "b": 1, "d": 0}
 
 
+@pytest.mark.faults
 def test_status_and_the_caretaker_tell_of_drift_once_until_it_has_passed(released, webhook, capsys):
     path = gated_recipe(released, CAPTURING | {"data.labels": "auto"})
     assert run_here(path).ok
@@ -96,11 +98,15 @@ def test_status_and_the_caretaker_tell_of_drift_once_until_it_has_passed(release
 
 
 def test_lost_captures_and_damaged_files_are_shown(released, webhook, capsys, monkeypatch):
-    gated_recipe(released, CAPTURING)
+    gated_recipe(released, CAPTURING | {"data.mix": [{"source": "feedback"}]})
     home, daemon = Home.from_environment(), Daemon(monkeypatch)
-    captured([capture("any")])
+    (one,) = captured([capture("any")])
+    about = {"id": one.id, "at": one.at, "messages": one.messages, "answer": one.answer}
+    FeedbackLog(home, "tiny").add([Feedback(origin="server", rating=True, **about)])
     main(["status"])
-    assert "Drift is not measured: release 1 has no labels" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "Feedback received: 1. Not yet in the live release: 1." in shown
+    assert "Drift is not measured: release 1 has no labels" in shown
 
     note_loss(home, "tiny", 7, "the disk is full", has_resumed=False)
     for name in ("captures", "feedback"):

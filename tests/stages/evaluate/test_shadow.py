@@ -170,7 +170,6 @@ def test_a_release_tells_what_changes_and_only_its_page_quotes_it(released, webh
     assert built(run_here("tiny")) == []
 
 
-@pytest.mark.faults
 def test_faults_are_notes_and_traffic_leaves_the_verdict_as_it_was(released, monkeypatch):
     def gate():
         result = released.build("eval_report", settings, force=["eval_report"])["eval_report"]
