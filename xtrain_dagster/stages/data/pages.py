@@ -10,6 +10,7 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.metrics import WrittenCounts
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.row_table import RowTable
+from xtrain_dagster.stages.data.verdicts import AGED_OUT, REJECTED, UNPAIRED
 from xtrain_dagster.stages.data.wording import whole_text
 from xtrain_dagster.stages.data.written import UNWRITTEN
 
@@ -21,6 +22,9 @@ REASONS = (
     "filtered",
     "excluded",
     UNWRITTEN,
+    REJECTED,
+    UNPAIRED,
+    AGED_OUT,
     "superseded",
     "exact_duplicate",
     "near_duplicate",

@@ -1,6 +1,7 @@
 """Asking the live model about a sample of the new rows."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
 from xtrain_dagster.stages.data.eval_sets.items import Item, turn_items
 from xtrain_dagster.stages.data.eval_sets.test_set import Marking, TestSet, with_system_prompt
 from xtrain_dagster.stages.data_check import disputes
-from xtrain_dagster.stages.data_check.rows import Before, Today
+from xtrain_dagster.stages.data_check.rows import Before, Today, is_feedback
 from xtrain_dagster.stages.evaluate.scorer import Scorer
 from xtrain_dagster.stages.evaluate.scores import TaskScores
 from xtrain_dagster.stages.evaluate.suites import own_task
@@ -45,14 +46,19 @@ def disputed_rows(
         asked = {at: with_system_prompt(item, *prompts) for at, item in last.items()}
         return {at: item for at, item in asked.items() if not live.misfit(item)}
 
+    # Every true correction disagrees with the live model.
+    new = {file: rows for file, rows in new.items() if not is_feedback(file)}
     sample, left = {}, most
     for rank, (file, rows) in enumerate(sorted(new.items(), key=lambda pair: len(pair[1]))):
         sample[file] = items_at(rows, math.ceil(left / (len(new) - rank)))
         left -= len(sample[file])
     held = {item.asking: item for test in accepted.tests for item in test.items if item.reply}
     usual = [held[key] for key in sorted(held) if not labels or held[key].label in known]
+    judged = {*today.judged.tolist()}
+    usual = [item for item in usual if item.origin not in judged] or usual
     if len(usual) < FEWEST_USUAL:
-        trained = today.distinct(today.is_own & today.among(before.rows["id"]))
+        is_own = today.is_own & ~today.table.is_feedback
+        trained = today.distinct(is_own & today.among(before.rows["id"]))
         usual += items_at(trained, most // 3).values()
     items = {at: item for of_a_file in sample.values() for at, item in of_a_file.items()}
     if not items or not usual:
@@ -72,8 +78,10 @@ def disputed_rows(
     opinions = {file: [each for each in found if each.position in sample[file]] for file in sample}
     suspicions: list[disputes.Suspicion] = []
     if labels:
-        total = sum(before.labels.values())
-        shares = {labels[a]: count / total for a, count in before.labels.items() if a in labels}
+        counts = Counter(before.numbers("answer")[before.is_filed].tolist())
+        shares = {
+            labels[a]: counts[a] / max(1, counts.total()) for a in before.labels if a in labels
+        }
         for file, of_a_file in opinions.items():
             suspicions += disputes.renamed(of_a_file, shares, before.name)
             opinions[file] = [each for each in of_a_file if each.label in known]

@@ -25,6 +25,7 @@ from xtrain_dagster.stages.data.wording import answer_text, fingerprint
 from xtrain_dagster.stages.data_check import labels, losses, written
 from xtrain_dagster.stages.data_check.askable import require_askable, unaskable_accepted
 from xtrain_dagster.stages.data_check.asking import disputed_rows
+from xtrain_dagster.stages.data_check.feedback.findings import check_feedback
 from xtrain_dagster.stages.data_check.reasoning import require_room_to_reason
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed
 from xtrain_dagster.stages.data_check.stages import CheckJob, CheckMetrics
@@ -80,6 +81,8 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
             new += _new_labels(today, before, names)
         if count := int(gone.sum()):
             new.append(f"{count:,} rows that {before.name} was trained on are gone.")
+    floods, unchecked = check_feedback(today, before, accepted, are_labels=bool(names))
+    findings, new = findings + floods, new + unchecked
     Findings(findings=tuple(findings), new=tuple(new)).write(job.out / FINDINGS)
     (job.out / PAGE).write_text(_page(findings, new), encoding="utf-8")
     ids = sorted({each.id for each in findings})

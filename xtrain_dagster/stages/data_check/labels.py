@@ -10,7 +10,7 @@ from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.releases.findings import Finding, finding
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.eval_sets.answers import plain_answer
-from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed
+from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed, is_feedback
 
 FEWEST_ROWS, FEWEST_CHANGED = 5, 3
 MOST_SHARE_GAINED = 0.3
@@ -26,17 +26,23 @@ def unlisted(today: Today, names: Mapping[int, str], listed: Collection[str]) ->
         labels = _commonest(names[answer] for answer in today.answers[positions].tolist())
         text = f"{file} has {len(positions):,} rows whose label is not in data.labels: {labels}."
         ids = sorted(today.table.ids[at] for at in positions.tolist())
-        yield finding(["unlisted", ids], text, today.quoted(positions), [file])
+        yield finding(
+            ["unlisted", ids], text, today.quoted(positions), [file], _lines(today, positions)
+        )
 
 
 def shares(
     today: Today, before: Before, stays: Mask, names: Mapping[int, str]
 ) -> Iterator[Finding]:
-    """`stays` leaves out the live release's rows that have aged out."""
-    rows = today.distinct(today.is_own_kept)
+    """`stays` leaves out the live release's rows that have aged out.
+
+    Honest feedback goes to the weak labels, so it counts on neither side, nor does what it judges.
+    """
+    rows = today.distinct(today.is_filed & ~np.isin(today.table.origins, today.judged))
+    theirs = before.is_filed & ~np.isin(before.numbers("origin"), today.judged)
     now, answers = today.count_answers(rows), _as_corrected(today, before)
-    had = Counter(answers[before.is_own & stays].tolist())
-    counts = Counter(answers[before.is_own & (answers >= 0)].tolist())
+    had = Counter(answers[theirs & stays].tolist())
+    counts = Counter(answers[theirs & (answers >= 0)].tolist())
     total = counts.total()
     is_new = is_changed(today, before) & ~today.among(before.rows["id"])
     new = today.by_file(rows[is_new[rows]])
@@ -46,7 +52,7 @@ def shares(
         if had[answer] >= FEWEST_ROWS and now[answer] < had[answer] / 2:
             text = f"The label {name} has {now[answer]:,} rows, and {before.name} had {count:,}."
             yield finding(["shrunk", answer, now[answer], count], text)
-        elif now[answer] / len(rows) > count / total + MOST_SHARE_GAINED:
+        elif now[answer] and total and now[answer] / len(rows) > count / total + MOST_SHARE_GAINED:
             file = today.files_of(rows[today.answers[rows] == answer])[0]
             text = (
                 f"The label {name} has {now[answer] / len(rows):.0%} of the rows, most of them in "
@@ -76,14 +82,14 @@ def _as_corrected(today: Today, before: Before) -> Positions:
 
 
 def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterator[Finding]:
-    """Prompts that the live release was trained on, and that have another label now."""
-    origins = before.numbers("origin")[before.is_own]
-    answers = before.numbers("answer")[before.is_own]
+    """Prompts that the live release was trained on, and that a file gives another label now."""
+    origins = before.numbers("origin")[before.is_filed]
+    answers = before.numbers("answer")[before.is_filed]
     known = {*zip(origins.tolist(), answers.tolist(), strict=True)}
     was = {origin: answer for origin, answer in known if answer >= 0}
-    rows = today.distinct(today.is_own & today.is_trained & np.isin(today.table.origins, origins))
+    rows = today.distinct(today.is_filed & today.is_trained & np.isin(today.table.origins, origins))
     # A person may correct any number of a teacher's answers.
-    of_people = before.numbers("origin")[before.is_own & ~before.is_written]
+    of_people = before.numbers("origin")[before.is_filed & ~before.is_written]
     rows = rows[today.table.is_written[rows] | np.isin(today.table.origins[rows], of_people)]
     changed = {}
     for at in rows.tolist():
@@ -124,7 +130,7 @@ def odd_labels(
         unknown = rows[~np.isin(today.answers[rows], [*before.labels])]
         counts, about = today.count_answers(unknown), ["file", today.digests[file]]
         one_offs = sum(count == 1 for count in counts.values())
-        if one_offs > max(MOST_ONE_OFFS, len(rows) / 2):
+        if not is_feedback(file) and one_offs > max(MOST_ONE_OFFS, len(rows) / 2):
             text = (
                 f"{file} has {one_offs:,} new labels with one row each. Are its columns in order?"
             )
@@ -133,8 +139,15 @@ def odd_labels(
         for answer, count in counts.items():
             if count >= FEWEST_CHANGED and (old := spellings.get(_bare(names[answer]))):
                 text = f"{file} spells the label {old!r} as {names[answer]!r}, in {count:,} rows."
-                examples = today.quoted(unknown[today.answers[unknown] == answer])
-                yield finding(about, text, examples, [file])
+                its = unknown[today.answers[unknown] == answer]
+                if is_feedback(file):  # Its digest changes with every entry.
+                    about = ["respelt", names[answer]]
+                yield finding(about, text, today.quoted(its), [file], _lines(today, its))
+
+
+def _lines(today: Today, rows: Positions) -> list[int]:
+    """A file is at fault as a whole, but feedback only in these entries."""
+    return today.table.lines[rows[today.table.is_feedback[rows]]].tolist()
 
 
 def _bare(label: str) -> str:

@@ -11,7 +11,7 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.authors import RESERVED
 from xtrain_dagster.stages.data.refusals import generating_advice
 from xtrain_dagster.stages.data.split import SURPLUS
-from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed
+from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed, is_feedback
 
 FEWEST_ROWS = 5
 MOST_LOST, MORE_THAN_BEFORE = 0.25, 0.15
@@ -20,7 +20,10 @@ FAULTS = ("invalid", "empty")
 
 
 def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterator[Finding]:
-    """What a transform drops counts only against what it dropped before."""
+    """What a transform drops counts only against what it dropped before.
+
+    Nobody can mend an entry of feedback, so those count only where they are all the data.
+    """
     table, faults = today.table, (*FAULTS, "filtered") if before else FAULTS
     causes = {at: f"{d.reason}: {d.detail}" for at, d in table.drops.items() if d.reason in faults}
     unfit = {row["id"]: row for row in today.untokenised.to_pylist()}
@@ -30,15 +33,17 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
     limit = max(MOST_LOST, max_invalid)
     if before:
         limit = max(limit, _share_lost(before, faults) + MORE_THAN_BEFORE)
-    lost = np.array(sorted(causes), np.int64)
+    files = {name: digest for name, digest in today.digests.items() if not is_feedback(name)}
+    counts = ~table.is_feedback if files else np.ones(len(today.ids), bool)
+    lost = np.array(sorted(at for at in causes if counts[at]), np.int64)
     # Rows that never reach the tokenizer, such as copies, would hide how many it drops.
-    counted = today.distinct(today.is_kept & ~is_unfit)
+    counted = today.distinct(today.is_kept & ~is_unfit & counts)
     groups = {"The data": (lost, len(lost) + len(counted))}
     if before and len(lost) <= limit * (len(lost) + len(counted)):
         groups = {
             name: (rows, today.sizes[name])
             for name, rows in today.by_file(lost).items()
-            if name in today.digests and today.digests[name] != before.digests.get(name)
+            if name in files and files[name] != before.digests.get(name)
         }
     for name, (rows, total) in groups.items():
         if len(rows) >= FEWEST_ROWS and len(rows) > limit * total:
@@ -46,12 +51,12 @@ def lost_rows(today: Today, before: Before | None, max_invalid: float) -> Iterat
             firsts = {causes[at].partition(":")[0]: at for at in rows[::-1].tolist()}
             shown = list(dict.fromkeys([*firsts.values(), *rows[:ROWS_SHOWN].tolist()]))
             yield finding(
-                ["lost", today.digests.get(name) or today.digests, len(rows)],
+                ["lost", files.get(name) or files, len(rows) if files else sorted(kinds)],
                 f"{name} loses {len(rows):,} of {total:,} rows before training "
                 f"({', '.join(f'{n:,} {kind}' for kind, n in kinds.most_common())})."
                 + generating_advice(causes[at] for at in rows.tolist()),
                 [f"{table.place(at)}: {causes[at]}" for at in shown],
-                _losing_files(today, before, rows, limit),
+                _losing_files(today, before, rows[~table.is_feedback[rows]], limit),
             )
 
 
@@ -62,7 +67,7 @@ def _losing_files(today: Today, before: Before | None, lost: Positions, limit: f
 
 
 def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:
-    """Among the live release's. Not those that were excluded, corrected or have aged out."""
+    """Among the live release's. Not those that were excluded, corrected, rated or have aged out."""
     table, dropped = today.table, today.dropped
     is_spare = pc.field("reason").isin(["excluded", RESERVED]) | pc.starts_with(
         pc.field("detail"), SURPLUS
@@ -75,6 +80,8 @@ def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:
     present |= np.isin(before.numbers("key"), table.numbers("key")[is_named])
     present |= np.isin(before.numbers("prompt"), table.numbers("prompt")[remains])
     present |= np.isin(before.numbers("origin"), table.origins[remains])
+    is_unfit = pc.is_in(before.rows["id"], today.untokenised["id"].combine_chunks())
+    present |= np.isin(before.numbers("origin"), today.judged) & ~np.asarray(is_unfit, bool)
     return ~present & ~aged
 
 

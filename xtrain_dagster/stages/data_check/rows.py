@@ -1,5 +1,6 @@
 """Today's rows and what became of each, beside those that the live release was trained on."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,9 +21,10 @@ from xtrain_dagster.stages.data.quarantine.pins import as_read
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
-from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
+from xtrain_dagster.stages.data.sources.pinned import FEEDBACK, OWN_FILES
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS, TOKEN_SHARDS, DataInputs
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
+from xtrain_dagster.stages.data.verdicts import has_verdict
 from xtrain_dagster.stages.data.wording import answer_text, prompt_text
 from xtrain_dagster.store.entry import Entry, Ingredients
 from xtrain_dagster.store.store import Store
@@ -57,6 +59,16 @@ class Today:
         aside = [at for at, drop in self.table.drops.items() if drop.reason == QUARANTINED]
         sizes.subtract(self.table.parts[n].name for n in self.table.part_of[aside].tolist())
         return sizes
+
+    @cached_property
+    def is_filed(self) -> Mask:
+        """The kept rows of the recipe's own files, as against its feedback."""
+        return self.is_own_kept & ~self.table.is_feedback
+
+    @cached_property
+    def judged(self) -> Positions:
+        """The origins of the prompts that feedback is about. It decides which rows they give."""
+        return np.unique(self.table.origins[has_verdict(self.table.table)])
 
     def among(self, ids: pa.ChunkedArray) -> Mask:
         return np.asarray(pc.is_in(self.ids, ids.combine_chunks(), skip_nulls=True), bool)
@@ -124,6 +136,15 @@ class Before:
         return np.asarray(pc.is_in(self.rows["file"], pa.array([*self.digests], pa.string())), bool)
 
     @cached_property
+    def is_feedback(self) -> Mask:
+        names = pa.array([*filter(is_feedback, self.digests)], pa.string())
+        return np.asarray(pc.is_in(self.rows["file"], names), bool)
+
+    @cached_property
+    def is_filed(self) -> Mask:
+        return self.is_own & ~self.is_feedback
+
+    @cached_property
     def labels(self) -> dict[int, int]:
         """The rows with each answer."""
         answers = self.numbers("answer")[self.is_own]
@@ -144,7 +165,15 @@ def is_changed(today: Today, before: Before) -> Mask:
     return np.array(changed, bool)[today.table.part_of]
 
 
+def is_feedback(file: str) -> bool:
+    return re.fullmatch(rf"(data\.mix\[\d+\]:)?{FEEDBACK}", file) is not None
+
+
 def digests_of(source_rows: Ingredients, read: SourceMetrics) -> dict[str, str]:
-    """Of the recipe's own files."""
-    files: Any = source_rows.pinned[OWN_FILES]
+    """Of the recipe's own files, and its feedback."""
+    pinned: Any = source_rows.pinned
+    files = dict(pinned[OWN_FILES])
+    for field, its in pinned.items():
+        if field.startswith("data.mix") and isinstance(its, dict) and FEEDBACK in its:
+            files[f"{field}:{FEEDBACK}"] = its[FEEDBACK]
     return as_read(files, read.quarantined)

@@ -28,7 +28,7 @@ def follow_documents(today: Today, before: Before) -> Mask:
 
 def lost_answers(today: Today, before: Before) -> Iterator[Finding]:
     """An export that has lost its answers would pass unseen, since the teacher fills them in."""
-    table, theirs = today.table, before.numbers("origin")[before.is_own & ~before.is_written]
+    table, theirs = today.table, before.numbers("origin")[before.is_filed & ~before.is_written]
     still = table.origins[today.is_own_kept & ~table.is_written]
     is_lost = np.isin(table.origins, np.setdiff1d(theirs, still))
     rows = today.distinct(today.is_own_kept & table.is_written & is_lost)

@@ -38,10 +38,15 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Support:
+    """For each prompt and label that was asked about."""
+
     odds: Values
-    """How many times likelier each label is for its prompt than for any. NaN if not judged."""
+    """How many times likelier the label is for this prompt than for just any."""
     likeliest: list[str]
-    """For each prompt. Empty if no label can be judged."""
+    lead: Values
+    """The odds of the likeliest label, over those of this one."""
+    is_judged: NDArray[np.bool_]
+    """Otherwise its odds are those of a label that no similar prompt has."""
 
 
 def support_for(asked: Sequence[Example], examples: Sequence[Example]) -> Support:
@@ -51,15 +56,15 @@ def support_for(asked: Sequence[Example], examples: Sequence[Example]) -> Suppor
     sizes = Counter(label for _, label in pairs)
     common = sorted((-size, label) for label, size in sizes.items() if size >= FEWEST_PROMPTS)
     labels = sorted((label for _, label in common[:MOST_LABELS]), key=fingerprint)
-    if len(labels) < 2:
-        return Support(np.full(len(asked), np.nan), [""] * len(asked))
+    if len(labels) < 2 or not asked:
+        even = np.ones(len(asked))
+        return Support(even, [""] * len(asked), even, np.zeros(len(asked), bool))
     column = {label: n for n, label in enumerate(labels)}
     known = np.array(sorted((at, column[label]) for at, label in pairs if label in column))
-    wanted = np.array([(place[prompt], column.get(label, -1)) for prompt, label in asked], np.int64)
-    wanted = wanted.reshape(-1, 2)
-    odds, best = _odds(text_vectors(prompts), known, np.concatenate([known, wanted]))
-    fits = np.log(WRONG_SHARE + (1 - WRONG_SHARE) * odds[:, : len(known)]).sum(axis=1)
-    return Support(odds[fits.argmax(), len(known) :], [labels[n] for n in best[wanted[:, 0]]])
+    wanted = [(place[prompt], column.get(label, -1)) for prompt, label in asked]
+    odds, best, lead = _odds(text_vectors(prompts), known, np.array(wanted, np.int64))
+    is_judged = np.array([label in column for _, label in asked])
+    return Support(odds, [labels[n] for n in best.tolist()], lead, is_judged)
 
 
 def _distinct(prompts: set[str]) -> tuple[list[str], dict[str, int]]:
@@ -70,21 +75,27 @@ def _distinct(prompts: set[str]) -> tuple[list[str], dict[str, int]]:
     return [texts[value] for value in order], {text: order[value] for text, value in hashes.items()}
 
 
-def _odds(vectors: "csr_matrix", known: Positions, pairs: Positions) -> tuple[Values, Positions]:
-    """Of each pair of a prompt and a label, at each sharpness. And each prompt's best label."""
+def _odds(
+    vectors: "csr_matrix", known: Positions, wanted: Positions
+) -> tuple[Values, Positions, Values]:
+    """For each wanted pair of a prompt and a label: its odds, the best label, and the lead."""
+    pairs = np.concatenate([known, wanted])
     shares, size = np.bincount(known[:, 1]) / len(known), vectors.shape[0]
-    totals, own = np.zeros((len(SHARPNESS), size)), np.full(len(pairs), np.nan)
+    totals, own = np.zeros((len(SHARPNESS), size)), np.zeros(len(pairs))
     best, highest = np.zeros(size, np.int64), np.full(size, -np.inf)
     for labels in np.array_split(np.arange(len(shares)), math.ceil(len(shares) / LABELS_A_FIT)):
         first = np.array([0, labels[0]])
         scores = _scores(vectors, known[np.isin(known[:, 1], labels)] - first).clip(-2, 2)
         for total, sharpness in zip(totals, SHARPNESS, strict=True):
-            total += np.exp(sharpness * scores) @ shares[labels]
+            total += (np.exp(sharpness * scores) * shares[labels]).sum(axis=1)
         is_here = np.isin(pairs[:, 1], labels)
         own[is_here] = scores[*(pairs[is_here] - first).T]
         best = np.where(scores.max(axis=1) > highest, labels[scores.argmax(axis=1)], best)
         highest = np.maximum(highest, scores.max(axis=1))
-    return np.exp(np.outer(SHARPNESS, own)) / totals[:, pairs[:, 0]], best
+    odds = np.exp(np.outer(SHARPNESS, own)) / totals[:, pairs[:, 0]]
+    fit = np.log(WRONG_SHARE + (1 - WRONG_SHARE) * odds[:, : len(known)]).sum(axis=1).argmax()
+    lead = np.exp(SHARPNESS[fit] * (highest[wanted[:, 0]] - own[len(known) :]))
+    return odds[fit, len(known) :], best[wanted[:, 0]], lead
 
 
 def _scores(vectors: "csr_matrix", known: Positions) -> NDArray[np.float32]:

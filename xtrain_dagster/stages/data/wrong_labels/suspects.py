@@ -51,7 +51,7 @@ def find_suspects(table: RowTable, sides: Mapping[Split, Positions], job: Datase
         write_suspects(job.out, [])
         return Suspected(0)
     support = support_for([*examples.values()], [*examples.values()])
-    scores = WRONG_SHARE / (WRONG_SHARE + (1 - WRONG_SHARE) * support.odds)
+    scores = support.is_judged * WRONG_SHARE / (WRONG_SHARE + (1 - WRONG_SHARE) * support.odds)
     splits = {at: name for name, side in sides.items() for at in side.tolist() if at in examples}
     found, hashes = {}, {*confirmed.values()}
     for at, score, likelier in zip(examples, scores.tolist(), support.likeliest, strict=True):
@@ -61,7 +61,7 @@ def find_suspects(table: RowTable, sides: Mapping[Split, Positions], job: Datase
             found[at] = Suspect(table.ids[at], *place, label, likelier, round(score, 4), splits[at])
     found = dict(sorted(found.items(), key=lambda pair: (-pair[1].score, pair[1].id)))
     write_suspects(job.out, [*found.values()])
-    limits = [*_limits(len(kept), int(np.isnan(scores).sum()))]
+    limits = [*_limits(len(kept), int((~support.is_judged).sum()))]
     notices = [_notice([*found.values()], job.invocation.file.name)] if found else []
     if len(kept) > MOST_ROWS:
         notices.append(limits[0])
