@@ -2,13 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.model_names import pin_model
+from xtrain_dagster.core.redacted_recipe import redacted_recipe
+from xtrain_dagster.core.redacting import pin_redaction
 from xtrain_dagster.inference.endpoints import Endpoints
 from xtrain_dagster.models.weights import Weights
+from xtrain_dagster.personal_data.redaction import Redaction
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.recipe.redact import Redact
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.store.store import Store
@@ -34,10 +40,24 @@ class Invocation:
     diverged. It is pickled on its way to the worker, and may end training with a StageError."""
     endpoints: Endpoints = field(default_factory=Endpoints)
     _models: dict[tuple[str, str | None], Weights] = field(default_factory=dict, repr=False)
+    _redactors: dict[Redact, Redactor] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return redacted_recipe(self.file.recipe)
 
     @property
-    def recipe(self) -> Recipe:
-        return self.file.recipe
+    def redactor(self) -> Redactor | None:
+        """For `data.redact`, whose model is resolved once for the whole run."""
+        if (redact := self.file.recipe.data.redact) is None:
+            return None
+        if redact not in self._redactors and (pinned := pin_redaction(self.file, self.home)):
+            self._redactors[redact] = Redactor(pinned, self.home)
+        return self._redactors[redact]
+
+    @property
+    def redaction(self) -> Redaction | None:
+        return self.redactor.redaction if self.redactor else None
 
     @property
     def registry(self) -> Registry:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import JsonValue
 
@@ -24,7 +24,7 @@ GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
 class Bundle(Stored):
     """All that serving a release needs besides its weights."""
 
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     serve: Serve
     served_name: str
@@ -33,6 +33,11 @@ class Bundle(Stored):
     chat_template_kwargs: dict[str, JsonValue]
     answering: Answering | None = None
     """A bundle of format 1 has none."""
+
+    def as_stored(self) -> dict[str, Any]:
+        """Format 3 keeps an older xtrain from serving a release without its redaction."""
+        redacts = self.answering and self.answering.redaction
+        return super().as_stored() | ({} if redacts else {"format": 2})
 
 
 @dataclass(frozen=True)

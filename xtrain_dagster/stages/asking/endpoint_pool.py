@@ -43,9 +43,7 @@ class EndpointPool:
             with self._claims.claim(keyed.key, self.endpoint.sleep):
                 if reply := self.replies.find(keyed):  # Another run has asked it meanwhile.
                     return reply
-                reply = self._usable(keyed)
-                self.replies.save(keyed, reply)
-                return reply
+                return self.replies.save(keyed, self._usable(keyed))
         except Exception as error:
             self.endpoint.stop(error)
             raise

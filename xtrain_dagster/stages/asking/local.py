@@ -174,7 +174,7 @@ def open_local(model: PinnedModel, invocation: Invocation, reporter: Reporter) -
             say=reporter.log,
         )
         reporter.log(f"Loading {local.name}, the {model.field.removeprefix('eval.')}.")
-        chat = PromptedModel(local.weights, local.answering, local.template_variables)
+        chat = PromptedModel(local.weights, local.answering, local.template_variables, home)
         context = context_of(local.weights, loading)
         stack.callback(free_memory)
         try:

@@ -48,7 +48,9 @@ class LocalModel(Record):
     @property
     def identity(self) -> str:
         """Without the device and the engine, so that another machine repeats no request."""
-        held = self.answering.model_dump(include={"system_prompt", "labels", "spellings"})
+        held = self.answering.model_dump(
+            include={"system_prompt", "labels", "spellings", "redaction"}
+        )
         schema = json.dumps(self.answering.answer_schema)  # Its order is that of the answer.
         return hash_value([self.weights.identity, held, schema, self.template_variables])
 

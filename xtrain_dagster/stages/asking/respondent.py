@@ -16,6 +16,7 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.asking.caps import Caps, Tally
 from xtrain_dagster.stages.asking.estimating import estimate_spending
 from xtrain_dagster.stages.asking.pins import PinnedModel
+from xtrain_dagster.stages.asking.redacted_replies import RedactedReplies
 from xtrain_dagster.stages.asking.request import Backend, Reply, Request, Spending
 from xtrain_dagster.stages.asking.stored_replies import KeyedRequest, StoredReplies
 from xtrain_dagster.stages.asking.usable import checked
@@ -161,8 +162,8 @@ class Respondent:
 
         def done(place: int, said: Reply) -> None:
             place += start
-            replies[place] = reply = checked(requests[place].request, said)
-            self._replies.save(requests[place], reply)
+            reply = checked(requests[place].request, said)
+            replies[place] = self._replies.save(requests[place], reply)
             self._caps.settle(booked[place], reply)
             progress(len(replies))
 
@@ -177,6 +178,10 @@ class Respondent:
 
     def _open_replies(self, *, create: bool) -> StoredReplies:
         store, run = self.invocation.store, self.invocation.endpoints.run
+        if redactor := self.invocation.redactor:
+            return RedactedReplies(
+                store, run, redactor, create=create, retry_failed=self.retry_failed
+            )
         return StoredReplies(store, run, create=create, retry_failed=self.retry_failed)
 
     @cached_property

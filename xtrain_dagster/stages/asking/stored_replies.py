@@ -167,13 +167,13 @@ class StoredReplies:
             return None
         return Reply(text, failure, prompt, completion, seconds, False, bool(counted), cause)
 
-    def save(self, keyed: KeyedRequest, reply: Reply) -> None:
-        """It is on the disk when this returns. Threads that wait together share one commit."""
+    def save(self, keyed: KeyedRequest, reply: Reply) -> Reply:
+        """Gives it as it now is on the disk. Threads that wait together share one commit."""
         statement = (
             "REPLACE INTO replies SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? "
             "WHERE NOT EXISTS (SELECT 1 FROM replies WHERE key = ?1 AND failure IS NULL)"
         )
-        self._unsaved.append((keyed, reply))
+        self._unsaved.append((keyed, saved := reply))
         with self.transaction() as database:
             while self._unsaved:
                 keyed, reply = self._unsaved.popleft()
@@ -182,6 +182,7 @@ class StoredReplies:
                 said = (reply.text, reply.failure, *usage, reply.is_counted, reply.cause)
                 database.execute(statement, (*asked, *said))
                 _link(database, [keyed])
+        return saved
 
     def link(self, requests: Sequence[KeyedRequest]) -> None:
         """Notes the rows that these quote, which may be others than when they were first asked."""

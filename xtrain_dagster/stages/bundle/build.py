@@ -26,6 +26,10 @@ from xtrain_dagster.stages.quantize.stages import QuantizedMetrics
 from xtrain_dagster.store.entry import PAGE, Output
 
 BundleJob = Job[ServePins, BundleInputs]
+UNREDACTED = (
+    "Only xtrain serve, chat and predict redact this release's prompts. The bundle's serve.sh, "
+    "its kubernetes.yaml and Ollama pass them on as they come, unlike those it was scored on."
+)
 
 
 class Start(NamedTuple):
@@ -65,8 +69,12 @@ def build(job: BundleJob, reporter: Reporter) -> Output:
     script.write_text("\n".join([*lines, f'exec {command} "$@"\n']), encoding="utf-8")
     script.chmod(0o755)
     notices += about_server
+    page = f"In the release's folder:\n\n{code_block(command)}\n"
+    if recipe.data.redact:
+        notices.append(UNREDACTED)
+        page += f"\n{UNREDACTED}\n"
     (job.out / "kubernetes.yaml").write_text(kubernetes, encoding="utf-8")
-    (job.out / PAGE).write_text(f"In the release's folder:\n\n{code_block(command)}\n", "utf-8")
+    (job.out / PAGE).write_text(page, "utf-8")
     # A release's card never changes, so another licence makes another release. So does another
     # format of receipt, or what an earlier one let through would still be sent.
     terms = recipe.meta.model_dump(include={"project", "license", "description"})

@@ -45,8 +45,9 @@ def read_exclusions(file: RecipeFile) -> frozenset[str]:
             names.update({entry, without_comment(entry)})
         elif entry and not ids and not entry.startswith("#") and entry.lower() != "id":
             # Passing over it would train on a row that someone meant to keep out.
+            shown = "this entry" if data.redact else repr(entry[:40])  # It may name a person.
             raise UsageError(
-                f"{path}:{number}: {entry[:40]!r} is not a row id, which has 32 hexadecimal "
+                f"{path}:{number}: {shown} is not a row id, which has 32 hexadecimal "
                 "digits. To find one, run: xtrain data why TEXT"
             )
     return frozenset(names)

@@ -33,7 +33,8 @@ def with_whole_logs(read: Sequence[ReadFile], pins: SourcePins) -> list[ReadFile
         if source.is_feedback and own:
             item = own[0].item.model_copy(update={"digest": source.listing.whole})
             table = joined(each.table for each in own)
-            own = [replace(own[0], source=source, item=item, table=table)]
+            later = tuple(each.path for each in own[1:])
+            own = [replace(own[0], source=source, item=item, table=table, later_pieces=later)]
         files += own
     return files
 

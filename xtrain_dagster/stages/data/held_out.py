@@ -13,7 +13,7 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.authors import draw_test, of_one_author
 from xtrain_dagster.stages.data.dedupe import contamination
 from xtrain_dagster.stages.data.dedupe.copies import near_copies
-from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
+from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.items import (
     HELD_OUT,
     REWORDED,
@@ -24,6 +24,7 @@ from xtrain_dagster.stages.data.eval_sets.items import (
     turn_items,
     whole_item,
 )
+from xtrain_dagster.stages.data.eval_sets.redacted import read_redacted
 from xtrain_dagster.stages.data.row_table import Drop, RowTable
 from xtrain_dagster.stages.data.split import gates_half, held_out
 from xtrain_dagster.stages.data.stages import DatasetJob
@@ -118,7 +119,7 @@ def _listed_items(job: DatasetJob) -> tuple[list[Item], list[Item]]:
 def _accepted_items(job: DatasetJob) -> list[Item]:
     for live in job.references:
         with suppress(MissingEvidenceError):  # The gate refuses for that.
-            tests = read_accepted(live, job.invocation.store).tests
+            tests = read_redacted(live, job.invocation).tests
             return [item for test in tests if test.task.source != "harness" for item in test.items]
     return []
 
@@ -132,7 +133,7 @@ def _reworded(table: RowTable, suites: list[Item]) -> list[Item]:
     by_content = {(raw_prompts[at], raw_answers[at]): at for at in twins.tolist()}
     reworded = []
     for item in suites:
-        twin = by_content.get((fingerprint(item.question), fingerprint(item.reference.strip())))
+        twin = by_content.get(item.as_written)
         if twin is not None and (turns := [*turn_items(REWORDED, table.row(twin))]):
             same = {"id": item.id, "raw_prompt": item.origin, "slices": item.slices}
             reworded.append(turns[-1].model_copy(update=same))

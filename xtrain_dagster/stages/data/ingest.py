@@ -16,14 +16,19 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Job, Reporter, Silence
+from xtrain_dagster.personal_data.redaction import redaction_identity
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.excluded_rows import excluded_rows, learn_old_ids, without_text
+from xtrain_dagster.stages.data.feedback_files import with_usual_prompt, with_whole_logs
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.needless import without_needless
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
 from xtrain_dagster.stages.data.quarantine.rows import set_aside
+from xtrain_dagster.stages.data.redacting.changes import learn_both_ids
+from xtrain_dagster.stages.data.redacting.counts import counts_table
+from xtrain_dagster.stages.data.redacting.summary import require_whole_answers, summed_up
 from xtrain_dagster.stages.data.refusals import (
     check_rows,
     left_out_notice,
@@ -44,9 +49,10 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
     parts: list[Part] = []
     notices: list[str] = []
     dropped: Counter[str] = Counter()
-    contents = []
+    contents: list[object] = []
     exclusions = Exclusions.of(job.invocation.home, job.invocation.file.name, job.pins.excluded)
     read = read_sources(job.pins, job.invocation.store, exclusions, reporter)
+    require_whole_answers(read, job.pins)
     written = WrittenRows(job.inputs.written_rows.path) if job.inputs.written_rows else None
     for source in job.pins.sources:
         files = [each for each in read if each.source is source]
@@ -62,7 +68,7 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
             if written:
                 write_batches(job.out / stored, SCHEMA, written.put_into(each.table))
                 each.table = map_table(job.out / stored)
-            elif source.spec.max_samples is None and not each.left_out:
+            elif source.spec.max_samples is None and not (each.left_out or source.is_feedback):
                 link_file(each.path, job.out / stored)
             else:
                 write_batches(job.out / stored, SCHEMA, each.table.to_batches())
@@ -76,7 +82,7 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
                     role=source.role,
                     stored=stored,
                     rows=rows,
-                    is_feedback=str(source.spec.source) == "feedback",
+                    is_feedback=source.is_feedback,
                 )
             )
             # By what came out, for a forced reading may find more than the cache had.
@@ -85,7 +91,7 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
     Parts(parts=tuple(parts)).write(job.out / INDEX)
     notices += unmatched_exclusions(open_parts(job.out)[1], exclusions)
     shown = [(part.name, f"{part.rows:,}") for part in parts[-50:]]
-    (job.out / PAGE).write_text(markdown.table(("File", "Rows"), shown), "utf-8")
+    page = markdown.table(("File", "Rows"), shown)
     rows_read = sum(part.rows for part in parts)
     metrics = SourceMetrics(
         files=len(parts),
@@ -96,6 +102,13 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
     )
     if quarantined := tuple(out for each in read for out in each.left_out):
         metrics = metrics.model_copy(update={"quarantined": quarantined})
+    if job.pins.redaction:
+        replaced, more = summed_up(read, job.pins)
+        metrics = metrics.model_copy(update={"replaced": replaced})
+        notices, page = notices + more, f"{page}\n\n{counts_table(replaced)}"
+        # The next stage redacts what the live release was accepted on.
+        contents.append(redaction_identity(job.pins.redaction))
+    (job.out / PAGE).write_text(page, "utf-8")
     return Output(
         # Names and lines matter to the next stage alone, which reports them for dropped rows.
         identity=hash_value(contents),
@@ -110,10 +123,16 @@ def parse_sources(
     """From the cache, or parsed into it. Neither keeps the text of an excluded row."""
     read = []
     for source in pins.sources:
-        read += SourceParser(source, pins, store).read(reporter)
+        read += SourceParser(
+            with_usual_prompt(source, read, pins), pins, store, exclusions.home
+        ).read(reporter)
     if exclusions.known:
-        _exclude(read, exclusions, store)
-    return read
+        redacted = [each.path for each in read] if pins.redaction else []
+        learn_old_ids(exclusions, store)
+        learn_both_ids(exclusions, redacted)
+        _exclude(read, exclusions)
+        learn_both_ids(exclusions, redacted)  # Of the rows that were found by more than their id.
+    return with_whole_logs(read, pins)
 
 
 def read_sources(
@@ -140,8 +159,7 @@ def read_now(file: RecipeFile, home: Home) -> tuple[SourcePins, list[ReadFile]]:
     return pins, read_sources(pins, store, Exclusions.of(home, file.name, pins.excluded), Silence())
 
 
-def _exclude(read: list[ReadFile], exclusions: Exclusions, store: Store) -> None:
-    learn_old_ids(exclusions, store)
+def _exclude(read: list[ReadFile], exclusions: Exclusions) -> None:
     found, start = excluded_rows(joined(each.table for each in read), exclusions), 0
     for each in read:
         size = each.table.num_rows

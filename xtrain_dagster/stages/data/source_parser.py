@@ -1,7 +1,7 @@
 """Parsing one source into the cache. A file that was parsed under the same rules stays shut."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,16 +14,24 @@ import pyarrow as pa
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.files import write_atomically
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.core.stage import Reporter, Silence
+from xtrain_dagster.personal_data.redaction import Redaction, redaction_identity
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
+from xtrain_dagster.stages.data.feedback_rows import parse_entry
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.parts import SCHEMA, joined
 from xtrain_dagster.stages.data.quarantine.record import LeftOut
 from xtrain_dagster.stages.data.readers.record import Hints, Records
 from xtrain_dagster.stages.data.readers.suffixes import type_suffix
+from xtrain_dagster.stages.data.redacting.changes import changes_batch, read_changes, write_changes
+from xtrain_dagster.stages.data.redacting.errors import redacted_errors
+from xtrain_dagster.stages.data.redacting.passages import uncut
+from xtrain_dagster.stages.data.redacting.rows import RowRedactor
 from xtrain_dagster.stages.data.refusals import UnreadableFileError
 from xtrain_dagster.stages.data.sample import sample_of
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
@@ -53,6 +61,8 @@ class ReadFile:
     """Its rows, or those of them that are in the sample."""
     left_out: tuple[LeftOut, ...] = ()
     """What `data.quarantine` took out of it."""
+    later_pieces: tuple[Path, ...] = ()
+    """Feedback is cached in pieces, of which `path` is the first."""
 
 
 def is_streamed(source: PinnedSource, item: SourceFile) -> bool:
@@ -63,7 +73,7 @@ def is_streamed(source: PinnedSource, item: SourceFile) -> bool:
 class SourceParser:
     """Parses one source's files into the cache. Each result depends on the file and the rules."""
 
-    def __init__(self, source: PinnedSource, pins: SourcePins, store: Store) -> None:
+    def __init__(self, source: PinnedSource, pins: SourcePins, store: Store, home: Home) -> None:
         spec, code = source.spec, source.transform
         self.source, self.store, self.cap = source, store, spec.max_samples
         columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
@@ -93,15 +103,30 @@ class SourceParser:
             self.settings += [{"schema": schema, "strict": strict}]
         if generate:
             self.settings += [{"generate": generate}]
+        self.redactor = Redactor(pins.redaction, home) if pins.redaction else None
+        self.has_labels = pins.has_labels and strict
+        # A model takes every core by itself, and does not survive a fork.
+        self.map: Callable[..., Iterator[Any]] = ordered_map
+        if pins.redaction:
+            self.settings += [
+                {"redact": redaction_identity(pins.redaction), "labels": self.has_labels}
+            ]
+            self.map = map if pins.redaction.names else ordered_map
 
     def read(self, reporter: Reporter) -> list[ReadFile]:
+        with redacted_errors(self.redactor):
+            return self._read(reporter)
+
+    def _read(self, reporter: Reporter) -> list[ReadFile]:
         items = self.source.listing.items
         new = [item for item in items if not self._is_cached(item)]
         if self.cap is None:
             self._require_room(new)
+        if new and self.redactor:
+            self.redactor.load()
         # Small files are spread over the cores whole; a large one batch by batch.
         small = [i for i in new if i.bytes < SMALL_FILE_BYTES and Path(i.location).is_file()]
-        for done, _ in enumerate(ordered_map(partial(self._parse, reporter=Silence()), small), 1):
+        for done, _ in enumerate(self.map(partial(self._parse, reporter=Silence()), small), 1):
             reporter.progress(done, len(small), "files")
         paths = {item: self._parse(item, reporter) for item in items}
         tables = {item: joined([map_table(paths[item])]) for item in items}
@@ -116,6 +141,8 @@ class SourceParser:
     def _is_cached(self, item: SourceFile) -> bool:
         try:
             map_table(self._path(item))
+            if self.redactor:
+                read_changes(self._path(item))
         except (OSError, pa.ArrowException):
             return False
         return True
@@ -138,16 +165,36 @@ class SourceParser:
         unread: list[str] = []
         hints = replace(self.hints, leave_out=unread.append)
         records: Any = SOURCES[spec.source].records(item, spec, hints, self.store)
+        changes = []
         with closing(records):
-            for batch in ordered_map(self._parse_batch, _in_batches(islice(records, limit))):
+            taken: Records = islice(records, limit)
+            if self.redactor and hints.passages:
+                taken = uncut(taken, Redactor(Redaction(kinds=self.redactor.redaction.kinds)))
+            for batch, changed in self.map(self._parse_batch, _in_batches(taken)):
                 yield batch
+                changes += changed
                 reporter.progress(done := done + batch.num_rows, limit, item.name)
+        if self.redactor:
+            write_changes(self._path(item), changes)
+            unread[:] = self.redactor.texts(unread)
         if unread:
             write_atomically(self._path(item).with_name(UNREAD), "\n".join(dict.fromkeys(unread)))
 
-    def _parse_batch(self, records: list[tuple[int, Any]]) -> pa.RecordBatch:
-        rows = [each for line, record in records for each in parse_record(line, record, self.rules)]
-        return pa.record_batch([*map(list, zip(*rows, strict=True))], schema=SCHEMA)
+    def _parse_batch(
+        self, records: list[tuple[int, Any]]
+    ) -> tuple[pa.RecordBatch, list[pa.RecordBatch]]:
+        """The rows, and what redaction has changed in them."""
+        if self.redactor:
+            redacting = RowRedactor(
+                self.redactor, self.rules, self.has_labels, self.source.is_feedback
+            )
+            rows, changes = redacting.parse(records)
+            changed = [changes_batch(changes)]
+        else:
+            parse = parse_entry if self.source.is_feedback else parse_record
+            rows = [row for line, each in records for row in parse(line, each, self.rules)]
+            changed = []
+        return pa.record_batch([*map(list, zip(*rows, strict=True))], schema=SCHEMA), changed
 
     def _require_room(self, items: list[SourceFile]) -> None:
         field, needed = self.source.field, STORED_COPIES * sum(item.bytes for item in items)

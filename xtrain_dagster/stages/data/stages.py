@@ -10,7 +10,6 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.inputs import Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.redacting import pin_redaction
 from xtrain_dagster.core.stage import Job, Pins, Stage
 from xtrain_dagster.models.checks import check_loadable, check_template, require_tensors
 from xtrain_dagster.models.weights import Weights
@@ -126,7 +125,7 @@ def _pin_sources(invocation: Invocation, listed: Mapping[str, Listing] = {}) -> 
         slices=tuple(sorted({name for suite in suites if not suite.path for name in suite.slices})),
         answer_schema=pin_answer_schema(invocation.file),
         generate=invocation.recipe.data.generate,
-        redaction=pin_redaction(invocation.file, invocation.home),
+        redaction=invocation.redaction,
         has_labels=bool(invocation.recipe.data.labels),
     )
     return with_quarantine(pins, invocation)
@@ -189,6 +188,10 @@ SOURCE_ROWS = Stage(
         "data.cid",
         "data.eval_path",
         "data.answer_schema",
+        # Not the section, which would be a field of every recipe that lacks it.
+        "data.redact.kinds",
+        "data.redact.names",
+        "data.redact.names_model",
     ),
     placement=lambda _: "worker",
     needs_torch=False,

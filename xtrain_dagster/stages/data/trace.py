@@ -191,7 +191,7 @@ def _suite_items(home: Home, recipe: str, query: str) -> Iterator[RowHistory]:
     for task, items in read_items(entry.path).items():
         for item in items:
             if item.messages and normalise(query) in normalise(item.text):
-                name = lasting_id(fingerprint(item.question), fingerprint(item.label))
+                name = lasting_id(*item.as_written)
                 yield RowHistory(
                     recipe=recipe, id=None, exclude_as=name, place=task, text=item.text, fate="test"
                 )

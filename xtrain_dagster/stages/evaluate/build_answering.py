@@ -35,8 +35,13 @@ UNUSED_PROMPT = (
 
 
 def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Output:
-    data = job.recipe.data
-    prompt, notices = _system_prompt(own_groups(job.inputs), data.system_prompt or None)
+    data, redactor = job.recipe.data, job.invocation.redactor
+    default = data.system_prompt or None
+    if default and redactor:  # The recipe still has the names in it.
+        default = redactor.text(default)
+    # A client's own system prompt, in feedback, must not take the files' from the release.
+    main = own_groups(job.inputs, main_only=True)
+    prompt, notices = _system_prompt(main, default)
     answering = Answering(
         system_prompt=prompt,
         answer_schema=job.pins.answer_schema,
@@ -65,9 +70,13 @@ def usual_spellings(answers: Counter[str]) -> dict[str, str]:
     return {plain_answer(text): text for text in sorted(answers, key=lambda t: (answers[t], t))}
 
 
-def own_groups(inputs: AnsweringInputs | GateInputs) -> Iterator[pa.Table]:
+def own_groups(
+    inputs: AnsweringInputs | GateInputs, *, main_only: bool = False
+) -> Iterator[pa.Table]:
     """The main source's rows that are kept, to train on or held out."""
-    return OwnRows(inputs.source_rows.path, inputs.dataset_shards.path).groups(*SPLITS)
+    return OwnRows(inputs.source_rows.path, inputs.dataset_shards.path).groups(
+        *SPLITS, main_only=main_only
+    )
 
 
 def _system_prompt(groups: Iterator[pa.Table], default: str | None) -> tuple[str | None, list[str]]:

@@ -1,11 +1,14 @@
 """Builds `eval_items`."""
 
+from collections import Counter
+
 from xtrain_dagster.base.hashing import hash_file, hash_value
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.stage import Job, Reporter
 from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.stages.data.eval_sets.items import ITEMS, TASKS, Item, Task, Tasks, write_items
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.redacting.counts import replaced_notice
 from xtrain_dagster.stages.evaluate.figures import ItemMetrics
 from xtrain_dagster.stages.evaluate.pins import ItemPins
 from xtrain_dagster.stages.evaluate.stages import ItemInputs
@@ -20,7 +23,12 @@ def build(job: Job[ItemPins, ItemInputs], reporter: Reporter) -> Output:
     exclusions = Exclusions.of(job.invocation.home, job.invocation.file.name, job.pins.excluded)
     for suite in (suite for suite in job.pins.suites if suite.path):
         unread: list[str] = []
-        task, items = read_suite(suite, job.recipe.data, exclusions, unread.append)
+        redactor, replaced = job.invocation.redactor, Counter[str]()
+        task, items = read_suite(
+            suite, job.recipe.data, exclusions, unread.append, redactor, replaced
+        )
+        if replaced:
+            notices.append(replaced_notice(replaced, f"the suite {suite.name}"))
         if unread:
             notices.append(f"Not read for the suite {suite.name}: {first_few(unread)}.")
         if suite.metric == JUDGED and (bare := sum(not item.label for item in items)):

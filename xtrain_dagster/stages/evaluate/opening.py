@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.inference.engine import Engine
@@ -9,6 +10,7 @@ from xtrain_dagster.models.tokenizer import load_tokenizer
 from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.stages.asking.engines import Loading, context_of, free_memory, open_engine
+from xtrain_dagster.stages.evaluate.probing import is_clean
 from xtrain_dagster.stages.evaluate.replies import KeptEngine
 from xtrain_dagster.stages.evaluate.stages import ScoreJob
 from xtrain_dagster.stages.evaluate.subject import Subject
@@ -37,7 +39,8 @@ def open_subject(
             stack.callback(free_memory)
             return stack.enter_context(open_engine(weights, tokenizer, loading))
 
-        engine, chat = KeptEngine(load, invocation.store, replies), job.pins.chat
+        may_keep = partial(is_clean, redactor=invocation.redactor)
+        engine, chat = KeptEngine(load, invocation.store, replies, may_keep), job.pins.chat
         subject = Subject(engine, tokenizer, model, context=context, chat=chat, reporter=reporter)
         try:
             yield subject

@@ -1,4 +1,4 @@
-"""The recipe's own rows, without those of `data.mix`."""
+"""The recipe's own rows, with its feedback and without the rest of `data.mix`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,9 +17,14 @@ class OwnRows(NamedTuple):
     source_rows: Path
     dataset_shards: Path
 
-    def groups(self, *splits: Split) -> Iterator[pa.Table]:
+    def groups(self, *splits: Split, main_only: bool = False) -> Iterator[pa.Table]:
+        """`main_only` leaves out the feedback in `data.mix`."""
         parts = read_parts(self.source_rows)
-        own = joined(table for part, table in parts.items() if part.role == "own")
+        own = joined(
+            table
+            for part, table in parts.items()
+            if (part.source == "data" if main_only else part.role == "own")
+        )
         ids = own["id"].combine_chunks()
         for split in splits:
             for group in read_groups(self.dataset_shards, split):

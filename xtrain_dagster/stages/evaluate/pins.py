@@ -17,6 +17,7 @@ from xtrain_dagster.core.stage import Pins
 from xtrain_dagster.inference.programs import find_program
 from xtrain_dagster.models.hub import local_folder
 from xtrain_dagster.models.weights import Weights, keyed_dtype
+from xtrain_dagster.personal_data.redaction import Redaction, redaction_identity
 from xtrain_dagster.programs.llama_cpp import require_llama_cpp
 from xtrain_dagster.programs.table import LLAMA_CPP
 from xtrain_dagster.recipe.evaluation import Harness, Suite
@@ -76,9 +77,15 @@ class ItemPins(Pins):
     left_out: tuple[str, ...]
     """Default tasks that run code, without the consent for it."""
     excluded: tuple[str, ...] = ()
+    redaction: Redaction | None = None
+
+    @property
+    def redacted(self) -> dict[str, JsonValue]:
+        return {"what is redacted": redaction_identity(self.redaction)} if self.redaction else {}
 
     def content(self) -> dict[str, JsonValue]:
         return {
+            **self.redacted,
             **{f"suite {s.name}": s.content() for s in self.suites},
             **{f"task {task.name}": task.digest for task in self.harness},
             "tasks left out": list(self.left_out),
@@ -115,6 +122,7 @@ class ScorePins(Pins):
         base = {} if self.base == self.baseline else {"the base model": self.base.identity}
         return {
             **base,
+            **self.items.redacted,
             **(self.judge.content() if self.judge else {}),
             "the baseline model": self.baseline.identity,
             "the scoring device": f"{self.engine} on {self.device} in {keyed_dtype(self.dtype)}",
@@ -127,7 +135,13 @@ def pin_items(invocation: Invocation) -> ItemPins:
     tasks, left_out = pin_tasks(invocation, invocation.recipe.eval.harness)
     suites = tuple(_pin_suite(invocation, suite) for suite in invocation.recipe.eval.suites)
     excluded = tuple(sorted(read_exclusions(invocation.file)))
-    return ItemPins(suites=suites, harness=tasks, left_out=left_out, excluded=excluded)
+    return ItemPins(
+        suites=suites,
+        harness=tasks,
+        left_out=left_out,
+        excluded=excluded,
+        redaction=invocation.redaction,
+    )
 
 
 def pin_scoring(invocation: Invocation) -> ScorePins:

@@ -2,6 +2,7 @@
 
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.probes import Probe
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet, system_prompt_of
 from xtrain_dagster.stages.data.row import without_weights
 from xtrain_dagster.stages.evaluate.held import is_held
@@ -9,7 +10,13 @@ from xtrain_dagster.stages.evaluate.held import is_held
 PROBE_COUNT, PROBE_TOKENS, CALL_PROBE_TOKENS = 5, 24, 96
 
 
-def probe_questions(tests: list[TestSet], answering: Answering) -> list[Probe]:
+def is_clean(answer: str, redactor: Redactor | None) -> bool:
+    return redactor is None or redactor.text(answer) == answer
+
+
+def probe_questions(
+    tests: list[TestSet], answering: Answering, redactor: Redactor | None = None
+) -> list[Probe]:
     """From all over the first suite; failing that, from the validation set or lm-eval's tasks."""
     if not tests:
         return []
@@ -25,5 +32,7 @@ def probe_questions(tests: list[TestSet], answering: Answering) -> list[Probe]:
         messages = turns or ({"role": "user", "content": item.prompt[:1000]},)
         if answering.system_prompt and system_prompt_of(messages) is None:
             messages = ({"role": "system", "content": answering.system_prompt}, *messages)
+        if redactor:  # Those of lm-eval's tasks have not been.
+            messages = tuple(redactor.turns(messages))
         probes.append(Probe(messages=messages, tools=item.tools, max_new_tokens=tokens, answer=""))
     return probes

@@ -57,8 +57,14 @@ class Replies(Stored):
 class KeptEngine:
     """Loads the model only for a request that it has never had. `model` says which it is."""
 
-    def __init__(self, load: Callable[[], Engine], store: Store, model: Ingredients) -> None:
-        self._load, self._store, self._model = load, store, model
+    def __init__(
+        self,
+        load: Callable[[], Engine],
+        store: Store,
+        model: Ingredients,
+        may_keep: Callable[[str], bool] = lambda answer: True,
+    ) -> None:
+        self._load, self._store, self._model, self._may_keep = load, store, model, may_keep
         self._keeps = True
 
     @cached_property
@@ -94,6 +100,7 @@ class KeptEngine:
             answers = {
                 key: (*kept.get(key, ()), Answer(text=texts[key], cap=cap, must_end=must_end))
                 for key in new
+                if self._may_keep(texts[key])
             }
             self._add(Replies(answers=answers))
         return [texts[key] for key in keys]

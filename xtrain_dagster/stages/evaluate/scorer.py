@@ -17,19 +17,23 @@ from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import NotANumberError
 from xtrain_dagster.inference.probes import Probe, Probes
 from xtrain_dagster.models.weights import MERGED_TYPE, Weights, keyed_dtype
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.functions import function_file
 from xtrain_dagster.recipe.schema import Model
 from xtrain_dagster.recipe.user_code import UserCode, read_code
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.released import read_bundle, served_answering
-from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
-from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
+from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, MissingEvidenceError
+from xtrain_dagster.stages.data.eval_sets.redacted import with_values
+from xtrain_dagster.stages.data.eval_sets.test_set import TestSet, with_system_prompt
+from xtrain_dagster.stages.data.redacting.errors import redacted_errors
 from xtrain_dagster.stages.data.values import BadRowError
+from xtrain_dagster.stages.evaluate.as_served import AsServed
 from xtrain_dagster.stages.evaluate.askable import Asker, HeldOutSieve
 from xtrain_dagster.stages.evaluate.held import is_generated, is_held
 from xtrain_dagster.stages.evaluate.metrics import Metric, marker_of
 from xtrain_dagster.stages.evaluate.pins import metric_place
-from xtrain_dagster.stages.evaluate.probing import probe_questions
+from xtrain_dagster.stages.evaluate.probing import is_clean, probe_questions
 from xtrain_dagster.stages.evaluate.scores import ModelScores, TaskScores
 from xtrain_dagster.stages.evaluate.stages import PROBES, SCORES, ScoreJob, read_answering
 from xtrain_dagster.stages.evaluate.today import todays_tests
@@ -56,6 +60,7 @@ class Scorer:
         self.sieve = HeldOutSieve(job.pins.base, job.pins.baseline, job.recipe.model)
         self.tests = list(todays_tests(job.recipe, job.pins, job.inputs, self.sieve))
         self._askers = {each.weights.identity: each for each in self.sieve.askers}
+        self._served = {each.weights: AsServed(each, job.invocation) for each in job.references}
         self._loaded: dict[tuple[str, str | None], HarnessTask] = {}
         self._open: tuple[Weights, Subject] | None = None
         self._stack = ExitStack()
@@ -86,6 +91,19 @@ class Scorer:
             return served_answering(release.folder)
         return self.answering
 
+    def redactor_of(self, weights: Weights) -> Redactor | None:
+        """A release has its own."""
+        return self._served.get(weights, self.job.invocation).redactor
+
+    def with_values(self, accepted: Accepted) -> Accepted:
+        """A release's test, with the values that today's has and the release had replaced."""
+        if dropped := [p for each in self._served.values() for p in each.dropped_placeholders]:
+            prompts = self.answering.system_prompt, accepted.system_prompt
+            today = [item for test in self.tests for item in test.items]
+            today += [with_system_prompt(item, *prompts) for item in today]
+            return with_values(accepted, today, dropped)
+        return accepted
+
     def score(self, weights: Weights, test: TestSet) -> TaskScores:
         scores = self.answer(weights, test)
         return self._judged(test, scores) if test.is_judged else scores
@@ -98,6 +116,8 @@ class Scorer:
         answering, asked = self.answering_of(weights), test
         if test.task.basis in ("today", "trained"):  # A release's own test has its prompt already.
             asked = test.with_system_prompt(self.answering.system_prompt, answering.system_prompt)
+        if weights in self._served:
+            asked = self._served[weights].asked(asked)
         if is_held(test, answering.labels) or (answering.answer_schema and is_generated(test)):
             scores = self._stored(weights, asked, answering)
         elif test.task.source == "harness":
@@ -181,8 +201,11 @@ class Scorer:
             question["marked by"] = self._code(test).digest
         if held:
             question["held to"] = hash_value(held.as_text())
+        if redacted := self.job.pins.items.redacted:
+            question |= {**redacted, "marked as redacted": self._redacts_otherwise(weights)}
         work = partial(self._score, weights, test, held)
-        return self._kept(SCORES, weights, question, ModelScores, work).tasks[""]
+        with redacted_errors(self.job.invocation.redactor):  # They may quote an answer.
+            return self._kept(SCORES, weights, question, ModelScores, work).tasks[""]
 
     def _limits(self, weights: Weights, test: TestSet) -> tuple[int | None, int]:
         """The cap that the weights are served with. Without one, room for the test's own."""
@@ -194,10 +217,11 @@ class Scorer:
         return None, tested or 0
 
     def probes(self, weights: Weights) -> Probes:
-        asked = probe_questions(self.tests, self.answering)
+        asked = probe_questions(self.tests, self.answering, self.job.invocation.redactor)
         if not asked:
             return Probes(weights=weights.identity)
         question: dict[str, JsonValue] = {"prompts": hash_value([q.model_dump() for q in asked])}
+        question |= self.job.pins.items.redacted
         if self.answering.labels or self.answering.answer_schema:
             question["held to"] = hash_value(self.answering.as_text())
         return self._kept(PROBES, weights, question, Probes, partial(self._probe, weights, asked))
@@ -278,7 +302,7 @@ class Scorer:
 
         task, items = test.task, list(test.items)
         self.reporter.log(f"Scoring {weights.name} on {task.name}: {task.items} items")
-        subject = self.subject_for(weights, test)
+        subject, redactor = self.subject_for(weights, test), self.job.invocation.redactor
         try:
             if task.source == "harness":
                 from xtrain_dagster.stages.evaluate.harness_scores import score_harness
@@ -287,9 +311,11 @@ class Scorer:
             elif task.metric == "loss":
                 scores = suite_scores.score_loss(subject, task, items)
             elif held and held.labels:
-                scores = suite_scores.score_labels(subject, task, items, self._metric(test), held)
+                scores = suite_scores.score_labels(
+                    subject, task, items, self._metric(test, weights), held
+                )
             else:
-                metric, schema = self._metric(test), held.answer_schema if held else None
+                metric, schema = self._metric(test, weights), held.answer_schema if held else None
                 scores = suite_scores.score_answers(subject, task, items, metric, schema)
         except NotANumberError:
             scores = TaskScores.not_a_number(task)
@@ -297,7 +323,8 @@ class Scorer:
             cause = self.asker(weights).obstacle(test)
             cause = cause or f"{weights.name} cannot be asked one of its items: {error}"
             raise UsageError(f"{task.name}: {cause}.") from None
-        scores = scores.model_copy(update={"cut_prompts": subject.cut_prompts})
+        answers = tuple(redactor.texts(scores.answers)) if redactor else scores.answers
+        scores = scores.model_copy(update={"cut_prompts": subject.cut_prompts, "answers": answers})
         # Kept under no name, for another recipe may call the same items something else.
         return ModelScores(weights=weights.identity, tasks={"": scores})
 
@@ -311,7 +338,17 @@ class Scorer:
         except UsageError as error:
             raise MissingEvidenceError(str(error).rstrip(".")) from None
 
-    def _metric(self, test: TestSet) -> Metric:
+    def _redacts_otherwise(self, weights: Weights | None) -> bool:
+        return weights in self._served and self._served[weights].differs
+
+    def _metric(self, test: TestSet, weights: Weights | None = None) -> Metric:
+        """A release that was taught the values is not wrong to give one for its placeholder."""
+        metric, redactor = self._marker(test), self.job.invocation.redactor
+        if redactor and self._redacts_otherwise(weights):
+            return lambda answer, item: metric(redactor.text(answer), item)
+        return metric
+
+    def _marker(self, test: TestSet) -> Metric:
         if test.is_judged:  # Its answers are kept with no points, so that any judge can mark them.
             return lambda answer, item: 0.0
         try:
@@ -348,4 +385,6 @@ class Scorer:
         except NotANumberError:
             return Probes(weights=weights.identity)
         probes = (q.model_copy(update={"answer": a}) for q, a in zip(fitting, answers, strict=True))
-        return Probes(weights=weights.identity, items=tuple(probes))
+        # A server must give a probe's very answer, so one with a value cannot be kept redacted.
+        kept = (each for each in probes if is_clean(each.answer, self.job.invocation.redactor))
+        return Probes(weights=weights.identity, items=tuple(kept))

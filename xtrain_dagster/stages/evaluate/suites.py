@@ -1,10 +1,12 @@
 """The user's own rows as tests: a suite's file, the held-out rows and the validation set."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from xtrain_dagster.base.errors import TransientError, UsageError
 from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.data import Data
 from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.recipe.functions import load_pinned
@@ -12,8 +14,10 @@ from xtrain_dagster.stages.data.columns import LABEL
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
 from xtrain_dagster.stages.data.eval_sets.excluded_items import not_excluded
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task, teachers_of, turn_items
+from xtrain_dagster.stages.data.eval_sets.redacted import redacted_items
 from xtrain_dagster.stages.data.eval_sets.test_set import TEXT_METRICS, fingerprint_of
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.redacting.errors import redacted_errors
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.values import column_name
 from xtrain_dagster.stages.evaluate.metrics import metric_of
@@ -28,7 +32,10 @@ def read_suite(
     data: Data,
     exclusions: Exclusions,
     leave_out: Callable[[str], None] = lambda part: None,
+    redactor: Redactor | None = None,
+    counts: Counter[str] | None = None,
 ) -> tuple[Task, list[Item]]:
+    """`counts` hears of the values that are replaced."""
     from xtrain_dagster.stages.data.rows_file import read_parsed  # It loads pyarrow.
 
     assert suite.path is not None, "the rows of data.test_split are not read here"
@@ -37,9 +44,16 @@ def read_suite(
     schema = SchemaRows(suite.answer_schema, strict=strict) if suite.answer_schema else None
     is_judged = suite.metric == JUDGED
     unread: list[str] = []
-    parsed = read_parsed(
-        suite.path, data.columns, transform, suite.slices, unread.append, schema, prompts=is_judged
-    )
+    with redacted_errors(redactor):
+        parsed = read_parsed(
+            suite.path,
+            data.columns,
+            transform,
+            suite.slices,
+            unread.append,
+            schema,
+            prompts=is_judged,
+        )
     items = [
         item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})
         for each in parsed
@@ -50,6 +64,9 @@ def read_suite(
     place = f"{suite.path}: suite {suite.name}"
     if is_judged and not all(item.label for item in items):
         _require_no_references_in(unread, place)
+    if redactor:
+        items = redacted_items(not_excluded(items, exclusions), redactor, counts)
+        unread[:] = redactor.texts(unread)
     for part in unread:
         leave_out(part)
     items = scorable(suite, not_excluded(items, exclusions), place)

@@ -22,6 +22,7 @@ from xtrain_dagster.stages.data.excluded_rows import without_excluded
 from xtrain_dagster.stages.data.ingest import read_sources
 from xtrain_dagster.stages.data.parse import Parsed, with_row
 from xtrain_dagster.stages.data.parts import SCHEMA
+from xtrain_dagster.stages.data.redacting.summary import require_whole_answers
 from xtrain_dagster.stages.data.refusals import check_rows, left_out_notice
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.shards import rows_in
@@ -93,6 +94,7 @@ def build(job: WritingJob, reporter: Reporter) -> Output:
 def read_files(invocation: Invocation, pins: WritingPins, reporter: Reporter) -> list[ReadFile]:
     """Refuses what `source_rows` would, and logs what it leaves out, before anything is paid."""
     files = read_sources(pins.sources, invocation.store, _exclusions(invocation, pins), reporter)
+    require_whole_answers(files, pins.sources)
     for source in pins.sources.sources:
         tables = [(each.item.name, each.table) for each in files if each.source is source]
         for notice in check_rows(tables, source, invocation.recipe):

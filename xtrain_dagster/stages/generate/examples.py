@@ -10,6 +10,7 @@ from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.stages.data.arrow_files import Gather, Positions, numbers
 from xtrain_dagster.stages.data.eval_sets.answers import final_answer, plain_answer
 from xtrain_dagster.stages.data.parts import joined
+from xtrain_dagster.stages.data.redacting.errors import redacted_errors
 from xtrain_dagster.stages.data.row import Message, Row
 from xtrain_dagster.stages.data.row_table import origins_of
 from xtrain_dagster.stages.data.rows_file import read_parsed
@@ -31,7 +32,9 @@ class Answered:
         self.table = joined(each.table for each in files)
         self.contents = Gather(self.table.select(["id", "row"]))
         sizes = [each.table.num_rows for each in files]
-        self.roles = np.repeat([each.source.role for each in files], sizes)
+        # Feedback is no example: each new one would have the teacher asked everything again.
+        roles = ["feedback" if each.source.is_feedback else each.source.role for each in files]
+        self.roles = np.repeat(roles, sizes)
         keys = numbers(self.table, "key")
         named = np.flatnonzero((self.roles == "own") & (keys >= 0)).tolist()
         newest = dict(zip(keys[named].tolist(), named, strict=True))
@@ -86,7 +89,9 @@ class Answered:
                     load_pinned(code, "data.transform") if code and suite.transform else None
                 )
                 path = run.file.resolve(suite.path)
-                for each in read_parsed(path, run.recipe.data.columns, transform, prompts=True):
+                with redacted_errors(run.redactor):
+                    parsed = read_parsed(path, run.recipe.data.columns, transform, prompts=True)
+                for each in parsed:
                     yield from filter(None, (each.prompt, each.raw_prompt))
 
     def rows(self, positions: Positions) -> Iterator[Row]:

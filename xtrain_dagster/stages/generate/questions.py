@@ -49,10 +49,12 @@ class QuestionWriting:
         recipe = invocation.recipe
         self.notices: list[str] = []
         self.most_unwritten = max(MOST_UNWRITTEN, recipe.data.max_invalid_fraction)
-        own = [each for each in files if each.source.role == "own"]
+        own = [each for each in files if each.source.field == "data"]
         _require_tables(recipe, own)
         self.most, self.system_prompt = recipe.data.questions_per_passage, recipe.data.system_prompt
         self.titles = {each.item.name: _title(each) for each in own}
+        if redactor := invocation.redactor:  # A file's name may stand in for its title.
+            self.titles = {name: redactor.text(title) for name, title in self.titles.items()}
 
     def requests(self, waiting: Iterable[Waiting]) -> Iterator[Request]:
         schema = _schema(self.most)

@@ -83,7 +83,7 @@ class Questioning:
         if suite.path:
             excluded = self.pins.items.excluded
             exclusions = Exclusions.of(invocation.home, invocation.file.name, excluded)
-            _, items = read_suite(suite, data, exclusions)
+            _, items = read_suite(suite, data, exclusions, redactor=invocation.redactor)
             if suite.transform:
                 reworded = {item.id: item for item in self._from_data.get(REWORDED, ())}
                 items = [reworded.get(item.id, item) for item in items]

@@ -15,10 +15,17 @@ from xtrain_dagster.base.redaction import HIDDEN
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.models.config import CAUSAL, MULTIMODAL
 from xtrain_dagster.models.weights import GGUF
+from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import Receipt, TeacherRecord
 from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE, BundleMetrics
-from xtrain_dagster.stages.data.metrics import DatasetMetrics, TokenMetrics, drops_text
+from xtrain_dagster.stages.data.metrics import (
+    DatasetMetrics,
+    SourceMetrics,
+    TokenMetrics,
+    drops_text,
+)
+from xtrain_dagster.stages.data.redacting.counts import kinds_of, replaced_notice
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics
 from xtrain_dagster.stages.evaluate.figures import GateMetrics, TaskFigures
@@ -166,6 +173,8 @@ def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
         f"training, {tokenised.eval_rows:,} for validation and {counts.test_rows:,} for the "
         f"gate. Dropped: {dropped or 'none'}."
     )
+    if (replaced := SourceMetrics.of(receipt.stages[SOURCE_ROWS.name]).replaced) is not None:
+        yield _text(replaced_notice(replaced))
     if teachers := [each for each in receipt.teachers if each.rows]:
         yield (
             f"{sum(each.rows for each in teachers):,} of the {receipt.trained_rows:,} rows that "
@@ -197,6 +206,12 @@ def _usage(receipt: Receipt, recipe: Recipe, answering: Answering) -> Iterator[s
             "This card quotes no row, so the example above lacks it."
         )
     yield from _held_to(recipe, answering)
+    if kinds := kinds_of(answering.redaction):
+        yield (
+            "It was trained and scored on prompts in which personal data is replaced with "
+            f"{', '.join(f'`{PLACEHOLDERS[kind]}`' for kind in kinds)}, as `xtrain serve` replaces "
+            "it. Used as above, nothing does that: put in the placeholders yourself."
+        )
     if any(name.startswith("adapter/") for name in receipt.stages[CHECKPOINT.name].files):
         yield "The weights have the adapter merged in. `adapter/` holds it alone, for PEFT."
 

@@ -10,7 +10,8 @@ from xtrain_dagster.models.weights import Weights
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import BaseModel, ParentRelease, read_receipt
 from xtrain_dagster.releases.release import RECEIPT
-from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
+from xtrain_dagster.stages.data.sources.feedback import described
+from xtrain_dagster.stages.data.sources.pinned import pin_name
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.receipt.licences import licence_of
 from xtrain_dagster.stages.receipt.locations import public_location
@@ -30,8 +31,8 @@ class DataOrigin:
 
 def data_origins(recipe: Recipe, source_rows: Ingredients) -> list[DataOrigin]:
     origins = []
-    for field, role, spec in sources_of(recipe.data):
-        pinned = source_rows.pinned.get(OWN_FILES if role == "own" else field)
+    for field, _, spec in sources_of(recipe.data):
+        pinned = source_rows.pinned.get(pin_name(field))
         digests = {k: str(v) for k, v in pinned.items()} if isinstance(pinned, dict) else {}
         first, count = next(iter(digests.values()), ""), len(digests)
         if spec.source == "hf" and re.fullmatch("[0-9a-f]{40}", first):
@@ -39,6 +40,8 @@ def data_origins(recipe: Recipe, source_rows: Ingredients) -> list[DataOrigin]:
             origins.append(DataOrigin(field, text, digests, spec.hf_id, first))
             continue
         text = f"The publisher's own files ({count:,}), hashed in the receipt"
+        if spec.source == "feedback":
+            text = described(first)
         if spec.source == "lighthouse":
             text = f"IPFS {public_location(spec.cid or spec.path or spec.hf_id)}"
         origins.append(DataOrigin(field, text, digests))

@@ -26,7 +26,7 @@ def _gateway(address: str) -> str:
 def _source(names: str, **others: Rule) -> Rule:
     keep = fields(
         f"source hf_config revision streaming max_samples include_evolutions window_days "
-        f"transform sample_by split {names}",
+        f"transform sample_by split feedback_of {names}",
         **dict.fromkeys(("path", "hf_id", "cid"), location),
         **dict.fromkeys(("columns", "id_column", "system_prompt"), verbatim),
         gateway=_gateway,

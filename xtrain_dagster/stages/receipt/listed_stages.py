@@ -5,7 +5,7 @@ from typing import Any
 from xtrain_dagster.recipe.data import Source
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import StageRecord
-from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
+from xtrain_dagster.stages.data.sources.pinned import pin_name
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.stages.receipt.listed import (
     Rule,
@@ -50,11 +50,13 @@ PINS: dict[str, Rule] = {
             "the weights of data.mix",
             "validation loss counts",
             "whether each label is held out",
+            "whether the answers are labels",
             "whether the gate scores validation rows",
         ),
         plain,
     ),
     "the device": _DEVICE,
+    "what is redacted": fields("version kinds names", validators=each(plain)),
     "the library versions": each(plain),
     "the release it starts from": fields("release weights replay lr_scale"),
     # Numbers and hashes, the template's variables, and the reason given with --accept-test.
@@ -75,8 +77,8 @@ def stage_record(entry: Entry, metrics: type[Metrics], recipe: Recipe) -> StageR
     manifest, output = entry.manifest, entry.manifest.output.model_dump(mode="json")
     ingredients = manifest.ingredients
     pinned = matching(PINS)(ingredients.pinned)
-    for field, role, spec in sources_of(recipe.data):
-        pin = OWN_FILES if role == "own" else field
+    for field, _, spec in sources_of(recipe.data):
+        pin = pin_name(field)
         if pin in ingredients.pinned:
             pinned[pin] = _read_files(ingredients.pinned[pin], spec)
     listed = {"settings": listed_settings(ingredients.settings), "pinned": pinned}

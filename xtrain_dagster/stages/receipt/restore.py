@@ -21,7 +21,7 @@ from xtrain_dagster.releases.release import Parent, Reference, Release
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.quarantine.pins import as_recorded
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
-from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
+from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, pin_as_released
 from xtrain_dagster.stages.receipt.lineage import data_origins
 from xtrain_dagster.stages.receipt.locations import LOCAL_PATHS, find_local_paths, hidden_locations
 from xtrain_dagster.stages.receipt.unasked import stored_entry, stored_instead, without_asking
@@ -89,7 +89,7 @@ def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
     sources = SourcePins(kind=kind_for(invocation.recipe), sources=())
     try:
         if SOURCE_ROWS.name not in entries:
-            sources = _sources(invocation, receipt)
+            sources = _sources(invocation, receipt, home)
     except XtrainError as error:
         if (rows := stored_entry(receipt, SOURCE_ROWS.name, home)) is None:
             raise UsageError(
@@ -109,11 +109,14 @@ def replay_of(invocation: Invocation, receipt: Receipt, home: Home) -> Replay:
     )
 
 
-def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
+def _sources(invocation: Invocation, receipt: Receipt, home: Home) -> SourcePins:
     """The sources as they are today, without the files that have been added since."""
-    today, then = SOURCE_ROWS.pin(invocation), receipt.stages[SOURCE_ROWS.name].ingredients
+    then = receipt.stages[SOURCE_ROWS.name].ingredients
+    today = pin_as_released(invocation, then, receipt.recipe_name, home)
 
     def as_it_was(source: PinnedSource, digests: dict[str, str]) -> PinnedSource:
+        if source.is_feedback:
+            return source
         items = [each for each in source.listing.items if digests.get(each.name) == each.digest]
         if lost := sorted(digests.keys() - {each.name for each in items}):
             raise UsageError(f"{source.field}: {', '.join(lost[:5])} has changed or is gone.")
@@ -124,7 +127,9 @@ def _sources(invocation: Invocation, receipt: Receipt) -> SourcePins:
     narrowed = map(as_it_was, today.sources, (origin.digests for origin in origins))
     sources = today.model_copy(update={"sources": tuple(narrowed)})
     for name, value in sources.content().items():
-        changes_rows = name == "the excluded rows" or name.endswith(".transform")
+        changes_rows = name in ("the excluded rows", "what is redacted") or name.endswith(
+            ".transform"
+        )
         changes_rows |= name == "the answers' schema" and name in then.pinned
         if changes_rows and value != then.pinned.get(name):
             raise UsageError(f"Since the release, {name} changed.")

@@ -138,6 +138,9 @@ CHECKPOINT = Stage(
         "meta.seed",
         "data.seq_len",
         "data.packing",
+        # Weights that saw the values may hold them, though today's rows be the same.
+        "data.redact.kinds",
+        "data.redact.names",
         "model.attn_implementation",
         "model.torch_dtype",
     ),

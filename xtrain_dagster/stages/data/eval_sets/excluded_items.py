@@ -19,7 +19,7 @@ def not_excluded(items: Sequence[Item], exclusions: Exclusions) -> list[Item]:
 
     def is_listed(item: Item) -> bool:
         prompts = (item.origin, fingerprint(item.question))
-        pairs = {*product(prompts, (fingerprint(item.label), ANY_ANSWER))}
+        pairs = {*product(prompts, (fingerprint(item.label), item.as_written[1], ANY_ANSWER))}
         return item.row_id in ids or bool(pairs & exchanges.keys())
 
     texts = [normalise(f"{item.question} {item.reference}") for item in items]

@@ -43,6 +43,8 @@ class Item(Record):
     """The model that wrote the reference, unless a person did."""
     made_from: str | None = Field(default=None, exclude_if=lambda passage: passage is None)
     """For a written question, the id of its passage."""
+    unredacted: tuple[int, int] | None = Field(default=None, exclude_if=lambda pair: pair is None)
+    """`as_written`, where redaction has changed it since."""
 
     @property
     def question(self) -> str:
@@ -50,8 +52,13 @@ class Item(Record):
         return joined_text(self.messages) if self.messages else normalise(self.text)
 
     @property
+    def as_written(self) -> tuple[int, int]:
+        """Hashes of its question and its label."""
+        return self.unredacted or (fingerprint(self.question), fingerprint(self.label))
+
+    @property
     def origin(self) -> int:
-        return fingerprint(self.question) if self.raw_prompt is None else self.raw_prompt
+        return self.as_written[0] if self.raw_prompt is None else self.raw_prompt
 
     @property
     def row_id(self) -> str:
@@ -135,7 +142,7 @@ def turn_items(
     """
     turns = with_reply(row)
     if not turns:
-        yield _item(task, row.id, row, turns)
+        yield item_of(task, row.id, row, turns)
         return
     if row.label is False or (row.kind == "prompt" and not row.text and not unanswered):
         return
@@ -144,12 +151,12 @@ def turn_items(
     for n, turn in enumerate(turns):
         if n and turn["role"] == "assistant" and turn.get("weight") != 0:
             history = [t | {"weight": 0} if t["role"] == "assistant" else t for t in turns[:n]]
-            yield _item(task, f"{row.id}:{n}", row, [*history, turn])
+            yield item_of(task, f"{row.id}:{n}", row, [*history, turn])
 
 
 def whole_item(task: str, row: Row) -> Item:
     """With all its replies, as the trainer scores it."""
-    return _item(task, row.id, row, with_reply(row))
+    return item_of(task, row.id, row, with_reply(row))
 
 
 def validation_items(shards: Path) -> list[Item]:
@@ -170,7 +177,7 @@ def validation_items(shards: Path) -> list[Item]:
     return [item.model_copy(update=marks.get(item.id)) for item in items]
 
 
-def _item(task: str, item_id: str, row: Row, turns: list[Message]) -> Item:
+def item_of(task: str, item_id: str, row: Row, turns: list[Message]) -> Item:
     if not turns:
         return Item(task=task, id=item_id, prompt=row.text, text=row.text)
     *history, reply = turns

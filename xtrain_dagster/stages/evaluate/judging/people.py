@@ -1,10 +1,11 @@
 """Reading `eval.judge.verdicts`: answers that people have accepted or rejected."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.stages.data import columns
 from xtrain_dagster.stages.data.columns import Fields
 from xtrain_dagster.stages.data.dialogue import prompt_of, with_system
@@ -43,7 +44,9 @@ class PersonsVerdict:
     """The only one that it is meant for."""
 
 
-def read_verdicts(path: Path, exclusions: Exclusions | None = None) -> list[PersonsVerdict]:
+def read_verdicts(
+    path: Path, exclusions: Exclusions | None = None, redactor: Redactor | None = None
+) -> list[PersonsVerdict]:
     """In the file's order. No row may go missing, but those on an excluded row's question."""
     verdicts = []
     try:
@@ -57,10 +60,9 @@ def read_verdicts(path: Path, exclusions: Exclusions | None = None) -> list[Pers
         raise UsageError(f"{FIELD}: {error.at(str(path))}") from None
     except OSError as error:
         raise UsageError(f"{FIELD}: cannot read {path}: {error.strerror}.") from None
-    if exclusions:
-        questions = [(each.attempt.messages, each.attempt.references) for each in verdicts]
-        out = excluded_questions(questions, exclusions)
-        verdicts = [each for n, each in enumerate(verdicts) if n not in out]
+    verdicts = _not_excluded(verdicts, exclusions)
+    if redactor:
+        verdicts = _not_excluded(redactor.batch(_redacted, verdicts, None), exclusions)
     for suite in dict.fromkeys(each.suite for each in verdicts) or [None]:
         if len({each.is_acceptable for each in verdicts if each.suite in (None, suite)}) < 2:
             which = f" for the suite {suite}" if suite else ""
@@ -69,6 +71,23 @@ def read_verdicts(path: Path, exclusions: Exclusions | None = None) -> list[Pers
                 "cannot tell a judge from one that always says the same. Add some."
             )
     return verdicts
+
+
+def _not_excluded(
+    verdicts: list[PersonsVerdict], exclusions: Exclusions | None
+) -> list[PersonsVerdict]:
+    questions = [(each.attempt.messages, each.attempt.references) for each in verdicts]
+    out = excluded_questions(questions, exclusions) if exclusions else ()
+    return [each for n, each in enumerate(verdicts) if n not in out]
+
+
+def _redacted(redactor: Redactor, verdict: PersonsVerdict, _: object) -> PersonsVerdict:
+    old = verdict.attempt
+    messages = tuple(map(redactor.turn, old.messages))
+    references = tuple(map(redactor.text, old.references))
+    about = tuple(dict.fromkeys([*old.about, *names_of((messages, references))]))
+    attempt = Attempt(old.id, messages, references, redactor.text(old.answer), about)
+    return replace(verdict, attempt=attempt)
 
 
 def _verdict(place: str, fields: Fields) -> PersonsVerdict:

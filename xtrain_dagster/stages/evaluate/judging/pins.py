@@ -12,6 +12,7 @@ from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.evaluation import JUDGED
 from xtrain_dagster.stages.asking.pins import PinnedModel, pin_asked
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
+from xtrain_dagster.stages.data.redacting.errors import redacted_errors
 from xtrain_dagster.stages.evaluate.judging.prompt import PROMPT_VERSION
 
 if TYPE_CHECKING:
@@ -34,14 +35,16 @@ class JudgePin(Record):
             "people's verdicts": self.verdicts_sha256,
         }
 
-    def people(self, invocation: Invocation) -> "list[PersonsVerdict]":
+    def people(self, invocation: Invocation, *, to_send: bool = True) -> "list[PersonsVerdict]":
+        """Only those `to_send` are redacted, which may take a model."""
         from xtrain_dagster.stages.data.excluded_hashes import Exclusions
         from xtrain_dagster.stages.evaluate.judging.people import read_verdicts  # It loads pyarrow.
 
         if self.verdicts is None:
             return []
         exclusions = Exclusions.of(invocation.home, invocation.file.name, self.excluded)
-        verdicts = read_verdicts(self.verdicts, exclusions)
+        with redacted_errors(redactor := invocation.redactor):
+            verdicts = read_verdicts(self.verdicts, exclusions, redactor if to_send else None)
         if self.verdicts_sha256 not in (None, hash_file(self.verdicts)):
             raise TransientError(f"{self.verdicts} changed during the run. Run it again.")
         return verdicts
@@ -55,7 +58,8 @@ def pin_judge(invocation: Invocation) -> JudgePin | None:
     if path is None:
         return pin
     judged = [suite.name for suite in invocation.recipe.eval.suites if suite.metric == JUDGED]
-    for each in pin.people(invocation):  # A bad row is refused before anything is paid for.
+    # A bad row is refused before anything is paid for.
+    for each in pin.people(invocation, to_send=False):
         if each.suite and each.suite not in judged:
             raise UsageError(
                 f"{JUDGE_FIELD}.verdicts: {each.attempt.id}: its suite, {each.suite[:40]!r}, is "

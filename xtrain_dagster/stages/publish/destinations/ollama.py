@@ -38,6 +38,10 @@ RESERVED_TAG = re.compile(r"local|(.*-)?cloud", re.IGNORECASE)
 PIECE_BYTES = 2**20
 SLOWEST_LOADING = 10**7
 """Bytes a second. Ollama is silent while it stores or loads the weights."""
+UNREDACTED = (
+    "Ollama cannot redact, and this release was trained and scored on redacted prompts. Serve it "
+    "with xtrain serve, or have its clients put in the placeholders."
+)
 
 
 class OllamaPublisher(Publisher):
@@ -165,7 +169,9 @@ class OllamaPublisher(Publisher):
             self._note(outgoing, outgoing.release.number)
         finally:
             api.discard(trial)
-        return Arrived({"digest": api.digest_of(self.model), "checked": checked}, self.model)
+        notices = (UNREDACTED,) if open_release(folder).answering.redaction else ()
+        answer: JsonValue = {"digest": api.digest_of(self.model), "checked": checked}
+        return Arrived(answer, self.model, notices=notices)
 
     def _note(self, outgoing: Outgoing, release: int | None) -> None:
         placed = Placement(

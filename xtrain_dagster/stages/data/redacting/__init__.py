@@ -1,0 +1,1 @@
+"""`data.redact`, as it acts on rows before any is stored."""

@@ -1,0 +1,39 @@
+"""Feedback that was given before redaction was turned on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xtrain_dagster.personal_data.redactor import Redactor
+from xtrain_dagster.stages.data.feedback_rows import parse_entry
+from xtrain_dagster.stages.data.parse import Parsed, ParseRules
+from xtrain_dagster.stages.data.sources.feedback import Entry
+from xtrain_dagster.traffic.feedback import Feedback
+
+
+def redacted_feedback(entry: Feedback, redactor: Redactor) -> Feedback:
+    return entry.model_copy(
+        update={
+            "messages": tuple(map(redactor.turn, entry.messages)),
+            "tools": tuple(map(redactor.turn, entry.tools)),
+            "answer": entry.answer and redactor.turn(entry.answer),
+            "correction": entry.correction and redactor.turn(entry.correction),
+        }
+    )
+
+
+def with_redacted_verdicts(
+    rows: Sequence[Parsed], entry: Entry, rules: ParseRules, redactor: Redactor
+) -> list[Parsed]:
+    """An entry overrules rows and other entries by hashes, which must be of redacted texts too."""
+    if not entry.logged.record:
+        return [*rows]
+    if (new := redacted_feedback(old := entry.logged.read(), redactor)) == old:
+        return [*rows]
+    logged = entry.logged._replace(record=new.model_dump_json().encode())
+    twins = parse_entry(rows[0].line, replace(entry, logged=logged), rules)
+    if len(twins) != len(rows):  # The correction differed only in a value.
+        return twins
+    return [
+        row._replace(found=twin.found, prompt=twin.prompt, answer=twin.answer) if row.found else row
+        for row, twin in zip(rows, twins, strict=True)
+    ]
