@@ -26,9 +26,9 @@ from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.needless import without_needless
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
 from xtrain_dagster.stages.data.quarantine.rows import set_aside
+from xtrain_dagster.stages.data.redacted_sources import require_whole_answers, summed_up
 from xtrain_dagster.stages.data.redacting.changes import learn_both_ids
 from xtrain_dagster.stages.data.redacting.counts import counts_table
-from xtrain_dagster.stages.data.redacting.summary import require_whole_answers, summed_up
 from xtrain_dagster.stages.data.refusals import (
     check_rows,
     left_out_notice,
@@ -121,7 +121,7 @@ def parse_sources(
     pins: SourcePins, store: Store, exclusions: Exclusions, reporter: Reporter
 ) -> list[ReadFile]:
     """From the cache, or parsed into it. Neither keeps the text of an excluded row."""
-    read = []
+    read: list[ReadFile] = []
     for source in pins.sources:
         read += SourceParser(
             with_usual_prompt(source, read, pins), pins, store, exclusions.home

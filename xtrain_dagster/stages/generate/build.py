@@ -22,7 +22,7 @@ from xtrain_dagster.stages.data.excluded_rows import without_excluded
 from xtrain_dagster.stages.data.ingest import read_sources
 from xtrain_dagster.stages.data.parse import Parsed, with_row
 from xtrain_dagster.stages.data.parts import SCHEMA
-from xtrain_dagster.stages.data.redacting.summary import require_whole_answers
+from xtrain_dagster.stages.data.redacted_sources import require_whole_answers
 from xtrain_dagster.stages.data.refusals import check_rows, left_out_notice
 from xtrain_dagster.stages.data.schema_rows import SchemaRows
 from xtrain_dagster.stages.data.shards import rows_in

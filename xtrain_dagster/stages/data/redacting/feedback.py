@@ -1,7 +1,6 @@
 """Feedback that was given before redaction was turned on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.stages.data.feedback_rows import parse_entry
@@ -30,7 +29,7 @@ def with_redacted_verdicts(
     if (new := redacted_feedback(old := entry.logged.read(), redactor)) == old:
         return [*rows]
     logged = entry.logged._replace(record=new.model_dump_json().encode())
-    twins = parse_entry(rows[0].line, replace(entry, logged=logged), rules)
+    twins = parse_entry(rows[0].line, entry._replace(logged=logged), rules)
     if len(twins) != len(rows):  # The correction differed only in a value.
         return twins
     return [
