@@ -21,11 +21,10 @@ from xtrain_dagster.releases.receipt import Receipt, TeacherRecord
 from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE, BundleMetrics
 from xtrain_dagster.stages.data.metrics import (
     DatasetMetrics,
-    SourceMetrics,
     TokenMetrics,
     drops_text,
 )
-from xtrain_dagster.stages.data.redacting.counts import kinds_of, replaced_notice
+from xtrain_dagster.stages.data.redacting.counts import kinds_of, replaced_notices
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics
 from xtrain_dagster.stages.evaluate.figures import GateMetrics, TaskFigures
@@ -173,8 +172,7 @@ def _data(receipt: Receipt, origins: list[DataOrigin]) -> Iterator[str]:
         f"training, {tokenised.eval_rows:,} for validation and {counts.test_rows:,} for the "
         f"gate. Dropped: {dropped or 'none'}."
     )
-    if (replaced := SourceMetrics.of(receipt.stages[SOURCE_ROWS.name]).replaced) is not None:
-        yield _text(replaced_notice(replaced))
+    yield from map(_text, replaced_notices(receipt.stages[SOURCE_ROWS.name]))
     if teachers := [each for each in receipt.teachers if each.rows]:
         yield (
             f"{sum(each.rows for each in teachers):,} of the {receipt.trained_rows:,} rows that "

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from xtrain_dagster.base import markdown
 from xtrain_dagster.personal_data.redaction import PLACEHOLDERS, Redaction
 from xtrain_dagster.personal_data.redactor import Redactor
+from xtrain_dagster.stages.data.metrics import SourceMetrics
+from xtrain_dagster.store.entry import HasMetrics
 
 
 def kinds_of(redaction: Redaction | None) -> list[str]:
@@ -25,6 +27,11 @@ def counts_text(counts: Mapping[str, int]) -> str:
 
 def replaced_notice(counts: Mapping[str, int], where: str = "the rows that were read") -> str:
     return f"data.redact replaced {counts_text(counts)} in {where}."
+
+
+def replaced_notices(source_rows: HasMetrics) -> list[str]:
+    replaced = SourceMetrics.of(source_rows).replaced
+    return [] if replaced is None else [replaced_notice(replaced)]
 
 
 def counts_table(counts: Mapping[str, int]) -> str:

@@ -1,0 +1,174 @@
+"""`data.redact` in the data stages."""
+
+import json
+
+import pytest
+
+from tests.planted import CARD, EMAIL, IBAN, PHONE, found_in
+from tests.stages.data.rig import Shards, assistant, qa, refusal, system, user
+from tests.tiny import topic_rows, write_jsonl
+from xtrain_dagster.personal_data.redaction import Redaction
+from xtrain_dagster.personal_data.redactor import Redactor
+from xtrain_dagster.recipe.redact import KINDS
+from xtrain_dagster.stages.data.excluded_hashes import lasting_id
+from xtrain_dagster.stages.data.parse import ParseRules, parse_record
+from xtrain_dagster.stages.data.readers.documents.passages import split_passages
+from xtrain_dagster.stages.data.readers.record import Passage
+from xtrain_dagster.stages.data.redacting.passages import uncut
+from xtrain_dagster.stages.data.redacting.rows import RowRedactor
+
+ON = {"data.redact": True}
+REDACTOR = Redactor(Redaction(kinds=KINDS))
+ROWS = topic_rows(30)
+
+
+def redacted(record, kind="conversation", **rules):
+    rows, changes = RowRedactor(REDACTOR, ParseRules(kind=kind, **rules), False).parse(
+        [(1, record)]
+    )
+    return rows, sum(sum(each.counts.values()) for each in changes)
+
+
+def source_rows(bench, changes=ON):
+    return bench.build("source_rows", changes)["source_rows"]
+
+
+CALL = {"type": "function", "function": {"name": "send", "arguments": {"to": EMAIL}}}
+TOOL = {"type": "function", "function": {"name": "send", "description": f"As {EMAIL}"}}
+CHAT = [
+    system(f"The customer is {EMAIL}"),
+    user(f"I am {EMAIL}"),
+    assistant("", tool_calls=[CALL], reasoning_content=f"So {EMAIL}"),
+    {"role": "tool", "content": json.dumps({"sent": f"to\n{EMAIL}"})},
+    assistant(f"Sent to {EMAIL}"),
+]
+PAIR = {"prompt": f"I am {EMAIL}", "chosen": f"Hello {EMAIL}", "rejected": f"Go, {EMAIL}"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "record", "count"),
+    [
+        ("conversation", {"messages": CHAT, "tools": [TOOL]}, 7),
+        ("preference", PAIR, 3),
+        ("feedback", PAIR, 3),
+        ("feedback", qa(f"I am {EMAIL}", f"Hello {EMAIL}", label=False), 2),
+        ("prompt", {"prompt": f"I am {EMAIL}", "answer": f"It is {EMAIL}"}, 2),
+        ("text", {"text": f"Write to {EMAIL}."}, 1),
+    ],
+)
+def test_each_value_in_each_kind_of_row_is_replaced_and_counted_once(kind, record, count):
+    rows, counted = redacted(record, kind)
+    assert counted == count
+    clean = json.loads(json.dumps(record).replace(EMAIL, "[EMAIL]"))
+    assert [each.row for each in rows] == [e.row for e in parse_record(1, clean, ParseRules(kind))]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": f"the customer who has the card {CARD}", "content": "Hello"}]},
+        {f"his card number is {CARD}": "a file without a header"},
+        qa("Hello", "Hi", **{EMAIL: "a column"}),
+    ],
+)
+def test_the_cause_of_a_drop_holds_not_even_the_start_of_a_value(record):
+    (plain,), (row,) = parse_record(1, record, ParseRules("conversation")), redacted(record)[0]
+    assert CARD[:9] in plain.detail or EMAIL in plain.detail
+    assert CARD[:4] not in row.detail
+    assert EMAIL not in row.detail
+
+
+def test_a_pair_that_differs_only_in_a_value_is_dropped():
+    pair = {"prompt": "Who?", "chosen": f"Ask {EMAIL}", "rejected": "Ask ann@mail.org"}
+    for kind in ("preference", "feedback"):
+        assert [each.reason for each in redacted(pair, kind)[0]] == ["invalid"]
+
+
+def test_a_value_across_the_cut_between_two_passages_is_whole_in_one():
+    passages = split_passages(" ".join(f"item{n} {CARD} or {IBAN}" for n in range(120)))
+    assert sum(each.count(CARD) + each.count(IBAN) for each in passages) < 240
+    records = enumerate((Passage(each, None) for each in passages), 1)
+    texts = [passage.text for _, passage in uncut(records, REDACTOR)]
+    assert sum(each.count(CARD) + each.count(IBAN) for each in texts) == 240
+    assert " ".join(texts) == " ".join(passages)
+
+
+def test_counts_are_exact_from_the_cache_and_in_a_sample_and_equal_rows_are_duplicates(bench):
+    rows = [qa(f"I am user{n}@mail.org, with the card {CARD}", "ok") for n in range(5)]
+    write_jsonl(bench.data / "a.jsonl", [*ROWS, *rows])
+    assert Shards(bench, ON).metrics["dropped"] == {"exact_duplicate": 4}
+    write_jsonl(bench.data / "b.jsonl", [qa(f"Call {PHONE}", "ok")])
+    result = source_rows(bench)
+    counts = dict.fromkeys(KINDS, 0) | {"email": 5, "card": 5, "phone": 1}
+    assert result.output.metrics["replaced"] == counts
+    notice = "data.redact replaced 11 values (5 [EMAIL], 1 [PHONE], 5 [CARD]) in the rows"
+    assert notice in " ".join(result.output.notices)
+    assert "PHONE" in (result.path / "summary.md").read_text()
+    sample = source_rows(bench, ON | {"data.max_samples": 18})
+    stored = b"".join(path.read_bytes() for path in sample.path.glob("*.arrow"))
+    assert 0 < sample.output.metrics["replaced"]["card"] == stored.count(b"[CARD]") < 5
+    fewer = source_rows(bench, {"data.redact.kinds": ["phone"]})
+    assert fewer.output.metrics["replaced"] == {"phone": 1}
+
+
+@pytest.mark.parametrize("entry", ["plain id", "redacted id", "lasting id", "name"])
+def test_an_exclusion_holds_with_redaction_on_and_then_off(bench, entry):
+    # With a fixed question, only an id tells the row from the others.
+    is_fixed = entry != "lasting id"
+    rows = [
+        {"messages": [system(f"Ticket {n}"), user("Sort it"), assistant("ok")], "who": f"{n}@a.org"}
+        for n in range(15)
+    ]
+    turns = [system(f"From {PHONE}"), user("Sort it" if is_fixed else f"I am {EMAIL}")]
+    record = {"messages": [*turns, assistant("secret")], "who": EMAIL}
+    write_jsonl(bench.data / "a.jsonl", [*rows, record])
+    (plain,) = parse_record(1, record, ParseRules("conversation"))
+    entries = {
+        "plain id": plain.id,
+        "redacted id": redacted(record)[0][0].id,
+        "lasting id": lasting_id(plain.prompt, plain.answer),
+        "name": EMAIL,
+    }
+    (bench.data.parent / "out.txt").write_text(entries[entry])
+    changes = {"data.exclude": "out.txt", "data.id_column": "who"}
+    assert source_rows(bench, changes | ON).output.metrics["dropped"] == {"excluded": 1}
+    assert found_in(bench.folder / "home", [EMAIL, PHONE, "0@a.org", "secret"]) == {}
+    assert source_rows(bench, changes).output.metrics["dropped"] == {"excluded": 1}
+
+
+def test_a_transform_gets_the_values_and_its_error_does_not_quote_them(bench):
+    answer = "str(len(row['prompt']) + int(row.get('n', 0)))"
+    code = f"def change(row):\n    return row | dict(completion={answer})\n"
+    write_jsonl(bench.data / "a.jsonl", [*ROWS, qa(EMAIL, "")])
+    (bench.data.parent / "mine.py").write_text(code)
+    changes = ON | {"data.transform": "mine:change"}
+    assert ("[EMAIL]", str(len(EMAIL))) in Shards(bench, changes).said
+    write_jsonl(bench.data / "b.jsonl", [qa("Hello", "", n=EMAIL)])
+    assert "b.jsonl:1: data.transform raised ValueError" in (error := refusal(bench, changes))
+    assert error.endswith("'[EMAIL]'")
+
+
+SCHEMA = {"type": "object", "properties": {"to": {"type": "string", "pattern": "^[a-z0-9.@-]+$"}}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "answer", "words"),
+    [
+        ({"data.labels": "auto"}, "desk{}@mail.org", "would break data.labels"),
+        ({"data.answer_schema": SCHEMA}, '{{"to": "desk{}@mail.org"}}', "data.answer_schema"),
+        ({}, '{{"to": "desk{}@mail.org"}}', "30 of the 30 answers would be mostly placeholders"),
+    ],
+)
+def test_answers_that_redaction_would_ruin_stop_the_run(bench, changes, answer, words):
+    write_jsonl(bench.data / "a.jsonl", [qa(f"Row {n}", answer.format(n % 3)) for n in range(30)])
+    error = refusal(bench, ON | changes, "source_rows")
+    assert words in error
+    assert "a.jsonl:" in error
+    assert "data.redact.kinds" in error
+    assert "@mail.org" not in error
+
+
+def test_answers_that_only_hold_a_placeholder_are_told_of(bench):
+    write_jsonl(bench.data / "a.jsonl", [*ROWS, qa("Help", f"Please write to {EMAIL} today")])
+    notice = "1 of the 31 answers hold a placeholder, such as at a.jsonl:31"
+    assert notice in " ".join(source_rows(bench).output.notices)
