@@ -45,6 +45,10 @@ Url = Annotated[
 KeyEnv = Annotated[
     str | None, typer.Option(metavar="VARIABLE", help="The variable with that endpoint's key.")
 ]
+Redacts = Annotated[
+    bool | None,
+    typer.Option("--redact/--no-redact", help="Replace personal data. The default suits the data."),
+]
 
 
 def init(
@@ -65,6 +69,7 @@ def init(
     judge_url: Url = None,
     judge_key_env: KeyEnv = None,
     rubric: Annotated[str | None, typer.Option(help="What the judge counts as good.")] = None,
+    redact: Redacts = None,
     config: Config = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a recipe of that name.")] = False,
     as_json: Json = False,
@@ -95,6 +100,7 @@ def init(
         judge_url=judge_url,
         judge_key_env=judge_key_env,
         rubric=rubric,
+        redact=redact,
     )
     if bool(data) == bool(config) or (config and options != InitOptions(name=name)):
         raise UsageError("Give DATA, or else --from CONFIG with no option but --name and --force.")

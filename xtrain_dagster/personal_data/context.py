@@ -12,6 +12,7 @@ UNSPACED = r"\u0e00-\u0eff\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\u
 
 # A cue does not reach past a value, or else each placeholder would bring the next number in reach.
 _BARRIER = re.compile("|".join([TAKEN, *map(re.escape, PLACEHOLDERS.values()), r"[a-z]{4}[.!]\s"]))
+_LETTER = re.compile(r"[^\W\d]")
 _JOINT = re.compile(r"_|(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=[0-9])")
 _FILLER = (
     r"(?:numbers?|num|nos?|nr|nummer|numéro|número|is|was|are|it|s|its|me|us|him|her|them|my|our|"
@@ -40,6 +41,8 @@ def cue(words: str, unspaced: str = "", others_between: int = 0) -> re.Pattern[s
 
 def words_before(text: str, start: int) -> str:
     """In lower case, with `cardNumber` and `card_number` as two words."""
+    if not _LETTER.search(text, max(0, start - REACH), start):
+        return text[max(0, start - 1) : start]
     near = _BARRIER.split(text[max(0, start - REACH) : start])[-1]
     return _JOINT.sub(" ", near).lower()
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 
-from stdnum import iban
+from stdnum import iban, numdb
 
 from xtrain_dagster.personal_data import context
 from xtrain_dagster.personal_data.plain import Span
 
-SHORTEST, LONGEST, FEWEST_DIGITS = 15, 34, 8
+FEWEST_DIGITS = 8
 _GAP = r"(?:[ \t]{0,2}\r?\n[ \t]{0,8}|[ \t]{1,3}| ?[-.] ?)"
 _START = r"(?:(?<![A-Za-z0-9])|(?<=IBAN)|(?<=iban))[A-Za-z]{2}[ -]?[0-9]{2}"
 # After its start, it has digits within a bank's code and one group more.
@@ -33,18 +34,20 @@ def find_ibans(text: str) -> Iterator[Span]:
 
 
 def _end_of_valid(text: str, start: int, furthest: int) -> int | None:
-    """Words may follow that look like more groups, so each group's end is tried."""
-    number = ""
+    """Words may follow that look like more groups, so its country says where it ends."""
+    number, length = "", _length_in(text[start : start + 2].upper())
     for group in _GROUP.finditer(text, start, furthest + 1):
-        number += group[0]
-        if SHORTEST <= len(number) <= LONGEST and _is_valid(number):
-            return group.end()
+        if len(number := number + group[0]) >= length:
+            is_whole = len(number) == length and len(context.digits_of(number)) >= FEWEST_DIGITS
+            return group.end() if is_whole and iban.is_valid(number, check_country=False) else None
     return None
 
 
-def _is_valid(number: str) -> bool:
-    has_digits = len(context.digits_of(number)) >= FEWEST_DIGITS
-    return has_digits and iban.is_valid(number, check_country=False)
+@cache
+def _length_in(country: str) -> int:
+    """From the registry's form of its accounts, such as `4!a6!n8!n`."""
+    form = numdb.get("iban").info(country)[0][1].get("bban", "")
+    return 4 + sum(map(int, re.findall("[0-9]+", form)))
 
 
 def _end_of_mistyped(text: str, start: int) -> int | None:

@@ -29,6 +29,7 @@ _DATE = re.compile(
     r"|[0-2]?[0-9][.][0-5][05] ?- ?[0-2]?[0-9][.][0-5][05]\b)"
 )
 _DECIMAL = re.compile(r"\(?\+? ?[0-9]+\.[0-9]+")
+_MAY_BE_KNOWN = re.compile(r"[0(]|1[3-9][0-9][- ]?[0-9]{4}[- ]?[0-9]{4}|[0-9]{10}\b")
 _WITH_ZERO = re.compile(r"\(?0[1-9][0-9]{0,3}\)?(?:[-./ ]{0,3}[0-9]{2,8}){1,4}")
 _WITH_AREA = re.compile(r"\([0-9]{2,3}\) ?[0-9]{3,5}[- ](?!19|20)[0-9]{4}")
 _CHINESE = re.compile(r"1[3-9][0-9][- ]?[0-9]{4}[- ]?[0-9]{4}")
@@ -99,6 +100,8 @@ def _end_of_other(
     text: str, start: int, furthest: int, before: str, *, is_named: bool
 ) -> int | None:
     written = text[start:furthest]
+    if not is_named and not _MAY_BE_KNOWN.match(written):
+        return None
     if _DATE.match(written) or (_DECIMAL.fullmatch(written) and not re.match(r"0[0-9]", written)):
         return None
     parts = [

@@ -79,22 +79,28 @@ class Redactor:
 
     def texts(self, texts: Sequence[str], counts: Counts = None) -> list[str]:
         """As `text` gives them, and quicker where names are looked for."""
-        return self._batch(Redactor.text, texts, counts)
+        return self.batch(Redactor.text, texts, counts)
 
     def turns(
         self, turns: Sequence[Mapping[str, Any]], counts: Counts = None
     ) -> list[dict[str, Any]]:
-        return self._batch(Redactor.turn, turns, counts)
+        return self.batch(Redactor.turn, turns, counts)
 
     def _part(self, part: Any, counts: Counts) -> Any:
         is_part = isinstance(part, Mapping) and ("type" in part or "function" in part)
         return self.turn(part, counts) if is_part else self.value(part, counts)
 
-    def _batch(
-        self, redact: Callable[["Redactor", Any, Counts], T], items: Sequence[Any], counts: Counts
+    def batch(
+        self,
+        redact: Callable[["Redactor", Any, Counts], T],
+        items: Sequence[Any],
+        counts: Counts = None,
     ) -> list[T]:
-        """Each round notes the texts that the model has not read, and it reads them together."""
-        if not self._finder:
+        """`redact` for each item. It may be called several times, so it must change only `counts`.
+
+        Each round notes the texts that the model has not read, and it reads them together.
+        """
+        if not self._finder or self._names_in:
             return [redact(self, item, counts) for item in items]
         known, wanted = dict[str, list[Span]](), list[str]()
 

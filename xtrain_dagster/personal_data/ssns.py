@@ -30,6 +30,8 @@ def find_ssns(text: str) -> Iterator[Span]:
 def _is_ssn(text: str, start: int, end: int) -> bool:
     """With its usual dashes it need not have been issued: taxpayers' numbers look the same."""
     written, before = text[start:end], context.words_before(text, start)
+    if len(before) < 2 and written.isdigit():
+        return False
     if context.is_an_amount(text, start, end):
         return False
     if _NAMED.search(before):

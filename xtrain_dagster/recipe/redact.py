@@ -2,7 +2,7 @@
 
 from typing import Literal, Self, get_args
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from xtrain_dagster.recipe.section import Section
 
@@ -17,6 +17,12 @@ class Redact(Section):
     """Replace people's names too, which takes a model."""
     names_model: str = "dslim/bert-base-NER"
     """The token classifier that finds them: a Hub id or a folder."""
+
+    @field_validator("kinds")
+    @classmethod
+    def _in_one_order(cls, kinds: tuple[PersonalKind, ...]) -> tuple[PersonalKind, ...]:
+        """They enter keys, to which their order must not matter."""
+        return tuple(kind for kind in KINDS if kind in kinds)
 
     @model_validator(mode="after")
     def _has_an_effect(self) -> Self:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from xtrain_dagster.apps.init.options import InitOptions
-from xtrain_dagster.apps.init.sample import parse_sample, take_sample
+from xtrain_dagster.apps.init.sample import parse_sample, reader_of_rows, take_sample
 from xtrain_dagster.apps.init.survey import Survey, survey
 from xtrain_dagster.apps.init.waiting import waiting_rows
 from xtrain_dagster.base.errors import UsageError
@@ -79,7 +79,8 @@ def _are_mostly_not_text(names: list[str]) -> bool:
 def _survey_documents(invocation: Invocation, place: str) -> Survey:
     """A table among the documents holds people's own questions and answers."""
     sample = take_sample(invocation, "documents", ())
-    parsed = parse_sample(sample, ParseRules("conversation", generate="questions"))
+    rules = ParseRules("conversation", generate="questions")
+    parsed = parse_sample(sample, rules)
     passages = waiting_rows(parsed)
     if not passages:
         raise UsageError(" ".join([f"{place} has no text to write questions on.", *sample.notices]))
@@ -104,6 +105,7 @@ def _survey_documents(invocation: Invocation, place: str) -> Survey:
         waiting=passages,
         total_waiting=round(len(passages) * scale),
         generate="questions",
+        every_row=reader_of_rows(sample, rules),
     )
 
 

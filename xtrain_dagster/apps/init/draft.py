@@ -14,6 +14,7 @@ from xtrain_dagster.apps.init.held_out import choose_test, questions_per_passage
 from xtrain_dagster.apps.init.offers import Offer, offers_for
 from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.preview import ModelFiles, Preview, open_model, preview
+from xtrain_dagster.apps.init.privacy import choose_privacy, redacted_survey
 from xtrain_dagster.apps.init.scheme import choose_scheme_for
 from xtrain_dagster.apps.init.settings import METHODS, SMALLEST, choose, model_for
 from xtrain_dagster.apps.init.summary import findings_of, summary_of
@@ -62,6 +63,9 @@ def draft_for_data(
     named_teacher, named_judge = _asked_models(options, path.parent)
     place, source = bare(data), _source(data, path.parent, options)
     found = look_at(_invocation_for(source, SMALLEST, device, home), place, options)
+    privacy = choose_privacy(found, options)
+    if privacy.is_on:
+        found = redacted_survey(found)
     test = choose_test(found, options, place)
     teacher = engage_teacher(named_teacher, found, test, device, place) if found.generate else None
     judge = engage_judge(named_judge, test) if named_judge else None
@@ -98,6 +102,7 @@ def draft_for_data(
         thinks=bool(switches),
         on_gpu=device.torch_name == "cuda",
         test=test,
+        privacy=privacy,
         scheme=scheme,
         teacher=teacher,
         chosen_teacher=chosen_teacher,
@@ -108,13 +113,15 @@ def draft_for_data(
     offers = offers_for(found, test, data, options, largest_for(device))
     findings = findings_of(found, test, teacher, judge) | {
         "row": [each.model_dump() for each in seen.sequences],
+        "redact": privacy.is_on,
+        "personal_data": privacy.seen,
         "model": model,
         "method": method,
         "steps": settings.steps,
         "offers": [asdict(each) for each in offers],
     }
     training = f"{method} on {model}, about {settings.steps:,} steps on {device.name}"
-    notices = [*found.notices, *filter(None, (seen.problem, scheme.advice))]
+    notices = [*found.notices, *privacy.notices(), *filter(None, (seen.problem, scheme.advice))]
     if teacher:
         notices += teacher_notices(teacher, found, test, chosen=chosen_teacher)
     if judge:
@@ -122,7 +129,7 @@ def draft_for_data(
     return RecipeDraft(
         recipe=text,
         findings=findings,
-        summary=summary_of(found, training, test, teacher, judge),
+        summary=summary_of(found, training, test, teacher, judge, privacy),
         notices=tuple(notices),
         row=seen.sequences,
         passage=found.waiting[0].text if facts else None,

@@ -33,6 +33,7 @@ class InitOptions:
     judge_url: str | None = None
     judge_key_env: str | None = None
     rubric: str | None = None
+    redact: bool | None = None
 
     @property
     def wants_teacher(self) -> bool:
@@ -78,7 +79,9 @@ class InitOptions:
         """The one that writes the recipe again with these options."""
         words = ["xtrain", "init", bare(data)]
         for field, given in asdict(self).items():
-            if given:
+            if isinstance(given, bool):
+                words.append(f"--{field}" if given else f"--no-{field}")
+            elif given:
                 shown = bare(given) if field.endswith("_url") else given
                 words += [f"--{field.replace('_', '-')}", shown]
         return shlex.join([*words, "--force"])

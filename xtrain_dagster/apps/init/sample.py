@@ -11,6 +11,7 @@ from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.stages.data.parse import Parsed, ParseRules, parse_record
 from xtrain_dagster.stages.data.readers.record import Hints
+from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.sources.pinned import Wanted
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field
 from xtrain_dagster.stages.data.values import BadFileError
@@ -84,3 +85,16 @@ def parse_sample(sample: SourceSample, rules: ParseRules) -> list[tuple[str, Par
         except BadFileError as error:
             raise UsageError(error.at(file)) from None
     return parsed
+
+
+def reader_of_rows(sample: SourceSample, rules: ParseRules) -> Callable[[], Iterator[Row]] | None:
+    """Of all rows, answered or not. None where the sample has them all."""
+
+    def read() -> Iterator[Row]:
+        for file, line, record in sample.read_again():
+            try:
+                yield from (each.as_row() for each in parse_record(line, record, rules) if each.row)
+            except BadFileError as error:
+                raise UsageError(error.at(file)) from None
+
+    return read if len(sample.records) < sample.total else None

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from xtrain_dagster.apps.init.asked_models import Engaged
 from xtrain_dagster.apps.init.held_out import TestShare
+from xtrain_dagster.apps.init.privacy import Privacy
 from xtrain_dagster.apps.init.survey import Survey
 from xtrain_dagster.base.numbers import first_few
 
@@ -11,7 +12,12 @@ MOST_NAMES = 12
 
 
 def summary_of(
-    found: Survey, training: str, test: TestShare, teacher: Engaged | None, judge: Engaged | None
+    found: Survey,
+    training: str,
+    test: TestShare,
+    teacher: Engaged | None,
+    judge: Engaged | None,
+    privacy: Privacy,
 ) -> str:
     roles = {theirs: f"{theirs} (as {ours})" for ours, theirs in found.columns.items()}
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in found.dropped.items())
@@ -22,6 +28,7 @@ def summary_of(
         "Used": _listed(roles.get(name, name) for name in found.used),
         "Left out": _listed(found.left_out) or "nothing",
         "Id": found.id_column or "none" + (found.why_no_id and f": {found.why_no_id}"),
+        "Redact": privacy.summary(),
         "Teacher": teacher.summary() if teacher else "",
         "Training": training,
         "Gate": _gate(found, test),

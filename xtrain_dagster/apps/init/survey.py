@@ -1,6 +1,7 @@
 """What a source holds: its rows, and those that wait for an answer."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -8,7 +9,7 @@ from xtrain_dagster.apps.init.answers import refuse_placeholders
 from xtrain_dagster.apps.init.ids import choose_id
 from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.recognition import Columns, named_columns, recognise, table_of
-from xtrain_dagster.apps.init.sample import parse_sample, take_sample
+from xtrain_dagster.apps.init.sample import parse_sample, reader_of_rows, take_sample
 from xtrain_dagster.apps.init.waiting import (
     ENOUGH_ANSWERED,
     cannot_do_without,
@@ -50,6 +51,8 @@ class Survey:
     total_waiting: int
     generate: str | None
     """What the teacher writes for those. Without it, they are among the dropped."""
+    every_row: Callable[[], Iterator[Row]] | None
+    """Reads the source again. None where the sample is all of it."""
     has_unread_documents: bool = False
 
 
@@ -113,6 +116,7 @@ def survey(invocation: Invocation, place: str, options: InitOptions) -> Survey:
         waiting=waiting,
         total_waiting=round(len(waiting) * scale),
         generate=generate,
+        every_row=reader_of_rows(sample, rules),
     )
 
 
