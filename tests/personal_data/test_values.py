@@ -36,6 +36,7 @@ VALUES = {
         "４１１１　１１１１　１１１１　１１１１",
         "4111 1111\r\n1111 1111",
         "41111111 11111111",
+        "4111/1111/1111/1111",
         "4111%201111%201111%201111",
         "3782 822463 10005",
         "3782 8224 6310 005",
@@ -134,6 +135,7 @@ UNCHANGED = [
     "sk-learn-is-a-library-for-learning and task-1234567890abcdefghijklmnop",
     "My account is 12345678901234 and it is at 10 of 12 places",
     "-----BEGIN {0}----- starts one, and -----END {0}----- ends it".format("PRIVATE KEY"),
+    "tool-calling-682607169c35fbfa9, cache key: da39a3ee5e6b4b0d3255bfef95601890",
     "ZIP 02134-1234 has 8000000 people",
 ]
 
@@ -164,6 +166,10 @@ def test_a_value_is_replaced_whole_however_it_is_typed_and_wherever_it_stands(ki
         ("4111 1111 1111 1111 123", "[CARD] 123"),
         ("4111111111111111|12|2027|123", "[CARD]|12|2027|123"),
         ("4111111111111111 12/27", "[CARD] 12/27"),
+        ("4111 1111 1111 1112 5555 5555 5555 4444and", "4111 1111 1111 1112 [CARD]and"),
+        ("1. 415-555-2671, or 555 0199 is my number", "1. [PHONE], or [PHONE] is my number"),
+        (f"My key is {'aMadeUpKey1' * 2}", "My key is [API_KEY]"),
+        ("<password>" + "MadeUp12</password>", "<password>[API_KEY]</password>"),
         ("12/2027 4111 1111 1111 1111", "12/2027 [CARD]"),
         ("card4111111111111111exp1227", "card[CARD]exp1227"),
         ("Charge my order to 4111111111111111", "Charge my order to [CARD]"),

@@ -38,8 +38,8 @@ _LABELS = ("pass", "pwd", "secret", "token", "key", "bearer", "basic", "credenti
 _ASSIGNED = re.compile(
     r"(?:(?P<password>pass(?:word|wd|phrase|wort|code)|pwd|(?<![a-z])pass(?=[\"']?[:=])|密码)"
     r"|(?:api|access|secret|private|auth|account|license|subscription|signing|encryption|master|app"
-    r"|client)[_ -]?key|[?&]key|secret|token|credentials?|密钥)"
-    r"(?:[\"'`*\]]{0,2} {0,3}(?::=|=>|[:=是])|(?: for(?: [\w.]{1,24}){1,3}?)? (?:is|was)\b:?| )"
+    r"|client)[_ -]?key(?:_base)?|[?&]key|secret|token|credentials?|密钥|(?P<any>\bkey))"
+    r"(?:[\"'`*\]]{0,2} {0,3}(?::=|=>|[:=>是])|(?: for(?: [\w.]{1,24}){1,3}?)? (?:is|was)\b:?| )"
     r"\*{0,2}\s{0,3}|(?:bearer|authorization\W{1,4}basic) {1,3}",
     re.IGNORECASE | re.ASCII,
 )
@@ -88,6 +88,8 @@ def _is_secret(value: str, label: re.Match[str]) -> bool:
     has_digit, has_letter = re.search("[0-9]", value), re.search("[A-Za-z]", value)
     case_changes = len(re.findall("[a-z][A-Z]", value))
     is_random = len(value) >= 12 and 5 * case_changes >= len(value)
+    if label["any"]:  # Most keys are a table's or a cache's.
+        return len(value) >= 20 and case_changes >= 3 and bool(has_digit) and "/" not in value
     if not label["password"]:
         is_stated = re.search("[:=]", label[0]) and "key" in label[0].lower()
         return is_random or bool(

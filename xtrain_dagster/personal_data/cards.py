@@ -10,11 +10,15 @@ from xtrain_dagster.personal_data.plain import Span
 
 _GAP = r"(?:[ \t]{0,2}[-.][ \t]{0,2}(?:\r?\n)?|[ \t]{0,2}\r?\n[ \t]{0,8}|[ \t]{1,3}|_)"
 _USUAL = (
-    rf"[0-9]{{8}}[ -][0-9]{{8}}(?![0-9])|[0-9]{{4}}{_GAP}(?:[0-9]{{4}}{_GAP}[0-9]{{4}}{_GAP}"
-    rf"(?:[0-9]{{4}}(?:{_GAP}[0-9]{{3}})?|[0-9]{{1,3}})|[0-9]{{6}}{_GAP}[0-9]{{4,5}})(?![0-9])"
+    rf"(?:[0-9]{{4}}{_GAP}[0-9]{{4}}{_GAP}[0-9]{{4}}{_GAP}"
+    rf"(?:[0-9]{{4}}(?:{_GAP}[0-9]{{3}})?|[0-9]{{1,3}})"
+    rf"|[0-9]{{4}}{_GAP}[0-9]{{6}}{_GAP}[0-9]{{4,5}}"
+    r"|[0-9]{8}[ -][0-9]{8}|[0-9]{4}(?:/[0-9]{4}){3})(?![0-9])"
 )
 # Not from the middle of a row of figures, where every tenth place would pass the check.
-_GROUPED = re.compile(rf"(?<![0-9])(?<![0-9]{{4}}[ .-][0-9]{{4}}[ .-])({_USUAL})")
+_GROUPED = re.compile(
+    rf"(?<![0-9])(?:(?<![0-9]{{4}}[ .-][0-9]{{4}}[ .-])|(?={_USUAL}(?![ .-][0-9]{{4}})))({_USUAL})"
+)
 _NEXT_GROUPED = re.compile(rf"{_GAP}({_USUAL})")
 _UNBROKEN = re.compile(r"(?<![0-9])[0-9]{12,19}(?![0-9])")
 _ANY_GROUPS = re.compile(
@@ -71,7 +75,11 @@ def _end_of_grouped(text: str, start: int, end: int) -> int | None:
         return None
     if len(digits := context.digits_of(written)) == 19 and not _is_valid(digits):
         end, digits = start + len(written[:-3].rstrip(" \t\r\n-._")), digits[:16]
-    if len(digits) >= 15 and _is_valid(digits) and _stands_alone(text, start, end):
+    if (
+        len(digits) >= 15
+        and _is_valid(digits)
+        and (" " in written or _stands_alone(text, start, end))
+    ):
         return end
     return end if _is_card(text, start, end, is_usual=True) else None
 

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,9 +99,10 @@ def _load(folder: Path) -> tuple[Any, Any]:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        classifier, report = AutoModelForTokenClassification.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
+        with _quietly():
+            classifier, report = AutoModelForTokenClassification.from_pretrained(
+                folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
     except Exception as error:  # Each format's reader has errors of its own.
         raise UsageError(f"{FIELD}: {folder} cannot be loaded: {cause_of(error)}.") from None
     if report["missing_keys"]:
@@ -108,6 +110,19 @@ def _load(folder: Path) -> tuple[Any, Any]:
     if not tokenizer.is_fast:
         raise UsageError(f"{FIELD}: the tokenizer of {folder} cannot say where a token stands.")
     return tokenizer, classifier.eval()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The default model has a pooler's weights to spare, which transformers warns of at length."""
+    from transformers import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def _windows(texts: Sequence[str], tokenizer: Any, config: Any) -> Iterator[_Window]:

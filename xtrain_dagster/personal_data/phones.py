@@ -15,7 +15,7 @@ WITH_A_LEADING_ZERO = ("DE", "GB", "FR", "IN", "JP", "AU", "NL", "IT", "KR", "CN
 _EXTENSION = re.compile(r",? ?(?:x|ext\.?|extension) ?[0-9]{1,6}\b", re.IGNORECASE)
 _GAP = r"(?: ?[-.] ?(?:\r?\n)?| ?\r?\n| {1,2}|/)"
 _AMERICAN = re.compile(
-    rf"(?<![0-9A-Za-z])(?:(?:\+?1|001){_GAP}?)?(?:\([0-9]{{3}}\){_GAP}?|[0-9]{{3}}{_GAP})"
+    rf"(?<![0-9A-Za-z])(?:(?:\+?1|001)[-. ]?)?(?:\([0-9]{{3}}\){_GAP}?|[0-9]{{3}}{_GAP})"
     rf"[0-9]{{3}}{_GAP}[0-9]{{4}}(?![0-9])|\([0-9]{{3}}\) ?[0-9]{{7}}(?![0-9])"
 )
 _INTERNATIONAL = re.compile(rf"\(?\+ ?\(?[1-9](?:\)?{_GAP}?\(?[0-9]){{6,18}}(?![0-9])")
@@ -43,7 +43,11 @@ _WORDS = (
     r"(?:contact|office|desk|home|work)(?=\W{0,2}:)"
 )
 _NAMED = context.cue(_WORDS, "电话|電話|手机|手機|致电|拨打|联系|携帯|전화")
-_NAMED_AFTER = re.compile(r"[ -]\(?(?:office|fax|mobile|cell|home|work)\b(?! [a-z])", re.IGNORECASE)
+_NAMED_AFTER = re.compile(
+    r"[ -]\(?(?:office|fax|mobile|cell|home|work)\b(?! [a-z])"
+    r"| is my (?:new )?(?:number|phone|mobile|cell)",
+    re.IGNORECASE,
+)
 
 
 def find_international_phones(text: str) -> Iterator[Span]:
@@ -107,7 +111,7 @@ def _end_of_other(
     parts = [
         each
         for each in _beginnings(written)
-        if (is_named or not _JOINED_AFTER.match(text, start + len(each)))
+        if not _JOINED_AFTER.match(text, start + len(each))
         and not context.is_an_amount(text, start, start + len(each))
     ]
     if is_named and written in parts and len(context.digits_of(written)) <= 13:
