@@ -1,6 +1,6 @@
 """What an asset's page shows: a materialisation's metadata, and its checks' results."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
@@ -10,6 +10,7 @@ from xtrain_dagster.base.markdown import code_block, escape
 from xtrain_dagster.core.stage import Result
 from xtrain_dagster.releases.decision import Decision
 from xtrain_dagster.releases.verdict import Verdict
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
 from xtrain_dagster.stages.data_check.stages import CheckMetrics
 from xtrain_dagster.store.entry import PAGE, Entry
 
@@ -56,9 +57,14 @@ def gate_result(verdict: Verdict | None, decision: Decision) -> dg.AssetCheckRes
     )
 
 
-def data_check_result(check: Entry, decision: Decision) -> dg.AssetCheckResult:
+def data_check_result(
+    check: Entry, decision: Decision, quarantined: Sequence[QuarantinedFile]
+) -> dg.AssetCheckResult:
     findings = CheckMetrics.of(check).findings
     found = "Its findings were accepted." if findings else "Nothing looks wrong."
+    if quarantined:
+        lines = [*(each.sentence() for each in quarantined), f"As for the rest: {found}"]
+        found = code_block("\n".join(lines))
     return dg.AssetCheckResult(
         check_name=check.manifest.kind,
         passed=decision.allowed,

@@ -164,6 +164,7 @@ def materialize(
 
     def fail(name: str | None, error: XtrainError) -> None:
         step.monitor.failed(name, error)
+        step.monitor.set_aside(run.quarantined if run else ())
         if recipe_run := launchpad.recipe_run(recipe):
             recipe_run.failed(error)
 
@@ -182,15 +183,16 @@ def materialize(
         fail(stage.name if run else None, as_expected(error))
         fail_step(error)
 
+    step.monitor.set_aside(run.quarantined)
     materialized = report_result(step.context, step.monitor, result, began)
     if recipe_run := launchpad.recipe_run(recipe):
-        recipe_run.finished(stage.name, result)
+        recipe_run.finished(stage.name, result, step.context.log.warning)
     yield materialized
     if decision.objection:
         fail(stage.name, GateRefusedError(decision.objection.text))
     if check:
         if decision.objection:
             launchpad.stop(recipe)
-        yield data_check_result(run.entries[check.name], decision)
+        yield data_check_result(run.entries[check.name], decision, run.quarantined)
     elif stage.judges:
         yield gate_result(verdict, decision)

@@ -2,6 +2,7 @@
 
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.core.stage import Result
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
 
 
 class Monitor:
@@ -14,6 +15,8 @@ class Monitor:
     def progress(self, stage: str, done: int, total: int | None, note: str) -> None: ...
 
     def finished(self, stage: str, result: Result, seconds: float) -> None: ...
+
+    def set_aside(self, files: tuple[QuarantinedFile, ...]) -> None: ...
 
     def failed(self, stage: str | None, error: XtrainError) -> None:
         """`stage` is None when the run stopped before its first stage began."""

@@ -18,6 +18,7 @@ from xtrain_dagster.pipeline.automation.attempt import Attempts, StartedBy
 from xtrain_dagster.pipeline.automation.recipe_run import RecipeRun
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.pruning import Pruner
+from xtrain_dagster.pipeline.quarantine import READERS
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
 from xtrain_dagster.pipeline.upkeep.holds import place_hold
@@ -25,6 +26,7 @@ from xtrain_dagster.recipe.load import RecipeFile, load_recipe, recipe_name
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.run_history import forget_runs, holding, job_name
 from xtrain_dagster.resources.store import StoreResource
+from xtrain_dagster.stages.data.stages import TOKEN_SHARDS
 from xtrain_dagster.stages.train.sampling.checks import sampling_notices
 from xtrain_dagster.traffic.expiry import expire_unattended
 
@@ -49,7 +51,8 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         description="Publish weights that an earlier run's gate refused. The receipt records it.",
     )
     accept_data: bool = Field(
-        default=False, description="Accept for good the data that an earlier run stopped at."
+        default=False,
+        description="Accept for good the data that an earlier run stopped at or set aside.",
     )
     accept_test: str | None = Field(
         default=None,
@@ -129,7 +132,8 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         for notice in invocation.file.notices:
             log(notice)
         self._check(invocation, stages, gpu)
-        frozen = recipe_run.freeze(STAGES.with_checks(stages), self.force, log)
+        ahead = _checked_ahead(invocation, stages, run)
+        frozen = recipe_run.freeze(STAGES.with_checks([*stages, *ahead]), self.force, log)
         if any(STAGES[name].trains for name in stages):
             for notice in [*gpu.notices(invocation), *sampling_notices(invocation)]:
                 log(notice)
@@ -166,6 +170,15 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         STAGES.check_names(self.force, internal_too=True)
         if _uses_the_device(invocation, stages):
             gpu.check(invocation.recipe, invocation.device)
+
+
+def _checked_ahead(invocation: Invocation, stages: list[str], run: dg.DagsterRun) -> list[str]:
+    """The first step sets data aside, also where the check's step has a process of its own."""
+    is_first = invocation.recipe.data.quarantine and bool(set(READERS) & set(stages))
+    if not is_first or TOKEN_SHARDS.name in stages:
+        return []
+    selected = {key.path[-1] for key in run.asset_selection or ()}
+    return [TOKEN_SHARDS.name] if not selected or TOKEN_SHARDS.name in selected else []
 
 
 def _uses_the_device(invocation: Invocation, stages: list[str]) -> bool:

@@ -63,7 +63,7 @@ def plan(
         _plan_without_the_card(launchpad.invocation(file, store, gpu), absent, as_json)
     steps = planning.plan(run, selected[-1])
     costs = forecast(run) if CHECKPOINT.name in steps else None
-    asked = bills(run, selected[-1])
+    asked, set_aside = bills(run, selected[-1]), planning.quarantined(run)
     send = (send or os.environ.get("XTRAIN_SEND") == "1") and PUBLISHED_LISTING.name in steps
     problem = _sending_problem(replace(run.invocation, send=send))
     destinations = planning.plan_sending(run, steps, send=send) if send else {}
@@ -72,6 +72,7 @@ def plan(
             "device": run.invocation.device.model_dump(),
             **_figures(costs),
             "stages": {name: step.model_dump() for name, step in steps.items()},
+            "quarantined": [each.model_dump(mode="json") for each in set_aside],
             "asked": {field: bill.model_dump(mode="json") for field, bill in asked.items()},
             "destinations": {name: each.model_dump() for name, each in destinations.items()},
         }
@@ -90,6 +91,8 @@ def plan(
         print_lines(f"\nDevice: {run.invocation.device.name}", *sentences)
         for field, bill in asked.items():
             print_lines("", *bill_lines(field, bill))
+        if set_aside:
+            print_lines("", *(each.sentence() for each in set_aside))
     if problem:
         say(f"error: {problem}")
         raise typer.Exit(problem.exit_code)

@@ -21,7 +21,10 @@ Only = Annotated[
 Send = Annotated[bool, typer.Option("--send", help="Contact the recipe's remote destinations.")]
 
 AcceptData = Annotated[
-    bool, typer.Option("--accept-data", help="Accept for good the data that looks wrong.")
+    bool,
+    typer.Option(
+        "--accept-data", help="Accept for good the data that looks wrong, or is set aside."
+    ),
 ]
 AcceptTest = Annotated[
     str | None,

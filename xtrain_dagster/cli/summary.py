@@ -12,6 +12,13 @@ from xtrain_dagster.stages.quantize.stages import QUANTIZED_WEIGHTS
 
 
 def print_summary(outcome: Outcome) -> None:
+    set_aside = [each.sentence() for each in outcome.quarantined]
+    _print_stages(outcome, set_aside)
+    if set_aside:
+        print_lines("", *set_aside)
+
+
+def _print_stages(outcome: Outcome, said_last: list[str]) -> None:
     stages = outcome.stages
     if all(stage.path is None for stage in stages.values()) and outcome.error:
         return
@@ -28,7 +35,7 @@ def print_summary(outcome: Outcome) -> None:
         print_lines(*lines, "")
     print_table(["stage", "status", "seconds", ""], (_row(*each) for each in stages.items()))
     notices = {text: name for name, stage in stages.items() if stage.path for text in stage.notices}
-    if notices:
+    if notices := {text: name for text, name in notices.items() if text not in said_last}:
         print_lines("", *(f"note ({name}): {text}" for text, name in notices.items()))
     if report and report.path:
         print_lines(f"\nReport:  {report.path / 'report.html'}")

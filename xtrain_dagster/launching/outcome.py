@@ -9,6 +9,7 @@ from xtrain_dagster.base.errors import GateRefusedError, StageError, XtrainError
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.stage import Result
 from xtrain_dagster.resources.monitor import Monitor
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
 
 Status = Literal["built", "reused", "skipped", "blocked", "failed"]
 
@@ -28,6 +29,8 @@ class Outcome(Record):
     exit_code: int
     error: str | None
     stages: dict[str, StageOutcome]
+    quarantined: tuple[QuarantinedFile, ...] = ()
+    """What `data.quarantine` kept out of this run."""
 
 
 class OutcomeRecorder(Monitor):
@@ -41,6 +44,10 @@ class OutcomeRecorder(Monitor):
         self.error: XtrainError | None = None
         self.running: str | None = None
         self.interrupted = False
+        self.quarantined: tuple[QuarantinedFile, ...] = ()
+
+    def set_aside(self, files: tuple[QuarantinedFile, ...]) -> None:
+        self.quarantined = files
 
     def started(self, stage: str) -> None:
         self.running = stage
@@ -74,4 +81,5 @@ class OutcomeRecorder(Monitor):
             stages={
                 name: self.stages.get(name, StageOutcome(status="blocked")) for name in selected
             },
+            quarantined=self.quarantined,
         )

@@ -21,6 +21,8 @@ class Consent:
         self.invocation, self.history = invocation, history
         self.refusals = Refusals(invocation.home, invocation.file.name)
         self.earlier = self.refusals.noted()
+        self.only_what_was_seen = invocation.remembered
+        """So too while something is set aside: that is what the operator is answering."""
 
     @property
     def override(self) -> Override | None:
@@ -42,19 +44,25 @@ class Consent:
 
     def answer_findings(self, check: Entry) -> None:
         """Accept them if this run may, and note the others as refused."""
-        ids = {each.id for each in self._open(check)}
-        accepted = ids if self.invocation.accept_data else set()
-        if self.invocation.remembered:
-            accepted = accepted & self._refused_without(ACCEPTING)
+        ids = {each.id for each in self.open_findings(check)}
+        takes_all = self.invocation.accept_data and not self.only_what_was_seen
+        accepted = {each for each in ids if takes_all or self.accepts(each)}
         self.refusals.accept_data(accepted)
         for each in ids - accepted:
-            self.refusals.note(each, ACCEPTING if self.invocation.accept_data else "")
+            self.note_refused(each)
+
+    def accepts(self, data: str) -> bool:
+        """Whether this run accepts a finding, or rows in quarantine, that an earlier one showed."""
+        return self.invocation.accept_data and data in self._refused_without(ACCEPTING)
+
+    def note_refused(self, data: str) -> None:
+        self.refusals.note(data, ACCEPTING if self.invocation.accept_data else "")
 
     def data_objection(self, check: Entry) -> str | None:
-        findings = self._open(check)
+        findings = self.open_findings(check)
         return objection_to(findings, self.invocation.file.name) if findings else None
 
-    def _open(self, check: Entry) -> list[Finding]:
+    def open_findings(self, check: Entry) -> list[Finding]:
         accepted = self.refusals.accepted_data()
         found = Findings.read(check.path / FINDINGS).findings
         return [each for each in found if each.id not in accepted]

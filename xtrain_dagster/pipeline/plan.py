@@ -1,15 +1,22 @@
 """Which stages a run would build, and why."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Literal
 
 from xtrain_dagster.base.errors import GateRefusedError
+from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.last_used import last_entry
 from xtrain_dagster.core.stage import Pins, Stage
+from xtrain_dagster.pipeline.automation.set_aside import left_out_of
 from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.quarantine import READERS
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.releases.release import Release
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.publish.publisher import Outgoing
 from xtrain_dagster.stages.publish.survey import Standing, survey, why_not_sent
 from xtrain_dagster.store.entry import Ingredients
@@ -36,6 +43,14 @@ def every_step(run: Run, to: str) -> dict[str, PlannedStage]:
     return steps
 
 
+def quarantined(run: Run) -> tuple[QuarantinedFile, ...]:
+    """What earlier runs have set aside, and today's data still has."""
+    if not run.screening or run.find(SOURCE_ROWS):
+        return run.quarantined
+    with redirect_stdout(sys.stderr):  # A user's transform may print.
+        return left_out_of(run.screening.sources, run.invocation.file, run.invocation.home)
+
+
 def plan_sending(run: Run, steps: dict[str, PlannedStage], *, send: bool) -> dict[str, Standing]:
     """What would go where. With sending on, a release that would be sent counts as built."""
     last = STAGES.last.name
@@ -58,6 +73,9 @@ def plan_sending(run: Run, steps: dict[str, PlannedStage], *, send: bool) -> dic
 def _step(run: Run, stage: Stage[Pins], earlier: dict[str, PlannedStage]) -> PlannedStage:
     if reason := stage.skip(run.invocation.recipe):
         return PlannedStage(action="skip", reason=reason)
+    if run.screening and stage.name in READERS and (files := run.screening.due()):
+        reason = f"data.quarantine sets aside the new rows of {first_few(files)}, if it can"
+        return PlannedStage(action="build", reason=reason)
     before, keyed = run.lineage(STAGES.needs(stage)), STAGES.needs(stage, awaited=False)
     if blocked := [earlier[each.name] for each in before if earlier[each.name].action == "blocked"]:
         return blocked[0]

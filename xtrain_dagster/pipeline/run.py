@@ -14,8 +14,11 @@ from xtrain_dagster.core.replay import Replay
 from xtrain_dagster.core.stage import AnyJob, Execute, Pins, Result, Silence, Stage, run_build
 from xtrain_dagster.pipeline.gates import Gates
 from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.quarantine import READERS, Screening
 from xtrain_dagster.pipeline.warm_start import Start, StartChoice, note_refusal
 from xtrain_dagster.releases.release import Parent
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.stages.publish.assembly import ReleaseDraft
 from xtrain_dagster.stages.publish.sender import Sender
 from xtrain_dagster.store.entry import Entry, Ingredients, Output
@@ -32,6 +35,13 @@ class Run(Builder):
         self.start: Start | None = None
         """Known once the inputs of training are."""
         self.warm_start_refused = False
+        self.screening: Screening | None = None
+        if invocation.recipe.data.quarantine and SOURCE_ROWS.name in self.pins and not replay:
+            self.screening = Screening(self, self.gates, super().obtain)
+
+    @property
+    def quarantined(self) -> tuple[QuarantinedFile, ...]:
+        return (*self.screening.files(),) if self.screening else ()
 
     def materialize(self, name: str, execute: Execute, sender: Sender | None = None) -> Result:
         stage, recipe = STAGES[name], self.invocation.recipe
@@ -43,12 +53,16 @@ class Run(Builder):
             return resolve_name(stage.build)(draft, sender or Sender(Silence()))
         if stage.judges:
             self.gates.accept_new_test(stage, execute)
+        if self.screening and name in READERS and not self.screening.is_done:
+            self.screening.settle(execute)
         entry, built = self.obtain(stage, execute)
         if stage.copy:
             self._write_copy(entry, *stage.copy)
         output, notices = entry.manifest.output, []
         if built and name in self.repaired:
             notices.append("The stored result was damaged, and was built again.")
+        if stage is SOURCE_ROWS:
+            notices += [each.sentence() for each in self.quarantined]
         if stage.trains and self.start and self.start.why_full:
             notices.append(f"This is a full retrain, because {self.start.why_full}.")
         if (check := STAGES.check_of(name)) and check.name in self.pins:
@@ -104,7 +118,10 @@ class Run(Builder):
 
     def obtain(self, stage: Stage[Pins], execute: Execute) -> tuple[Entry, bool]:
         is_first = stage.name not in self.obtained
+        if self.screening and stage.name in self.screening.failures:
+            raise self.screening.failures[stage.name]
         entry, built = super().obtain(stage, execute)
+        built |= bool(self.screening and entry.manifest.key in self.screening.built)
         if stage.checks and is_first:
             self.gates.consent.answer_findings(entry)
         return entry, built

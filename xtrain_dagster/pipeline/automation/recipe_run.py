@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from xtrain_dagster.base.errors import GateRefusedError, XtrainError
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.stage import Result
-from xtrain_dagster.pipeline.automation.alert_texts import tell_ending
+from xtrain_dagster.pipeline.automation.alert_texts import tell_ending, tell_set_aside
 from xtrain_dagster.pipeline.automation.alerts import Log, address_problem
 from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts, Ending, StartedBy
 from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
@@ -61,8 +61,12 @@ class RecipeRun:
         self._stamp_settings()
         return self.run
 
-    def finished(self, stage: str, result: Result) -> None:
+    def finished(self, stage: str, result: Result, log: Log) -> None:
         self.pending.discard(stage)
+        if stage == SOURCE_ROWS.name and self.run and (files := self.run.quarantined):
+            # At once, since training may take hours.
+            self.attempt = self.attempt.model_copy(update={"quarantined": files})
+            tell_set_aside(self.invocation.home, self.invocation.file.name, self.attempt, log)
         if STAGES[stage].releases:
             self.ending = "released" if result.status == "built" else "unchanged"
             if not (listing := ListingMetrics.of(result.output)).live:
@@ -95,6 +99,7 @@ class RecipeRun:
                 "live": invocation.registry.live_number(),
                 "not_live": self.not_live,
                 "rows": rows and rows.manifest.key,
+                "quarantined": run.quarantined if run else (),
             }
         )
         with suppress(OSError):  # On a full disk it stays "running", and counts as killed.

@@ -46,6 +46,10 @@ class UnreadableFileError(UsageError):
     """The fault lies in one file, and the others may be sound."""
 
 
+class RenamedColumnError(UsageError):
+    file: str
+
+
 def check_rows(
     tables: list[tuple[str, pa.Table]], source: PinnedSource, recipe: Recipe
 ) -> list[str]:
@@ -114,10 +118,12 @@ def _refuse_renamed(tables: list[tuple[str, pa.Table]], field: str, column: str)
         waiting = _details([(name, table.filter(is_waiting(table)))])
         for other in waiting.keys() - beside_it - {RESPELT, lack_of(column)}:
             if _may_mean("output", column, {other}):
-                raise UsageError(
+                error = RenamedColumnError(
                     f"{field}: {name} has no column {column}, and has {other}. If those are its "
                     f"answers, rename that column. If not, add a blank column {column}."
                 )
+                error.file = name
+                raise error
 
 
 def _withdrawn_notice(tables: list[tuple[str, pa.Table]], source: PinnedSource) -> list[str]:

@@ -1,6 +1,6 @@
 """Which entries hold for a run, and its sources with those set aside."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -68,6 +68,14 @@ def without(pins: SourcePins, entries: Sequence[SetAside], invocation: Invocatio
         unread=tuple(sorted(unread, key=lambda each: each.file)),
     )
     return pins.model_copy(update={"sources": tuple(sources), "quarantine": quarantine})
+
+
+def file_by_file(pins: SourcePins) -> Iterator[PinnedSource]:
+    """A source for each file that could be set aside."""
+    for source in (each for each in pins.sources if each.role != "validation"):
+        for item in source.listing.items:
+            listing = source.listing.model_copy(update={"items": (item,)})
+            yield source.model_copy(update={"listing": listing})
 
 
 def left_out(source: PinnedSource, item: SourceFile, entry: str) -> LeftOut:

@@ -1,7 +1,6 @@
 """Dropping the rows that are set aside, before anything else sees them."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -9,14 +8,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xtrain_dagster.stages.data.arrow_files import numbers
-from xtrain_dagster.stages.data.quarantine.marks import marks_of, read_marks
+from xtrain_dagster.stages.data.quarantine.marks import Marks, marks_of, read_marks
 from xtrain_dagster.stages.data.quarantine.pinned import QuarantinePins
 from xtrain_dagster.stages.data.quarantine.pins import left_out
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
+from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
-
-if TYPE_CHECKING:
-    from xtrain_dagster.stages.data.source_parser import ReadFile
 
 Mask = NDArray[np.bool_]
 DETAIL = "data.quarantine set it aside"
@@ -24,9 +21,11 @@ OF_THE_RECORD = ("key", "found", "raw_prompt", "raw_answer", "slices")
 """Without these it replaces no older version of itself, and rewords no item of a test."""
 
 
-def set_aside(read: Sequence["ReadFile"], pins: SourcePins) -> None:
+def set_aside(read: Sequence[ReadFile], pins: SourcePins) -> None:
     """Changes the `table` and `left_out` of each file that has such rows, and not the cache."""
-    masks = [*_found(read, getattr(pins, "quarantine", QuarantinePins()))]
+    if not (pins.quarantine.entries or pins.quarantine.recorded):
+        return
+    masks = [*find_rows(read, pins.quarantine)]
     if not any(mask.any() for mask in masks):
         return
     rest = [each.table["id"].filter(~mask) for each, mask in zip(read, masks, strict=True)]
@@ -38,13 +37,16 @@ def set_aside(read: Sequence["ReadFile"], pins: SourcePins) -> None:
             each.table = _dropped(each.table, mask, kept.combine_chunks())
 
 
-def is_feedback(file: "ReadFile") -> bool:
-    return str(file.source.spec.source) == "feedback"
+def is_feedback(file: ReadFile) -> bool:
+    return file.source.spec.source == "feedback"
 
 
-def _found(read: Sequence["ReadFile"], pins: QuarantinePins) -> Iterator[Mask]:
-    if not (pins.entries or pins.recorded):
-        return
+def has_reason(table: pa.Table, reason: str) -> Mask:
+    return np.asarray(pc.equal(table["reason"], reason).fill_null(False), bool)
+
+
+def find_rows(read: Sequence[ReadFile], pins: QuarantinePins) -> Iterator[Mask]:
+    """Each file's records that are set aside. It also notes them in the file's `left_out`."""
     held = {entry: read_marks(pins.folder, entry) for entry in pins.entries if pins.folder}
     for each in read:
         lines, taken = numbers(each.table, "line"), np.zeros(each.table.num_rows, bool)
@@ -56,7 +58,7 @@ def _found(read: Sequence["ReadFile"], pins: QuarantinePins) -> Iterator[Mask]:
         yield taken
 
 
-def _by_marks(file: "ReadFile", held: dict[str, NDArray[np.uint64]]) -> Iterator[tuple[str, Mask]]:
+def _by_marks(file: ReadFile, held: dict[str, Marks]) -> Iterator[tuple[str, Mask]]:
     """A file that lacks one of an entry's rows has been mended. Feedback is never rewritten."""
     if not held or file.source.role == "validation":
         return
@@ -67,7 +69,7 @@ def _by_marks(file: "ReadFile", held: dict[str, NDArray[np.uint64]]) -> Iterator
             yield entry, np.isin(marks, theirs)
 
 
-def _by_lines(file: "ReadFile", pins: QuarantinePins) -> Iterator[tuple[str, Mask]]:
+def _by_lines(file: ReadFile, pins: QuarantinePins) -> Iterator[tuple[str, Mask]]:
     lines = numbers(file.table, "line")
     for each in pins.recorded:
         if each.lines and (each.source, each.digest) == (file.source.field, file.item.digest):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
+from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.stages.data.quarantine.record import WHOLE_FILES, Cause, LeftOut, SetAside
 
@@ -16,7 +17,8 @@ class QuarantinedFile(Record):
     """None for a file that cannot be read."""
     since: datetime
     cause: Cause
-    why: str
+    reason: str
+    """Erasure looks through a field of this name."""
     way_out: str
 
     @property
@@ -25,7 +27,7 @@ class QuarantinedFile(Record):
 
     def sentence(self) -> str:
         since = f"{self.since:%Y-%m-%d %H:%M} UTC"
-        return f"Set aside since {since}: {self.headline}. {self.why} {self.way_out}"
+        return f"Set aside since {since}: {self.headline}. {self.reason} {self.way_out}"
 
 
 def described(
@@ -38,12 +40,18 @@ def described(
             rows=None if entry.cause == "unreadable" else each.rows,
             since=entry.since,
             cause=entry.cause,
-            why=entry.text,
+            reason=entry.text,
             way_out=way_out(entry.cause, recipe),
         )
         for each in left_out
         if (entry := entries.get(each.entry))
     ]
+
+
+def still_out(files: Iterable[QuarantinedFile]) -> list[str]:
+    """One line, unless there are none."""
+    headlines = [each.headline for each in files]
+    return [f"Still set aside: {first_few(headlines)}."] if headlines else []
 
 
 def way_out(cause: Cause, recipe: str) -> str:

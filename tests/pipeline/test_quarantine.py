@@ -1,0 +1,256 @@
+"""`data.quarantine`: a bad export is set aside, and the rest goes on."""
+
+import gzip
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.pipeline.automation.ticks import Daemon
+from tests.product import GATED, MORE, ROWS, TRAIN, built, gated_recipe, run_here, xtrain_json
+from tests.tiny import topic_rows, write_jsonl
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.core.stage import run_build
+from xtrain_dagster.pipeline import quarantine
+from xtrain_dagster.pipeline.automation.waiting import count
+from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.plan import plan
+from xtrain_dagster.pipeline.run import Run
+from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
+from xtrain_dagster.stages.data.shards import read_groups
+from xtrain_dagster.stages.data.trace import trace_rows
+
+ON = {"data.quarantine": True}
+NEW = [row for row in topic_rows(400, seed=3) if row not in ROWS][:90]
+RESPELT = [row | {"completion": row["completion"].title()} for row in NEW[:24]]
+RELABELLED = [row | {"completion": "fruit"} for row in TRAIN if row["completion"] == "tool"]
+
+
+class Checked:
+    """The data stages and their check, without Dagster."""
+
+    def __init__(self, bench, changes=ON, to="token_shards", **options):
+        self.invocation = bench.invocation(GATED | changes, **options)
+        self.run = run = Run(self.invocation, STAGES.with_checks([to]))
+        self.results = {
+            stage.name: run.materialize(
+                stage.name, lambda each, job: run_build(each.build, job, bench.transcript)
+            )
+            for stage in run.lineage([to])
+            if not stage.internal
+        }
+        self.out = {each.file: each.rows for each in run.quarantined}
+
+    @property
+    def objection(self):
+        return self.run.gates.consent.data_objection(self.run.entries["data_check"])
+
+    @property
+    def kept(self):
+        shards = self.results["dataset_shards"].path
+        rows = [r for group in read_groups(shards, "train") for r in group["row"].to_pylist()]
+        return {tuple(turn["content"] for turn in json.loads(row)["messages"]) for row in rows}
+
+
+def pairs(*groups):
+    return {(row["prompt"], row["completion"]) for rows in groups for row in rows}
+
+
+@pytest.fixture
+def unasked(monkeypatch):
+    """For faults that are found by counting: asking the live model takes most of a check's time."""
+    monkeypatch.setattr("xtrain_dagster.stages.data_check.build.disputed_rows", lambda *_: ())
+
+
+def test_what_is_set_aside_is_content_and_not_a_name(released, unasked):
+    write_jsonl(released.data / "week1.jsonl", MORE)
+    write_jsonl(released.data / "week2.jsonl", RESPELT)
+    first = Checked(released)
+    assert (first.out, first.objection) == ({"week2.jsonl": 24}, None)
+    assert first.kept == pairs(TRAIN, MORE)
+    assert {result.status for result in first.results.values()} == {"built"}
+    dropped = pq.read_table(first.results["dataset_shards"].path / "dropped.parquet").to_pylist()
+    assert [(row["file"], row["line"], row["reason"]) for row in dropped] == [
+        ("week2.jsonl", line, "quarantined") for line in range(1, 25)
+    ]
+    home = first.invocation.home
+    (why,) = trace_rows(home, "tiny", RESPELT[0]["prompt"])
+    assert (why.reason, why.place) == ("quarantined", "week2.jsonl:1")
+    assert "spells the label" in why.detail
+    assert "xtrain run tiny --accept-data" in why.detail
+    live = first.invocation.registry.snapshot().live
+    assert count(first.invocation.file, home, live.entries["source_rows"]).new == len(MORE)
+    assert RESPELT[0]["prompt"] not in (home.recipes / "tiny" / "quarantine.json").read_text()
+
+    collect_garbage(home, {}, 0, dry_run=False)
+    (released.data / "week2.jsonl").rename(released.data / "copy.jsonl")
+    write_jsonl(released.data / "grown.jsonl", [*RESPELT[::-1], *NEW[30:40]])
+    moved = Checked(released)
+    assert moved.out == {"copy.jsonl": 24, "grown.jsonl": 24}
+    assert {each.since for each in moved.run.quarantined} == {first.run.quarantined[0].since}
+    assert moved.kept == pairs(TRAIN, MORE, NEW[30:40])
+
+    write_jsonl(released.data / "grown.jsonl", [*NEW[:23], RESPELT[23]])
+    mended = Checked(released)
+    assert (mended.out, mended.objection) == ({"copy.jsonl": 24}, None)
+    assert mended.kept == pairs(TRAIN, MORE, NEW[:23], RESPELT[23:])
+
+
+def test_of_a_grown_file_only_the_new_rows_go_and_the_earlier_versions_count_again(
+    released, unasked
+):
+    named = [row | {"id": row["prompt"]} for row in [*TRAIN, *RELABELLED]]
+    write_jsonl(released.data / "rows.jsonl", named)
+    # Release 1 read no ids, so this stands in for one that did.
+    changes = ON | {"data.id_column": "id"}
+    write_jsonl(released.data / "rows.jsonl", named[:100])
+    rows = Checked(released, changes, to="source_rows").results["source_rows"].path
+    live = released.invocation().registry.snapshot().live
+    (rows.parent / live.entries["source_rows"] / "manifest.json").unlink()  # as erasure does
+    write_jsonl(released.data / "rows.jsonl", named)
+    checked = Checked(released, changes)
+    assert (checked.out, checked.objection) == ({"rows.jsonl": len(RELABELLED)}, None)
+    assert checked.kept == pairs(TRAIN)
+
+
+def test_accepting_lets_in_only_what_has_been_seen(released, unasked):
+    write_jsonl(released.data / "rows.jsonl", [*TRAIN, *RESPELT])
+    (released.data / "cut.jsonl.gz").write_bytes(gzip.compress(b"{}\n" * 999)[:20])
+    left_over = {"accept_data": True, "remembered": True}
+    for options in (left_over, left_over, {}):
+        assert Checked(released, **options).out == {"cut.jsonl.gz": None, "rows.jsonl": 24}
+    write_jsonl(released.data / "rows.jsonl", [*TRAIN, *RESPELT, *MORE])
+    write_jsonl(released.data / "later.jsonl", RELABELLED)
+    for options in ({"accept_data": True}, {}):
+        checked = Checked(released, **options)
+        assert checked.out == {"cut.jsonl.gz": None, "later.jsonl": len(RELABELLED)}
+        assert (checked.kept, checked.objection) == (pairs(TRAIN, RESPELT, MORE), None)
+        assert checked.run.entries["data_check"].metrics["findings"]
+    assert "--accept-data cannot let in" in checked.run.quarantined[0].way_out
+
+
+def test_files_that_cannot_be_read_are_set_aside_even_in_a_first_run(bench):
+    good = write_jsonl(bench.data / "rows.jsonl", TRAIN)
+    (bench.data / "quote.csv").write_text('prompt,completion\n"never closes,tool\nsaw,tool\n')
+    (bench.data / "columns.csv").write_text("when,amount\n1,2\n3,4\n")
+    (bench.data / "cut.jsonl.gz").write_bytes(gzip.compress(good.read_bytes())[:200])
+    (bench.data / "empty.jsonl").write_text("")
+    mostly = write_jsonl(bench.data / "mostly.jsonl", MORE[:2])
+    mostly.write_text(mostly.read_text() + "{broken\n" * 3)
+    few = write_jsonl(bench.data / "few.jsonl", NEW)
+    few.write_text(few.read_text() + "{broken\n")
+    checked = Checked(bench, to="source_rows")
+    assert checked.out == {
+        "columns.csv": None,
+        "cut.jsonl.gz": None,
+        "empty.jsonl": 0,
+        "quote.csv": None,
+        "mostly.jsonl": 5,
+    }
+    assert checked.results["source_rows"].output.metrics["rows_kept"] == len(TRAIN) + len(NEW)
+    reasons = {each.file: each.reason for each in checked.run.quarantined}
+    assert reasons["quote.csv"].startswith("quote.csv:2: ")
+    assert "mostly.jsonl:3: not valid JSON" in reasons["mostly.jsonl"]
+    (bench.data / "quote.csv").write_text('prompt,completion\n"now closes",tool\n')
+    assert "quote.csv" not in Checked(bench, to="source_rows").out
+    for name in ("rows.jsonl", "few.jsonl", "mostly.jsonl", "quote.csv"):
+        (bench.data / name).unlink()
+    with pytest.raises(UsageError, match=r"cut\.jsonl\.gz: cannot be read"):
+        Checked(bench, to="source_rows")
+
+
+def test_what_no_new_rows_explain_still_stops_the_run(released, unasked):
+    rows = released.data / "rows.jsonl"
+    write_jsonl(rows, [row | {"completion": row["completion"].title()} for row in TRAIN])
+    nothing_left = Checked(released)
+    assert (nothing_left.out, "rows.jsonl" in nothing_left.objection) == ({}, True)
+    again = Run(nothing_left.invocation, ["checkpoint"])
+    assert plan(again, "checkpoint")["checkpoint"].action == "blocked"
+    write_jsonl(released.data / "week1.jsonl", MORE)
+    rows.write_bytes(b"\x1f\x8b cut short")
+    with pytest.raises(UsageError, match=r"rows\.jsonl: cannot be read"):
+        Checked(released)
+    rows.unlink()
+    assert "rows.jsonl is gone" in Checked(released).objection
+
+
+def test_faults_that_show_one_after_another_take_bounded_rounds(released, unasked, monkeypatch):
+    tools = [row for row in topic_rows(1500, seed=5) if row["completion"] == "tool"]
+    tools = [row for row in tools if row not in ROWS]
+    write_jsonl(released.data / "a.jsonl", tools[:130])
+    write_jsonl(released.data / "b.jsonl", tools[130:250])
+    monkeypatch.setattr(quarantine, "MOST_ROUNDS", 1)
+    once = Checked(released)
+    assert (once.out, "b.jsonl" in once.objection) == ({"a.jsonl": 130}, True)
+    assert Checked(released).out == {"a.jsonl": 130, "b.jsonl": 120}
+
+
+def test_a_file_whose_rows_a_later_stage_refuses_is_set_aside(released, unasked):
+    thinking = [row | {"completion": f"<think>hm</think>{row['completion']}"} for row in NEW[:3]]
+    write_jsonl(released.data / "thinks.jsonl", thinking)
+    write_jsonl(released.data / "week1.jsonl", MORE)
+    checked = Checked(released, ON | {"data.labels": "auto"})
+    assert (checked.out, checked.objection) == ({"thinks.jsonl": 3}, None)
+
+
+def test_listing_its_label_mends_a_file(bench):
+    write_jsonl(bench.data / "rows.jsonl", TRAIN)
+    write_jsonl(bench.data / "odd.jsonl", [row | {"completion": "red"} for row in NEW[:6]])
+    write_jsonl(bench.data.parent / "test.jsonl", MORE)
+    labels = sorted({row["completion"] for row in TRAIN})
+    refused = Checked(bench, {"data.labels": labels})
+    assert "odd.jsonl" in refused.objection
+    planned = Run(bench.invocation(GATED | ON | {"data.labels": labels}), ["checkpoint"])
+    assert "odd.jsonl" in plan(planned, "checkpoint")["source_rows"].reason
+    assert not (refused.invocation.home.recipes / "tiny" / "quarantine.json").exists()
+    assert Checked(bench, ON | {"data.labels": labels}).out == {"odd.jsonl": 6}
+    assert Checked(bench, ON | {"data.labels": [*labels, "red"]}).out == {}
+
+
+@pytest.mark.faults
+def test_one_bad_export_does_not_hold_up_the_good_ones(released, webhook, monkeypatch, capsys):
+    changes = ON | {"automation.webhook_env": "HOOK", "automation.settle_seconds": 1}
+    gated_recipe(released, changes)
+    shifted = [row | {"completion": NEW[n - 1]["completion"]} for n, row in enumerate(NEW)]
+    write_jsonl(released.data / "week1.jsonl", shifted)
+    outcome = run_here("tiny")
+    assert not {"checkpoint", "published_listing"} & set(built(outcome))
+    assert [(each.file, each.rows) for each in outcome.quarantined] == [("week1.jsonl", 90)]
+    (told,) = webhook.texts
+    assert "week1.jsonl: release 1 disputes" in told
+    assert "xtrain run tiny --accept-data" in told
+
+    daemon = Daemon(monkeypatch)
+    assert daemon.settled() == "No new data."
+    write_jsonl(released.data / "week2.jsonl", MORE)
+    assert (daemon.settled(), daemon.run()) == ("run", True)
+    assert len(webhook.texts) == 2
+    assert "release 2 is live" in webhook.texts[1]
+    assert "Still set aside: week1.jsonl (90 rows)." in webhook.texts[1]
+    assert daemon.settled() == "No new data."
+    assert built(run_here("tiny")) == []
+    (status,) = xtrain_json(capsys, "status", "tiny")[1]["recipes"]
+    assert [(each["file"], each["rows"]) for each in status["quarantined"]] == [("week1.jsonl", 90)]
+    assert status["rows_waiting"] == 0
+    assert "week1.jsonl: release 2 disputes" in Checked(released, {}).objection
+
+
+@pytest.mark.slow
+def test_a_release_proves_what_it_left_out_and_its_card_says_what_was_let_in(released, capsys):
+    gated_recipe(released, ON)
+    write_jsonl(released.data / "rows.jsonl", [*TRAIN, *RESPELT[:12]])
+    write_jsonl(released.data / "week1.jsonl", MORE)
+    (released.data / "cut.jsonl.gz").write_bytes(b"\x1f\x8b cut short")
+    code, printed = xtrain_json(capsys, "run", "tiny")
+    assert (code, len(printed["quarantined"])) == (0, 2), printed["error"]
+    release = printed["stages"]["published_listing"]["path"]
+    (released.invocation().home.recipes / "tiny" / "quarantine.json").rename("record.json")
+    code, printed = xtrain_json(capsys, "verify", release, "--rerun")
+    assert (code, printed["rerun"]["stages"]["source_rows"]) == (0, "same"), printed
+    (released.folder / "record.json").rename(released.folder / "home/recipes/tiny/quarantine.json")
+    gated_recipe(released, ON)
+    outcome = run_here("tiny", accept_data=True)
+    assert "published_listing" in built(outcome)
+    card = (outcome.stages["published_listing"].path / "README.md").read_text()
+    assert "an operator accepted the data" in card
+    assert built(run_here("tiny")) == []

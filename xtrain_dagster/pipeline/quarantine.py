@@ -1,0 +1,172 @@
+"""`data.quarantine` in a run: checking the data ahead, until what is left of it passes.
+
+It happens before the first asset has a result, so each asset is materialised once, with the rest.
+"""
+
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xtrain_dagster.base.errors import UsageError, XtrainError
+from xtrain_dagster.core.builder import Builder
+from xtrain_dagster.core.inputs import Inputs
+from xtrain_dagster.core.stage import Execute, Job, Pins, Stage
+from xtrain_dagster.pipeline.gates import Gates
+from xtrain_dagster.releases.findings import Finding
+from xtrain_dagster.stages.data.exclude_file import ROW_ID
+from xtrain_dagster.stages.data.quarantine.pins import standing, without
+from xtrain_dagster.stages.data.quarantine.record import LeftOut, read_entries, write_entries
+from xtrain_dagster.stages.data.quarantine.stages import CHOICE, Chosen, Suspicions
+from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile, described
+from xtrain_dagster.stages.data.sources.pinned import SourcePins
+from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data_check.stages import DATA_CHECK
+from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS, WritingPins
+from xtrain_dagster.stages.generate.teacher_stage import TEACHER_ANSWERS, TeacherPins
+from xtrain_dagster.store.entry import Entry
+
+MOST_ROUNDS = 10
+"""Each sets at least one file aside, and asks the live model once. The next run goes on."""
+READERS = (WRITTEN_ROWS.name, SOURCE_ROWS.name)
+
+Obtain = Callable[[Stage[Pins], Execute], tuple[Entry, bool]]
+
+
+class Screening:
+    def __init__(self, run: Builder, gates: Gates, obtain: Obtain) -> None:
+        """`obtain` answers no finding, as the run's own does."""
+        self.run, self.gates, self.obtain = run, gates, obtain
+        self.invocation, self.consent = run.invocation, gates.consent
+        self.home, self.recipe = run.invocation.home, run.invocation.file.name
+        self.is_done = False
+        self.built: set[str] = set()
+        """The keys of what was built ahead."""
+        self.failures: dict[str, XtrainError] = {}
+        """By stage, for the run to raise when it gets there."""
+
+    @property
+    def sources(self) -> SourcePins:
+        pins = self.run.pins[SOURCE_ROWS.name]
+        assert isinstance(pins, SourcePins)
+        return pins
+
+    def files(self) -> list[QuarantinedFile]:
+        """What this run leaves out. Rows are known only once `source_rows` is."""
+        rows = self.run.entries.get(SOURCE_ROWS.name)
+        listed: Any = rows.metrics.get("quarantined", ()) if rows else ()
+        left_out = [*self.sources.quarantine.unread, *map(LeftOut.model_validate, listed)]
+        entries = read_entries(self.home, self.recipe) if left_out else {}
+        return described(left_out, entries, self.recipe)
+
+    def due(self) -> list[str]:
+        """For a plan: the files that a stored check names, and that no run has dealt with."""
+        check = self.run.find(DATA_CHECK) if DATA_CHECK.name in self.run.pins else None
+        if check is None or self._tried(check) in self.consent.earlier:
+            return []
+        return sorted({name for each in self.consent.open_findings(check) for name in each.files})
+
+    def settle(self, execute: Execute) -> None:
+        self.is_done = True
+        if SOURCE_ROWS.name in self.run.force or not self.run.find(SOURCE_ROWS):
+            self._set_aside(execute)
+        if DATA_CHECK.name not in self.run.pins:
+            return
+        # With accepted rows still out, so that what has come since is judged by itself.
+        self._pin(accepted_too=True)
+        findings = self._check(execute)
+        for _ in range(MOST_ROUNDS):
+            if not self._set_aside_for(findings, execute):
+                break
+            findings = self._check(execute)
+        is_answered = all(self.consent.accepts(each.id) for each in findings)
+        self._let_in(execute, is_sound=is_answered and not self.failures)
+        self.run.obtained.discard(DATA_CHECK.name)  # The run itself answers what is left.
+        if (check := self.run.entries.get(DATA_CHECK.name)) and self.consent.open_findings(check):
+            self.consent.refusals.note(self._tried(check), "")
+
+    def _check(self, execute: Execute) -> list[Finding]:
+        self.failures.clear()
+        for stage in self.run.lineage([DATA_CHECK.name]):
+            try:
+                entry, built = self.obtain(stage, execute)
+            except XtrainError as error:
+                self.failures[stage.name] = error
+                return []
+            if built:
+                self.built.add(entry.manifest.key)
+        return self.consent.open_findings(entry)
+
+    def _set_aside_for(self, findings: Sequence[Finding], execute: Execute) -> bool:
+        """Whether anything was. Without a live release, an error's rows are as new as any."""
+        for error in self.failures.values():
+            names_rows = isinstance(error, UsageError) and ROW_ID.search(str(error))
+            is_read = SOURCE_ROWS.name in self.run.entries
+            if names_rows and is_read and self.gates.releases.live:
+                return self._set_aside(execute, error=str(error))
+        named = [each for each in findings if each.files and not self.consent.accepts(each.id)]
+        return bool(named) and self._set_aside(execute, findings=(*named,))
+
+    def _set_aside(
+        self, execute: Execute, findings: tuple[Finding, ...] = (), error: str | None = None
+    ) -> bool:
+        releases, store = self.gates.releases, self.invocation.store
+        live = releases.live and self.gates.registry.reference(
+            "live", releases.live, releases.state, store
+        )
+        if live and live.damage:  # Nothing tells which rows are new.
+            return False
+        before, name = self.sources, f"{CHOICE.name}-{uuid.uuid4().hex[:12]}"
+        pins = Suspicions(sources=before, findings=findings, error=error)
+        out, references = store.root / "scratch" / name, (live,) if live else ()
+        with store.lock(name):
+            out.mkdir(parents=True)
+            try:
+                job = Job(self.invocation, pins, Inputs({}), name, out, references=references)
+                chosen = Chosen.of(execute(CHOICE, job)).entries
+            finally:
+                shutil.rmtree(out, ignore_errors=True)
+        if not chosen:
+            return False
+        known = read_entries(self.home, self.recipe)
+        again = [known[e.id].model_copy(update={"live": e.live}) for e in chosen if e.id in known]
+        write_entries(self.home, self.recipe, [*chosen, *again])
+        self._pin(accepted_too=bool(findings or error))
+        return self.sources != before
+
+    def _let_in(self, execute: Execute, *, is_sound: bool) -> None:
+        """Where all else is sound, whatever is found now is owed to what has been accepted."""
+        entries = read_entries(self.home, self.recipe)
+        out = [entries[each.id] for each in self.files()]
+        self.consent.only_what_was_seen |= bool(out)
+        suspect = [each for each in out if each.cause == "finding" and not each.accepted]
+        accepted = [each for each in suspect if self.consent.accepts(each.id)]
+        for each in suspect:
+            self.consent.note_refused(each.id)
+        if accepted:
+            update = {"accepted": True}
+            write_entries(self.home, self.recipe, (e.model_copy(update=update) for e in accepted))
+        if not self._pin(accepted_too=False):
+            return
+        findings = self._check(execute)
+        if is_sound and (accepted or any(each.accepted for each in out)):
+            self.consent.refusals.accept_data(each.id for each in findings)
+
+    def _pin(self, *, accepted_too: bool) -> bool:
+        """The same frozen data, under the record as it is now. Whether that changes anything."""
+        entries = standing(self.sources, self.invocation)
+        held = [each for each in entries if accepted_too or not each.accepted]
+        if (sources := without(self.sources, held, self.invocation)) == self.sources:
+            return False
+        pins = self.run.pins
+        pins[SOURCE_ROWS.name] = sources
+        if isinstance(writing := pins.get(WRITTEN_ROWS.name), WritingPins):
+            pins[WRITTEN_ROWS.name] = writing = writing.model_copy(update={"sources": sources})
+            if isinstance(teacher := pins.get(TEACHER_ANSWERS.name), TeacherPins):
+                pins[TEACHER_ANSWERS.name] = teacher.model_copy(update={"writing": writing})
+        self.run.entries.clear()
+        self.run.obtained.clear()
+        return True
+
+    def _tried(self, check: Entry) -> str:
+        return f"quarantine-{check.manifest.key}"
