@@ -2,12 +2,14 @@
 
 import gzip
 import json
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
 
 from tests.pipeline.automation.ticks import Daemon
 from tests.product import GATED, MORE, ROWS, TRAIN, built, gated_recipe, run_here, xtrain_json
+from tests.stages.data.said import MIXED, NAME, give
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.stage import run_build
@@ -101,16 +103,26 @@ def test_of_a_grown_file_only_the_new_rows_go_and_the_earlier_versions_count_aga
 ):
     named = [row | {"id": row["prompt"]} for row in [*TRAIN, *RELABELLED]]
     write_jsonl(released.data / "rows.jsonl", named)
-    # Release 1 read no ids, so this stands in for one that did.
-    changes = ON | {"data.id_column": "id"}
-    write_jsonl(released.data / "rows.jsonl", named[:100])
-    rows = Checked(released, changes, to="source_rows").results["source_rows"].path
-    live = released.invocation().registry.snapshot().live
-    (rows.parent / live.entries["source_rows"] / "manifest.json").unlink()  # as erasure does
-    write_jsonl(released.data / "rows.jsonl", named)
-    checked = Checked(released, changes)
+    invocation = released.invocation()
+    key = invocation.registry.snapshot().live.entries["source_rows"]
+    shutil.rmtree(invocation.home.store / "source_rows" / key)  # as erasure does
+    checked = Checked(released, ON | {"data.id_column": "id"})
     assert (checked.out, checked.objection) == ({"rows.jsonl": len(RELABELLED)}, None)
     assert checked.kept == pairs(TRAIN)
+
+
+def test_of_feedback_only_the_bad_entries_go_and_later_ones_are_judged_by_themselves(
+    released, unasked
+):
+    def corrections(rows):
+        return [(row["prompt"], row["prompt"], "red", row["completion"]) for row in rows]
+
+    give(released, *corrections(RESPELT))
+    assert Checked(released, ON | MIXED).out == {NAME: 24}
+    give(released, *corrections([*MORE, *NEW[:4]]))
+    checked = Checked(released, ON | MIXED)
+    assert (checked.out, checked.objection) == ({NAME: 20}, None)
+    assert checked.kept == pairs(TRAIN, MORE, NEW[:4])
 
 
 def test_accepting_lets_in_only_what_has_been_seen(released, unasked):
@@ -175,14 +187,14 @@ def test_what_no_new_rows_explain_still_stops_the_run(released, unasked):
 
 
 def test_faults_that_show_one_after_another_take_bounded_rounds(released, unasked, monkeypatch):
-    tools = [row for row in topic_rows(1500, seed=5) if row["completion"] == "tool"]
+    tools = [row for row in topic_rows(2400, seed=5) if row["completion"] == "tool"]
     tools = [row for row in tools if row not in ROWS]
-    write_jsonl(released.data / "a.jsonl", tools[:130])
-    write_jsonl(released.data / "b.jsonl", tools[130:250])
+    write_jsonl(released.data / "a.jsonl", tools[:330])
+    write_jsonl(released.data / "b.jsonl", tools[330:630])
     monkeypatch.setattr(quarantine, "MOST_ROUNDS", 1)
     once = Checked(released)
-    assert (once.out, "b.jsonl" in once.objection) == ({"a.jsonl": 130}, True)
-    assert Checked(released).out == {"a.jsonl": 130, "b.jsonl": 120}
+    assert (once.out, "b.jsonl" in once.objection) == ({"a.jsonl": 330}, True)
+    assert Checked(released).out == {"a.jsonl": 330, "b.jsonl": 300}
 
 
 def test_a_file_whose_rows_a_later_stage_refuses_is_set_aside(released, unasked):

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from xtrain_dagster.stages.data.feedback_rows import feedback_notices
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.exclude_file import without_comment
@@ -54,6 +55,8 @@ def check_rows(
     tables: list[tuple[str, pa.Table]], source: PinnedSource, recipe: Recipe
 ) -> list[str]:
     """Refuses the source, or returns a notice about the invalid rows that it may have."""
+    if source.is_feedback:
+        return feedback_notices(tables, source)
     total = sum(table.num_rows - _count(table, QUARANTINED) for _, table in tables)
     if not any(table.num_rows for _, table in tables):
         names = ", ".join(name for name, _ in tables[:CAUSES_SHOWN])

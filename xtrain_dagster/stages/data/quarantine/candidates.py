@@ -14,7 +14,7 @@ from xtrain_dagster.stages.data.quarantine.known_rows import KnownRows
 from xtrain_dagster.stages.data.quarantine.marks import marks_of, write_marks
 from xtrain_dagster.stages.data.quarantine.pins import settings_of
 from xtrain_dagster.stages.data.quarantine.record import Cause, SetAside, file_name, marks_folder
-from xtrain_dagster.stages.data.quarantine.rows import Mask, find_rows, has_reason, is_feedback
+from xtrain_dagster.stages.data.quarantine.rows import Mask, find_rows, has_reason
 from xtrain_dagster.stages.data.quarantine.stages import ChoiceJob
 from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
@@ -75,7 +75,7 @@ class Chooser:
 
     def rows(self, candidate: Candidate, rows: Mask, cause: Cause, text: str) -> SetAside:
         file = candidate.file
-        marks = np.unique(marks_of(file.table, is_feedback=is_feedback(file))[rows])
+        marks = np.unique(marks_of(file.table, is_feedback=file.source.is_feedback)[rows])
         entry = self._entry(marks.tolist(), file.source, file.item, cause, text, int(rows.sum()))
         write_marks(marks_folder(self.invocation.home, self.invocation.file.name), entry.id, marks)
         return entry

@@ -13,7 +13,7 @@ from xtrain_dagster.stages.data.arrow_files import numbers
 from xtrain_dagster.stages.data.exclude_file import ROW_ID
 from xtrain_dagster.stages.data.quarantine.candidates import Candidate, Chooser
 from xtrain_dagster.stages.data.quarantine.record import Cause, SetAside
-from xtrain_dagster.stages.data.quarantine.rows import Mask, is_feedback
+from xtrain_dagster.stages.data.quarantine.rows import Mask
 from xtrain_dagster.stages.data.quarantine.stages import ChoiceJob, Chosen
 from xtrain_dagster.stages.data.quarantine.unreadable import (
     invalid_rows,
@@ -41,7 +41,7 @@ def build(job: ChoiceJob, reporter: Reporter) -> Output:
     else:
         entries, candidates = unreadable_files(chooser, pins.sources)
         choices, allowed = [], job.recipe.data.max_invalid_fraction
-        for source in pins.sources.sources:
+        for source in (each for each in pins.sources.sources if not each.is_feedback):
             its = [each for each in candidates if each.file.source.field == source.field]
             choices += invalid_rows(its, allowed)
             if pins.sources.generate:
@@ -79,7 +79,7 @@ def _named_by_error(candidates: Sequence[Candidate], error: str) -> Iterator[Cho
     counts = Counter({n: int(rows.sum()) for n, rows in enumerate(named)})
     for n, _ in (+counts).most_common(1):
         worst = candidates[n]
-        yield worst, named[n] if is_feedback(worst.file) else worst.new, " ".join(error.split())
+        yield worst, named[n] if worst.file.source.is_feedback else worst.new, " ".join(error.split())
 
 
 def _leaves_enough(
@@ -87,7 +87,7 @@ def _leaves_enough(
 ) -> bool:
     """If not, the fault itself is the better thing to stop at."""
     source = chosen.file.source
-    if not is_feedback(chosen.file) and not _has_rest(source.field, candidates, choices):
+    if not chosen.file.source.is_feedback and not _has_rest(source.field, candidates, choices):
         return False
     own = [each for each in candidates if each.file.source.role == "own"]
     least = 1 if pins.generate == "questions" else MIN_TRAINING_ROWS  # A passage gives several.

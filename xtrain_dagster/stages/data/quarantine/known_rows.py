@@ -15,10 +15,10 @@ from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, 
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.quarantine.marks import Marks, marks_of
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED, file_name
-from xtrain_dagster.stages.data.quarantine.rows import Mask, has_reason, is_feedback
+from xtrain_dagster.stages.data.quarantine.rows import Mask, has_reason
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.source_parser import ReadFile
-from xtrain_dagster.stages.data.sources.pinned import OWN_FILES
+from xtrain_dagster.stages.data.sources.pinned import pin_name
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
 from xtrain_dagster.store.store import Store
 
@@ -39,13 +39,13 @@ class KnownRows:
         if self.read is None:
             return ~self._among_its_own(file.table)
         by_file, counted = self.read
-        marks = marks_of(file.table, is_feedback=is_feedback(file))
+        marks = marks_of(file.table, is_feedback=file.source.is_feedback)
         had = by_file.get(file_name(file.source.field, file.item.name), counted[:0])
         return ~np.isin(marks, np.concatenate([had, counted]))
 
     def _read_all_of(self, file: ReadFile) -> bool:
         field, pinned = file.source.field, self.record.ingredients.pinned
-        digests: Any = pinned.get(field) or pinned.get(OWN_FILES)
+        digests: Any = pinned.get(pin_name(field), {})
         in_part = {each.digest for each in SourceMetrics.of(self.record).quarantined}
         return digests.get(file.item.name) == file.item.digest and file.item.digest not in in_part
 

@@ -24,7 +24,7 @@ def rows_left_out(pins: SourcePins, recipe: str, home: Home) -> Iterator[LeftOut
         read = parse_sources(pins, store, exclusions, Silence())
     except UnreadableFileError:
         read = []
-        for source in file_by_file(pins):
+        for source in (*file_by_file(pins), *(each for each in pins.sources if each.is_feedback)):
             with suppress(UnreadableFileError):
                 alone = pins.model_copy(update={"sources": (source,)})
                 read += parse_sources(alone, store, Exclusions.of(home, recipe, ()), Silence())

@@ -8,23 +8,25 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.stages.data.verdicts import AGED_OUT
 
 Marks = NDArray[np.uint64]
 COLUMNS = ("line", "id", "made_from", "key", "reason", "detail")
 
 
 def marks_of(table: pa.Table, *, is_feedback: bool) -> Marks:
-    """The same correction, given again, is another entry of feedback."""
+    """An entry of feedback goes by its number, until it is erased or has aged out."""
     digests = bytearray()
     for batch in table.select(COLUMNS).to_batches(1 << 16):
         for line, own, made_from, key, reason, detail in zip(
             *batch.to_pydict().values(), strict=True
         ):
             about: tuple[object, ...] = (made_from or own, key, reason == "excluded")
-            if own is None:  # A record that is no row has only its key, or else its line.
+            if is_feedback:
+                about = (line, key, reason in ("excluded", AGED_OUT))
+            elif own is None:  # A record that is no row has only its key, or else its line.
                 about = (key, reason) if key is not None else (line, reason, detail)
-            text = repr((line, *about) if is_feedback else about)
-            digests += hashlib.blake2b(text.encode(), digest_size=8).digest()
+            digests += hashlib.blake2b(repr(about).encode(), digest_size=8).digest()
     return np.frombuffer(digests, "<u8")
 
 

@@ -71,8 +71,10 @@ def without(pins: SourcePins, entries: Sequence[SetAside], invocation: Invocatio
 
 
 def file_by_file(pins: SourcePins) -> Iterator[PinnedSource]:
-    """A source for each file that could be set aside."""
-    for source in (each for each in pins.sources if each.role != "validation"):
+    """A source for each file that could be left unread."""
+    for source in pins.sources:
+        if source.role == "validation" or source.is_feedback:
+            continue
         for item in source.listing.items:
             listing = source.listing.model_copy(update={"items": (item,)})
             yield source.model_copy(update={"listing": listing})

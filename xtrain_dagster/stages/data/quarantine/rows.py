@@ -1,6 +1,7 @@
 """Dropping the rows that are set aside, before anything else sees them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -37,8 +38,11 @@ def set_aside(read: Sequence[ReadFile], pins: SourcePins) -> None:
             each.table = _dropped(each.table, mask, kept.combine_chunks())
 
 
-def is_feedback(file: ReadFile) -> bool:
-    return file.source.spec.source == "feedback"
+def rest_of(read: Sequence[ReadFile], pins: SourcePins) -> list[ReadFile]:
+    """Copies of these files, without the records that are set aside."""
+    copies = [replace(each) for each in read]
+    masks = zip(copies, find_rows(copies, pins.quarantine), strict=True)
+    return [replace(f, table=f.table.filter(~out)) if out.any() else f for f, out in masks]
 
 
 def has_reason(table: pa.Table, reason: str) -> Mask:
@@ -59,14 +63,24 @@ def find_rows(read: Sequence[ReadFile], pins: QuarantinePins) -> Iterator[Mask]:
 
 
 def _by_marks(file: ReadFile, held: dict[str, Marks]) -> Iterator[tuple[str, Mask]]:
-    """A file that lacks one of an entry's rows has been mended. Feedback is never rewritten."""
+    """A file that lacks one of an entry's rows has been mended. Feedback goes row by row."""
     if not held or file.source.role == "validation":
         return
-    marks = marks_of(file.table, is_feedback=is_feedback(file))
-    distinct = len(np.unique(marks))
+    marks = marks_of(file.table, is_feedback=file.source.is_feedback)
+    if file.source.is_feedback:
+        unmended = ~_given_again(file.table, np.isin(marks, np.concatenate([*held.values()])))
+        yield from ((entry, np.isin(marks, theirs) & unmended) for entry, theirs in held.items())
+        return
     for entry, theirs in held.items():
-        if is_feedback(file) or (len(theirs) <= distinct and np.isin(theirs, marks).all()):
+        if len(theirs) <= len(marks) and np.isin(theirs, marks).all():
             yield entry, np.isin(marks, theirs)
+
+
+def _given_again(feedback: pa.Table, held: Mask) -> Mask:
+    """The entries that a later one replaces, which is not itself set aside."""
+    keys, lines = numbers(feedback, "key"), numbers(feedback, "line")
+    latest = dict(zip(keys[~held].tolist(), lines[~held].tolist(), strict=True))
+    return np.array([latest.get(key, 0) for key in keys.tolist()], np.int64) > lines
 
 
 def _by_lines(file: ReadFile, pins: QuarantinePins) -> Iterator[tuple[str, Mask]]:

@@ -8,7 +8,7 @@ from xtrain_dagster.base.errors import UsageError, is_disk_full
 from xtrain_dagster.stages.data.quarantine.candidates import Candidate, Chooser
 from xtrain_dagster.stages.data.quarantine.pins import file_by_file, without
 from xtrain_dagster.stages.data.quarantine.record import SetAside, file_name
-from xtrain_dagster.stages.data.quarantine.rows import Mask, is_feedback
+from xtrain_dagster.stages.data.quarantine.rows import Mask
 from xtrain_dagster.stages.data.refusals import RenamedColumnError, UnreadableFileError, check_rows
 from xtrain_dagster.stages.data.source_parser import SourceParser
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
@@ -26,7 +26,7 @@ def unreadable_files(chooser: Chooser, pins: SourcePins) -> tuple[list[SetAside]
         candidates = chooser.candidates(rest.model_copy(update={"quarantine": pins.quarantine}))
     others = []
     for each in candidates:
-        found = [] if is_feedback(each.file) or each.out.any() else _without_rows(chooser, each)
+        found = [] if each.file.source.is_feedback or each.out.any() else _without_rows(chooser, each)
         entries += found
         if not found:
             others.append(each)
@@ -50,9 +50,8 @@ def invalid_rows(
             f"{bad.sum():,} of {new.sum():,} new rows are invalid, and data.max_invalid_fraction "
             f"allows {allowed * 100:g}%. {_first_cause(each, bad)}"
         )
-        rows = bad if is_feedback(each.file) else new  # Its entries do not come from one export.
-        invalid, total = invalid - int(bad.sum()), total - int(rows.sum())
-        yield each, rows, text
+        invalid, total = invalid - int(bad.sum()), total - int(new.sum())
+        yield each, new, text
 
 
 def _one_by_one(chooser: Chooser, pins: SourcePins) -> Iterator[SetAside]:
