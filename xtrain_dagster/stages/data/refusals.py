@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xtrain_dagster.stages.data.feedback_rows import feedback_notices
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.exclude_file import without_comment
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions, is_id
+from xtrain_dagster.stages.data.feedback_rows import feedback_notices
 from xtrain_dagster.stages.data.kinds import METHODS, USUAL_COLUMNS, kind_for
 from xtrain_dagster.stages.data.needless import BLANKED
 from xtrain_dagster.stages.data.parse import lack_of

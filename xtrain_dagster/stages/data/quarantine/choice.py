@@ -79,7 +79,11 @@ def _named_by_error(candidates: Sequence[Candidate], error: str) -> Iterator[Cho
     counts = Counter({n: int(rows.sum()) for n, rows in enumerate(named)})
     for n, _ in (+counts).most_common(1):
         worst = candidates[n]
-        yield worst, named[n] if worst.file.source.is_feedback else worst.new, " ".join(error.split())
+        yield (
+            worst,
+            named[n] if worst.file.source.is_feedback else worst.new,
+            " ".join(error.split()),
+        )
 
 
 def _leaves_enough(

@@ -26,7 +26,9 @@ def unreadable_files(chooser: Chooser, pins: SourcePins) -> tuple[list[SetAside]
         candidates = chooser.candidates(rest.model_copy(update={"quarantine": pins.quarantine}))
     others = []
     for each in candidates:
-        found = [] if each.file.source.is_feedback or each.out.any() else _without_rows(chooser, each)
+        found = (
+            [] if each.file.source.is_feedback or each.out.any() else _without_rows(chooser, each)
+        )
         entries += found
         if not found:
             others.append(each)
