@@ -15,12 +15,12 @@ from xtrain_dagster.core.stage import Execute, Job, Pins, Stage
 from xtrain_dagster.pipeline.gates import Gates
 from xtrain_dagster.releases.findings import Finding
 from xtrain_dagster.stages.data.exclude_file import ROW_ID
-from xtrain_dagster.stages.data.quarantine.pins import standing, without
 from xtrain_dagster.stages.data.quarantine.record import LeftOut, read_entries, write_entries
-from xtrain_dagster.stages.data.quarantine.stages import CHOICE, Chosen, Suspicions
 from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile, described
+from xtrain_dagster.stages.data.quarantine_pins import standing, without
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS
+from xtrain_dagster.stages.data_check.quarantine.stages import CHOICE, Chosen, Suspicions
 from xtrain_dagster.stages.data_check.stages import DATA_CHECK
 from xtrain_dagster.stages.generate.stages import WRITTEN_ROWS, WritingPins
 from xtrain_dagster.stages.generate.teacher_stage import TEACHER_ANSWERS, TeacherPins

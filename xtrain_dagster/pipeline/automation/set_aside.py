@@ -35,7 +35,9 @@ def set_aside_now(file: RecipeFile, home: Home) -> tuple[QuarantinedFile, ...]:
 
 
 def left_out_of(pins: SourcePins, file: RecipeFile, home: Home) -> tuple[QuarantinedFile, ...]:
-    from xtrain_dagster.stages.data.quarantine.listing import rows_left_out  # It loads pyarrow.
+    from xtrain_dagster.stages.data_check.quarantine.listing import (
+        rows_left_out,
+    )  # It loads pyarrow.
 
     left_out = [*pins.quarantine.unread, *rows_left_out(pins, file.name, home)]
     return tuple(described(left_out, read_entries(home, file.name), file.name))

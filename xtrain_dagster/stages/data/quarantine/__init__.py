@@ -1,1 +1,1 @@
-"""`data.quarantine`: what is set aside, and leaving it out of the data."""
+"""The record of what `data.quarantine` has set aside, and how it is told."""

@@ -15,7 +15,7 @@ from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, 
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.quarantine.marks import Marks, marks_of
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED, file_name
-from xtrain_dagster.stages.data.quarantine.rows import Mask, has_reason
+from xtrain_dagster.stages.data.quarantine_rows import Mask, has_reason
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.sources.pinned import pin_name

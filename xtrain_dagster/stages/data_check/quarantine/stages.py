@@ -27,7 +27,7 @@ CHOICE: Stage[Pins] = Stage(
     name="quarantine",
     description="The files and rows to set aside.",
     version=1,
-    build="xtrain_dagster.stages.data.quarantine.choice:build",
+    build="xtrain_dagster.stages.data_check.quarantine.choice:build",
     placement=lambda _: "worker",
     needs_torch=False,
 )

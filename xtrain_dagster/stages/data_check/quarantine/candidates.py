@@ -10,15 +10,15 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.ingest import parse_sources
-from xtrain_dagster.stages.data.quarantine.known_rows import KnownRows
 from xtrain_dagster.stages.data.quarantine.marks import marks_of, write_marks
-from xtrain_dagster.stages.data.quarantine.pins import settings_of
 from xtrain_dagster.stages.data.quarantine.record import Cause, SetAside, file_name, marks_folder
-from xtrain_dagster.stages.data.quarantine.rows import Mask, find_rows, has_reason
-from xtrain_dagster.stages.data.quarantine.stages import ChoiceJob
+from xtrain_dagster.stages.data.quarantine_pins import settings_of
+from xtrain_dagster.stages.data.quarantine_rows import Mask, find_rows, has_reason
 from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
 from xtrain_dagster.stages.data.written import is_waiting
+from xtrain_dagster.stages.data_check.quarantine.known_rows import KnownRows
+from xtrain_dagster.stages.data_check.quarantine.stages import ChoiceJob
 
 
 @dataclass

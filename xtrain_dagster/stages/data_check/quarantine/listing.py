@@ -7,9 +7,9 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.stage import Silence
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.ingest import parse_sources
-from xtrain_dagster.stages.data.quarantine.pins import file_by_file
 from xtrain_dagster.stages.data.quarantine.record import LeftOut
-from xtrain_dagster.stages.data.quarantine.rows import set_aside
+from xtrain_dagster.stages.data.quarantine_pins import file_by_file
+from xtrain_dagster.stages.data.quarantine_rows import set_aside
 from xtrain_dagster.stages.data.refusals import UnreadableFileError
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
 from xtrain_dagster.store.store import Store

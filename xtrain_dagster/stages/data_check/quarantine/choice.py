@@ -11,17 +11,17 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.releases.findings import Finding
 from xtrain_dagster.stages.data.arrow_files import numbers
 from xtrain_dagster.stages.data.exclude_file import ROW_ID
-from xtrain_dagster.stages.data.quarantine.candidates import Candidate, Chooser
 from xtrain_dagster.stages.data.quarantine.record import Cause, SetAside
-from xtrain_dagster.stages.data.quarantine.rows import Mask
-from xtrain_dagster.stages.data.quarantine.stages import ChoiceJob, Chosen
-from xtrain_dagster.stages.data.quarantine.unreadable import (
+from xtrain_dagster.stages.data.quarantine_rows import Mask
+from xtrain_dagster.stages.data.refusals import MIN_TRAINING_ROWS
+from xtrain_dagster.stages.data.sources.pinned import SourcePins
+from xtrain_dagster.stages.data_check.quarantine.candidates import Candidate, Chooser
+from xtrain_dagster.stages.data_check.quarantine.stages import ChoiceJob, Chosen
+from xtrain_dagster.stages.data_check.quarantine.unreadable import (
     invalid_rows,
     renamed_columns,
     unreadable_files,
 )
-from xtrain_dagster.stages.data.refusals import MIN_TRAINING_ROWS
-from xtrain_dagster.stages.data.sources.pinned import SourcePins
 from xtrain_dagster.store.entry import Output
 
 Choice = tuple[Candidate, Mask, str]

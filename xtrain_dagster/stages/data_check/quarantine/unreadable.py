@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from xtrain_dagster.base.errors import UsageError, is_disk_full
-from xtrain_dagster.stages.data.quarantine.candidates import Candidate, Chooser
-from xtrain_dagster.stages.data.quarantine.pins import file_by_file, without
 from xtrain_dagster.stages.data.quarantine.record import SetAside, file_name
-from xtrain_dagster.stages.data.quarantine.rows import Mask
+from xtrain_dagster.stages.data.quarantine_pins import file_by_file, without
+from xtrain_dagster.stages.data.quarantine_rows import Mask
 from xtrain_dagster.stages.data.refusals import RenamedColumnError, UnreadableFileError, check_rows
 from xtrain_dagster.stages.data.source_parser import SourceParser
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
+from xtrain_dagster.stages.data_check.quarantine.candidates import Candidate, Chooser
 
 MOSTLY = 0.5
 

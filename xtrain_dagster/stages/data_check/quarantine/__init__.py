@@ -1,0 +1,1 @@
+"""Choosing what `data.quarantine` sets aside."""
