@@ -6,7 +6,6 @@ from collections import Counter
 from urllib.parse import unquote, urlsplit
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.captured import capture, captured, holders_of
@@ -52,8 +51,7 @@ def likeliest_labels(folder, prompts):
     for prompt in prompts:
         turns = [{"role": "user", "content": prompt}]
         ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-        with torch.no_grad():
-            yield names[model(**ids).logits[0, -1, firsts].argmax()]
+        yield names[model(**ids).logits[0, -1, firsts].argmax()]
 
 
 @pytest.fixture
