@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from xtrain_dagster.stages.data.eval_sets.test_set import system_prompt_of
 from xtrain_dagster.stages.data.parts import joined
+from xtrain_dagster.stages.data.quarantine_rows import rest_of
 from xtrain_dagster.stages.data.row import load_row
 from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
@@ -20,7 +21,7 @@ def with_usual_prompt(
     if not source.is_feedback or source.spec.system_prompt:
         return source
     main = [each for each in read if each.source.field == "data" and not each.source.is_feedback]
-    prompt = _shared_prompt(main) or pins.sources[0].spec.system_prompt
+    prompt = _shared_prompt(rest_of(main, pins)) or pins.sources[0].spec.system_prompt
     spec = source.spec.model_copy(update={"system_prompt": prompt})
     return source.model_copy(update={"spec": spec})
 

@@ -20,7 +20,7 @@ from xtrain_dagster.stages.data.answer_schema import pin_answer_schema
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
-from xtrain_dagster.stages.data.quarantine.pins import with_quarantine
+from xtrain_dagster.stages.data.quarantine_pins import with_quarantine
 from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources.feedback import as_released
 from xtrain_dagster.stages.data.sources.pinned import Listing, PinnedSource, SourcePins, pin_name
