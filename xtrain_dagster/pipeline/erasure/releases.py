@@ -38,9 +38,11 @@ class _Locked(Store):
     def mark_used(self, path: Path) -> None: ...
 
 
-def erase_from_releases(home: Home, eraser: Eraser, *, dry_run: bool) -> Iterator[Path]:
+def erase_from_releases(
+    home: Home, eraser: Eraser, recipe: str = "*", *, dry_run: bool
+) -> Iterator[Path]:
     """Gives each file that changes. Call it while the store still has the tests of format 1."""
-    for registry in map(Registry, sorted(home.releases.glob("*/"))):
+    for registry in map(Registry, sorted(home.releases.glob(f"{recipe}/"))):
         try:
             history = registry.inspect()
         except LostStateError:

@@ -46,6 +46,12 @@ def note_asked(home: Home, recipe: str, tables: Iterable[pa.Table]) -> None:
     pa.default_memory_pool().release_unused()
 
 
+def asked_ids(home: Home, recipe: str) -> set[str]:
+    """Those that its teacher's replies are stored under."""
+    path = home.recipes / recipe / ASKED
+    return {*_read(path)["reply"].drop_null().to_pylist()} if path.exists() else set()
+
+
 def excluded_asked(exclusions: Exclusions) -> tuple[set[str], set[int]]:
     """The ids that the excluded rows have had, in any recipe, and the hashes of their prompts."""
     paths = sorted(exclusions.home.recipes.glob(f"*/{ASKED}"))

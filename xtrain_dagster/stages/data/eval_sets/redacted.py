@@ -25,7 +25,7 @@ def redacted_items(
     def redacted(batch: Redactor, item: Item, counted: Counter[str] | None) -> Item:
         return _redacted(item, batch, counted if latest[item.row_id].id == item.id else None)
 
-    return redactor._batch(redacted, items, counts)
+    return redactor.batch(redacted, items, counts)
 
 
 def read_redacted(reference: Reference, invocation: Invocation) -> Accepted:

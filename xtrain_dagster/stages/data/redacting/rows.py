@@ -52,7 +52,7 @@ class RowRedactor:
         read = [
             self._explained(_Record(each, parse(line, each, self.rules))) for line, each in records
         ]
-        done = self.redactor._batch(self._record, read, None)
+        done = self.redactor.batch(self._record, read, None)
         rows = [row for each in done for row in each.rows]
         return Redacted(rows, [change for each in done for change in each.changes])
 

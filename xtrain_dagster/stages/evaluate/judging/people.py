@@ -62,7 +62,7 @@ def read_verdicts(
         raise UsageError(f"{FIELD}: cannot read {path}: {error.strerror}.") from None
     verdicts = _not_excluded(verdicts, exclusions)
     if redactor:
-        verdicts = _not_excluded(redactor._batch(_redacted, verdicts, None), exclusions)
+        verdicts = _not_excluded(redactor.batch(_redacted, verdicts, None), exclusions)
     for suite in dict.fromkeys(each.suite for each in verdicts) or [None]:
         if len({each.is_acceptable for each in verdicts if each.suite in (None, suite)}) < 2:
             which = f" for the suite {suite}" if suite else ""

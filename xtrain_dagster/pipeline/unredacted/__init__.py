@@ -1,0 +1,1 @@
+"""What a recipe stored before its `data.redact` was turned on, or took in more kinds."""
