@@ -10,11 +10,8 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.releases.findings import FINDINGS, Finding, Findings, finding
 from xtrain_dagster.stages.data.arrow_files import Positions
-from xtrain_dagster.stages.data.eval_sets.accepted import (
-    Accepted,
-    MissingEvidenceError,
-    read_accepted,
-)
+from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, MissingEvidenceError
+from xtrain_dagster.stages.data.eval_sets.redacted import read_redacted
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.sample import draws, draws_of
@@ -27,6 +24,7 @@ from xtrain_dagster.stages.data_check.askable import require_askable, unaskable_
 from xtrain_dagster.stages.data_check.asking import disputed_rows
 from xtrain_dagster.stages.data_check.feedback.findings import check_feedback
 from xtrain_dagster.stages.data_check.reasoning import require_room_to_reason
+from xtrain_dagster.stages.data_check.redacted import as_redacted_today
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed
 from xtrain_dagster.stages.data_check.stages import CheckJob, CheckMetrics
 from xtrain_dagster.stages.evaluate.scorer import Scorer
@@ -48,8 +46,9 @@ def build(job: CheckJob, reporter: Reporter) -> Output:
             findings.append(finding(["damaged", live.release.receipt], text))
             continue
         before = Before.of(live, invocation.store, job.inputs.source_rows)
+        before = as_redacted_today(before, today, live, invocation)
         with suppress(MissingEvidenceError):  # The gate refuses for that. The rest still serves.
-            accepted = read_accepted(live, invocation.store).without(exclusions)
+            accepted = read_redacted(live, invocation).without(exclusions)
     scorer = Scorer(job, reporter)
     require_askable(scorer)
     if data.answer_schema is not None:

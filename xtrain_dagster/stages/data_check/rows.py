@@ -17,8 +17,8 @@ from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.release import TRAINED_ROWS, Reference
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.metrics import SourceMetrics, TokenMetrics
-from xtrain_dagster.stages.data.quarantine.pins import as_read
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
+from xtrain_dagster.stages.data.quarantine_pins import as_read
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
 from xtrain_dagster.stages.data.sources.pinned import FEEDBACK, OWN_FILES
