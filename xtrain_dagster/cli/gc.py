@@ -26,6 +26,10 @@ OlderThan = Annotated[
 PurgeExcluded = Annotated[
     bool, typer.Option("--purge-excluded", help="Erase the rows in data.exclude everywhere.")
 ]
+PurgeUnredacted = Annotated[
+    bool,
+    typer.Option("--purge-unredacted", help="Erase the personal data stored before data.redact."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")]
 
 
@@ -33,6 +37,7 @@ def gc(
     keep: Keep = None,
     older_than: OlderThan = None,
     purge_excluded: PurgeExcluded = False,
+    purge_unredacted: PurgeUnredacted = False,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
@@ -57,6 +62,12 @@ def gc(
         counts |= {path.name: keep for path in home.releases.glob("*")}
     # The purge comes first, because old entries tell it what an id once stood for.
     purge, runs = _purge(home, files, dry_run) if purge_excluded else (None, 0)
+    redacted: list[Path] = []
+    if purge_unredacted:
+        from xtrain_dagster.cli.purge_unredacted import purge_home
+
+        redacted, more = purge_home(home, files, dry_run=dry_run)
+        runs += more
     swept = collect_garbage(home, counts, older_than, dry_run=dry_run)
     expired = expire_traffic(home, files, dry_run=dry_run)
     for notice in (*swept.notices, *expired.problems):
@@ -67,6 +78,7 @@ def gc(
     if as_json:
         purged = {"purged": purge and {"rows": purge.rows, "paths": [*map(str, purge.paths)]}}
         facts = swept.model_dump(mode="json") | {"expired": expired.model_dump(mode="json")}
+        facts["unredacted"] = [*map(str, redacted)]
         print_json({"ok": True, "dry_run": dry_run, **facts, "dagster_runs": runs, **purged})
         return
     verb = "Would remove" if dry_run else "Removed"
@@ -81,6 +93,8 @@ def gc(
         )
     if runs:
         lines.append(f"{verb} {runs:,} runs from Dagster's history.")
+    if redacted:
+        lines.append(f"{verb} personal data from {len(redacted):,} places.")
     if purge:
         lines.append(f"{verb} {purge.rows:,} excluded rows from {len(purge.paths)} places.")
     lines.append(f"{verb} {len(swept.paths):,} folders and files: {file_size_text(swept.bytes)}.")

@@ -15,6 +15,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.summary import print_summary
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.personal_data.redaction import Redaction
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions, lasting_id
 from xtrain_dagster.stages.data.wording import fingerprint
 from xtrain_dagster.stages.evaluate import opening
@@ -67,8 +68,8 @@ def loads(monkeypatch):
 
 
 def test_each_model_gets_its_own_system_prompt_and_redaction():
-    answering = Answering(system_prompt="New.", redaction=Redaction(kinds=("email",)))
-    model = ServedModel("it", None, answering, 512, Home.from_environment())
+    answering = Answering(system_prompt="New.")
+    model = ServedModel("it", None, answering, 512, Redactor(Redaction(kinds=("email",))))
 
     def asked(**fields):
         return [turn["content"] for turn in model.turns(capture("to ann@acme.com", **fields))]

@@ -13,7 +13,7 @@ from xtrain_dagster.releases.findings import FINDINGS, Findings
 from xtrain_dagster.releases.manner import CALIBRATED_ON
 from xtrain_dagster.releases.release import ACCEPTED
 from xtrain_dagster.releases.verdict import REPORT
-from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
+from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.items import TASKS, Tasks
 from xtrain_dagster.stages.data.eval_sets.outdated import (
     Revisions,
@@ -21,7 +21,9 @@ from xtrain_dagster.stages.data.eval_sets.outdated import (
     has_written_items,
     without_outdated,
 )
+from xtrain_dagster.stages.data.eval_sets.redacted import read_redacted
 from xtrain_dagster.stages.data.excluded_hashes import Exclusions
+from xtrain_dagster.stages.data.redacting.counts import replaced_notices
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.trained_rows import prompts_in, read_trained_rows
 from xtrain_dagster.stages.evaluate.ancestors import inherited_prompts
@@ -96,6 +98,7 @@ def judge(
     releases, missing = _earlier(job)
     live = next((each for each in job.references if each.role == "live" and not each.damage), None)
     with Scorer(job, reporter) as scorer:
+        releases = [replace(each, accepted=scorer.with_values(each.accepted)) for each in releases]
         taught = job.inputs.teacher_answers
         teacher = TeacherComparison(scorer, taught) if taught else None
         if teacher:
@@ -130,6 +133,7 @@ def judge(
         beside = teacher.results(found.scores) if teacher else {}
     report = found.report
     notices = [*Tasks.read(job.inputs.eval_items.path / TASKS).notices, *scorer.sieve.notices]
+    notices += replaced_notices(job.inputs.source_rows)
     notices += job.inputs.answering.manifest.output.notices
     notices += taught.manifest.output.notices if taught else ()
     notices += [notice for each in releases for notice in each.notices]
@@ -188,7 +192,7 @@ def _earlier(job: GateJob) -> tuple[list[Earlier], list[str]]:
         if reference.release.number in unreadable:
             continue
         try:
-            accepted = read_accepted(reference, invocation.store).without(exclusions)
+            accepted = read_redacted(reference, invocation).without(exclusions)
         except MissingEvidenceError as error:
             unreadable.add(reference.release.number)
             title = f"{TITLES[reference.role]} ({reference.weights.name})"

@@ -6,7 +6,6 @@ from pydantic import JsonValue
 
 from xtrain_dagster.core.inputs import Awaited, Inputs
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.core.redacting import pin_redaction
 from xtrain_dagster.core.stage import Job, Pins, Placement, Stage
 from xtrain_dagster.inference.answering import ANSWERING, Answering
 from xtrain_dagster.personal_data.redaction import Redaction
@@ -105,8 +104,14 @@ def read_answering(entry: Entry) -> Answering:
 
 def _pin_answering(invocation: Invocation) -> AnsweringPins:
     schema, mix = read_answer_schema(invocation.file), invocation.recipe.data.mix
-    redaction = pin_redaction(invocation.file, invocation.home)
+    redaction = invocation.redaction
     return AnsweringPins(answer_schema=schema, mixed_sources=len(mix), redaction=redaction)
+
+
+def _answering_placement(recipe: Recipe) -> Placement:
+    """Finding the names in its system prompt takes a model."""
+    data = recipe.data
+    return "worker" if data.system_prompt and data.redact and data.redact.names else "inline"
 
 
 def _scoring_placement(recipe: Recipe) -> Placement:
@@ -155,6 +160,7 @@ ANSWERING_RULES = Stage(
     build="xtrain_dagster.stages.evaluate.build_answering:build",
     pin=_pin_answering,
     inputs=AnsweringInputs,
+    placement=_answering_placement,
     reads=("data.system_prompt", "data.labels", "eval.max_new_tokens"),
     stale_after=("data.answer_schema",),
     in_receipt=False,

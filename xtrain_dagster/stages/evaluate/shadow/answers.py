@@ -3,9 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-from xtrain_dagster.base.home import Home
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.engine import Decoding, Tokens
 from xtrain_dagster.models.weights import Weights
@@ -29,12 +27,7 @@ class ServedModel:
     weights: Weights
     answering: Answering
     max_model_len: int
-    home: Home
-
-    @cached_property
-    def redactor(self) -> Redactor | None:
-        redaction = self.answering.redaction
-        return Redactor(redaction, self.home) if redaction else None
+    redactor: Redactor | None
 
     def tools(self, capture: Capture) -> Tools:
         return [*map(self.redactor.value, capture.tools)] if self.redactor else capture.tools

@@ -53,11 +53,19 @@ class Shadowing:
         self.answers: dict[str, dict[str, str]] = {}
         """By the model's title."""
         self.candidate = ServedModel(
-            "the candidate", weights, scorer.answering, job.recipe.serve.max_model_len, self.home
+            "the candidate",
+            weights,
+            scorer.answering,
+            job.recipe.serve.max_model_len,
+            scorer.redactor_of(weights),
         )
         context = read_bundle(live.folder).serve.max_model_len
         self.live = ServedModel(
-            live.weights.name, live.weights, scorer.answering_of(live.weights), context, self.home
+            live.weights.name,
+            live.weights,
+            scorer.answering_of(live.weights),
+            context,
+            scorer.redactor_of(live.weights),
         )
         both = (self.live.answering, self.candidate.answering)
         self.has_labels = all(each.labels for each in both)
