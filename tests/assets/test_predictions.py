@@ -57,6 +57,7 @@ def test_the_sensor_asks_and_the_asset_predicts_only_after_a_change(released):
     assert (status(), out.read_text()) == (("reused", 2), "corrected")
     write_jsonl(source, TEST[:3])
     assert (is_asked(), status()) == (True, ("built", 3))
+    assert [each.read_text() for each in out.parent.glob("changed-*-out.jsonl")] == ["corrected"]
 
 
 def test_a_failed_prediction_leaves_the_run_of_the_recipe_good(released):

@@ -8,9 +8,11 @@ from pathlib import Path
 from xtrain_dagster.base.device import Device
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home, recipes_folder
+from xtrain_dagster.core.redacting import pin_redaction
 from xtrain_dagster.core.stage import Reporter, Result, Silence
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.pipeline.predict.predicted import Predicted, Request
-from xtrain_dagster.pipeline.predict.run import run_prediction
+from xtrain_dagster.pipeline.predict.run import Lease, run_prediction
 from xtrain_dagster.pipeline.predict.standing import StandingRequest
 from xtrain_dagster.recipe.catalog import find_recipe, name_of
 from xtrain_dagster.recipe.load import RecipeFile
@@ -51,27 +53,39 @@ def predict(
         split=split,
         max_new_tokens=max_new_tokens,
     )
-    return _predict(_unread_recipe(str(recipe)), request, wait_minutes, reporter or Silence())
+    unread, reporter = _unread_recipe(str(recipe)), reporter or Silence()
+    return run_prediction(unread, request, _lease(unread, wait_minutes, reporter), reporter)
 
 
 def predict_section(file: RecipeFile, reporter: Reporter) -> Result:
     """What the recipe's `predict` section asks for, unless the output has it already."""
     standing = StandingRequest(file, Home.from_environment())
-    earlier = standing.done()
-    minutes = file.recipe.hardware.wait_minutes
-    predicted = earlier or _predict(file, standing.request, minutes, reporter)
-    standing.remember(predicted)
+    predicted = earlier = standing.done()
+    if predicted is None:
+        standing.remember(predicted := _predict_unattended(file, standing, reporter))
     counts = predicted.model_dump(include={"release", "rows", "failed"})
     notices = (*predicted.notices, *([predicted.headline()] if predicted.failed else []))
     output = Output(identity=standing.key, metrics=counts, notices=notices)
     return Result("reused" if earlier else "built", output, predicted.output)
 
 
-def _predict(
-    file: RecipeFile, request: Request, wait_minutes: float, reporter: Reporter
+def _predict_unattended(
+    file: RecipeFile, standing: StandingRequest, reporter: Reporter
 ) -> Predicted:
-    lease = partial(_leased, f"xtrain predict {file.name}", wait_minutes, reporter)
-    return run_prediction(file, request, lease, reporter)
+    """An error may quote a row, and Dagster's history keeps it."""
+    lease = _lease(file, file.recipe.hardware.wait_minutes, reporter)
+    redaction = pin_redaction(file, home := Home.from_environment())
+    redacted = Redactor(redaction, home).text if redaction else str
+    try:
+        predicted = run_prediction(file, standing.request, lease, reporter, standing.keep_changed)
+    except UsageError as error:
+        raise UsageError(redacted(str(error))) from None
+    first_error = predicted.first_error and redacted(predicted.first_error)
+    return predicted.model_copy(update={"first_error": first_error})
+
+
+def _lease(file: RecipeFile, wait_minutes: float, reporter: Reporter) -> Lease:
+    return partial(_leased, f"xtrain predict {file.name}", wait_minutes, reporter)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from xtrain_dagster.base.device import Device
-from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
+from xtrain_dagster.base.errors import StageError, UsageError, XtrainError, cause_of
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import first_few
@@ -15,6 +15,12 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.inference.engine import NotANumberError
 from xtrain_dagster.pipeline.predict.inputs import Inputs, find_files
 from xtrain_dagster.pipeline.predict.journal import Begun, Journal, journal_of
+from xtrain_dagster.pipeline.predict.notes import (
+    NoteHeading,
+    PredictionNotes,
+    column_hash,
+    noted_rows,
+)
 from xtrain_dagster.pipeline.predict.output import check_output, check_size, is_among, write_output
 from xtrain_dagster.pipeline.predict.predicted import Predicted, Request
 from xtrain_dagster.pipeline.predict.questions import Questions
@@ -36,8 +42,13 @@ Lease = Callable[[], AbstractContextManager[Device]]
 
 
 def run_prediction(
-    file: RecipeFile, request: Request, lease: Lease, reporter: Reporter
+    file: RecipeFile,
+    request: Request,
+    lease: Lease,
+    reporter: Reporter,
+    before_writing: Callable[[], list[str]] = list,
 ) -> Predicted:
+    """`before_writing` gives notices."""
     home, output = Home.from_environment(), request.output
     registry, store = Registry.of(home, file.name), Store(home.store)
     check_output(output)
@@ -71,6 +82,8 @@ def run_prediction(
         if resumed < surveyed.rows:
             with lease() as device:
                 work.answer(resumed, device, request.max_new_tokens)
+        notices += work.note(PredictionNotes(home, file.name), key)
+        notices += before_writing()
         notices += write_output(output, Rows([*surveyed.names.values(), *ADDED], work.rows))
         predicted = Predicted.of(journal.answers(), listing.number, output, resumed, notices)
         journal.clear()
@@ -120,6 +133,22 @@ class _Work:
             values = {names[name]: value for name, value in row.values.items()}
             added = (answer.prediction, answer.confidence, number, answer.error)
             yield OutputRow(values | dict(zip(ADDED, added, strict=True)), row.schema)
+
+    def note(self, notes: PredictionNotes, key: str) -> list[str]:
+        """Gives a notice if it fails: the answers are worth more than their note."""
+        heading = NoteHeading(
+            release=self.release.listing.number,
+            input_column=self.questions.column,
+            columns=tuple(map(column_hash, self.surveyed.names.values())),
+        )
+        try:
+            notes.write(key, heading, noted_rows(self.inputs, self.journal, self.questions))
+        except Exception as error:
+            return [
+                f"The answers could not be noted in {notes.folder} ({cause_of(error)}). To hand "
+                "corrections back with xtrain review, put them in a column named correction."
+            ]
+        return []
 
 
 def _chunk_rows(release: Released) -> int:

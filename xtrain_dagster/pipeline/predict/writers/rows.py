@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -20,11 +20,25 @@ class OutputRow(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Column:
+    """How a workbook shows a column of a sheet that people fill in."""
+
+    width: int
+    wraps: bool = True
+    """Otherwise the text is cut off at the cell's edge."""
+    number_format: str = "General"
+    choices: tuple[str, ...] = ()
+    """For a drop-down."""
+
+
+@dataclass(frozen=True)
 class Rows:
     """They may be gone through several times, and are never all in memory."""
 
     names: list[str]
     read: Callable[[], Iterator[OutputRow]]
+    title: str = "predictions"
+    layout: Mapping[str, Column] | None = None
 
     def cells(self) -> Iterator[list[Any]]:
         return ([row.values.get(name) for name in self.names] for row in self.read())

@@ -3,12 +3,20 @@
 import math
 import zipfile
 from datetime import datetime
+from itertools import zip_longest
 from typing import IO, Any, BinaryIO
 
 from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.writer.excel import ExcelWriter
 
+from xtrain_dagster.pipeline.predict.writers.layout import (
+    CHOICES,
+    FURTHER_PART,
+    add_controls,
+    lay_out,
+    styled,
+)
 from xtrain_dagster.pipeline.predict.writers.rows import Rows, text_of
 from xtrain_dagster.stages.data.readers.escapes import escaped, is_formula, part_name
 from xtrain_dagster.stages.data.readers.written import Shown
@@ -33,17 +41,26 @@ def write_xlsx(file: BinaryIO, rows: Rows) -> list[str]:
     further = [(at, number) for at in sorted(most) for number in range(1, most[at] + 1)]
     book = Workbook(write_only=True)
     book.properties.created = book.properties.modified = EPOCH
-    sheet = book.create_sheet("predictions")
+    sheet = book.create_sheet(rows.title)
     sheet.freeze_panes = "A2"
     names = [*rows.names, *(part_name(rows.names[at], number + 1) for at, number in further)]
-    sheet.append([_cell(sheet, name) for name in names])
+    columns = [rows.layout.get(name, FURTHER_PART) for name in names] if rows.layout else []
+    lay_out(sheet, columns)
+    sheet.append(styled(sheet, [_cell(sheet, name) for name in names], columns, is_header=True))
+    lines = 1
     for values in rows.cells():
         for at, count in sorted(most.items()):
             first, *rest = _parts(text_of(values[at]))
             if rest:
                 values[at] = first
             values.extend([*rest, *[""] * (count - len(rest))])
-        sheet.append([_cell(sheet, value) for value in values])
+        sheet.append(styled(sheet, [_cell(sheet, value) for value in values], columns))
+        lines += 1
+    if columns:
+        choices = book.create_sheet(CHOICES)
+        for offered in zip_longest(*(column.choices for column in columns)):
+            choices.append([_cell(choices, value) for value in offered])
+        add_controls(sheet, choices, columns, lines)
     ExcelWriter(book, _TimelessZip(file, "w", zipfile.ZIP_DEFLATED)).save()
     return [
         f"A cell holds {CELL_UNITS:,} characters, so longer texts of {rows.names[at]} go on in the "

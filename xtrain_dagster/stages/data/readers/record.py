@@ -44,6 +44,8 @@ class Hints:
 
     Such rows need have no answer, so the question's column alone tells what a file is.
     """
+    keeps_escapes: bool = False
+    """A file of predictions keeps its apostrophes and its columns of further parts."""
     may_lack_answers: bool = False
     """Rows need have no answer, and are otherwise read as for training."""
     part: str | None = None

@@ -42,7 +42,7 @@ class Faulty(str):
 def read_csv(stream: io.BufferedReader, hints: Hints) -> Records:
     csv.field_size_limit(MAX_ROW_BYTES)
     first = stream.peek(SAMPLE_CHARACTERS).partition(b"\n")[0].decode("utf-8-sig", "replace")
-    is_guarded = is_predictions(re.split(r'[,;\t|"\r]', first))
+    is_guarded = not hints.keeps_escapes and is_predictions(re.split(r'[,;\t|"\r]', first))
     lines = read_lines(stream, "" if is_guarded or hints.keeps_all else None)
     head = first_lines(lines, SAMPLE_CHARACTERS)
     if head and head[0].strip().lower().startswith("sep="):  # Excel's note of its delimiter

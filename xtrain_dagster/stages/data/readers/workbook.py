@@ -51,7 +51,7 @@ def read_xlsx(stream: io.BufferedReader, hints: Hints) -> Records:
         header = heads[sheet][find_header(heads[sheet], hints)[0]][0]
         merged, uncomputed = _layout(sheet, is_stale)
         below = [each for each in merged if each[0] > header or hints.by_position]
-        is_own = is_predictions(heads[sheet][0][1])
+        is_own = not hints.keeps_escapes and is_predictions(heads[sheet][0][1])
         rows = _rows(sheet, uncomputed, keeps_all=hints.keeps_all, keeps_returns=is_own)
         rows = _filled_down(rows, below)
         yield from under_header(parts_joined(rows) if is_own else rows, hints)
