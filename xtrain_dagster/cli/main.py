@@ -32,6 +32,7 @@ for place, summary in (
     ("chat:chat", "Talk to a release."),
     ("serve:serve", "Serve a release with OpenAI's API."),
     ("predict:predict", "Answer every row of a file."),
+    ("review:review", "Write a sheet for a person to correct, or read it back."),
     ("verify:verify", "Check a release against its signed receipt."),
     ("up:up", "Start the Dagster UI, schedules and sensors."),
     ("status:status", "Show each recipe's live release and last run."),

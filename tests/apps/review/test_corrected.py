@@ -1,0 +1,91 @@
+"""Files that `predict` wrote, corrected by a person."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import xtrain_dagster
+from tests.apps.review.desk import filled, said, save, workbook_rows
+from tests.tiny import TOPICS
+from xtrain_dagster.pipeline.predict import notes
+
+TEXTS = ["=1+1 plum", "secret saw\nwet", "otter 🙂 日本", "007", "", "old goat"]
+
+
+def predicted(name="in.csv", **options):
+    save([{"id": n, "body": text, "error": "none"} for n, text in enumerate(TEXTS)], name)
+    result = xtrain_dagster.predict("tiny", name, "out.xlsx", input_column="body", **options)
+    return workbook_rows(result.output)
+
+
+def other(row):
+    return next(label for label in TOPICS if label != row["prediction"])
+
+
+def test_only_a_changed_prediction_is_feedback_however_the_file_is_saved(desk):
+    desk.hold_to(labels=tuple(TOPICS), system_prompt="big")
+    rows = predicted()
+    assert desk.read("out.xlsx") == (0, 0, 0)
+    (note,) = desk.home.traffic.rglob("*.parquet")
+    assert b"secret" not in note.read_bytes()
+    back = [row | {"prediction": other(row)} for row in rows[:2]] + rows[2:]
+    back[3] = back[3] | {"body": 7}
+    back[5] = back[5] | {"prediction": f" {rows[5]['prediction'].upper()}"}
+    moved = [{"context": "a note", **dict(reversed(row.items()))} for row in reversed(back)]
+    for file in (save(back), save(moved, "back.csv", ";", "cp1252")):
+        assert desk.read(file) == (2, 0, 0)
+        assert desk.read("back.xlsx") == (0, 0, 0)
+        for _, entry in desk.log.entries():
+            row = rows[TEXTS.index(entry.messages[1]["content"])]
+            assert (entry.messages[0], entry.has_default_system) == (said("big", "system"), True)
+            assert (entry.answer, entry.correction) == (said(row["prediction"]), said(other(row)))
+        desk.log.database.path.unlink()
+
+    back[2] = back[2] | {"prediction": other(rows[2])}
+    back[5] = back[5] | {"body": "a text of my own"}
+    _, damaged, unknown = desk.refusal(save(back, "back.csv", ";", "cp1252")).splitlines()
+    assert damaged.startswith("back.csv:5: Saving has changed its text")
+    assert unknown.startswith("back.csv:8: Its text is not one that the release was asked")
+
+    desk.bench.recipe(name="other")
+    shutil.copytree(desk.home.releases / "tiny", desk.home.releases / "other", symlinks=True)
+    error = desk.review("--read", "back.xlsx", recipe="other", code=2)["error"]
+    assert "what the recipe tiny answered" in error
+
+    sheet = desk.sheet("--from", "out.xlsx", "--rows", 1)
+    least = min((row for row in rows if row["confidence"]), key=lambda row: row["confidence"])
+    assert [(row["text"], row["answer"]) for row in sheet] == [(least["body"], least["prediction"])]
+
+
+def test_without_a_note_predict_works_and_a_correction_column_is_needed(desk):
+    desk.home.traffic.mkdir(exist_ok=True)
+    (desk.home.traffic / "tiny").mkdir()
+    (desk.home.traffic / "tiny" / "predicted").write_text("in the way")
+    rows = predicted()
+    assert "new column named correction" in desk.refusal("out.xlsx")
+    back = filled(
+        rows, "body", correction={"old goat": other(rows[5])}, right_or_wrong={"007": "y"}
+    )
+    assert "give it here too" in desk.refusal(save(back))
+    assert desk.read("back.xlsx", "--input", "body") == (1, 1, 0)
+    assert desk.verdicts() == {"old goat": other(rows[5]), "007": True}
+
+
+def test_free_text_keeps_its_rejected_answer_and_the_inputs_own_column_is_no_feedback(desk):
+    desk.hold_to(max_new_tokens=4)
+    Path("in.csv").write_text("prompt,correction\nred plum,\nold saw,theirs\nwet goat,\n")
+    rows = workbook_rows(xtrain_dagster.predict("tiny", "in.csv", "out.xlsx").output)
+    rows[0]["correction"], rows[2]["prediction"] = "A plum.", "A goat."
+    assert desk.read(save(rows)) == (2, 0, 0)
+    answers = {each.correction["content"]: each.answer for _, each in desk.log.entries()}
+    assert answers == {"A plum.": said(rows[0]["prediction"]), "A goat.": None}
+
+
+@pytest.mark.parametrize(("limit", "most"), [("MOST_FILES", 2), ("MOST_BYTES", 1)])
+def test_the_oldest_notes_go(tmp_path, monkeypatch, limit, most):
+    monkeypatch.setattr(notes, limit, most)
+    kept = notes.PredictionNotes(notes.Home(tmp_path), "tiny")
+    for release in range(1, 5):
+        kept.write("a", notes.NoteHeading(release=release, input_column=None, columns=()), [])
+    assert (len(kept.releases()), max(kept.releases())) == (most, 4)
