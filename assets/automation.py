@@ -88,8 +88,8 @@ def new_data_sensor(file: RecipeFile) -> dg.SensorDefinition:
         heartbeat(automation, context.log.warning)
         invocation, attempts = _as_it_is_now(file, store, gpu), Attempts(store.home, file.name)
         cursor, now = Cursor.model_validate_json(context.cursor or "{}"), watched(invocation)
-        if now != cursor.seen:
-            cursor = Cursor(seen=now, seen_at=time.time())
+        if now.settling != cursor.seen:
+            cursor = Cursor(seen=now.settling, seen_at=time.time())
             context.update_cursor(cursor.model_dump_json())
         if is_busy(context.instance, attempts):
             return dg.SkipReason("Waiting for the current run to end.")
@@ -102,10 +102,11 @@ def new_data_sensor(file: RecipeFile) -> dg.SensorDefinition:
         asked = hash_value([cursor.seen_at, last and last.run_id, invocation.file.sha256, live])[
             :16
         ]
-        if cursor.too_few and cursor.too_few[0] == asked:
+        state = f"{asked}{now.feedback or ''}"
+        if cursor.too_few and cursor.too_few[0] == state:
             return dg.SkipReason(cursor.too_few[1])
         if reason := _too_few(invocation, last, now):
-            counted = cursor.model_copy(update={"too_few": (asked, reason)})
+            counted = cursor.model_copy(update={"too_few": (state, reason)})
             context.update_cursor(counted.model_dump_json())
             return dg.SkipReason(reason)
         return dg.RunRequest(run_key=f"{asked}-{still // ASK_AGAIN_SECONDS:.0f}")

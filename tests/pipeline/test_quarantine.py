@@ -10,6 +10,8 @@ import pytest
 from tests.pipeline.automation.ticks import Daemon
 from tests.product import GATED, MORE, ROWS, TRAIN, built, gated_recipe, run_here, xtrain_json
 from tests.stages.data.said import MIXED, NAME, give
+from tests.stages.generate.writing import Writing, topic_of, unanswered
+from tests.teacher import endpoint
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.core.stage import run_build
@@ -117,12 +119,36 @@ def test_of_feedback_only_the_bad_entries_go_and_later_ones_are_judged_by_themse
     def corrections(rows):
         return [(row["prompt"], row["prompt"], "red", row["completion"]) for row in rows]
 
-    give(released, *corrections(RESPELT))
-    assert Checked(released, ON | MIXED).out == {NAME: 24}
-    give(released, *corrections([*MORE, *NEW[:4]]))
-    checked = Checked(released, ON | MIXED)
-    assert (checked.out, checked.objection) == ({NAME: 20}, None)
-    assert checked.kept == pairs(TRAIN, MORE, NEW[:4])
+    other = {"tool": "fruit", "fruit": "animal", "animal": "tool"}
+    wrong = [row | {"completion": other[row["completion"]]} for row in NEW[:60]]
+    changes = ON | MIXED | {"data.labels": "auto"}
+    # The flood begins by taking back five good corrections.
+    give(released, *corrections([*MORE, *NEW[:5], *wrong]))
+    flooded = Checked(released, changes)
+    assert (flooded.out, flooded.objection) == ({NAME: 60}, None)
+    assert flooded.kept == pairs(TRAIN, MORE, NEW[:5])
+    give(released, *corrections(NEW[50:]))
+    mended = Checked(released, changes)
+    assert (mended.out, mended.objection) == ({NAME: 50}, None)
+    assert mended.kept == pairs(TRAIN, MORE, NEW[:5], NEW[50:])
+    accepted = Checked(released, changes, accept_data=True)
+    assert (accepted.out, accepted.objection) == ({}, None)
+    assert accepted.kept == pairs(TRAIN, MORE, wrong[:50], NEW[50:])
+
+
+def test_a_teacher_is_not_asked_about_a_file_that_is_set_aside(bench):
+    asked = [{"prompt": row["prompt"], "label": ""} for row in TRAIN[:12]]
+    write_jsonl(bench.data / "rows.jsonl", asked)
+    renamed = [{"prompt": row["prompt"], "labels_": row["completion"]} for row in MORE]
+    write_jsonl(bench.data / "renamed.jsonl", renamed)
+    mostly = write_jsonl(bench.data / "mostly.jsonl", unanswered(NEW[:2]))
+    mostly.write_text(mostly.read_text() + "{broken\n" * 3)
+    with endpoint(topic_of) as server:
+        writing = Writing(bench, server)
+        changes = writing.changes(ON | {"data.columns": {"output": "label"}})
+        checked = Checked(bench, changes, to="source_rows")
+    assert checked.out == {"renamed.jsonl": None, "mostly.jsonl": 5}
+    assert writing.asked == sorted(row["prompt"] for row in asked)
 
 
 def test_accepting_lets_in_only_what_has_been_seen(released, unasked):
@@ -187,10 +213,12 @@ def test_what_no_new_rows_explain_still_stops_the_run(released, unasked):
 
 
 def test_faults_that_show_one_after_another_take_bounded_rounds(released, unasked, monkeypatch):
-    tools = [row for row in topic_rows(2400, seed=5) if row["completion"] == "tool"]
-    tools = [row for row in tools if row not in ROWS]
-    write_jsonl(released.data / "a.jsonl", tools[:330])
-    write_jsonl(released.data / "b.jsonl", tools[330:630])
+    rows = [row for row in topic_rows(1200, seed=5) if row not in ROWS]
+    tools = [row for row in rows if row["completion"] == "tool"]
+    others = [row | {"completion": row["completion"].title()} for row in rows if row not in tools]
+    # Beside the respelt rows, the tools are no great share.
+    write_jsonl(released.data / "a.jsonl", others[:330])
+    write_jsonl(released.data / "b.jsonl", tools[:300])
     monkeypatch.setattr(quarantine, "MOST_ROUNDS", 1)
     once = Checked(released)
     assert (once.out, "b.jsonl" in once.objection) == ({"a.jsonl": 330}, True)

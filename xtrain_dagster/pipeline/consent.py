@@ -1,8 +1,11 @@
 """Which refusals an operator has answered: by an override, or by accepting data or a test."""
 
+from collections.abc import Sequence
+
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.releases.decision import Objection, Override
 from xtrain_dagster.releases.findings import FINDINGS, Finding, Findings, objection_to
+from xtrain_dagster.releases.floods import Floods
 from xtrain_dagster.releases.history import Snapshot
 from xtrain_dagster.releases.refusals import Refusals
 from xtrain_dagster.store.entry import Entry
@@ -20,6 +23,7 @@ class Consent:
     def __init__(self, invocation: Invocation, history: Snapshot) -> None:
         self.invocation, self.history = invocation, history
         self.refusals = Refusals(invocation.home, invocation.file.name)
+        self.floods = Floods(invocation.home, invocation.file.name)
         self.earlier = self.refusals.noted()
         self.only_what_was_seen = invocation.remembered
         """So too while something is set aside: that is what the operator is answering."""
@@ -44,15 +48,31 @@ class Consent:
 
     def answer_findings(self, check: Entry) -> None:
         """Accept them if this run may, and note the others as refused."""
-        ids = {each.id for each in self.open_findings(check)}
+        found = self.open_findings(check)
+        refused = [each for each in found if not self._takes(each)]
+        self.accept([each for each in found if each not in refused])
+        for each in refused:
+            self.note_refused(each.id)
+        if not (self.invocation.remembered and self.invocation.accept_data):
+            self.floods.note(refused)
+
+    def accept(self, findings: Sequence[Finding]) -> None:
+        self.refusals.accept_data(each.id for each in findings)
+        self.floods.accept(findings)
+
+    def _takes(self, finding: Finding) -> bool:
+        """Files change when an operator changes them, but feedback comes unasked."""
         takes_all = self.invocation.accept_data and not self.only_what_was_seen
-        accepted = {each for each in ids if takes_all or self.accepts(each)}
-        self.refusals.accept_data(accepted)
-        for each in ids - accepted:
-            self.note_refused(each)
+        return (takes_all and not finding.disputed) or self.accepts_finding(finding)
+
+    def accepts_finding(self, finding: Finding) -> bool:
+        """Whether this run accepts it, as one that an earlier run has shown."""
+        if finding.disputed:
+            return self.invocation.accept_data and self.floods.was_seen(finding)
+        return self.accepts(finding.id)
 
     def accepts(self, data: str) -> bool:
-        """Whether this run accepts a finding, or rows in quarantine, that an earlier one showed."""
+        """The same, by the id of a finding or of what is set aside."""
         return self.invocation.accept_data and data in self._refused_without(ACCEPTING)
 
     def note_refused(self, data: str) -> None:
@@ -65,7 +85,7 @@ class Consent:
     def open_findings(self, check: Entry) -> list[Finding]:
         accepted = self.refusals.accepted_data()
         found = Findings.read(check.path / FINDINGS).findings
-        return [each for each in found if each.id not in accepted]
+        return [f for f in found if f.id not in accepted and not self.floods.is_accepted(f)]
 
     def _refused_without(self, entry: str) -> frozenset[str]:
         if not self.invocation.remembered:

@@ -79,7 +79,7 @@ class Screening:
             if not self._set_aside_for(findings, execute):
                 break
             findings = self._check(execute)
-        is_answered = all(self.consent.accepts(each.id) for each in findings)
+        is_answered = all(map(self.consent.accepts_finding, findings))
         self._let_in(execute, is_sound=is_answered and not self.failures)
         self.run.obtained.discard(DATA_CHECK.name)  # The run itself answers what is left.
         if (check := self.run.entries.get(DATA_CHECK.name)) and self.consent.open_findings(check):
@@ -104,7 +104,7 @@ class Screening:
             is_read = SOURCE_ROWS.name in self.run.entries
             if names_rows and is_read and self.gates.releases.live:
                 return self._set_aside(execute, error=str(error))
-        named = [each for each in findings if each.files and not self.consent.accepts(each.id)]
+        named = [each for each in findings if each.files and not self.consent.accepts_finding(each)]
         return bool(named) and self._set_aside(execute, findings=(*named,))
 
     def _set_aside(
@@ -150,7 +150,7 @@ class Screening:
             return
         findings = self._check(execute)
         if is_sound and (accepted or any(each.accepted for each in out)):
-            self.consent.refusals.accept_data(each.id for each in findings)
+            self.consent.accept(findings)
 
     def _pin(self, *, accepted_too: bool) -> bool:
         """The same frozen data, under the record as it is now. Whether that changes anything."""

@@ -21,6 +21,8 @@ class Finding(Record):
     """Those whose new rows are at fault, as `source_rows` names them. None if no file's are."""
     lines: tuple[int, ...] = Field(default=(), exclude_if=lambda lines: not lines)
     """Where only some new rows of its one file are at fault, as of feedback: their lines."""
+    disputed: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    """For a flood of feedback, the ids of the rows by which it is known again as it grows."""
 
 
 class Findings(Stored):

@@ -17,7 +17,7 @@ from xtrain_dagster.releases.release import Release
 from xtrain_dagster.releases.verdict import REPORT, Verdict
 from xtrain_dagster.stages.data.quarantine.record import marks_folder
 from xtrain_dagster.stages.data.quarantine.wording import still_out
-from xtrain_dagster.stages.evaluate.figures import release_scores
+from xtrain_dagster.stages.evaluate.figures import release_scores, shadow_lines
 
 FILES_TOLD = 5
 
@@ -138,4 +138,4 @@ def _released(release: Release, first: Release, folder: Path) -> str:
         lines.append("It is ungated: no task or validation set judged it.")
     if release.override_reason:
         lines.append(f"The gate refused it, and was overridden: {release.override_reason}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *shadow_lines(release, folder)])
