@@ -15,6 +15,7 @@ from xtrain_dagster.core.stage import AnyJob, Execute, Pins, Result, Silence, St
 from xtrain_dagster.pipeline.gates import Gates
 from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.quarantine import READERS, Screening
+from xtrain_dagster.pipeline.unredacted.note import note_redaction
 from xtrain_dagster.pipeline.warm_start import Start, StartChoice, note_refusal
 from xtrain_dagster.releases.release import Parent
 from xtrain_dagster.stages.data.quarantine.wording import QuarantinedFile
@@ -53,6 +54,7 @@ class Run(Builder):
             return resolve_name(stage.build)(draft, sender or Sender(Silence()))
         if stage.judges:
             self.gates.accept_new_test(stage, execute)
+        unredacted = note_redaction(self.invocation)
         if self.screening and name in READERS and not self.screening.is_done:
             self.screening.settle(execute)
         entry, built = self.obtain(stage, execute)
@@ -62,7 +64,7 @@ class Run(Builder):
         if built and name in self.repaired:
             notices.append("The stored result was damaged, and was built again.")
         if stage is SOURCE_ROWS:
-            notices += [each.sentence() for each in self.quarantined]
+            notices += [*unredacted, *(each.sentence() for each in self.quarantined)]
         if stage.trains and self.start and self.start.why_full:
             notices.append(f"This is a full retrain, because {self.start.why_full}.")
         if (check := STAGES.check_of(name)) and check.name in self.pins:

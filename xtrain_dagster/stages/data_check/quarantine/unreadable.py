@@ -57,9 +57,10 @@ def invalid_rows(
 
 
 def _one_by_one(chooser: Chooser, pins: SourcePins) -> Iterator[SetAside]:
+    store, home = chooser.invocation.store, chooser.invocation.home
     for source in file_by_file(pins):
         try:
-            SourceParser(source, pins, chooser.invocation.store).read(chooser.reporter)
+            SourceParser(source, pins, store, home).read(chooser.reporter)
         except UnreadableFileError as error:
             if is_disk_full(error):
                 raise
