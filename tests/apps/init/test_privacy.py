@@ -88,6 +88,12 @@ def test_a_value_in_passing_or_a_stray_answer_is_no_extraction(capsys, reply):
     assert init(capsys, chats(reply))[1].data.redact
 
 
+def test_a_rare_label_that_is_an_address_leaves_it_off(capsys):
+    rows = [*PAIRS, *((asked, "legal@example.com") for asked in ASKED[:3])]
+    data = init(capsys, table(["text", "category"], rows))[1].data
+    assert (data.labels, data.redact) == ("auto", None)
+
+
 def test_the_option_decides_either_way(capsys):
     assert init(capsys, chats(assistant), "--redact")[1].data.redact
     file = chats(lambda email: assistant("We will send it again."))

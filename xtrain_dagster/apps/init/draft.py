@@ -63,10 +63,11 @@ def draft_for_data(
     named_teacher, named_judge = _asked_models(options, path.parent)
     place, source = bare(data), _source(data, path.parent, options)
     found = look_at(_invocation_for(source, SMALLEST, device, home), place, options)
-    privacy = choose_privacy(found, options)
+    test = choose_test(found, options, place)
+    privacy = choose_privacy(found, options, has_labels=bool(test.labels))
     if privacy.is_on:
         found = redacted_survey(found)
-    test = choose_test(found, options, place)
+        test = choose_test(found, options, place)
     teacher = engage_teacher(named_teacher, found, test, device, place) if found.generate else None
     judge = engage_judge(named_judge, test) if named_judge else None
     chosen_teacher = bool(teacher and not named_teacher)

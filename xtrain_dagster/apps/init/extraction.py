@@ -36,14 +36,14 @@ def _kinds_of_reply(reply: Message, asked: Counter[str]) -> set[str]:
     if isinstance(parsed := read_json(text), dict | list):
         structures.append(parsed)
     else:
-        kinds |= kinds_mostly(text)
+        kinds |= _kinds_mostly(text)
         # A field counts where the prompt has such a value. Otherwise it may be a signature.
         for field in _FIELD_ENDS.split(EVERY_KIND.text(text)):
             kinds |= {kind for kind in asked if field.strip(" -*`.\r") == PLACEHOLDERS[kind]}
     for structure in structures:
         before, after = _leaves(structure), _leaves(EVERY_KIND.value(structure))
         for given, redacted in zip(before, after, strict=True):
-            kinds |= kinds_mostly(given, redacted)
+            kinds |= _kinds_mostly(given, redacted)
     return kinds
 
 
@@ -58,12 +58,12 @@ def _leaves(value: object) -> list[str]:
     return leaves
 
 
-def kinds_mostly(text: str, redacted: str | None = None) -> set[str]:
+def _kinds_mostly(text: str, redacted: str | None = None) -> set[str]:
     """Those of the values that make up most of a text, if they do."""
     rest = EVERY_KIND.text(text) if redacted is None else redacted
     if rest == text:
         return set()
-    kinds = {kind for kind in KINDS if PLACEHOLDERS[kind] in rest}
+    kinds: set[str] = {kind for kind in KINDS if PLACEHOLDERS[kind] in rest}
     for kind in kinds:
         rest = rest.replace(PLACEHOLDERS[kind], "")
     whole, left = (len("".join(each.split())) for each in (text, rest))

@@ -1,6 +1,7 @@
 """What a teacher or a judge could do for a recipe that has none, with the command for it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from xtrain_dagster.apps.init.asked_models import how_to_name
 from xtrain_dagster.apps.init.held_out import TestShare
@@ -22,7 +23,8 @@ def offers_for(
 
     def offer(role: str, reason: str, changed: InitOptions) -> Offer:
         if largest is None:
-            changed = replace(changed, **{role: "MODEL", f"{role}_url": "URL"})
+            to_fill_in: dict[str, Any] = {role: "MODEL", f"{role}_url": "URL"}
+            changed = replace(changed, **to_fill_in)
         return Offer(
             f"{reason} To name the {role}, use {how_to_name(role)}.", changed.command(data)
         )

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from xtrain_dagster.apps.init.extraction import EVERY_KIND, kinds_answered, kinds_mostly
+from xtrain_dagster.apps.init.extraction import EVERY_KIND, kinds_answered
 from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.survey import Survey
 from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
 from xtrain_dagster.recipe.redact import KINDS
+from xtrain_dagster.stages.data.redacting.answers import FEWEST_BROKEN, taught_replies
+from xtrain_dagster.stages.data.redacting.rows import redacted_row
 from xtrain_dagster.stages.data.row import Row, content_id, dump_row
 
 MOST_ROWS, MOST_CHARACTERS = 100_000, 2**25
@@ -63,7 +65,7 @@ class Privacy:
         return []
 
 
-def choose_privacy(found: Survey, options: InitOptions) -> Privacy:
+def choose_privacy(found: Survey, options: InitOptions, *, has_labels: bool) -> Privacy:
     sample = [*found.rows, *found.waiting]
     seen, holding, searched = _search(sample)
     if not seen and found.every_row:
@@ -72,8 +74,11 @@ def choose_privacy(found: Survey, options: InitOptions) -> Privacy:
     are_many = len(kinds) >= SHARE_OF_ANSWERS * max(1, min(searched, found.total))
     # Among many tools or tasks few answers are values, though most rows that hold one are for it.
     is_extraction = are_many or len(kinds) >= max(FEWEST_ANSWERS, len(holding) / 2)
-    if labels := [each for label in options.label_list if (each := kinds_mostly(label))]:
-        kinds, is_extraction = kinds or labels, True
+    if has_labels:  # A run stops rather than lose a label.
+        kinds = _kinds_in(reply["content"] for row in holding for reply in taught_replies(row))
+        listed = _kinds_in(options.label_list)
+        in_all = len(kinds) * max(1, found.total / searched)
+        kinds, is_extraction = kinds or listed, bool(listed) or in_all >= FEWEST_BROKEN
     return Privacy(
         is_on=bool(seen) and not is_extraction if options.redact is None else options.redact,
         seen=dict(seen.most_common()),
@@ -96,15 +101,17 @@ def redacted_survey(found: Survey) -> Survey:
 
 
 def _redacted(row: Row, counts: Counter[str] | None = None) -> Row:
-    changed = replace(
-        row,
-        messages=tuple(EVERY_KIND.turns(row.messages, counts)),
-        chosen=tuple(EVERY_KIND.turns(row.chosen, counts)),
-        rejected=tuple(EVERY_KIND.turns(row.rejected, counts)),
-        tools=tuple(EVERY_KIND.value(tool, counts) for tool in row.tools),
-        text=EVERY_KIND.text(row.text, counts),
-    )
+    changed = redacted_row(row, EVERY_KIND, counts)
     return row if changed == row else replace(changed, id=content_id(dump_row(changed)))
+
+
+def _kinds_in(labels: Iterable[str]) -> list[set[str]]:
+    """For each one that holds a value."""
+    found = []
+    for label in labels:
+        if EVERY_KIND.text(label, counts := Counter[str]()) != label:
+            found.append({*counts})
+    return found
 
 
 def _search(rows: Iterable[Row]) -> tuple[Counter[str], list[Row], int]:
