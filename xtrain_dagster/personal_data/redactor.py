@@ -123,8 +123,6 @@ class Redactor:
             counts.update(counted)
         return results
 
-    _batch = batch
-
     def _labelled(self, text: str, label: str, counts: Counts) -> str:
         before = f"{label}: " if label else ""
         for _ in range(MOST_PASSES):
