@@ -1,5 +1,7 @@
 """Files that `predict` wrote, corrected by a person."""
 
+import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +10,9 @@ import pytest
 import xtrain_dagster
 from tests.apps.review.desk import filled, said, save, workbook_rows
 from tests.tiny import TOPICS
-from xtrain_dagster.pipeline.predict import notes
+from xtrain_dagster.apps.review import prompts
+from xtrain_dagster.pipeline.predict import notes, run
+from xtrain_dagster.pipeline.predict.trained import TrainedOn
 
 TEXTS = ["=1+1 plum", "secret saw\nwet", "otter 🙂 日本", "007", "", "old goat"]
 
@@ -45,7 +49,7 @@ def test_only_a_changed_prediction_is_feedback_however_the_file_is_saved(desk):
     back[2] = back[2] | {"prediction": other(rows[2])}
     back[5] = back[5] | {"body": "a text of my own"}
     _, damaged, unknown = desk.refusal(save(back, "back.csv", ";", "cp1252")).splitlines()
-    assert damaged.startswith("back.csv:5: Saving has changed its text")
+    assert damaged.startswith("back.csv:5: Its text has changed")
     assert unknown.startswith("back.csv:8: Its text is not one that the release was asked")
 
     desk.bench.recipe(name="other")
@@ -80,6 +84,34 @@ def test_free_text_keeps_its_rejected_answer_and_the_inputs_own_column_is_no_fee
     assert desk.read(save(rows)) == (2, 0, 0)
     answers = {each.correction["content"]: each.answer for _, each in desk.log.entries()}
     assert answers == {"A plum.": said(rows[0]["prediction"]), "A goat.": None}
+
+
+def counted(row):
+    return {"prompt": "red " * row["count"] + row["noun"], "completion": row.get("topic")}
+
+
+CHAT = [said("red", "user"), said("old"), said("=plum", "user")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "trained", "asked"),
+    [
+        ("in.jsonl", json.dumps({"messages": CHAT}), {}, CHAT),
+        ("in.jsonl", '{"count": 2, "noun": "saw"}', {"transform": counted}, ["red red saw"]),
+        ("in.csv", "17,old saw\n", {"columns": {"input": "1", "output": "2"}}, ["old saw"]),
+        ("in.csv", "id,error\n1,old saw\n", {"columns": {"input": "error"}}, ["old saw"]),
+    ],
+)
+def test_the_prompt_is_made_as_predict_made_it(desk, monkeypatch, name, content, trained, asked):
+    for module in (run, prompts):
+        monkeypatch.setattr(module, "trained_on", lambda *_: TrainedOn(**{"columns": {}} | trained))
+    Path(name).write_text(content)
+    with xtrain_dagster.predict("tiny", name, "out.csv").output.open(newline="") as file:
+        (row,) = csv.DictReader(file)
+    back = dict(reversed((row | {"prediction": other(row)}).items()))
+    assert desk.read(save([back, dict.fromkeys(back) | {"release": 40}], "back.csv")) == (1, 0, 0)
+    ((_, entry),) = desk.log.entries()
+    assert [*entry.messages] == [each if asked is CHAT else said(each, "user") for each in asked]
 
 
 @pytest.mark.parametrize(("limit", "most"), [("MOST_FILES", 2), ("MOST_BYTES", 1)])

@@ -60,7 +60,7 @@ def _readings(cell: Cell) -> Iterator[Callable[[str], bool]]:
 
 
 def _words(text: str) -> str:
-    return re.sub(r"(?<=[^\W\d])[_ -]+(?=[^\W\d])", " ", normalise(text))
+    return re.sub(r"(?<=[^\W\d])[_ -]+(?=[^\W\d])", " ", normalise(text)).removesuffix(".")
 
 
 def _is_date_from(date: str, label: str) -> bool:

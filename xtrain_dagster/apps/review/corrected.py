@@ -12,7 +12,7 @@ from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.pipeline.predict.notes import CORRECTION, MARK, column_hash, verdict_hash
 from xtrain_dagster.pipeline.predict.saved_cells import Change, Imprint, imprint_of, tidied
 
-DAMAGED = f"Saving has changed its text, as Windows-1252 does, or as 007 becomes 7. {SAVE_WHOLE}."
+DAMAGED = f"Its text has changed, as in Windows-1252 or when 007 becomes 7. {SAVE_WHOLE}."
 NOT_ASKED = (
     "Its text is not one that the release was asked. Undo the change to it, or delete the row. To "
     f"hand it back as it is, empty its release, and put the right answer under {CORRECTION}."

@@ -10,7 +10,7 @@ from xtrain_dagster.apps.review.noted import noted_for, other_recipes
 from xtrain_dagster.apps.review.prompts import Asked, Prompts, own_cells
 from xtrain_dagster.apps.review.table import PREDICTION, CellError, ReturnedFile, TableRow
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.pipeline.predict.notes import PredictionNotes, signature_of
+from xtrain_dagster.pipeline.predict.notes import CORRECTION, MARK, PredictionNotes, signature_of
 from xtrain_dagster.pipeline.predict.questions import Question
 
 SAMPLE_ROWS = 1000
@@ -33,28 +33,27 @@ class PredictionsFile:
         return chain(head, rows)
 
     def release_of(self, row: TableRow) -> int | None:
-        """None for a row that someone has added. Raises CellError."""
+        """None for a row that someone has added, such as a total. Raises CellError."""
         if "release" not in self.file.header:
             noted = PredictionNotes(self.context.home, self.context.file.name).releases()
             return noted.pop() if len(noted) == 1 else None
         if not (text := row.cell("release").text.strip()):
             return None
-        with suppress(ValueError, OverflowError):
-            return int(float(text.replace(",", ".")))
-        raise CellError(f"{text!r:.40} is not the number of a release.")
+        with suppress(ValueError, OverflowError, OSError):
+            number = int(float(text.replace(",", ".")))
+            if number in self._prompts or self.context.registry.folder(number).is_dir():
+                return number
+        if not row.is_filled(PREDICTION, CORRECTION, MARK):
+            return None
+        name = self.context.file.name
+        raise CellError(f"{name} has no release {text:.40}. Is it another recipe's file?")
 
     def prompts(self, release: int | None) -> Prompts:
         """Without a release, the live one makes the prompts."""
         context = self.context
         number = context.registry.usable().number if release is None else release
         if number not in self._prompts:
-            name = context.file.name
-            if not context.registry.folder(number).is_dir():
-                raise UsageError(
-                    f"{self.file.path} names release {number}, which {name} does not have. Is it "
-                    "another recipe's file?"
-                )
-            notes = noted_for(context.home, name, number, self._signatures)
+            notes = noted_for(context.home, context.file.name, number, self._signatures)
             self._refuse_others(number, notes[0].matches if notes else 0)
             self._prompts[number] = Prompts(context, number, notes, self.column)
         return self._prompts[number]

@@ -94,6 +94,7 @@ class Prompts:
         # A formula that nobody computed is still the text, as the notes will show.
         cells = [(name, str(value) if isinstance(value, str) else value) for name, value in cells]
         records = [_record(cells, questions, is_guarded=g) for g in (row.is_csv, not row.is_csv)]
+        records.append({name: _spaced(value) for name, value in records[0].items()})
         if questions.trained.transform:  # It was given JSON's numbers and lists.
             records.append({name: _parsed(value) for name, value in records[0].items()})
         for at, record in enumerate(records):
@@ -122,6 +123,11 @@ def _record(
             earlier = name.removeprefix("input_")
             record[earlier if column_name(earlier) in ADDED else name] = value
     return without_nulls(record)
+
+
+def _spaced(value: Any) -> Any:
+    """Pasting through a web page makes spaces unbreakable."""
+    return value.replace("\xa0", " ") if isinstance(value, str) else value
 
 
 def _parsed(value: Any) -> Any:

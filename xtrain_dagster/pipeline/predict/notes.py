@@ -77,7 +77,7 @@ def prompt_hashes(question: Question, system_prompt: str | None) -> tuple[int, i
     turns = (each for each in question.messages if each["content"] != system_prompt)
     text = " ".join([*map(said, turns), *map(text_of, question.tools)])
     letters = re.sub(r"[^0-9A-Za-z]|\b0+", "", text)
-    return fingerprint(" ".join(text.split())), fingerprint(letters.lower())
+    return fingerprint(re.sub(r"[ \t\r\n]+", " ", text).strip(" ")), fingerprint(letters.lower())
 
 
 def signature_of(cells: Iterable[Any], answer: str, confidence: float | None) -> int:
