@@ -80,9 +80,15 @@ def _is_known(today: Today, before: Before | None, accepted: Accepted) -> Mask:
 
 
 def _others(today: Today) -> Mask:
-    """What a first release goes by: the files' rows, unless there are hardly any."""
+    """What a first release goes by: the files' rows, and the older feedback if they are few.
+
+    Not all of it, or a flood would vouch for itself.
+    """
     files = today.is_own & ~today.table.is_feedback & today.table.alive
-    return files if files.sum() >= FEWEST_OF_FILES else today.is_own_kept
+    if files.sum() >= FEWEST_OF_FILES:
+        return files
+    feedback = today.is_kept & today.table.is_feedback
+    return files | feedback & (np.cumsum(feedback) <= feedback.sum() / 2)
 
 
 def _kinds(today: Today, rows: Positions) -> dict[int, str]:
