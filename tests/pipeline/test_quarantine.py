@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +15,8 @@ from tests.stages.generate.writing import Writing, topic_of, unanswered
 from tests.teacher import endpoint
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.hashing import hash_file
+from xtrain_dagster.cli.main import main
 from xtrain_dagster.core.stage import run_build
 from xtrain_dagster.pipeline import quarantine
 from xtrain_dagster.pipeline.automation.waiting import count
@@ -21,6 +24,7 @@ from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.plan import plan
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.pipeline.upkeep.gc import collect_garbage
+from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.stages.data.shards import read_groups
 from xtrain_dagster.stages.data.trace import trace_rows
 
@@ -281,14 +285,26 @@ def test_a_release_proves_what_it_left_out_and_its_card_says_what_was_let_in(rel
     write_jsonl(released.data / "rows.jsonl", [*TRAIN, *RESPELT[:12]])
     write_jsonl(released.data / "week1.jsonl", MORE)
     (released.data / "cut.jsonl.gz").write_bytes(b"\x1f\x8b cut short")
+    assert [each.file for each in run_here("tiny", to="source_rows").quarantined] == [
+        "cut.jsonl.gz"
+    ]
     code, printed = xtrain_json(capsys, "run", "tiny")
     assert (code, len(printed["quarantined"])) == (0, 2), printed["error"]
     release = printed["stages"]["published_listing"]["path"]
-    (released.invocation().home.recipes / "tiny" / "quarantine.json").rename("record.json")
+    assert xtrain_json(capsys, "plan", "tiny")[1]["quarantined"] == printed["quarantined"]
+    read = read_receipt(Path(release)).stages["source_rows"]
+    rows, cut = (hash_file(released.data / name) for name in ("rows.jsonl", "cut.jsonl.gz"))
+    (left_out,) = read.metrics["quarantined"]
+    assert (left_out["digest"], left_out["lines"]) == (rows, ["101-112"])
+    assert read.ingredients.pinned["the files in quarantine"] == [cut]
+    record = released.folder / "home" / "recipes" / "tiny" / "quarantine.json"
+    record.rename("record.json")
     code, printed = xtrain_json(capsys, "verify", release, "--rerun")
     assert (code, printed["rerun"]["stages"]["source_rows"]) == (0, "same"), printed
-    (released.folder / "record.json").rename(released.folder / "home/recipes/tiny/quarantine.json")
-    gated_recipe(released, ON)
+    (released.folder / "record.json").rename(record)
+    main(["run", "tiny"])
+    last = capsys.readouterr().out.strip().splitlines()[-2:]
+    assert all(line.startswith("Set aside since") for line in last), last
     outcome = run_here("tiny", accept_data=True)
     assert "published_listing" in built(outcome)
     card = (outcome.stages["published_listing"].path / "README.md").read_text()

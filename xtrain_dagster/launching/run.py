@@ -122,7 +122,8 @@ def run(
         if trains and last and last.run_id == outcome.run_id and wants_full_retrain(last):
             recorder.log("warm start", f"{outcome.error}\nRetraining in full.")
             recorder.clear()
-            launchpad["force"] = []
+            # What was to be accepted has been. Nobody has seen what the first run set aside.
+            launchpad |= {"force": [], "accept_data": False}
             outcome = execute(instance)
     return outcome
 

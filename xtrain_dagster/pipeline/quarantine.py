@@ -74,15 +74,14 @@ class Screening:
             return
         # With accepted rows still out, so that what has come since is judged by itself.
         self._pin(accepted_too=True)
-        findings = self._check(execute)
-        for _ in range(MOST_ROUNDS):
-            if not self._set_aside_for(findings, execute):
-                break
-            findings = self._check(execute)
+        findings, rounds = self._check(execute), 0
+        while rounds < MOST_ROUNDS and self._set_aside_for(findings, execute):
+            findings, rounds = self._check(execute), rounds + 1
         is_answered = all(map(self.consent.accepts_finding, findings))
         self._let_in(execute, is_sound=is_answered and not self.failures)
         self.run.obtained.discard(DATA_CHECK.name)  # The run itself answers what is left.
-        if (check := self.run.entries.get(DATA_CHECK.name)) and self.consent.open_findings(check):
+        check = self.run.entries.get(DATA_CHECK.name)
+        if check and rounds < MOST_ROUNDS and self.consent.open_findings(check):
             self.consent.refusals.note(self._tried(check), "")
 
     def _check(self, execute: Execute) -> list[Finding]:
@@ -169,4 +168,5 @@ class Screening:
         return True
 
     def _tried(self, check: Entry) -> str:
+        """The note that setting aside does not help against this check's findings."""
         return f"quarantine-{check.manifest.key}"
