@@ -4,11 +4,16 @@ import sqlite3
 
 import pytest
 
+from tests.product import xtrain_json
 from tests.stages.data.rig import Shards, assistant, prose, qa, refusal, said, system, user
 from tests.stages.data.said import MIXED, NAME, entry, give, log_of
 from tests.tiny import write_jsonl
 from xtrain_dagster.base.errors import StageError
+from xtrain_dagster.core.stage import Silence, run_build
+from xtrain_dagster.pipeline.graph import STAGES
+from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.stages.data.eval_sets.items import read_items
+from xtrain_dagster.stages.evaluate.stages import read_answering
 
 
 def ticket(number):
@@ -98,6 +103,11 @@ def test_the_served_system_prompt_follows_the_recipe_and_a_clients_stays(bench):
     assert prompts({}) == {("one", "a"), ("Mine.", "two", "a")}
     write_jsonl(bench.data / "rows.jsonl", [row | {"system": "Theirs."} for row in ROWS])
     assert prompts({}) == {("Theirs.", "one", "a"), ("Mine.", "two", "a")}
+    run = Run(bench.invocation(MIXED), ["answering"])
+    answering, _ = run.obtain(
+        STAGES["answering"], lambda s, job: run_build(s.build, job, Silence())
+    )
+    assert read_answering(answering).system_prompt == "Theirs."
 
 
 def test_of_labels_the_latest_on_a_prompt_wins_and_a_correction_beats_the_file(bench):
@@ -189,6 +199,9 @@ def test_another_recipe_names_the_one_that_is_served(bench):
     give(bench, ("c1", "one", "a", "b"), recipe="served")
     mix = [{"source": "feedback", "feedback_of": "served"}]
     assert added(Shards(bench, {"data.mix": mix})) == {("one", "b")}
+    give(bench, ("c2", "two", "a", "b"), recipe="served")
+    until = [mix[0] | {"feedback_of": "served@1"}]
+    assert added(Shards(bench, {"data.mix": until})) == {("one", "b")}
     assert "no recipe called servd. Did you mean served?" in refusal(
         bench, {"data.mix": [mix[0] | {"feedback_of": "servd"}]}
     )
@@ -240,3 +253,12 @@ def test_a_damaged_or_vanished_log_stops_the_run(bench, damage, cause):
     bench.build("source_rows", MIXED)
     damage(bench, log_of(bench).database.path)
     assert cause in refusal(bench, MIXED, error=StageError)
+
+
+def test_a_redacted_correction_is_found_by_the_text_that_was_typed(bench, capsys):
+    give(bench, ("c1", "write to zofia@quixberg.org today", "a", "b"))
+    bench.build("dataset_shards", MIXED | {"data.redact": True})
+    _, found = xtrain_json(capsys, "data", "why", "to zofia@quixberg.org today")
+    assert [(row["place"], row["fate"]) for row in found["rows"]] == [(f"{NAME}:1", "train")]
+    _, missing = xtrain_json(capsys, "data", "why", "ask zofia@quixberg.org")
+    assert "'ask [EMAIL]'" in missing["error"]

@@ -7,7 +7,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xtrain_dagster.stages.data.eval_sets.test_set import system_prompt_of
 from xtrain_dagster.stages.data.parse import Parsed, ParseRules, parse_record
 from xtrain_dagster.stages.data.row import Message
 from xtrain_dagster.stages.data.sources.feedback import Entry
@@ -63,7 +62,7 @@ def _rows(line: int, feedback: Feedback, rules: ParseRules) -> list[Parsed]:
         (parsed,) = parse_record(line, {"messages": turns, **tools, **more}, rules)
         if parsed.row is None:
             return parsed
-        context, judged = context_of(parsed.as_row()), wrong and _hash(wrong)
+        context, judged = context_of(parsed.as_row()), _hash(wrong) if wrong else None
         verdict = Verdict("corrected" if correction else "approved", context, judged, feedback.row)
         if right is None or more.get("label") is False:
             verdict = verdict._replace(kind="rejected")
@@ -90,7 +89,7 @@ def _rows(line: int, feedback: Feedback, rules: ParseRules) -> list[Parsed]:
 def _prompt(feedback: Feedback) -> list[Message]:
     """Nobody rated a captured chat's earlier replies. Those of a row of the data are people's."""
     turns = [*feedback.messages]
-    if feedback.has_default_system and system_prompt_of(turns) is not None:
+    if feedback.has_default_system and turns and turns[0]["role"] == "system":
         del turns[0]
     if feedback.row:
         return turns

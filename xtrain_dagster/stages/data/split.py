@@ -89,7 +89,9 @@ def _draws(table: RowTable, positions: Positions, purpose: str) -> Positions:
         rows = rows[[at for at, row in enumerate(rows.tolist()) if not _is_copy(table, row)]]
         pairs = zip(hashed(names[rows], purpose).tolist(), prompts[rows].tolist(), strict=True)
         lowest = {prompt: draw for draw, prompt in sorted(pairs, reverse=True)}
-        draws[feedback] = [*map(lowest.get, asked.tolist(), draws[feedback].tolist())]
+        draws[feedback] = [
+            lowest.get(p, own) for p, own in zip(asked, draws[feedback], strict=True)
+        ]
     return draws
 
 
