@@ -12,10 +12,12 @@ import pytest
 
 from tests.daemon import descendants, runs
 from tests.product import TEST, TRAIN, XTRAIN, built, gated_recipe, run_here, xtrain_json
+from tests.stages.data.said import MIXED, give
 from tests.tiny import write_jsonl
 from tests.waiting import has_ended, wait_for
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.launching.instance import open_instance
+from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.resources.launcher import InProcessLauncher, WorkerLauncher
 
 pytestmark = pytest.mark.api
@@ -123,3 +125,14 @@ def test_a_trial_that_cannot_run_fails_alone_and_new_data_starts_a_new_sweep(ben
     second = xtrain_json(capsys, *arguments)[1]
     assert second["table"] != first["table"], json.dumps(second)
     assert second["best"]["loss"] != first["best"]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_no_workers")
+def test_trials_read_the_recipes_feedback_up_to_one_entry(bench, capsys):
+    give(bench, ("c1", "one", "a", "b"), ("c2", "two", "a", "b"))
+    bench.recipe(MIXED | {"data.eval_split": 0.2, "train.schedule.epochs": 1})
+    result = xtrain_json(capsys, "sweep", "tiny", "--over", f"{LR}=0.01")[1]
+    (trial,) = Home.from_environment().root.glob("sweeps/*/trials/*.yaml")
+    recipes = (load_recipe(path).recipe for path in (trial, Path(result["best_recipe"])))
+    assert [each.data.mix[0].feedback_of for each in recipes] == ["tiny@2", "tiny"]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.stages.data.said import MIXED, give
 from tests.stages.generate.test_teacher_answers import replies
 from tests.stages.generate.writing import Writing, echo, unanswered
 from tests.teacher import endpoint
@@ -91,3 +92,16 @@ def test_under_a_schema_a_teachers_answer_is_spelt_as_people_spell_theirs(writin
 def test_a_loss_on_a_teachers_answers_is_called_agreement():
     items = [Item(task="own", id="1", prompt="hi", text="hi", teacher="big")]
     assert own_task("own", "suite", "loss", items).title == "own (agreement with big)"
+
+
+def test_a_prompt_with_feedback_is_not_asked_and_feedback_is_no_example(bench):
+    changes = MIXED | {"data.labels": ["yes", "no"]}
+    give(bench, ("c1", "three", "no", "yes"))
+    with endpoint(lambda body: "no") as server:
+        writing = Writing(bench, server)
+        writing.put("a.csv", "prompt,completion\none,yes\ntwo,no\nthree,\nfour,\n")
+        writing.build(changes)
+        assert writing.asked == ["four"]
+        give(bench, *((f"d{n}", f"more {n}", "no", "yes") for n in range(9)))
+        writing.build(changes)
+        assert writing.asked == ["four"]
