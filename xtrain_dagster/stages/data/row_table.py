@@ -144,6 +144,7 @@ def origins_of(table: pa.Table) -> Positions:
     is_vague = (raw < 0) | np.isin(raw, values[counts > MOST_FORMS])
     origins = np.where(is_vague, prompts, raw)
     if len(feedback := np.flatnonzero(has_verdict(table))):
-        known = dict(zip(prompts[~is_vague].tolist(), raw[~is_vague].tolist(), strict=True))
+        rows = np.setdiff1d(np.flatnonzero(~is_vague), feedback)
+        known = dict(zip(prompts[rows].tolist(), raw[rows].tolist(), strict=True))
         origins[feedback] = [known.get(prompt, prompt) for prompt in prompts[feedback].tolist()]
     return origins
