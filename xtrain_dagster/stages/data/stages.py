@@ -17,6 +17,7 @@ from xtrain_dagster.recipe.data import Data, Source
 from xtrain_dagster.recipe.functions import pin_function
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.stages.data.answer_schema import pin_answer_schema
+from xtrain_dagster.stages.data.confirmed_labels import confirmed_rows
 from xtrain_dagster.stages.data.exclude_file import read_exclusions
 from xtrain_dagster.stages.data.kinds import kind_for
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, TokenMetrics
@@ -25,7 +26,6 @@ from xtrain_dagster.stages.data.row import Kind
 from xtrain_dagster.stages.data.sources.feedback import as_released
 from xtrain_dagster.stages.data.sources.pinned import Listing, PinnedSource, SourcePins, pin_name
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field, sources_of, wanted_from
-from xtrain_dagster.stages.data.wrong_labels.confirmed import confirmed_rows
 from xtrain_dagster.store.entry import Entry, Ingredients
 
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from xtrain_dagster.base import markdown
 from xtrain_dagster.stages.data.arrow_files import Positions
+from xtrain_dagster.stages.data.confirmed_labels import labelled_hash
 from xtrain_dagster.stages.data.eval_sets.answers import final_answer, plain_answer
 from xtrain_dagster.stages.data.row import Row, with_reply
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import Split
 from xtrain_dagster.stages.data.stages import DatasetJob
 from xtrain_dagster.stages.data.wording import answer_text, prompt_text
-from xtrain_dagster.stages.data.wrong_labels.confirmed import labelled_hash
 from xtrain_dagster.stages.data.wrong_labels.listing import SUSPECTS_FILE, Suspect, write_suspects
 from xtrain_dagster.stages.data.wrong_labels.support import (
     FEWEST_PROMPTS,

@@ -30,9 +30,8 @@ def check_feedback(
     is_known = _is_known(today, before, accepted)
     judged = is_known if before else _others(today)
     known: list[Answered] = []
-    for file, rows in today.by_file(
-        today.distinct(today.is_kept & table.is_feedback & ~is_known)
-    ).items():
+    unknown = today.distinct(today.is_kept & table.is_feedback & ~is_known)
+    for file, rows in today.by_file(unknown).items():
         kinds = _kinds(today, rows)
         if len(kinds) < FEWEST_DISPUTED:
             continue
@@ -67,16 +66,14 @@ def _is_known(today: Today, before: Before | None, accepted: Accepted) -> Mask:
     """Rows whose prompt and answer the live release had, also those that are overruled now."""
     if before is None:
         return np.zeros(len(today.ids), bool)
+    if today.read.kind == "feedback":  # Under kto, it has had bad answers too.
+        return today.among(before.rows["id"]) & today.is_own
     own = (before.numbers(name)[before.is_own].tolist() for name in ("origin", "answer"))
     had = {*zip(*own, strict=True)}
     for item in (item for test in accepted.tests for item in test.items if item.reply):
         had.add((item.origin, fingerprint(said(item.reply or {}).strip())))
     pairs = zip(today.table.origins.tolist(), today.answers.tolist(), strict=True)
-    is_known = np.array([pair in had for pair in pairs], bool) & today.is_own
-    # Under kto a release has bad answers too, so only the very same row is nothing new.
-    return (
-        today.among(before.rows["id"]) & today.is_own if today.read.kind == "feedback" else is_known
-    )
+    return np.array([pair in had for pair in pairs], bool) & today.is_own
 
 
 def _others(today: Today) -> Mask:
