@@ -122,7 +122,7 @@ def test_no_planted_value_is_left_in_the_home_or_was_printed_or_sent(bench, capf
     assert [value for value in VALUES if value in sent + printed] == []
     assert "[SSN]" in sent
 
-    release = home.releases / "tiny" / "1"
+    release = home.releases / "tiny" / "0001"
     replaced = read_receipt(release).stages["source_rows"].metrics["replaced"]
     # In the rows: 5 answered, 2 for the teacher, 1 excluded, and 1 to validate on.
     assert replaced["ssn"] == 9
@@ -159,11 +159,11 @@ def test_redaction_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_
         return outcome
 
     def items(number):
-        tests = Accepted.read(releases / str(number) / "reports/eval_report/accepted.json").tests
+        tests = Accepted.read(releases / f"{number:04d}" / "reports/eval_report/accepted.json").tests
         return {item.prompt for test in tests for item in test.items}
 
     assert "--purge-unredacted" not in notices(run(False))
-    assert json.loads((releases / "1/bundle/bundle.json").read_text())["format"] == 2
+    assert json.loads((releases / "0001/bundle/bundle.json").read_text())["format"] == 2
     correct(home, f"{CARD} ; wet wet saw")
     old = {path for paths in found_in(home.root).values() for path in paths}
     # Only the live release still has these items, and the data now has them as rows.
@@ -184,11 +184,12 @@ def test_redaction_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_
     assert xtrain_json(capsys, "gc", "--purge-unredacted")[0] == 0
     tokenizer = AutoTokenizer.from_pretrained(bench.model)
     assert found_in(home.root, [*VALUES, "user7@mail.org"], tokenizer) == {}
-    assert xtrain_json(capsys, "verify", releases / "1")[0] == 0
-    assert "--purge-unredacted" not in notices(outcome := run(True))
+    assert xtrain_json(capsys, "verify", releases / "0001")[0] == 0
+    outcome = run(True)
+    assert "--purge-unredacted" not in notices(outcome)
     assert "checkpoint" not in built(outcome)
 
     run(False)
-    assert open_release(releases / "3").answering.redaction is None
+    assert open_release(releases / "0003").answering.redaction is None
     assert f"{EMAIL} ; {TEST[40]['prompt']}" in items(3)
     assert f"[EMAIL] ; {TEST[40]['prompt']}" not in items(3)
