@@ -17,10 +17,11 @@ from xtrain_dagster.pipeline.released_model import ReleasedModel
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
+from xtrain_dagster.stages.data.eval_sets.redacted import read_redacted
 from xtrain_dagster.stages.data.shards import read_split
+from xtrain_dagster.stages.evaluate.as_served import AsServed
 from xtrain_dagster.traffic.feedback import Feedback, FeedbackLog
 
-pytestmark = pytest.mark.faults
 ALL = " ; ".join(VALUES)
 
 
@@ -54,6 +55,7 @@ def notices(outcome):
     return " ".join(text for stage in outcome.stages.values() for text in stage.notices)
 
 
+@pytest.mark.faults
 def test_no_planted_value_is_left_in_the_home_or_was_printed_or_sent(bench, capfd):
     folder, home, rows = bench.data.parent, Home.from_environment(), topic_rows(170)
     call = {"type": "function", "function": {"name": "find", "arguments": {"card": CARD}}}
@@ -109,7 +111,7 @@ def test_no_planted_value_is_left_in_the_home_or_was_printed_or_sent(bench, capf
             ],
             "eval.regression.per_task": {"topics": "report_only", "held": "report_only"},
             "eval.max_new_tokens": 4,
-            "train.schedule.epochs": 4,
+            "train.schedule.epochs": 2,
         }
         outcome = run_here(bench.recipe(changes))
     assert "published_listing" in built(outcome)
@@ -136,21 +138,31 @@ def test_no_planted_value_is_left_in_the_home_or_was_printed_or_sent(bench, capf
     assert "[CARD] otter" in asked
 
 
-def test_redaction_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_off(bench, capsys):
+@pytest.mark.parametrize(
+    "fruit",
+    [
+        pytest.param("fruit", marks=pytest.mark.faults),
+        pytest.param("fruit a@bc.de", marks=pytest.mark.slow),
+    ],
+)
+def test_it_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_off(bench, capsys, fruit):
+    def answered(rows):
+        return [row | {"completion": row["completion"].replace("fruit", fruit)} for row in rows]
+
     home, releases = Home.from_environment(), bench.folder / "home" / "releases" / "tiny"
     copies = [qa(f"user{n}@mail.org ; dry old saw", "tool") for n in range(60)]
-    write_jsonl(bench.data / "rows.jsonl", with_values(TRAIN, 2))
+    write_jsonl(bench.data / "rows.jsonl", with_values(answered(TRAIN), 2))
     write_jsonl(bench.data / "copies.jsonl", copies)
-    write_jsonl(bench.data.parent / "test.jsonl", with_values(TEST[:40], 2))
+    write_jsonl(bench.data.parent / "test.jsonl", with_values(answered(TEST[:40]), 2))
     changes = {
         "data.seq_len": 128,
-        "data.labels": "auto",
+        **({"data.labels": "auto"} if fruit == "fruit" else {"eval.max_new_tokens": 12}),
         "data.test_split": 0.2,
         "data.mix": [{"source": "feedback"}],
         "eval.suites": [*GATED["eval.suites"], {"name": "held", "metric": "exact_match"}],
         "eval.regression.release_threshold_pct": -40,
         "train.warm_start": True,
-        "train.schedule.epochs": 10,
+        "train.schedule.epochs": 10 if fruit == "fruit" else 20,
     }
 
     def run(redact):
@@ -159,7 +171,9 @@ def test_redaction_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_
         return outcome
 
     def items(number):
-        tests = Accepted.read(releases / f"{number:04d}" / "reports/eval_report/accepted.json").tests
+        tests = Accepted.read(
+            releases / f"{number:04d}" / "reports/eval_report/accepted.json"
+        ).tests
         return {item.prompt for test in tests for item in test.items}
 
     assert "--purge-unredacted" not in notices(run(False))
@@ -167,10 +181,13 @@ def test_redaction_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_
     correct(home, f"{CARD} ; wet wet saw")
     old = {path for paths in found_in(home.root).values() for path in paths}
     # Only the live release still has these items, and the data now has them as rows.
-    write_jsonl(bench.data.parent / "test.jsonl", with_values(TEST[40:], 2))
+    write_jsonl(bench.data.parent / "test.jsonl", with_values(answered(TEST[40:]), 2))
     write_jsonl(
         bench.data / "tested.jsonl",
-        [r | {"prompt": r["prompt"].replace(EMAIL, "bo@mail.org")} for r in with_values(TEST[:1])],
+        [
+            r | {"prompt": r["prompt"].replace(EMAIL, "bo@mail.org")}
+            for r in with_values(answered(TEST[:1]))
+        ],
     )
     outcome = run(True)
     assert "This is a full retrain" in notices(outcome)
@@ -180,6 +197,12 @@ def test_redaction_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_
     assert kept in items(2)
     trained = read_split(outcome.stages["dataset_shards"].path, "train")
     assert kept not in {row.messages[0]["content"] for row in trained}
+    # Release 1 is asked with the values, as it is served, and is marked without them.
+    today = bench.invocation(changes | {"data.redact": True})
+    history = today.registry.snapshot()
+    first = today.registry.reference("live", history.numbered(1), history.state, today.store)
+    asked = AsServed(first, today).asked(read_redacted(first, today).tests[0]).items[0]
+    assert (asked.messages[0]["content"], asked.prompt) == (kept.replace("[EMAIL]", EMAIL), kept)
 
     assert xtrain_json(capsys, "gc", "--purge-unredacted")[0] == 0
     tokenizer = AutoTokenizer.from_pretrained(bench.model)

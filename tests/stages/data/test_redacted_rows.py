@@ -5,12 +5,15 @@ import json
 import pytest
 
 from tests.planted import CARD, EMAIL, IBAN, PHONE, found_in
-from tests.stages.data.rig import Shards, assistant, qa, refusal, system, user
+from tests.stages.data.rig import Shards, assistant, prose, qa, refusal, system, user
+from tests.teacher import endpoint, prompt_of
 from tests.tiny import topic_rows, write_jsonl
 from xtrain_dagster.personal_data.redaction import Redaction
 from xtrain_dagster.personal_data.redactor import Redactor
+from xtrain_dagster.pipeline.unredacted.note import note_redaction
 from xtrain_dagster.recipe.redact import KINDS
 from xtrain_dagster.stages.data.excluded_hashes import lasting_id
+from xtrain_dagster.stages.data.ingest import read_now
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
 from xtrain_dagster.stages.data.readers.documents.passages import split_passages
 from xtrain_dagster.stages.data.readers.record import Passage
@@ -172,3 +175,44 @@ def test_answers_that_only_hold_a_placeholder_are_told_of(bench):
     write_jsonl(bench.data / "a.jsonl", [*ROWS, qa("Help", f"Please write to {EMAIL} today")])
     notice = "1 of the 31 answers hold a placeholder, such as at a.jsonl:31"
     assert notice in " ".join(source_rows(bench).output.notices)
+
+
+def test_a_listed_label_that_is_such_a_value_is_refused(bench):
+    error = refusal(bench, ON | {"data.labels": ["fruit", "tool", EMAIL]}, "source_rows")
+    assert error.startswith("data.labels[2]: data.redact would make it '[EMAIL]'")
+
+
+def test_a_document_and_its_title_reach_the_teacher_redacted(bench):
+    bench.data.mkdir(parents=True)
+    text = f"# Notes of {EMAIL}\n\n{prose(1, 30)}. Ann keeps the lighthouse, and pays by {CARD}."
+    (bench.data / "a.md").write_text(text)
+    pairs = [{"question": f"Who keeps the lighthouse of {PHONE}?", "answer": "Ann"}]
+    with endpoint(lambda _: json.dumps({"pairs": pairs})) as server:
+        changes = ON | {"data.generate": "questions", "teacher": server.section}
+        replaced = source_rows(bench, changes).output.metrics["replaced"]
+    assert (replaced["email"], replaced["card"]) == (2, 1)
+    assert 'called \\"Notes of [EMAIL]' in json.dumps(server.requests)
+    assert CARD not in json.dumps(server.requests)
+    assert found_in(bench.folder / "home") == {}
+
+
+def test_turning_it_off_pays_again_only_for_the_replies_that_were_redacted(bench):
+    write_jsonl(bench.data / "a.jsonl", [{"prompt": f"Question {n}"} for n in range(4)])
+
+    def answer(body):
+        return f"{prompt_of(body)} is for {EMAIL if '2' in prompt_of(body) else 'us'}"
+
+    with endpoint(answer) as server:
+        changes = {"data.generate": "answers", "teacher": server.section}
+        source_rows(bench, ON | changes)
+        source_rows(bench, ON | changes | {"teacher.max_tokens": 99})
+        assert (len(server.requests), found_in(bench.folder / "home")) == (4, {})
+        plain = source_rows(bench, changes)
+    assert [*map(prompt_of, server.requests[4:])] == ["Question 2"]
+    assert found_in(plain.path)
+
+
+def test_rows_that_a_command_parsed_before_it_was_on_are_told_of(bench):
+    run = bench.invocation()
+    read_now(run.file, run.home)
+    assert "--purge-unredacted" in note_redaction(bench.invocation(ON))[0]

@@ -124,7 +124,10 @@ def _read(
     source = PinnedSource(field=field, role=role, spec=spec, listing=listing)
     none = Exclusions.of(invocation.home, invocation.file.name, ())
     files = read_sources(
-        SourcePins(kind=kind, sources=(source,)), invocation.store, none, Silence()
+        SourcePins(kind=kind, sources=(source,), redaction=invocation.redaction),
+        invocation.store,
+        none,
+        Silence(),
     )
     tables = [(each.item.name, each.table) for each in files]
     notices = check_rows(tables, source, invocation.recipe) + left_out_notice(tables, source)

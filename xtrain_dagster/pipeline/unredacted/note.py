@@ -1,13 +1,14 @@
 """The kinds of personal data that none of a recipe's results holds, and the notice of the rest."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Stored
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.last_used import BEGUN, USED
-from xtrain_dagster.stages.data.redacting.counts import kinds_of
+from xtrain_dagster.stages.data.redacting.counts import CHANGES, kinds_of
 
 
 class AlwaysRedacted(Stored):
@@ -43,7 +44,16 @@ def is_clean(invocation: Invocation) -> bool:
 
 def _has_results(home: Home, recipe: str) -> bool:
     notes = (path for end in (USED, BEGUN) for path in (home.recipes / recipe).glob(f"*{end}"))
-    return any(notes) or any((home.releases / recipe).glob("[0-9]*"))
+    return any(notes) or any((home.releases / recipe).glob("[0-9]*")) or _has_previews(home)
+
+
+def _has_previews(home: Home) -> bool:
+    """Unredacted rows that a command parsed outside a run. No result links to their file."""
+    for path in home.store.glob("cache/parsed/*/*.arrow"):
+        with suppress(FileNotFoundError):
+            if path.stat().st_nlink == 1 and not path.with_name(CHANGES).exists():
+                return True
+    return False
 
 
 def _read(home: Home, recipe: str) -> set[str] | None:

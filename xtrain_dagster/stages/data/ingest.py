@@ -52,7 +52,7 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
     contents: list[object] = []
     exclusions = Exclusions.of(job.invocation.home, job.invocation.file.name, job.pins.excluded)
     read = read_sources(job.pins, job.invocation.store, exclusions, reporter)
-    require_whole_answers(read, job.pins)
+    require_whole_answers(read, job.pins, job.recipe.data)
     written = WrittenRows(job.inputs.written_rows.path) if job.inputs.written_rows else None
     for source in job.pins.sources:
         files = [each for each in read if each.source is source]

@@ -3,17 +3,25 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from xtrain_dagster.stages.data.redacting.answers import check_placeholders, refuse_broken_answers
+from xtrain_dagster.recipe.data import Data
+from xtrain_dagster.stages.data.redacting.answers import (
+    check_placeholders,
+    refuse_broken_answers,
+    refuse_broken_labels,
+)
 from xtrain_dagster.stages.data.redacting.changes import replaced_in
 from xtrain_dagster.stages.data.redacting.counts import kinds_of, names_notice, replaced_notice
 from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
 
 
-def require_whole_answers(read: Sequence[ReadFile], pins: SourcePins) -> None:
-    """Feedback cannot be mended, so a few corrections must not stop every run."""
+def require_whole_answers(read: Sequence[ReadFile], pins: SourcePins, data: Data) -> None:
+    if pins.redaction is None:
+        return
+    if isinstance(data.labels, tuple):
+        refuse_broken_labels(data.labels, pins.redaction)
     for source in pins.sources:
-        if pins.redaction and not source.is_feedback:
+        if not source.is_feedback:  # It cannot be mended, and would stop every run.
             tables = [(each.item.name, each.table) for each in read if each.source is source]
             refuse_broken_answers(tables, source.field)
 

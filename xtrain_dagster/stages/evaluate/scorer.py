@@ -60,7 +60,11 @@ class Scorer:
         self.sieve = HeldOutSieve(job.pins.base, job.pins.baseline, job.recipe.model)
         self.tests = list(todays_tests(job.recipe, job.pins, job.inputs, self.sieve))
         self._askers = {each.weights.identity: each for each in self.sieve.askers}
-        self._served = {each.weights: AsServed(each, job.invocation) for each in job.references}
+        self._served = {
+            each.weights: AsServed(each, job.invocation)
+            for each in job.references
+            if not each.damage
+        }
         self._loaded: dict[tuple[str, str | None], HarnessTask] = {}
         self._open: tuple[Weights, Subject] | None = None
         self._stack = ExitStack()

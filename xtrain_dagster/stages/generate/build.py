@@ -94,7 +94,7 @@ def build(job: WritingJob, reporter: Reporter) -> Output:
 def read_files(invocation: Invocation, pins: WritingPins, reporter: Reporter) -> list[ReadFile]:
     """Refuses what `source_rows` would, and logs what it leaves out, before anything is paid."""
     files = read_sources(pins.sources, invocation.store, _exclusions(invocation, pins), reporter)
-    require_whole_answers(files, pins.sources)
+    require_whole_answers(files, pins.sources, invocation.recipe.data)
     for source in pins.sources.sources:
         tables = [(each.item.name, each.table) for each in files if each.source is source]
         for notice in check_rows(tables, source, invocation.recipe):

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
+from xtrain_dagster.personal_data.redaction import PLACEHOLDERS, Redaction
+from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.stages.data.eval_sets.answers import UNREADABLE, final_answer, read_json
 from xtrain_dagster.stages.data.row import Message, Row, with_reply
 from xtrain_dagster.stages.data.shards import rows_in
@@ -27,6 +28,14 @@ REMEDY = "Leave that kind out of data.redact.kinds, or turn data.redact off."
 def taught_replies(row: Row) -> list[Message]:
     turns = [] if row.label is False else with_reply(row)
     return [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
+
+
+def refuse_broken_labels(labels: Sequence[str], redaction: Redaction) -> None:
+    """A teacher may choose one that no row has yet."""
+    redactor = Redactor(Redaction(kinds=redaction.kinds))
+    for number, label in enumerate(labels):
+        if (new := redactor.text(label)) != label:
+            raise UsageError(f"data.labels[{number}]: data.redact would make it {new!r}. {REMEDY}")
 
 
 def refuse_broken_answers(tables: Tables, field: str) -> None:

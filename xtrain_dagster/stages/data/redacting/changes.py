@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from xtrain_dagster.base.files import replacing
 from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
 from xtrain_dagster.stages.data.excluded_hashes import Excluded, Exclusions
+from xtrain_dagster.stages.data.redacting.counts import CHANGES
 
-CHANGES = "redacted.parquet"
 IDS = ("id", "former_id")
 SCHEMA = pa.schema(
     {

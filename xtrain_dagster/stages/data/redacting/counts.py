@@ -8,6 +8,9 @@ from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.store.entry import HasMetrics
 
+CHANGES = "redacted.parquet"
+"""Beside a file's parsed rows, if they are redacted. It has the counts."""
+
 
 def kinds_of(redaction: Redaction | None) -> list[str]:
     if redaction is None:

@@ -30,7 +30,7 @@ class ServedModel:
     redactor: Redactor | None
 
     def tools(self, capture: Capture) -> Tools:
-        return [*map(self.redactor.value, capture.tools)] if self.redactor else capture.tools
+        return [*map(self.redactor.turn, capture.tools)] if self.redactor else capture.tools
 
     def turns(self, capture: Capture) -> list[Message]:
         turns, system = [*clients_turns(capture)], self.answering.system_prompt
