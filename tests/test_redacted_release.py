@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 import pytest
 from transformers import AutoTokenizer
 
+from tests.personal_data.test_names import classifier  # noqa: F401
 from tests.planted import CARD, EMAIL, PHONE, VALUES, found_in
-from tests.product import GATED, TEST, TRAIN, built, gated_recipe, run_here, xtrain_json
+from tests.product import GATED, TEST, TRAIN, built, gated_recipe, run_here, xtrain, xtrain_json
 from tests.stages.data.rig import assistant, qa, system, user
 from tests.stages.evaluate.judging.judges import by_topic, shown
 from tests.teacher import endpoint, prompt_of
@@ -216,3 +217,33 @@ def test_it_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_off(ben
     assert open_release(releases / "0003").answering.redaction is None
     assert f"{EMAIL} ; {TEST[40]['prompt']}" in items(3)
     assert f"[EMAIL] ; {TEST[40]['prompt']}" not in items(3)
+
+
+@pytest.mark.slow
+def test_workers_replace_names_and_their_errors_quote_no_value(bench, classifier):  # noqa: F811
+    home, name = Home.from_environment(), "Adalace"
+    rows = [row | {"prompt": f"{name} {row['prompt']}"} for row in with_values(TRAIN[:40], 4)]
+    write_jsonl(bench.data / "rows.jsonl", rows)
+    write_jsonl(bench.data / "z.jsonl", [qa(f"{name} {EMAIL} saw", "tool", n=f"{name} {CARD}")])
+    code = "def change(row):\n    int(row.pop('n', 0))\n    return row\n"
+    (bench.data.parent / "mine.py").write_text(code)
+    changes = {
+        "data.redact": {"names": True, "names_model": str(classifier)},
+        "data.transform": "mine:change",
+        "data.system_prompt": "You are Love",
+        "data.seq_len": 128,
+        "data.eval_split": 0.2,
+    }
+    failed = xtrain("run", recipe := bench.recipe(changes))
+    assert "'[NAME] [CARD]'" in failed.stderr
+    (bench.data / "z.jsonl").unlink()
+    done = xtrain("run", recipe)
+    assert done.returncode == 0, done.stderr
+    assert "[NAME]" in done.stdout
+    printed, values = failed.stdout + failed.stderr + done.stdout + done.stderr, [*VALUES, name]
+    assert [value for value in values if value in printed] == []
+    assert found_in(home.root, values, AutoTokenizer.from_pretrained(bench.model)) == {}
+    model = ReleasedModel(open_release(home.releases / "tiny" / "0001"))
+    asked = model.tokenizer.decode(model.prompt([user(f"{name} otter")]))
+    assert "You are [NAME]" in asked
+    assert "[NAME] otter" in asked

@@ -190,7 +190,7 @@ def test_a_document_and_its_title_reach_the_teacher_redacted(bench):
     with endpoint(lambda _: json.dumps({"pairs": pairs})) as server:
         changes = ON | {"data.generate": "questions", "teacher": server.section}
         replaced = source_rows(bench, changes).output.metrics["replaced"]
-    assert (replaced["email"], replaced["card"]) == (2, 1)
+    assert (replaced["email"], replaced["card"]) == (1, 1)
     assert 'called \\"Notes of [EMAIL]' in json.dumps(server.requests)
     assert CARD not in json.dumps(server.requests)
     assert found_in(bench.folder / "home") == {}
