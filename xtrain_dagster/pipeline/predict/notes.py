@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from xtrain_dagster.base.errors import cause_of
 from xtrain_dagster.base.files import replacing
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Stored
@@ -54,6 +55,10 @@ class NoteHeading(Stored):
     input_column: str | None
     columns: tuple[int, ...]
     """Hashes of the names of the input's columns, in their order."""
+
+    @classmethod
+    def of(cls, release: int, input_column: str | None, names: Iterable[str]) -> "NoteHeading":
+        return cls(release=release, input_column=input_column, columns=(*map(column_hash, names),))
 
 
 def noted_rows(inputs: Inputs, journal: Journal, questions: Questions) -> Iterator[NotedRow]:
@@ -100,7 +105,18 @@ class PredictionNotes:
     def __init__(self, home: Home, recipe: str) -> None:
         self.folder = home.traffic / recipe / "predicted"
 
-    def write(self, request: str, heading: NoteHeading, rows: Iterable[NotedRow]) -> None:
+    def write(self, request: str, heading: NoteHeading, rows: Iterable[NotedRow]) -> list[str]:
+        """Gives a notice if it fails: the answers are worth more than their note."""
+        try:
+            self._write(request, heading, rows)
+        except Exception as error:
+            return [
+                f"The answers could not be noted in {self.folder} ({cause_of(error)}). To hand "
+                f"corrections back with xtrain review, put them in a column named {CORRECTION}."
+            ]
+        return []
+
+    def _write(self, request: str, heading: NoteHeading, rows: Iterable[NotedRow]) -> None:
         """The same request to the same release takes the place of its earlier note."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(exist_ok=True)

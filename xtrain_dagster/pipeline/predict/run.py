@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from xtrain_dagster.base.device import Device
-from xtrain_dagster.base.errors import StageError, UsageError, XtrainError, cause_of
+from xtrain_dagster.base.errors import StageError, UsageError, XtrainError
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import first_few
@@ -18,7 +18,6 @@ from xtrain_dagster.pipeline.predict.journal import Begun, Journal, journal_of
 from xtrain_dagster.pipeline.predict.notes import (
     NoteHeading,
     PredictionNotes,
-    column_hash,
     noted_rows,
 )
 from xtrain_dagster.pipeline.predict.output import check_output, check_size, is_among, write_output
@@ -82,7 +81,9 @@ def run_prediction(
         if resumed < surveyed.rows:
             with lease() as device:
                 work.answer(resumed, device, request.max_new_tokens)
-        notices += work.note(PredictionNotes(home, file.name), key)
+        heading = NoteHeading.of(listing.number, request.input_column, surveyed.names.values())
+        notes = PredictionNotes(home, file.name)
+        notices += notes.write(key, heading, noted_rows(inputs, journal, questions))
         notices += before_writing()
         notices += write_output(output, Rows([*surveyed.names.values(), *ADDED], work.rows))
         predicted = Predicted.of(journal.answers(), listing.number, output, resumed, notices)
@@ -133,22 +134,6 @@ class _Work:
             values = {names[name]: value for name, value in row.values.items()}
             added = (answer.prediction, answer.confidence, number, answer.error)
             yield OutputRow(values | dict(zip(ADDED, added, strict=True)), row.schema)
-
-    def note(self, notes: PredictionNotes, key: str) -> list[str]:
-        """Gives a notice if it fails: the answers are worth more than their note."""
-        heading = NoteHeading(
-            release=self.release.listing.number,
-            input_column=self.questions.column,
-            columns=tuple(map(column_hash, self.surveyed.names.values())),
-        )
-        try:
-            notes.write(key, heading, noted_rows(self.inputs, self.journal, self.questions))
-        except Exception as error:
-            return [
-                f"The answers could not be noted in {notes.folder} ({cause_of(error)}). To hand "
-                "corrections back with xtrain review, put them in a column named correction."
-            ]
-        return []
 
 
 def _chunk_rows(release: Released) -> int:
