@@ -3,6 +3,8 @@
 RECIPE has a live GGUF release under XTRAIN_HOME, whose first test is marked by exact match. Each
 server has the machine to itself in turn, and gets the same test queries from the same clients.
 `xtrain serve` is sent only the user's text. The others are sent the system prompt too.
+
+`--only capture` measures the cost of `serve.capture` alone, on any release, and needs no CSV.
 """
 
 import argparse
@@ -13,95 +15,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import httpx2
-import openai
-
+from benchmarks.serving_capture import capture_cost
+from benchmarks.serving_clients import XTRAIN, Load, clients_of
 from xtrain_dagster.base.device import usable_cores
-from xtrain_dagster.base.ports import free_port
-from xtrain_dagster.base.processes import WatchedProcess, python_module
+from xtrain_dagster.base.processes import python_module
 from xtrain_dagster.cli.releases import release_folder
-from xtrain_dagster.guard.variables import without_port_secrets
-from xtrain_dagster.inference.programs import environment_of
 from xtrain_dagster.programs.llama_cpp import require_llama_cpp
 from xtrain_dagster.releases.released import Released, open_release
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
 from xtrain_dagster.stages.evaluate.metrics import exact_match
-
-XTRAIN = python_module("xtrain_dagster.cli")
-CLIENTS = 8
-MOST_TOKENS = 16
-WARM_UP = [f"Is anyone there? This is client {n}." for n in range(CLIENTS)]
-
-
-class Load(NamedTuple):
-    answers: list[str]
-    rate: float
-    """Requests a second."""
-
-
-@dataclass(frozen=True)
-class Clients:
-    client: openai.OpenAI
-    model: str
-    system_prompt: str | None
-    settings: dict[str, Any]
-
-    def ask(self, texts: Sequence[str]) -> Load:
-        began = time.perf_counter()
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            answers = [*pool.map(self._answer, texts)]
-        return Load(answers, len(texts) / (time.perf_counter() - began))
-
-    def _answer(self, text: str) -> str:
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        messages: Any = [*system, {"role": "user", "content": text}]
-        chat = self.client.chat.completions
-        reply = chat.create(model=self.model, messages=messages, **self.settings)
-        return (reply.choices[0].message.content or "").strip()
-
-
-@contextmanager
-def clients_of(command: list[str], model: str, release: Released | None) -> Iterator[Clients]:
-    """With `release`, they send what it needs of them. Without, only the user's text."""
-    port, environment = free_port(), without_port_secrets(environment_of(Path(sys.executable)))
-    url, command = (
-        f"http://127.0.0.1:{port}",
-        [*command, "--host", "127.0.0.1", "--port", str(port)],
-    )
-    with (
-        tempfile.TemporaryFile() as log,
-        WatchedProcess(command, environment, stdout=log, stderr=log, grace_seconds=10) as server,
-        httpx2.Client(trust_env=False, timeout=600) as http,
-    ):
-        while not _is_up(http, url):
-            if server.poll() is not None:
-                log.seek(0)
-                sys.exit(f"{command} ended:\n{log.read().decode(errors='replace')[-2000:]}")
-            time.sleep(0.5)
-        transport: Any = openai.DefaultHttpxClient(trust_env=False)
-        client = openai.OpenAI(
-            base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=transport
-        )
-        if release:
-            settings = {"temperature": 0, "max_tokens": MOST_TOKENS}
-            clients = Clients(client, model, release.answering.system_prompt, settings)
-        else:
-            clients = Clients(client, model, None, {})
-        clients.ask(WARM_UP)
-        yield clients
-
-
-def _is_up(http: httpx2.Client, url: str) -> bool:
-    with suppress(httpx2.TransportError):
-        return http.get(f"{url}/health").is_success
-    return False
 
 
 def bare_llama(release: Released, texts: list[str]) -> Load:
@@ -164,7 +88,9 @@ def compare(name: str, load: Load, served: Load) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe")
-    parser.add_argument("banking77", type=Path, help="its test.csv")
+    parser.add_argument("banking77", type=Path, nargs="?", help="its test.csv")
+    parser.add_argument("--only", choices=["capture"])
+    parser.add_argument("--rounds", type=int, default=6, help="with and without capture; 0 skips")
     parser.add_argument("--home", help="in place of XTRAIN_HOME")
     parser.add_argument("--requests", type=int, default=450, help="for each load")
     parser.add_argument("--slow-requests", type=int, default=48, help="for transformers; 0 skips")
@@ -175,12 +101,18 @@ def main() -> None:
     os.environ.setdefault("TQDM_DISABLE", "1")
     folder = release_folder(arguments.recipe, None)
     release, chance = open_release(folder), random.Random(0)
-    if not release.weights.gguf:
-        sys.exit(f"The live release of {arguments.recipe} is not GGUF.")
+    if not arguments.only and not (release.weights.gguf and arguments.banking77):
+        sys.exit("This takes a live GGUF release and a CSV. Without them, pass --only capture.")
     tests = Accepted.read(folder / release.listing.test_name).tests
-    test = next(each for each in tests if each.task.metric == "exact_match")
+    test = next((each for each in tests if each.task.metric == "exact_match"), None)
+    if test is None:
+        sys.exit(f"No test of {arguments.recipe} is marked by exact match, to take queries from.")
     items = chance.sample(test.items, min(arguments.requests, len(test.items)))
     texts = [item.messages[-1]["content"] for item in items]
+    if arguments.rounds:
+        capture_cost(arguments.recipe, texts, arguments.rounds)
+    if arguments.only:
+        return
     rows = chance.sample(column(arguments.banking77, "text"), arguments.rows)
 
     with clients_of([*XTRAIN, "serve", arguments.recipe], "any", None) as clients:

@@ -34,6 +34,7 @@ def serve(
     Example: xtrain serve demo --follow
     """
     from xtrain_dagster.apps.serving.billing.terms import terms_for
+    from xtrain_dagster.apps.serving.capture.settings import RecipeWatch
     from xtrain_dagster.apps.serving.model_server import why_not_own_server
     from xtrain_dagster.apps.serving.service import Service
     from xtrain_dagster.guard.rules import Guard
@@ -50,7 +51,8 @@ def serve(
     if released.weights.gguf:  # Before any wait for cards.
         require_llama_cpp(f"Serving {released.weights.name}, a GGUF file,")
     device, settings = best_device(), released.bundle.serve
-    service = Service(registry_of(recipe), device, home.logs, follow, say, terms)
+    watch = RecipeWatch(recipe, home)
+    service = Service(registry_of(recipe), device, home.logs, follow, say, watch, terms)
     count = 1 if why_not_own_server(released, device) else settings.tensor_parallel
     with serving_on(device, count, f"xtrain serve {released.listing.recipe}", wait_minutes, say):
         service.run(released, host, port or settings.port, guard)

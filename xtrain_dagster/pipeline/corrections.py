@@ -47,13 +47,13 @@ class CorrectionCheck:
 
         JSON gets the spacing of `answer`. `tools` are those that the prompt offered.
         """
-        said = self._read(given)
+        said = answer if answer and given is answer else self._read(given)
         is_plain = not said.get("tool_calls") and not has_thoughts(said)
         if is_plain and (label := self.labels.get(plain_answer(final_answer(said["content"])))):
             return turn("assistant", label)
         raw = said
         for redactor in self._redactors:
-            said = redactor.turn(said)
+            (said,) = redactor.turns([said])
         if not said.get("tool_calls") and not final_answer(said["content"]).strip():
             raise CorrectionError("It is empty.")
         if self.schema is not None:
@@ -61,7 +61,9 @@ class CorrectionCheck:
         if self.labels:
             return self._label(said, is_plain=is_plain)
         offered = [tool["function"]["name"] for tool in tools]
-        for name, _ in _calls(said):
+        for name, arguments in _calls(said):
+            if not isinstance(arguments, dict):
+                raise CorrectionError("A tool call's arguments are not an object.")
             if name not in offered:
                 raise CorrectionError(f"It calls {name!r:.80}, which the prompt did not offer.")
         return said

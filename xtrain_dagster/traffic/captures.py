@@ -1,12 +1,14 @@
 """The requests that `xtrain serve` has answered, until they expire."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.traffic.database import Database
+from xtrain_dagster.traffic.feedback import leave_no_old_bytes
 
 FORMAT = 1
 TABLES = """
@@ -30,6 +32,10 @@ class Capture(Record):
     route: str
     messages: tuple[dict[str, Any], ...]
     """As the model was asked: a row's turns, with the system prompt, and redacted."""
+    has_own_system: bool = False
+    """The client sent a system prompt, if only an empty one."""
+    has_default_system: bool = False
+    """The first turn is the release's system prompt, whoever put it there."""
     tools: tuple[dict[str, Any], ...] = ()
     is_chat: bool = True
     """False where the turns are not all that the model read: a raw prompt, or one with media."""
@@ -98,6 +104,19 @@ class Captures:
             total += count
             if count < PAGE_ROWS:
                 return total
+
+    def rewrite(self, change: Callable[[Capture], Capture]) -> int:
+        """In place. Gives how many changed."""
+        query, count = "UPDATE captures SET record = ? WHERE id = ? AND choice = ?", 0
+        captures = self.newest_first()
+        while page := [*islice(captures, PAGE_ROWS)]:
+            changed = [new for old in page if (new := change(old)) != old]
+            rows = [(each.model_dump_json(), each.id, each.choice) for each in changed]
+            with self.database.transaction() as connection:
+                connection.executemany(query, rows)
+            count += len(rows)
+        leave_no_old_bytes(self.database)
+        return count
 
     def remove(self, captures: Iterable[Capture]) -> None:
         names = [(each.id, each.choice) for each in captures]

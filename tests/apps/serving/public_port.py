@@ -80,9 +80,11 @@ def with_template(release, folder, template):
 
 
 @contextmanager
-def public_port(release, engine, address, chooser=None, terms=None):
+def public_port(release, engine, address, chooser=None, terms=None, capture=None, key=None):
     """Gives an `openai` client of it."""
-    server = ModelServer(release, SimpleNamespace(url=address), "m", engine, chooser)
+    server = ModelServer(
+        release, SimpleNamespace(url=address, is_running=True), "m", engine, chooser
+    )
     stack, served = AsyncExitStack(), ServedModel(server, charges=terms is not None)
 
     async def start():
@@ -91,7 +93,9 @@ def public_port(release, engine, address, chooser=None, terms=None):
             from xtrain_dagster.apps.serving.paid import charging
 
             paid = await stack.enter_async_context(charging(terms, print))
-        app = Front(served, paid).application(Guard(API_KEY, on_loopback=terms is None))
+        app = Front(served, paid, capture).application(
+            Guard(API_KEY, key, on_loopback=terms is None)
+        )
         await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         return runner
@@ -105,7 +109,9 @@ def public_port(release, engine, address, chooser=None, terms=None):
     url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
     http = openai.DefaultHttpxClient(verify=False, trust_env=False)  # Certificates take time.
     try:
-        with openai.OpenAI(base_url=url, api_key="-", max_retries=0, http_client=http) as client:
+        with openai.OpenAI(
+            base_url=url, api_key=key or "-", max_retries=0, http_client=http
+        ) as client:
             yield client
     finally:
         for work in (runner.cleanup(), stack.aclose()):

@@ -85,6 +85,14 @@ def _served_part(part: Json) -> Json:
     return part
 
 
+def without_media(turn: Json) -> Json:
+    """A served turn, with only the type of each image, sound or video."""
+    if not isinstance(parts := turn["content"], list):
+        return turn
+    texts = (part["text"] if part["type"] == "text" else f"[{part['type']}]" for part in parts)
+    return turn | {"content": "\n".join(map(str, texts))}
+
+
 def tool_fields(body: Json, release: Released, engine: str, names: Collection[str]) -> Json:
     """What becomes of the TOOL_FIELDS. `names` are the template's."""
     with reading("tools"):

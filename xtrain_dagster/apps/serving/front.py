@@ -1,21 +1,28 @@
 """The public port. Each request is answered by the release that is current then."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import from_json
 from starlette.datastructures import Headers
 
+from xtrain_dagster.apps.serving.capture import feedback_body
+from xtrain_dagster.apps.serving.capture.feedback import FeedbackRoute
+from xtrain_dagster.apps.serving.capture.transcript import Transcript
+from xtrain_dagster.apps.serving.capture.writer import CaptureWriter
 from xtrain_dagster.apps.serving.errors import RequestError, error_response
 from xtrain_dagster.apps.serving.parameters import PARAMETERS
 from xtrain_dagster.apps.serving.replies import content_type, error_event, reply_bytes
 from xtrain_dagster.apps.serving.request import ModelRequest
 from xtrain_dagster.apps.serving.served_model import ServedModel
 from xtrain_dagster.guard.rules import Guard
+from xtrain_dagster.guard.variables import API_KEY
 from xtrain_dagster.inference.process import Json
 
 RELEASE_HEADER = "X-Xtrain-Release"
@@ -23,7 +30,9 @@ MAX_REQUEST_BYTES = 64 << 20
 # Only these reach the model's server, whose other routes can load models and change its state.
 ROUTES = (*PARAMETERS,)
 
-Answerer = Callable[[web.Request, ModelRequest, ServedModel], Awaitable[web.StreamResponse]]
+Note = Callable[[Json], None]
+"""It is given each part of an answer that goes to the client."""
+Answerer = Callable[[web.Request, ModelRequest, ServedModel, Note], Awaitable[web.StreamResponse]]
 
 
 @dataclass
@@ -31,6 +40,7 @@ class Front:
     served: ServedModel
     paid: Answerer | None = None
     """If the port charges, what answers a request once it is paid for."""
+    capture: CaptureWriter | None = None
 
     def application(self, guard: Guard) -> web.Application:
         # On a paid route the payment stands in for the key, and nothing is generated without it.
@@ -50,12 +60,20 @@ class Front:
         app.add_routes([web.get("/health", self.health), web.get("/v1/models", self.models)])
         app.add_routes([web.get("/v1/models/{name:.+}", self.models)])
         app.add_routes(web.post(route, self.forward) for route in ROUTES)
+        if self.capture:
+            # Whoever may pay can reach such a port, also through a proxy or on loopback.
+            is_anonymous = self.paid is not None and not guard.secret
+            take = partial(self.feedback, FeedbackRoute(self.capture))
+            app.router.add_post(feedback_body.FEEDBACK, _no_feedback if is_anonymous else take)
         return app
 
     async def health(self, _: web.Request) -> web.Response:
         if not self.served.server.process.is_running:
             return error_response(503, "The model's server has stopped.")
-        return web.json_response({"status": "ok", "release": self.served.release.listing.number})
+        facts: Json = {"status": "ok", "release": self.served.release.listing.number}
+        if self.capture and self.capture.recipe.is_wanted:
+            facts["capture"] = self.capture.tally.as_json()
+        return web.json_response(facts)
 
     async def models(self, request: web.Request) -> web.Response:
         release = self.served.release
@@ -70,13 +88,31 @@ class Front:
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
         body = _json_object(await request.read())
-        served, answer = self.served, self.paid or _answer
+        served, answer, began = self.served, self.paid or _answer, time.monotonic()
         served.server.in_flight += 1
         try:
             asked = await asyncio.to_thread(served.read, request.path, body)
-            return await answer(request, asked, served)
+            if not (self.capture and self.capture.recipe.is_wanted):
+                return await answer(request, asked, served, lambda _: None)
+            transcript = Transcript(asked, served, began)
+            try:
+                return await answer(request, asked, served, transcript.note)
+            finally:
+                self.capture.add(transcript)
         finally:
             served.server.in_flight -= 1
+
+    async def feedback(self, route: FeedbackRoute, request: web.Request) -> web.Response:
+        try:
+            content = await request.clone(client_max_size=feedback_body.MOST_BYTES).read()
+        except web.HTTPRequestEntityTooLarge:
+            return error_response(413, f"Feedback may hold {feedback_body.MOST_BYTES >> 20} MiB.")
+        return web.json_response(await route.take(_json_object(content), self.served.release))
+
+
+async def _no_feedback(_: web.Request) -> web.Response:
+    reason = f"Feedback is trained on, so a port that charges takes it only with {API_KEY} set."
+    return error_response(403, reason)
 
 
 @web.middleware
@@ -100,10 +136,10 @@ def _json_object(content: bytes) -> Json:
 
 
 async def _answer(
-    request: web.Request, asked: ModelRequest, served: ServedModel
+    request: web.Request, asked: ModelRequest, served: ServedModel, note: Note
 ) -> web.StreamResponse:
     async with aclosing(served.answer(asked)) as parts:
-        pieces = reply_bytes(asked, served.release.bundle.served_name, parts)
+        pieces = reply_bytes(asked, served.release.bundle.served_name, noted(parts, note))
         first, headers = await anext(pieces), headers_of(asked, served)
         if not asked.is_streamed:
             return web.Response(headers=headers, body=first)
@@ -117,6 +153,12 @@ async def _answer(
             except RequestError as error:  # A stream that was cut short must not look complete.
                 await stream.write(error_event(error))
         return stream
+
+
+async def noted(parts: AsyncIterator[Json], note: Note) -> AsyncIterator[Json]:
+    async for part in parts:
+        note(part)
+        yield part
 
 
 def headers_of(asked: ModelRequest, served: ServedModel) -> dict[str, str]:

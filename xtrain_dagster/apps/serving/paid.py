@@ -16,7 +16,7 @@ from xtrain_dagster.apps.serving.billing.pricing import priced
 from xtrain_dagster.apps.serving.billing.proof import Proof, UnpaidError, read_proof
 from xtrain_dagster.apps.serving.billing.terms import Terms
 from xtrain_dagster.apps.serving.errors import error_response
-from xtrain_dagster.apps.serving.front import Answerer, headers_of
+from xtrain_dagster.apps.serving.front import Answerer, Note, headers_of, noted
 from xtrain_dagster.apps.serving.replies import reply_bytes
 from xtrain_dagster.apps.serving.request import ModelRequest
 from xtrain_dagster.apps.serving.served_model import ServedModel
@@ -40,7 +40,7 @@ class PaidRoutes:
     say: Callable[[str], None]
 
     async def sell(
-        self, request: web.Request, asked: ModelRequest, served: ServedModel
+        self, request: web.Request, asked: ModelRequest, served: ServedModel, note: Note
     ) -> web.StreamResponse:
         limit = self.terms.x402.default_max_tokens
         asked, most_tokens = await asyncio.to_thread(priced, asked, served, limit)
@@ -50,7 +50,7 @@ class PaidRoutes:
             if not self.payments.hold(proof.id, served.release.listing.recipe, self.terms.network):
                 raise UnpaidError("This payment has been used.")
             try:
-                return await self._serve(asked, proof, served)
+                return await self._serve(asked, proof, served, note)
             finally:
                 self.payments.release(proof.id)
         except UnpaidError as error:
@@ -59,17 +59,14 @@ class PaidRoutes:
             self.say(str(error))
             return error_response(502, error.for_buyer)
 
-    async def _serve(self, asked: ModelRequest, proof: Proof, served: ServedModel) -> web.Response:
+    async def _serve(
+        self, asked: ModelRequest, proof: Proof, served: ServedModel, note: Note
+    ) -> web.Response:
         """The answer is held back until it is paid for, even a streamed one."""
         payer, parts = await self.facilitator.verify(proof), list[Json]()
-
-        async def kept() -> AsyncIterator[Json]:
-            async for part in served.answer(asked):
-                parts.append(part)
-                yield part
-
+        kept = noted(served.answer(asked), parts.append)
         name, headers = served.release.bundle.served_name, headers_of(asked, served)
-        content = b"".join([piece async for piece in reply_bytes(asked, name, kept())])
+        content = b"".join([piece async for piece in reply_bytes(asked, name, kept)])
         if (tokens := tokens_used(parts)) is None:
             return error_response(502, "The generation failed, and nothing was charged.")
         agreed = int(proof.offer.amount)
@@ -77,6 +74,8 @@ class PaidRoutes:
         self.payments.settling(proof.id, payer, tokens, units)
         # A client that hangs up now must not keep the settlement out of the ledger.
         headers["PAYMENT-RESPONSE"] = await asyncio.shield(self._settle(proof, units))
+        for part in parts:
+            note(part)
         return web.Response(headers=headers, body=content)
 
     async def _settle(self, proof: Proof, units: int) -> str:

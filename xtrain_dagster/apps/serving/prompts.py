@@ -26,7 +26,7 @@ def with_prompts(request: ModelRequest, model: "ReleasedModel") -> ModelRequest:
     if request.is_chat and media_in(body["messages"]):
         return request
     for each in [[body["messages"], body.get("tools")]] if request.is_chat else body["prompt"]:
-        _require_countable(each, request, model.release.bundle.serve.max_model_len)
+        require_countable(each, request, model.release.bundle.serve.max_model_len)
     try:
         if request.is_chat:
             return replace(request, prompts=(_chat_prompt(body, model),))
@@ -35,10 +35,10 @@ def with_prompts(request: ModelRequest, model: "ReleasedModel") -> ModelRequest:
         raise RequestError(f"The model cannot read it: {error}.", field) from None
 
 
-def _require_countable(prompt: object, request: ModelRequest, context: int) -> None:
+def require_countable(prompt: object, request: ModelRequest, context: int) -> None:
     """Tokenizing megabytes would take seconds."""
     if len(json.dumps(prompt, ensure_ascii=False)) > MOST_CHARACTERS_IN_A_TOKEN * context:
-        raise _too_long(request, context, "The prompt has far more.")
+        raise too_long(request, context, "The prompt has far more.")
 
 
 def room_after(request: ModelRequest, context: int, needed: int = 1) -> int:
@@ -46,11 +46,11 @@ def room_after(request: ModelRequest, context: int, needed: int = 1) -> int:
     length = max(map(len, request.prompts))
     if length + needed > context:
         cause = f"The prompt has {length}, and an answer needs {needed}."
-        raise _too_long(request, context, cause)
+        raise too_long(request, context, cause)
     return context - length
 
 
-def _too_long(request: ModelRequest, context: int, cause: str) -> RequestError:
+def too_long(request: ModelRequest, context: int, cause: str) -> RequestError:
     """Clients such as LiteLLM know this error by its first words."""
     reason = f"This model's maximum context length is {context} tokens. {cause} Shorten it."
     return RequestError(reason, PROMPT_FIELDS[request.route], code="context_length_exceeded")
@@ -71,7 +71,13 @@ def _raw_prompt(prompt: str | list[int], model: "ReleasedModel") -> Tokens:
         return (*prompt,)
     if not model.answering.labels:
         return (*model.tokenizer.encode(prompt),)
-    # A label was only ever scored after the chat template, so other text is a user's turn.
-    if (ending := model.encoder.generation_prompt) and prompt.endswith(ending):
-        return (*model.tokenizer.encode(prompt, add_special_tokens=False),)
-    return model.prompt([{"role": "user", "content": prompt}])
+    if is_users_text(prompt, model):
+        return model.prompt([{"role": "user", "content": prompt}])
+    return (*model.tokenizer.encode(prompt, add_special_tokens=False),)
+
+
+def is_users_text(prompt: str | list[int], model: "ReleasedModel") -> bool:
+    """A label was only ever scored after the chat template, so other text is a user's turn."""
+    if not model.answering.labels or not isinstance(prompt, str):
+        return False
+    return not ((ending := model.encoder.generation_prompt) and prompt.endswith(ending))

@@ -2,7 +2,6 @@
 
 import json
 import time
-import uuid
 from collections.abc import AsyncIterator, Iterable
 
 from xtrain_dagster.apps.serving.errors import RequestError
@@ -35,11 +34,10 @@ def error_event(error: RequestError) -> bytes:
 async def _completion(
     request: ModelRequest, model: str, parts: AsyncIterator[Json]
 ) -> AsyncIterator[bytes]:
-    prefix, kind = "cmpl", "text_completion"
+    kind = "text_completion"
     if request.is_chat:
-        prefix, kind = "chatcmpl", "chat.completion" + (".chunk" if request.is_streamed else "")
-    head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
-    head["model"] = model
+        kind = "chat.completion" + (".chunk" if request.is_streamed else "")
+    head = {"id": request.id, "object": kind, "created": int(time.time()), "model": model}
     wants_usage = request.given.get("stream_options", {}).get("include_usage")
     async for part in parts:
         if not request.is_streamed:

@@ -1,10 +1,11 @@
 """A client's request as a chat or a completion, with the gate's settings where it has none."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xtrain_dagster.apps.serving import conversation
 from xtrain_dagster.apps.serving.errors import RequestError
+from xtrain_dagster.apps.serving.ids import PREFIXES, new_serial
 from xtrain_dagster.apps.serving.parameters import (
     COMPLETIONS,
     LABELS,
@@ -43,6 +44,12 @@ class ModelRequest:
     """A chat completion's, also for a response. That of a completion has a list as `prompt`."""
     prompts: tuple[Tokens, ...] = ()
     """Empty where only the engine tokenizes them."""
+    serial: str = field(default_factory=new_serial, compare=False)
+
+    @property
+    def id(self) -> str:
+        """Of its reply."""
+        return PREFIXES[self.route] + self.serial
 
     @property
     def is_chat(self) -> bool:

@@ -19,7 +19,7 @@ class ResponseWriter:
     def __init__(self, request: ModelRequest, model: str) -> None:
         given = request.given
         self.response: Json = {
-            "id": _new_id("resp"),
+            "id": request.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

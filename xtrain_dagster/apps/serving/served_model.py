@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import aiohttp
 
@@ -11,11 +13,18 @@ from xtrain_dagster.apps.serving.llama_exchange import ModelText
 from xtrain_dagster.apps.serving.model_server import ModelServer
 from xtrain_dagster.apps.serving.parameters import LLAMA, RESPONSES, SGLANG
 from xtrain_dagster.apps.serving.prompts import room_after, with_prompts
+from xtrain_dagster.apps.serving.redacting import redacted, redacted_error
 from xtrain_dagster.apps.serving.relay import relayed
 from xtrain_dagster.apps.serving.request import NAMES_IN_RESPONSES, ClientReader, ModelRequest
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.inference.engine import NotANumberError
 from xtrain_dagster.inference.process import Json
+from xtrain_dagster.personal_data.redactor import Redactor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from xtrain_dagster.pipeline.released_model import ReleasedModel
 
 LABELS_AT_ONCE = 256
 """Each waits for the model's server in a thread. Threads are made only as they are needed."""
@@ -26,9 +35,13 @@ _WAITING = ThreadPoolExecutor(LABELS_AT_ONCE, thread_name_prefix="label")
 
 class ServedModel:
     def __init__(self, server: ModelServer, *, charges: bool = False) -> None:
-        """It may load a tokenizer, which takes seconds, so make it in a thread."""
+        """It may load a tokenizer and a names model, so make it in a thread."""
         self.server, self.release = server, server.release
         self._reader = ClientReader(self.release, server.engine)
+        redaction = self.release.answering.redaction
+        self.redactor = Redactor(redaction) if redaction else None
+        if self.redactor:
+            self.redactor.load()
         self.model = self.labels = None
         self._text: ModelText | None = None
         self._reads_reasoning = self.release.bundle.serve.reasoning_parser != "none"
@@ -38,9 +51,8 @@ class ServedModel:
             from xtrain_dagster.apps.serving.label_answers import LabelAnswers
             from xtrain_dagster.apps.serving.reply_padding import reply_padding
             from xtrain_dagster.inference.token_bytes import TokenBytes
-            from xtrain_dagster.pipeline.released_model import ReleasedModel
 
-            self.model = ReleasedModel(self.release)
+            self.model = self._prompted
             self.labels = LabelAnswers(self.model) if self.release.answering.labels else None
             encoder = self.model.encoder
             self._reasons &= not encoder.writer.thinking.is_off(encoder.generation_prompt)
@@ -52,11 +64,26 @@ class ServedModel:
     def read(self, route: str, sent: Json) -> ModelRequest:
         """Raises RequestError. It tokenizes, so call it from a thread."""
         try:
-            return self._fitted(self._reader.read(route, sent))
+            request = self._reader.read(route, sent)
+            if self.redactor:
+                request = redacted(request, self.redactor, self.tokenizer, self.context)
+            return self._fitted(request)
         except RequestError as error:
             if route == RESPONSES and error.param and error.code != "unknown_parameter":
                 error.param = NAMES_IN_RESPONSES.get(error.param, error.param)
+            if self.redactor:
+                raise redacted_error(error, self.redactor) from None
             raise
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """It may have to be loaded, so call it from a thread."""
+        return self._prompted.tokenizer
+
+    @cached_property
+    def _prompted(self) -> "ReleasedModel":
+        from xtrain_dagster.pipeline.released_model import ReleasedModel  # It loads transformers.
+
+        return ReleasedModel(self.release)
 
     async def answer(self, request: ModelRequest) -> AsyncGenerator[Json]:
         """One part with choices and usage, or a stream's parts. Raises RequestError."""

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from xtrain_dagster.apps.serving.billing.terms import Terms
+from xtrain_dagster.apps.serving.capture.settings import RecipeWatch
+from xtrain_dagster.apps.serving.capture.writer import CaptureWriter
 from xtrain_dagster.apps.serving.front import Front
 from xtrain_dagster.apps.serving.model_server import start_server, why_not_own_server
 from xtrain_dagster.apps.serving.readiness import check_answers
@@ -32,12 +36,18 @@ class Service:
     device: Device
     logs: Path
     follow: bool
-    say: Callable[[str], None]
+    show: Callable[[str], None]
+    recipe: RecipeWatch
     terms: Terms | None = None
     """What to charge."""
 
+    def say(self, message: str) -> None:
+        with contextlib.suppress(OSError):  # The terminal may be a file on a full disk.
+            self.show(message)
+
     def run(self, release: Released, host: str, port: int, guard: Guard) -> None:
         require_free_port(host, port)
+        logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
         with contextlib.suppress(asyncio.CancelledError):
             asyncio.run(self._serve(release, host, port, guard))
 
@@ -53,7 +63,10 @@ class Service:
 
                 paid = await stack.enter_async_context(charging(self.terms, self.say))
             with held_port(host, port):
-                front = Front(await self._start(release), paid)
+                capture = CaptureWriter(self.recipe, self.say)
+                await asyncio.to_thread(capture.start)
+                stack.push_async_callback(asyncio.to_thread, capture.stop)
+                front = Front(await self._start(release), paid, capture)
             stack.push_async_callback(lambda: front.served.server.stop())  # The one current then.
             app = front.application(guard)
             runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
@@ -96,7 +109,7 @@ class Service:
                 continue
             try:
                 served = await self._start(open_release(self.registry.folder(live)))
-            except XtrainError as error:
+            except (XtrainError, OSError) as error:
                 retry_at[live] = clock() + RETRY_SECONDS
                 self.say(f"Staying on release {current}. {error}")
                 continue
@@ -113,3 +126,8 @@ class Service:
             finally:
                 await old.stop()
         raise front.served.server.process.failure("The model's server stopped by itself")
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs the bytes that it cannot parse, such as a body past a wrong Content-Length."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

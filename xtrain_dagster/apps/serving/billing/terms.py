@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 
+from xtrain_dagster.apps.serving.recipe_path import recipe_path
 from xtrain_dagster.base.charsets import decode
 from xtrain_dagster.base.errors import UsageError
-from xtrain_dagster.base.home import Home, recipes_folder
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.requirements import require_extra
-from xtrain_dagster.recipe.catalog import name_of, recipe_paths
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.recipe.release import X402
 from xtrain_dagster.releases.receipt import read_receipt
@@ -60,7 +60,7 @@ def terms_for(recipe: str, release: Path, home: Home) -> Terms | None:
 
 def _settings(recipe: str, release: Path, home: Home) -> X402 | None:
     """A free release is served without its recipe. One that may be for sale is not."""
-    path = _recipe_file(recipe, home)
+    path = recipe_path(recipe, home)
     try:
         if path:
             return load_recipe(path).recipe.publish.billing.x402
@@ -71,13 +71,6 @@ def _settings(recipe: str, release: Path, home: Home) -> X402 | None:
     if was_for_sale or (path and _mentions_payment(path)):
         raise UsageError(f"{cause}\nIt says what to charge, so nothing is served without it.")
     return None
-
-
-def _recipe_file(recipe: str, home: Home) -> Path | None:
-    given = Path(recipe).expanduser()
-    listed = [path for path in recipe_paths(recipes_folder()) if name_of(path) == name_of(given)]
-    noted = home.noted_path(name_of(given))
-    return next((path for path in (given, *listed, noted) if path and path.is_file()), None)
 
 
 def _mentions_payment(path: Path) -> bool:

@@ -1,0 +1,1 @@
+"""Keeping requests with their answers, and taking feedback on them."""
