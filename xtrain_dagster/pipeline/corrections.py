@@ -37,7 +37,7 @@ class CorrectionCheck:
         listed = recipe.data.labels if isinstance(recipe.data.labels, tuple) else ()
         labels = (*listed, *(live.labels if live else ()))
         self.labels = {plain_answer(label): label.strip() for label in labels}
-        self.schema = live.answer_schema if live else None
+        self.schema: dict[str, Any] | None = live.answer_schema if live else None
         self._redactors = redactors
 
     def turn(
