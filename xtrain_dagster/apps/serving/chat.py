@@ -13,7 +13,6 @@ from xtrain_dagster.inference.engine import NotANumberError, Tokens
 from xtrain_dagster.inference.llama_engine import LlamaEngine
 from xtrain_dagster.inference.openai_messages import BadRequestError, scored_messages
 from xtrain_dagster.inference.pieces import Piece
-from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.pipeline.release_engine import ReleaseEngine, release_engine
 from xtrain_dagster.pipeline.released_model import ReleasedModel
 from xtrain_dagster.releases.released import Released
@@ -40,10 +39,8 @@ class Chat:
         """`system` is None for the release's own prompt, and empty for none."""
         self.model, self.engine, self.context = model, opened.engine, opened.context
         self.reader = ReplyReader(model.encoder.writer)
-        redaction = model.answering.redaction
-        self.redactor = Redactor(redaction) if redaction else None
-        if self.redactor:
-            self.redactor.load()
+        if model.redactor:
+            model.redactor.load()
         system = model.answering.system_prompt if system is None else system
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
@@ -71,8 +68,8 @@ class Chat:
         return reply
 
     def _prompt(self, messages: list[Message]) -> Tokens:
-        if self.redactor:
-            messages = self.redactor.turns(messages)
+        if self.model.redactor:
+            messages = self.model.redactor.turns(messages)
         try:
             prompt = self.model.encoder.prompt(scored_messages(messages))
         except (BadRequestError, BadRowError) as error:
