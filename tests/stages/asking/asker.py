@@ -39,7 +39,9 @@ class Asker(Silence):
         self, server, *, endpoints=None, store=None, retry_failed=False, field="teacher", **spec
     ):
         model = PinnedModel(field=field, spec=AskedModel(**server.section | spec), local=None)
-        run = SimpleNamespace(store=store or self.store, endpoints=endpoints or Endpoints())
+        run = SimpleNamespace(
+            store=store or self.store, endpoints=endpoints or Endpoints(), redactor=None
+        )
         return Respondent(model, run, self, retry_failed=retry_failed)
 
     def ask(self, server, requests, **options):

@@ -80,7 +80,7 @@ def test_caps_hold_for_a_model_that_runs_here(asker, cap):
     def ask(count):
         spec, local = AskedModel(model="m", max_tokens=5, **cap), SimpleNamespace(identity="m")
         model = PinnedModel.model_construct(field="teacher", spec=spec, local=local)
-        run = SimpleNamespace(store=asker.store, endpoints=Endpoints())
+        run = SimpleNamespace(store=asker.store, endpoints=Endpoints(), redactor=None)
         with Respondent(model, run, asker) as teacher:
             teacher._local = SimpleNamespace(answer=answer)
             return [reply.text for reply in teacher.ask(numbered(count), count, "asking")]

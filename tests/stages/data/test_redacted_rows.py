@@ -184,7 +184,9 @@ def test_a_listed_label_that_is_such_a_value_is_refused(bench):
 
 def test_a_document_and_its_title_reach_the_teacher_redacted(bench):
     bench.data.mkdir(parents=True)
-    text = f"# Notes of {EMAIL}\n\n{prose(1, 30)}. Ann keeps the lighthouse, and pays by {CARD}."
+    text = (
+        f"# Notes of {EMAIL}\n\nThe {prose(1, 30)}. Ann keeps the lighthouse, and pays by {CARD}."
+    )
     (bench.data / "a.md").write_text(text)
     pairs = [{"question": f"Who keeps the lighthouse of {PHONE}?", "answer": "Ann"}]
     with endpoint(lambda _: json.dumps({"pairs": pairs})) as server:

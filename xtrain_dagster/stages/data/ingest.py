@@ -25,7 +25,7 @@ from xtrain_dagster.stages.data.feedback_files import with_usual_prompt, with_wh
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.needless import without_needless
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
-from xtrain_dagster.stages.data.quarantine.rows import set_aside
+from xtrain_dagster.stages.data.quarantine_rows import set_aside
 from xtrain_dagster.stages.data.redacted_sources import require_whole_answers, summed_up
 from xtrain_dagster.stages.data.redacting.changes import learn_both_ids
 from xtrain_dagster.stages.data.redacting.counts import counts_table

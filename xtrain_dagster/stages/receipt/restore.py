@@ -19,7 +19,7 @@ from xtrain_dagster.releases.receipt import Receipt
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Parent, Reference, Release
 from xtrain_dagster.stages.data.kinds import kind_for
-from xtrain_dagster.stages.data.quarantine.pins import as_recorded
+from xtrain_dagster.stages.data.quarantine_pins import as_recorded
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourcePins
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, pin_as_released
 from xtrain_dagster.stages.receipt.lineage import data_origins

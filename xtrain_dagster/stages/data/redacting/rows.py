@@ -109,8 +109,8 @@ class RowRedactor:
         start, old, is_passage = plain, plain.as_row(), isinstance(given, Passage)
         if plain.slices:
             start = start._replace(slices=json.dumps(redactor.value(plain.slice_values, counts)))
-        if is_passage:
-            detail = plain.detail and redactor.text(plain.detail, counts)
+        if is_passage:  # Its title is counted where it stands in the text.
+            detail = plain.detail and redactor.text(plain.detail)
         else:
             detail = plain.detail and self._left_out(redactor, plain.detail)
         if (new := redacted_row(old, redactor, counts)) == old:
