@@ -24,7 +24,7 @@ from typing import Any
 import httpx2
 import yaml
 
-from benchmarks.serving import CLIENTS, XTRAIN
+from benchmarks.serving_clients import CLIENTS, XTRAIN
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.ports import free_port
 from xtrain_dagster.base.processes import WatchedProcess
