@@ -1,6 +1,7 @@
 """Expected failures. Each is shown as its message alone and sets the command's exit code."""
 
 import errno
+from collections.abc import Sequence
 from typing import ClassVar
 
 from xtrain_dagster.base.retrying import causes, is_transient, wait_asked
@@ -8,6 +9,7 @@ from xtrain_dagster.base.retrying import causes, is_transient, wait_asked
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # safetensors, torch and SQLite report a full disk in words only.
 NO_ROOM_WORDS = ("No space left on device", "Disk quota exceeded", "database or disk is full")
+MOST_ROWS = 2000
 
 
 class XtrainError(Exception):
@@ -18,6 +20,8 @@ class XtrainError(Exception):
     """Whether the same run may well succeed later, as after a network fault."""
     retry_after: float = 0
     """The seconds for which the service behind it wants no request."""
+    rows: tuple[str, ...] = ()
+    """The ids of rows that are at fault, by which `data.quarantine` finds their file."""
 
 
 class StageError(XtrainError):
@@ -40,6 +44,13 @@ class GateRefusedError(XtrainError):
     """The weights did not pass the gate, or nothing proves that they did."""
 
     exit_code = 3
+
+
+def refusal_of(rows: Sequence[str], message: str) -> UsageError:
+    """Of many rows it keeps an even sample."""
+    error = UsageError(message)
+    error.rows = (*rows[:: len(rows) // MOST_ROWS + 1],)
+    return error
 
 
 def error_for(

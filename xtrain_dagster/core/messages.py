@@ -1,7 +1,7 @@
 """What a worker or a rank tells its parent as it builds: logs, progress, and how it ended."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -23,11 +23,14 @@ class BuildFailure:
     expected: bool
     """False for a bug, whose traceback is in the log."""
     at: float
+    rows: Sequence[str] = ()
 
     def as_error(self, more: str = "") -> XtrainError:
-        return error_for(
+        error = error_for(
             self.exit_code, self.text + more, transient=self.transient, retry_after=self.retry_after
         )
+        error.rows = (*self.rows,)
+        return error
 
 
 @dataclass
@@ -59,6 +62,7 @@ class MessageWriter:
             retry_after=failure.retry_after,
             expected=expected,
             at=time.time(),
+            rows=failure.rows,
         )
         self.send({"error": asdict(report)})
 
