@@ -25,8 +25,8 @@ def test_json_within_json_stays_json():
 
 
 def test_a_key_says_what_its_value_is():
-    given = {"phones": ["555 0199"], "card": {"number": 4111111111111112}, "total": 5550199}
-    expected = {"phones": ["[PHONE]"], "card": {"number": "[CARD]"}, "total": 5550199}
+    given = {"phones": ["555 0199"], "card": {"number": 4111111111111112}, "total": 5550123}
+    expected = {"phones": ["[PHONE]"], "card": {"number": "[CARD]"}, "total": 5550123}
     assert redactor.value(given) == expected
     assert redactor.text(json.dumps(given)) == json.dumps(expected)
 
@@ -62,6 +62,30 @@ def test_every_text_of_a_turn_is_redacted_and_its_structure_is_not():
     assert redactor.turn(given, counts) == turn("[EMAIL]", "[CARD]")
     assert counts == {"email": 5, "card": 2}
     assert given == turn("jo@example.com", 4111111111111111)
+
+
+@pytest.mark.parametrize(
+    ("cued", "again", "expected"),
+    [
+        ("My SSN is 536228145", "Yes, 536228145 or 536 22 81 45.", "Yes, [SSN] or [SSN]."),
+        ("Phone: 4155552671", "I saved 4155552671, 14155552671", "I saved [PHONE], [PHONE]"),
+        ("+44 20 7946 0958", "Order (020) 79460958 is in", "Order [PHONE] is in"),
+        ("(415) 555-2609", '{"n": 4155552609}', '{"n": "[PHONE]"}'),
+        ("My password is Tr0ub4dor3", "No, Tr0ub4dor3 is weak", "No, [API_KEY] is weak"),
+        ("Pay with 4539148803436467", "Order 453 914 880 343 646 7", "Order [CARD]"),
+        ("IP 10.2.3.4", "version 10.2.3.4, version 10.2.3.45", "version [IP], version 10.2.3.45"),
+        ("Phone: 4155552671", "Order 941555526710", "Order 941555526710"),
+    ],
+)
+def test_a_value_that_is_found_once_is_replaced_throughout_its_chat(cued, again, expected):
+    assert redactor.texts([cued, again])[1] == again
+    first, second = ({"role": "user", "content": text} for text in (cued, again))
+    assert redactor.chat([first], [], second)[2][0]["content"] == expected
+    assert redactor.chat([second], [first])[0][0]["content"] == expected
+    counts = Counter()
+    turns = redactor.turns([second, first], counts)
+    assert counts.total() == 1 + expected.count("[")
+    assert redactor.turns(turns) == turns
 
 
 def test_a_redactor_can_be_sent_to_a_worker():

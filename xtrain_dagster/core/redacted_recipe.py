@@ -4,7 +4,6 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from xtrain_dagster.personal_data.redaction import Redaction
 from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.schema import Recipe
 
@@ -17,7 +16,7 @@ def redacted_recipe(recipe: Recipe) -> Recipe:
     """Names stay, since finding them takes a model. They go when the text becomes a prompt."""
     if recipe.data.redact is None:
         return recipe
-    return _redacted(recipe, Redactor(Redaction(kinds=recipe.data.redact.kinds)))
+    return _redacted(recipe, Redactor.of_kinds(recipe.data.redact.kinds))
 
 
 def _redacted(section: T, redactor: Redactor) -> T:

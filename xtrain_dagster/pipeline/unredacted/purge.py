@@ -71,8 +71,8 @@ def _rewrite(
 
 
 def _redacted_capture(capture: Capture, redactor: Redactor) -> Capture:
-    turns = {name: tuple(redactor.turns(getattr(capture, name))) for name in ("messages", "tools")}
-    return capture.model_copy(update={**turns, "answer": redactor.turn(capture.answer)})
+    messages, tools, (answer,) = redactor.chat(capture.messages, capture.tools, capture.answer)
+    return capture.model_copy(update={"messages": messages, "tools": tools, "answer": answer})
 
 
 def _others(home: Home, runs: Sequence[Invocation]) -> set[str]:

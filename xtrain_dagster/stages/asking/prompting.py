@@ -39,5 +39,5 @@ class PromptedModel:
         if system and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": system}, *messages]
         if self.redactor:
-            messages, tools = self.redactor.turns(messages), self.redactor.turns(tools)
+            messages, tools, _ = self.redactor.chat(messages, tools)
         return (*self.encoder.prompt(messages, tools),)

@@ -17,7 +17,7 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.numbers import memory_text
 from xtrain_dagster.core.stage import Reporter, Silence
-from xtrain_dagster.personal_data.redaction import Redaction, redaction_identity
+from xtrain_dagster.personal_data.redaction import redaction_identity
 from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.functions import load_pinned
 from xtrain_dagster.stages.data.arrow_files import map_table, write_batches
@@ -169,7 +169,7 @@ class SourceParser:
         with closing(records):
             taken: Records = islice(records, limit)
             if self.redactor and hints.passages:
-                taken = uncut(taken, Redactor(Redaction(kinds=self.redactor.redaction.kinds)))
+                taken = uncut(taken, Redactor.of_kinds(self.redactor.redaction.kinds))
             for batch, changed in self.map(self._parse_batch, _in_batches(taken)):
                 yield batch
                 changes += changed

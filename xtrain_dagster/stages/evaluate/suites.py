@@ -53,6 +53,7 @@ def read_suite(
             unread.append,
             schema,
             prompts=is_judged,
+            redactor=redactor,
         )
     items = [
         item.model_copy(update={"raw_prompt": each.raw_prompt, "slices": each.slice_values})

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from xtrain_dagster.base.hashing import hash_text
 from xtrain_dagster.core.invocation import Invocation
-from xtrain_dagster.personal_data.redaction import Redaction
 from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, read_accepted
@@ -19,13 +18,20 @@ from xtrain_dagster.stages.data.row import Row
 def redacted_items(
     items: Sequence[Item], redactor: Redactor, counts: Counter[str] | None = None
 ) -> list[Item]:
-    """Each keeps its id and its origin. A chat's earlier turns are counted once."""
-    latest = {item.row_id: item for item in items}
+    """Each keeps its id and its origin. A chat's items go together, and its turns count once."""
+    chats: dict[str, list[int]] = {}
+    for at, item in enumerate(items):
+        chats.setdefault(item.row_id, []).append(at)
 
-    def redacted(batch: Redactor, item: Item, counted: Counter[str] | None) -> Item:
-        return _redacted(item, batch, counted if latest[item.row_id].id == item.id else None)
+    def redacted(one: Redactor, chat: list[int], counted: Counter[str] | None) -> dict[int, Item]:
+        last = items[chat[-1]].id
+        return {
+            at: _redacted(items[at], one, counted if items[at].id == last else None) for at in chat
+        }
 
-    return redactor.batch(redacted, items, counts)
+    done = redactor.batch(redacted, [*chats.values()], counts)
+    by_place = {at: item for chat in done for at, item in chat.items()}
+    return [by_place[at] for at in range(len(items))]
 
 
 def read_redacted(reference: Reference, invocation: Invocation) -> Accepted:
@@ -81,7 +87,7 @@ def _redacted_test(test: TestSet, redactor: Redactor) -> TestSet:
     items, marking = redacted_items(test.items, redactor), test.marking
     if (
         marking.rubric
-        and (rubric := Redactor(Redaction(kinds=redactor.redaction.kinds)).text(marking.rubric))
+        and (rubric := Redactor.of_kinds(redactor.redaction.kinds).text(marking.rubric))
         != marking.rubric
     ):
         marking = marking.model_copy(update={"rubric": rubric, "metric_sha256": hash_text(rubric)})

@@ -32,7 +32,7 @@ def taught_replies(row: Row) -> list[Message]:
 
 def refuse_broken_labels(labels: Sequence[str], redaction: Redaction) -> None:
     """A teacher may choose one that no row has yet."""
-    redactor = Redactor(Redaction(kinds=redaction.kinds))
+    redactor = Redactor.of_kinds(redaction.kinds)
     for number, label in enumerate(labels):
         if (new := redactor.text(label)) != label:
             raise UsageError(f"data.labels[{number}]: data.redact would make it {new!r}. {REMEDY}")

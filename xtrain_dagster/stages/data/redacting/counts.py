@@ -44,7 +44,7 @@ def counts_table(counts: Mapping[str, int]) -> str:
 
 def names_notice(files: Iterable[str], redaction: Redaction) -> list[str]:
     """A row is traced by its file's name, so that cannot be replaced."""
-    redactor = Redactor(Redaction(kinds=redaction.kinds))
+    redactor = Redactor.of_kinds(redaction.kinds)
     if not (count := sum(redactor.text(name) != name for name in files)):
         return []
     return [

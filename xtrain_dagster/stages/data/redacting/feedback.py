@@ -10,14 +10,11 @@ from xtrain_dagster.traffic.feedback import Feedback
 
 
 def redacted_feedback(entry: Feedback, redactor: Redactor) -> Feedback:
-    return entry.model_copy(
-        update={
-            "messages": tuple(map(redactor.turn, entry.messages)),
-            "tools": tuple(map(redactor.turn, entry.tools)),
-            "answer": entry.answer and redactor.turn(entry.answer),
-            "correction": entry.correction and redactor.turn(entry.correction),
-        }
+    messages, tools, (answer, correction) = redactor.chat(
+        entry.messages, entry.tools, entry.answer, entry.correction
     )
+    texts = {"messages": messages, "tools": tools, "answer": answer, "correction": correction}
+    return entry.model_copy(update=texts)
 
 
 def with_redacted_verdicts(

@@ -7,7 +7,6 @@ held out, excluded and compared with a release's rows alike, whatever is redacte
 import json
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,18 +15,18 @@ from xtrain_dagster.stages.data.feedback_rows import parse_entry
 from xtrain_dagster.stages.data.parse import (
     Parsed,
     ParseRules,
-    as_object,
     lack_of,
     parse_record,
     with_row,
 )
 from xtrain_dagster.stages.data.readers.record import Passage
 from xtrain_dagster.stages.data.redacting.answers import BREAKS, taught_replies
+from xtrain_dagster.stages.data.redacting.causes import cause_without_values
 from xtrain_dagster.stages.data.redacting.changes import Change
 from xtrain_dagster.stages.data.redacting.feedback import with_redacted_verdicts
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.schema_rows import RESPELT
-from xtrain_dagster.stages.data.values import BadFileError, BadRowError
+from xtrain_dagster.stages.data.values import BadRowError
 
 
 class Redacted(NamedTuple):
@@ -57,22 +56,10 @@ class RowRedactor:
         return Redacted(rows, [change for each in done for change in each.changes])
 
     def _explained(self, record: _Record) -> _Record:
-        """A cause may quote only the start of a value, which then cannot be told for one.
-
-        So the cause of an invalid record is that of the same record without its values.
-        """
-        first, transform = record.rows[0], self.rules.transform
-        if first.reason != "invalid":
+        if (first := record.rows[0]).reason != "invalid":
             return record
-        with suppress(BadRowError, BadFileError):
-            given, rules = as_object(record.given), self.rules
-            if transform:
-                rules = replace(rules, transform=lambda row: self.redactor.value(transform(row)))
-            else:
-                given = self.redactor.value(given)
-            if (again := parse_record(first.line, given, rules)[0]).reason == "invalid":
-                return record._replace(rows=[first._replace(detail=again.detail)])
-        return record
+        detail = cause_without_values(first, record.given, self.rules, self.redactor)
+        return record._replace(rows=[first._replace(detail=detail)])
 
     def _record(self, redactor: Redactor, record: _Record, _: object) -> Redacted:
         rows, changes = self._rows(redactor, record)
@@ -140,6 +127,10 @@ class RowRedactor:
 
 
 def redacted_row(row: Row, redactor: Redactor, counts: Counter[str] | None = None) -> Row:
+    return redactor.whole(_redacted_row, row, counts)
+
+
+def _redacted_row(redactor: Redactor, row: Row, counts: Counter[str] | None) -> Row:
     fields: dict[str, Any] = {
         name: tuple(redactor.turn(each, counts) for each in getattr(row, name))
         for name in ("messages", "tools", "chosen", "rejected")
