@@ -2,12 +2,14 @@
 
 import csv
 import io
+import zipfile
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 import openpyxl
 import pytest
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from tests.bench import Bench
 from tests.product import xtrain_json
@@ -94,6 +96,19 @@ class Desk:
             else each.rating
             for _, each in self.log.entries()
         }
+
+
+def with_shared_string(path, text, stored):
+    """Excel and LibreOffice keep texts in a table of their own. `stored` takes `text`'s place."""
+    with zipfile.ZipFile(path) as book:
+        parts = {name: book.read(name).decode() for name in book.namelist()}
+    part = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{SHARED_STRINGS}"/></Types>'
+    parts["xl/sharedStrings.xml"] = f'<sst xmlns="{SHEET_MAIN_NS}"><si><t>{stored}</t></si></sst>'
+    inline = f'inlineStr"><is><t>{text}</t></is>'
+    with zipfile.ZipFile(path, "w") as book:
+        for name, xml in parts.items():
+            book.writestr(name, xml.replace(inline, 's"><v>0</v>').replace("</Types>", part))
+    return path
 
 
 def workbook_rows(path):

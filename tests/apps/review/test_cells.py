@@ -20,14 +20,19 @@ def in_csv(text):
         ("1,000.50", "1000,5", "saved"),
         ("true", "WAHR", "saved"),
         ("2024-01-02", "1/2/2024", "saved"),
+        ("2020-01-05T10:00:00", "2020-01-05 10:00:00", "saved"),
+        ("Monday, January 6, 2020", "1/6/2020", "saved"),
+        ("a  \nb", "a\nb", "saved"),
         ("Café 🙂", "Café ??", "saved"),
         ("Café", "CafÃ©", "saved"),
         ("1/2", "2027-01-02", "unclear"),
         ("1.2", "01. Feb", "unclear"),
         ("123456789012", "1.23457E+11", "unclear"),
         ("- milk", "#NAME?", "unclear"),
+        ('=UPPER("abc")', "ABC", "unclear"),
         ("Łódź", "Lódz", "unclear"),
         ("退款", "??", "unclear"),
+        ("a b c", "a\nb\nc", "edited"),
         ("42", "43", "edited"),
         ("50", "50%", "edited"),
         ("paris", "Paris", "edited"),
@@ -37,8 +42,11 @@ def test_a_change_in_a_csv_is_told_by_hashes(was, now, change):
     assert change_of(in_csv(now), [imprint_of(was)], ()) == change
 
 
-@pytest.mark.parametrize(("was", "now"), [("退款", "物流"), ("007", "7"), ("Cafe", "Café")])
-def test_any_change_to_a_workbooks_text_is_a_persons(was, now):
+@pytest.mark.parametrize(
+    ("was", "now"),
+    [("退款", "物流"), ("007", "7"), ("Cafe", "Café"), ("é:\nf?", "é:\n  f?"), ("=A1", "=A2")],
+)
+def test_a_change_to_a_workbooks_text_that_no_saving_makes_is_a_persons(was, now):
     assert change_of(Cell(now), [imprint_of(was)], ()) == "edited"
 
 

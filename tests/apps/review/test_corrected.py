@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from tests.apps.review.desk import filled, said, save, workbook_rows
 from tests.tiny import TOPICS
 from xtrain_dagster.apps.review import prompts
 from xtrain_dagster.pipeline.predict import notes, run
+from xtrain_dagster.pipeline.predict.saved_cells import imprint_of
 from xtrain_dagster.pipeline.predict.trained import TrainedOn
+from xtrain_dagster.stages.data.wording import fingerprint
 
 TEXTS = ["=1+1 plum", "secret saw\nwet", "otter 🙂 日本", "007", "", "old goat"]
 
@@ -46,8 +49,13 @@ def test_only_a_changed_prediction_is_feedback_however_the_file_is_saved(desk):
             assert (entry.answer, entry.correction) == (said(row["prediction"]), said(other(row)))
         desk.log.database.path.unlink()
 
-    back[2] = back[2] | {"prediction": other(rows[2])}
     back[5] = back[5] | {"body": "a text of my own"}
+    result = desk.review("--read", save(back))
+    assert (result["corrected"], result["notices"][0][:29]) == (2, "Line 7: its text has changed,")
+    assert desk.review("--read", "out.xlsx")["notices"][0].startswith("Line 2, 3: it is untouched")
+
+    back[2] = back[2] | {"prediction": other(rows[2])}
+    back = filled(back, "body", correction={"a text of my own": "tool"})
     _, damaged, unknown = desk.refusal(save(back, "back.csv", ";", "cp1252")).splitlines()
     assert damaged.startswith("back.csv:5: Its text has changed")
     assert unknown.startswith("back.csv:8: Its text is not one that the release was asked")
@@ -84,6 +92,33 @@ def test_free_text_keeps_its_rejected_answer_and_the_inputs_own_column_is_no_fee
     assert desk.read(save(rows)) == (2, 0, 0)
     answers = {each.correction["content"]: each.answer for _, each in desk.log.entries()}
     assert answers == {"A plum.": said(rows[0]["prediction"]), "A goat.": None}
+
+
+LABELS, SENTENCES = [*"cabcab"], [f"It is {each}." for each in "cabfed"]
+
+
+@pytest.mark.parametrize(
+    ("answers", "column", "cells", "cause"),
+    [
+        (LABELS, "prompt", [*"pqrstu"], "Its confidence is not"),
+        (LABELS, "prediction", sorted(LABELS), "have only changed rows"),
+        (SENTENCES, "prompt", [*"tsrqp", None], "have only changed rows"),
+        (LABELS, "prediction", [*"abccab"], None),
+    ],
+)
+def test_a_column_that_moved_alone_is_no_feedback(desk, answers, column, cells, cause):
+    desk.hold_to(labels=("a", "b", "c") if answers is LABELS else ())
+    rows, noted = [], []
+    for n, (text, answer) in enumerate(zip("utsrqp", answers, strict=True)):
+        sure = 0.4312 + n / 10 if answers is LABELS else None
+        shown = sure and f"{sure:.0%}"
+        rows.append({"prompt": text, "prediction": answer, "confidence": shown, "release": 1})
+        hashes = (fingerprint(text),) * 2
+        noted.append(notes.NotedRow(*hashes, 0, 0, sure or math.nan, *imprint_of(answer)))
+    heading = notes.NoteHeading.of(1, None, ["prompt"])
+    notes.PredictionNotes(desk.home, "tiny").write("a", heading, noted)
+    back = save([row | {column: cell} for row, cell in zip(rows, cells, strict=True)], "back.csv")
+    assert cause in desk.refusal(back) if cause else desk.read(back) == (3, 0, 0)
 
 
 def counted(row):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import openpyxl
 
-from tests.apps.review.desk import Desk, filled, said, save, workbook_rows
+from tests.apps.review.desk import Desk, filled, said, save, with_shared_string, workbook_rows
 from tests.product import TEST, TRAIN, gated_recipe
-from tests.tiny import topic_rows, write_jsonl
+from tests.tiny import TOPICS, topic_rows, write_jsonl
+from xtrain_dagster.stages.data.confirmed_labels import confirmed_rows, judged_rows
 from xtrain_dagster.stages.data.excluded_hashes import ANY_ANSWER, lasting_id
 from xtrain_dagster.stages.data.wording import fingerprint
 
@@ -110,6 +111,29 @@ def test_chats_tools_and_long_texts_come_back_whole(desk):
     assert (second.messages[0]["content"], second.answer) == (long, said("- one\n- two"))
 
 
+def test_free_text_is_feedback_only_as_a_person_meant_it(desk):
+    desk.hold_to()
+    desk.capture(("write f", "def f():\nreturn 1"), ("Иван потерял карту", "x\x1b _x000D_"))
+    desk.capture(("- when is it due", "2024-01-02"))
+    due, code, log = sorted(desk.sheet(), key=lambda row: row["text"])
+    log["answer"], right = "stored", {"right or wrong": "right"}
+    back = save([code | right | {"answer": "def f():\n    return 1"}, log])
+    assert desk.read(with_shared_string(back, "stored", "x_x001b_ _x005F_x000D_")) == (1, 0, 0)
+    assert desk.verdicts() == {"write f": "def f():\n    return 1"}
+    assert "earlier verdict on it stands" in desk.review("--read", "review.xlsx")["notices"][0]
+
+    rewritten = [log | {"text": "Клиент хочет кредит"}, due | right | {"text": "something else"}]
+    assert desk.refusal(save(rewritten)).count("Its text is not that of its review id") == 2
+    swapped = due | {"answer": "2024-02-01"}
+    assert "nobody can tell" in desk.refusal(save([swapped | right], "back.csv"))
+    assert "as on line 2" in desk.review("--output", save([swapped], "back.csv"), code=2)["error"]
+
+    back = save([due | {"correction": "Ask at the café."}], "back.csv", ";", "mac_roman")
+    notice = desk.review("--read", back)["notices"][0]
+    assert "its encoding is a guess" in notice
+    assert repr(desk.verdicts()[due["text"]].split()[-1]) in notice
+
+
 def test_each_bad_cell_is_named_and_nothing_is_kept(desk):
     prompts = ["first thing", "second item", "third one", "fourth query", "fifth case", "good row"]
     desk.capture(*((prompt, "tool", n / 10) for n, prompt in enumerate(prompts, 1)))
@@ -169,7 +193,7 @@ def test_a_suspect_is_reviewed_before_there_is_a_release(bench, capsys):
     rows = topic_rows(90)
     truth, prompt = rows[4]["completion"], rows[4]["prompt"]
     rows[4]["completion"] = "tool" if truth != "tool" else "fruit"
-    write_jsonl(bench.data / "rows.jsonl", rows)
+    write_jsonl(bench.data / "rows.jsonl", [row | {"system": "big"} for row in rows])
     bench.build("dataset_shards", {"data.labels": "auto"})
     desk = Desk(bench, capsys)
     first, *_ = sheet = desk.sheet()
@@ -178,7 +202,19 @@ def test_a_suspect_is_reviewed_before_there_is_a_release(bench, capsys):
         truth,
         "rows.jsonl:5",
     ]
-    assert desk.read(save(filled(sheet, "text", correction={prompt: truth}))) == (1, 0, 0)
+    third = next(label for label in TOPICS if label not in (truth, first["answer"]))
+    assert desk.read(save(filled(sheet, "text", correction={prompt: third}))) == (1, 0, 0)
     ((_, entry),) = desk.log.entries()
     assert (entry.id, entry.answer) == (f"row-{entry.row}", said(rows[4]["completion"]))
-    assert desk.review()["rows"] == len(sheet) - 1
+    result = desk.review()
+    assert (result["rows"], [*result["left_out"].values()]) == (len(sheet) - 1, [1])
+
+    # The correction outlasts a new system prompt, and is a suspect in its turn.
+    write_jsonl(bench.data / "rows.jsonl", [row | {"system": "warm"} for row in rows])
+    bench.build("dataset_shards", {"data.labels": "auto", "data.mix": [{"source": "feedback"}]})
+    (again,) = (row for row in desk.sheet() if row["text"] == prompt)
+    assert (again["answer"], again["found in"]) == (third, "data.mix[0]:feedback:1")
+    assert desk.read(save([again | {"right or wrong": "right"}])) == (0, 1, 0)
+    assert len(confirmed_rows(desk.home, "tiny")) == 1
+    assert desk.read(save([again | {"correction": first["answer"]}])) == (1, 0, 0)
+    assert entry.row not in judged_rows(desk.home, "tiny")

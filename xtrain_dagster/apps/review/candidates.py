@@ -1,5 +1,6 @@
 """What could be reviewed: suspects, answers that were rated wrong, captures and predictions."""
 
+from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
@@ -16,6 +17,7 @@ from xtrain_dagster.apps.review.table import PREDICTION, TableRow
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.pipeline.predict.notes import CORRECTION
 from xtrain_dagster.pipeline.predict.saved_cells import tidied
+from xtrain_dagster.stages.data.confirmed_labels import judged_rows, label_hash
 from xtrain_dagster.stages.data.row import Row, with_reply
 from xtrain_dagster.stages.data.shards import read_groups, rows_in
 from xtrain_dagster.traffic.captures import Captures
@@ -25,10 +27,11 @@ SURE = 0.9
 SUSPECT = "Similar rows have another label"
 RATED_WRONG = "Rated wrong, with no correction"
 UNSURE, SPOT_CHECK, VARIED = "The model was unsure", "A spot check", "Unlike the other rows"
+JUDGED = "suspects with a verdict that the last run has not applied"
 CHANGED = "its text or its prediction has changed since predict wrote it, so it is left out."
 
 
-def suspects(context: ReviewContext, known: KnownPrompts) -> Iterator[Candidate]:
+def suspects(context: ReviewContext, left_out: Counter[str]) -> Iterator[Candidate]:
     """Worst first."""
     if not context.shards:
         return
@@ -36,19 +39,24 @@ def suspects(context: ReviewContext, known: KnownPrompts) -> Iterator[Candidate]
     for split in {each.split for each in context.suspects}:
         for group in read_groups(context.shards.path, split, ["id", "row"]):
             rows |= {row.id: row for row in rows_in(group.filter(pc.is_in(group["id"], ids)))}
+    judged = judged_rows(context.home, context.file.name)
+    hashes = {each.label for each in judged.values()}
     for each in context.suspects:
         *messages, answer = with_reply(row := rows[each.id])
+        if row.id in judged or label_hash(messages, answer) in hashes:
+            left_out[JUDGED] += 1
+            continue
         item = ReviewItem(
             id=f"row-{row.id}",
             messages=tuple(messages),
-            has_default_system=context.has_default_system(messages, None),
+            has_default_system=context.has_default_system(messages, None)
+            or context.has_shared_system(messages),
             tools=row.tools,
             answer=answer,
             row=row.id,
             likelier=each.likelier,
         )
-        if not known.has_verdict(item):
-            yield Candidate(item, SUSPECT, f"{each.file}:{each.line}")
+        yield Candidate(item, SUSPECT, f"{each.file}:{each.line}")
 
 
 def rated_wrong(known: KnownPrompts) -> Iterator[Candidate]:

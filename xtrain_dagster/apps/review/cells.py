@@ -8,7 +8,6 @@ from xtrain_dagster.apps.review.table import SAVE_WHOLE, CellError
 from xtrain_dagster.pipeline.predict.saved_cells import (
     ERROR,
     MONTH,
-    PARTS,
     TRUTH,
     Cell,
     Change,
@@ -16,6 +15,7 @@ from xtrain_dagster.pipeline.predict.saved_cells import (
     change_in,
     date_parts,
     imprint_of,
+    is_date,
     tidied,
     value_of,
 )
@@ -53,7 +53,7 @@ def _readings(cell: Cell) -> Iterator[Callable[[str], bool]]:
     yield lambda label: normalise(label) == normalise(text)
     yield lambda label: _words(label) == _words(text)
     if cell.may_be_converted and (value := value_of(text)):
-        if not value.startswith(PARTS):
+        if not is_date(text):
             yield lambda label: value_of(label) == value
         yield lambda label: _is_date_from(text, label)
     yield lambda label: _lost_accents(text, label, is_misread=cell.may_lack_characters)
@@ -66,8 +66,8 @@ def _words(text: str) -> str:
 def _is_date_from(date: str, label: str) -> bool:
     """Excel adds this year to `1-2`, and the first day to `Mar-24`."""
     parts, own = Counter(date_parts(date)), Counter(date_parts(label))
-    is_date = parts.total() > 2 or re.search(MONTH, date.casefold()) is not None
-    return is_date and own.total() > 1 and own <= parts
+    is_whole = parts.total() > 2 or re.search(MONTH, date.casefold()) is not None
+    return is_whole and own.total() > 1 and own <= parts
 
 
 def _lost_accents(text: str, label: str, *, is_misread: bool) -> bool:

@@ -25,7 +25,12 @@ from xtrain_dagster.stages.data.row import Message
 from xtrain_dagster.stages.data.shards import rows_in
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS
 from xtrain_dagster.stages.data.wrong_labels.listing import Suspect, read_suspects
-from xtrain_dagster.stages.evaluate.build_answering import SPLITS, taught_answers, usual_spellings
+from xtrain_dagster.stages.evaluate.build_answering import (
+    SPLITS,
+    taught_answers,
+    usual_spellings,
+    usual_system_prompt,
+)
 from xtrain_dagster.stages.evaluate.own_rows import OwnRows
 from xtrain_dagster.traffic.feedback import FeedbackLog
 
@@ -101,6 +106,10 @@ class ReviewContext:
         defaults = (served, self.file.recipe.data.system_prompt)
         return messages[0]["role"] == "system" and messages[0]["content"] in defaults
 
+    def has_shared_system(self, messages: Sequence[Message]) -> bool:
+        """Whether it is the one that all the rows have, which the next release will give."""
+        return messages[0]["role"] == "system" and messages[0]["content"] == self._shared_system
+
     def notices(self) -> list[str]:
         data = self.file.recipe.data
         served = (each.feedback_of for each in (data, *data.mix) if each.source == "feedback")
@@ -110,6 +119,13 @@ class ReviewContext:
             f"{self.file.name} does not train on its feedback. For that, add to {self.file.path}, "
             "under data: mix: [{source: feedback}]"
         ]
+
+    @cached_property
+    def _shared_system(self) -> str | None:
+        if not (self.source_rows and self.shards):
+            return None
+        main = OwnRows(self.source_rows.path, self.shards.path).groups(*SPLITS, main_only=True)
+        return usual_system_prompt(main, None)[0]
 
     @cached_property
     def _redaction(self) -> Redaction | None:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 
 from xtrain_dagster.apps.review.cells import LOST_CHARACTER, change_of, labels_for
+from xtrain_dagster.apps.review.moved_cells import MovedCells, require_own_confidence
 from xtrain_dagster.apps.review.predictions import PredictionsFile
 from xtrain_dagster.apps.review.prompts import Asked, own_cells
 from xtrain_dagster.apps.review.table import PREDICTION, SAVE_WHOLE, CellError, TableRow
-from xtrain_dagster.apps.review.verdicts import Verdict, is_touched, verdict_of
+from xtrain_dagster.apps.review.verdicts import Verdict, is_touched, untouched, verdict_of
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.pipeline.predict.notes import CORRECTION, MARK, column_hash, verdict_hash
 from xtrain_dagster.pipeline.predict.saved_cells import Change, Imprint, imprint_of, tidied
@@ -18,25 +19,26 @@ NOT_ASKED = (
     f"hand it back as it is, empty its release, and put the right answer under {CORRECTION}."
 )
 NOT_NOTED = (
-    "what the release answered is not known, so a change to the prediction itself would not be "
-    f"seen. Only {CORRECTION} and the mark count."
+    "its text has changed, or what the release answered to it is not noted, so a change to the "
+    f"prediction itself would not be seen. Only {CORRECTION} and the mark count."
 )
 BROUGHT = f"its {CORRECTION} or mark came with predict's input, so it counts as untouched."
 
 
 def corrected_rows(predictions: PredictionsFile) -> Iterator[Verdict]:
-    file, is_noted = predictions.file, False
+    file, is_noted, moved = predictions.file, False, MovedCells()
     unnoted: list[tuple[int, TableRow | None]] = []  # with the row, if it is corrected or marked
     for row in predictions:
         with file.at(row.line):
             if asked := predictions.noted(row):
                 is_noted = True
-                if verdict := _noted_verdict(row, asked, predictions):
+                if verdict := _noted_verdict(row, asked, predictions, moved):
                     yield verdict
             elif row.is_filled(CORRECTION, MARK):
                 unnoted.append((row.line, row))
             elif row.is_filled(PREDICTION):
                 unnoted.append((row.line, None))
+    moved.refuse(file)
     has_columns = not file.header.isdisjoint((CORRECTION, MARK))
     if unnoted and not is_noted and not has_columns and not file.problems:
         raise UsageError(
@@ -46,9 +48,9 @@ def corrected_rows(predictions: PredictionsFile) -> Iterator[Verdict]:
         )
     for line, marked in unnoted:
         with file.at(line):
-            if marked is None and has_columns:
+            if marked is None:
                 file.remark(line, NOT_NOTED)
-            elif marked is None or (is_noted and predictions.release_of(marked) is not None):
+            elif is_noted and predictions.release_of(marked) is not None:
                 raise CellError(NOT_ASKED)
             else:
                 yield _unnoted_verdict(marked, predictions)
@@ -70,7 +72,9 @@ def _imprints(asked: Asked) -> set[Imprint]:
     return {Imprint(each.exact, each.saved, each.kind) for each in asked.noted}
 
 
-def _noted_verdict(row: TableRow, asked: Asked, predictions: PredictionsFile) -> Verdict | None:
+def _noted_verdict(
+    row: TableRow, asked: Asked, predictions: PredictionsFile, moved: MovedCells
+) -> Verdict | None:
     file, prompts = predictions.file, predictions.prompts(predictions.release_of(row))
     for name in own_cells(row):
         is_added = all(column_hash(name) not in each.heading.columns for each in prompts.notes)
@@ -81,8 +85,10 @@ def _noted_verdict(row: TableRow, asked: Asked, predictions: PredictionsFile) ->
         file.remark(row.line, BROUGHT)
         row = row.without(CORRECTION, MARK)
     change, cell = change_in_row(row, asked, predictions), row.cell(PREDICTION)
-    if not is_touched(row, change, file):
-        return None
+    moved.see(row, asked, is_edited=change == "edited", has_labels=bool(prompts.labels))
+    if not is_touched(row, cell, change, file):
+        return asked.question and untouched(row, predictions.item(row, asked.question, None))
+    require_own_confidence(row, asked)
     if asked.question is None:
         raise CellError(DAMAGED)
     answered = [label for label in prompts.labels if imprint_of(label) in _imprints(asked)]

@@ -32,18 +32,17 @@ class KnownPrompts:
         """A question that many rows share. What it is about stands in their system prompts."""
         self._rows = set(rows)
         self._tested = {fingerprint(item.question) for item in _test_items(context)}
-        latest: dict[str, tuple[int, Feedback | None, bool]] = {}
+        latest: dict[str, tuple[int, Feedback | None]] = {}
         self.newest_judged = deque[str](maxlen=NEWEST_JUDGED)
         for _, entry in context.log.entries():
             text = self.text_of(ReviewItem.of(entry))
             is_open = entry.rating is False and entry.origin != "review" and bool(entry.answer)
-            latest[entry.id] = fingerprint(text), entry if is_open else None, bool(entry.row)
+            latest[entry.id] = fingerprint(text), entry if is_open else None
             if not is_open:
                 self.newest_judged.append(text)
-        self._judged = {prompt for prompt, is_open, _ in latest.values() if not is_open}
-        self._judged_rows = {prompt for prompt, _, is_row in latest.values() if is_row}
+        self._judged = {prompt for prompt, is_open in latest.values() if not is_open}
         self._ids = set(latest)
-        self.rated_wrong = [entry for _, entry, _ in reversed(latest.values()) if entry]
+        self.rated_wrong = [entry for _, entry in reversed(latest.values()) if entry]
         """Newest first. They have no correction, and no review has had them."""
 
     def text_of(self, item: ReviewItem) -> str:
@@ -61,9 +60,6 @@ class KnownPrompts:
         if prompt in self._tested or (prompt in self._rows and not is_rated_wrong):
             return "in the data or the test"
         return None
-
-    def has_verdict(self, suspect: ReviewItem) -> bool:
-        return suspect.id in self._ids or fingerprint(self.text_of(suspect)) in self._judged_rows
 
 
 def _row_tables(context: ReviewContext) -> Iterator[pa.Table]:

@@ -14,6 +14,7 @@ from xtrain_dagster.apps.review.sheet import sheet_verdicts
 from xtrain_dagster.apps.review.table import CARRIED, PREDICTION, CellError, ReturnedFile
 from xtrain_dagster.apps.review.verdicts import Origin, Verdict, feedback_on
 from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.pipeline.predict.notes import CORRECTION
 from xtrain_dagster.stages.data.eval_sets.answers import plain_answer
@@ -23,6 +24,11 @@ from xtrain_dagster.traffic.feedback import Feedback
 
 OUTDATED = "newer feedback says otherwise, and stands. To overrule it, add --overrule."
 EXCLUDED = "it is excluded or erased, or is like such a row, so it is not kept."
+STANDS = "it is untouched, and an earlier verdict on it stands. To take that back, give another."
+GUESSED = (
+    "the file is not Unicode, so its encoding is a guess. If the correction does not hold {}, "
+    "save the file as .xlsx and hand it back again."
+)
 NO_PAIR = (
     "the answer that was corrected is gone, so it gives no preference pair. A column named "
     f"{CORRECTION} keeps both."
@@ -95,9 +101,16 @@ def pending_in(
     now, file = datetime.now(UTC), ReturnedFile(path, Store(context.home.store))
     origin, verdicts = _verdicts(file, context, input_column)
     found: dict[str, tuple[int, Feedback]] = {}
+    standing = _standing(context, origin)
     for verdict in verdicts:
+        if verdict.is_empty:
+            if standing and (verdict.item.id or context.redacted(verdict.item).id) in standing:
+                file.remark(verdict.line, STANDS)
+            continue
         with file.at(verdict.line):
             entry = feedback_on(verdict, context, origin, now)
+            if words := _guessed_words(verdict, entry, context):
+                file.remark(verdict.line, GUESSED.format(first_few(words)))
             line, first = found.setdefault(entry.id, (verdict.line, entry))
             if _says(first) != _says(entry):
                 raise CellError(f"Line {line} has the same text, and says otherwise. Keep one.")
@@ -139,6 +152,19 @@ def _verdicts(
         f"{file.path} has neither the column review id, as a sheet from xtrain review has, nor "
         f"{PREDICTION}, as a file from xtrain predict has. If it was deleted, put it back."
     )
+
+
+def _standing(context: ReviewContext, origin: Origin) -> set[str]:
+    """The ids whose latest verdict came from such a file."""
+    latest = {entry.id: entry.origin for _, entry in context.log.entries()}
+    return {each for each in latest if latest[each] == origin}
+
+
+def _guessed_words(verdict: Verdict, entry: Feedback, context: ReviewContext) -> list[str]:
+    """One byte is another letter in each code page. A label is checked against the list."""
+    is_guessed = not context.labels and any(cell.may_lack_characters for cell in verdict.written)
+    words = turn_text(entry.correction).split() if is_guessed and entry.correction else []
+    return [f"{word!r:.40}" for word in words if not word.isascii()]
 
 
 def _history(context: ReviewContext, ids: set[str]) -> tuple[dict[str, list[Feedback]], set[str]]:

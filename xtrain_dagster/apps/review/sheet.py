@@ -8,17 +8,26 @@ from xtrain_dagster.apps.review.cells import RIGHT, WRONG, change_of, labels_for
 from xtrain_dagster.apps.review.context import ReviewContext
 from xtrain_dagster.apps.review.item import Carried, ReviewItem
 from xtrain_dagster.apps.review.table import CARRIED, CellError, ReturnedFile, TableRow
-from xtrain_dagster.apps.review.verdicts import Verdict, is_touched, verdict_of
+from xtrain_dagster.apps.review.verdicts import Verdict, is_touched, untouched, verdict_of
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.pipeline.predict.notes import CORRECTION, MARK
-from xtrain_dagster.pipeline.predict.saved_cells import Cell, change_in, imprint_of, tidied
+from xtrain_dagster.pipeline.predict.saved_cells import (
+    ERROR,
+    Cell,
+    change_in,
+    imprint_of,
+    tidied,
+    value_of,
+)
 from xtrain_dagster.pipeline.predict.writers.rows import Column, OutputRow, Rows
 from xtrain_dagster.stages.data.readers.escapes import is_formula
 from xtrain_dagster.stages.data.values import column_name
+from xtrain_dagster.stages.data.wording import normalise
 
 TEXT, ANSWER, LIKELIER = "text", "answer", "likelier_label"
 WHY, CONFIDENCE, PLACE = "why_it_is_here", "confidence", "found_in"
 COLUMNS = (TEXT, ANSWER, WHY, LIKELIER, CORRECTION, MARK, CONFIDENCE, PLACE, CARRIED)
+OTHER_TEXT = "its text differs as saving may change it. The verdict is on the text as it was."
 AS_TEXT = "@"
 """In such a cell, Excel keeps 007 and 1-2 as they are typed."""
 
@@ -70,8 +79,8 @@ def sheet_verdicts(file: ReturnedFile, context: ReviewContext) -> Iterator[Verdi
         with file.at(row.line):
             if item is None:
                 _refuse_unknown(row, file)
-            elif verdict := _verdict(row, item, texts, file, context):
-                yield verdict
+            else:
+                yield _verdict(row, item, texts, file, context)
 
 
 def _carried(row: TableRow, file: ReturnedFile, context: ReviewContext) -> ReviewItem | None:
@@ -98,7 +107,7 @@ def _refuse_unknown(row: TableRow, file: ReturnedFile) -> None:
 
 def _verdict(
     row: TableRow, item: ReviewItem, texts: set[str], file: ReturnedFile, context: ReviewContext
-) -> Verdict | None:
+) -> Verdict:
     cell, labels = row.cell(ANSWER), context.labels
     known = [*{*labels, item.answer_text.strip()}] if labels else []
     was = [imprint_of(item.answer_text)]
@@ -106,26 +115,29 @@ def _verdict(
     meant = labels_for(row.cell(LIKELIER), labels) if row.is_filled(LIKELIER) else []
     if meant and item.likelier not in meant and not row.is_filled(CORRECTION):
         raise CellError(f"The likelier label was changed. Put the right one under {CORRECTION}.")
-    if not is_touched(row, change, file):
-        return None
-    if TEXT in row.named and not _may_be(row.cell(TEXT), item.text, texts):
-        raise CellError(
-            f"Its text is not that of its review id, which begins {item.text[:40]!r}. Undo the "
-            "change to the text or, if only some columns were sorted, the sorting."
-        )
+    if not is_touched(row, cell, change, file):
+        return untouched(row, item)
+    text = row.cell(TEXT)
+    if TEXT in row.named and change_in(text, imprint_of(item.text)) not in ("same", "saved"):
+        if tidied(text.text) in texts or not _may_be(text, tidied(item.text)):
+            raise CellError(
+                f"Its text is not that of its review id, which begins {item.text[:40]!r}. Undo the "
+                "change to the text or, if only some columns were sorted, the sorting."
+            )
+        file.remark(row.line, OTHER_TEXT)
     return verdict_of(row, item, cell if change == "edited" else None)
 
 
-def _may_be(cell: Cell, text: str, texts: set[str]) -> bool:
-    """Whether saving alone could have made the cell from that text. `texts` are all the rows'."""
-    was = imprint_of(text)
-    if change_in(cell, was) in ("same", "saved"):
+def _may_be(cell: Cell, text: str) -> bool:
+    """Whether saving alone could have made the cell from that text."""
+    now = tidied(cell.text)
+    if re.findall(r"\w+", normalise(now)) == re.findall(r"\w+", normalise(text)):
         return True
-    if tidied(cell.text) in texts:
+    if ERROR.fullmatch(now) or (cell.may_be_converted and value_of(now)):
+        return is_formula(text) or value_of(text) is not None
+    if not cell.may_lack_characters and "??" not in now:
         return False
-    if is_formula(text) or (was.kind != "other" and change_in(cell, was) == "unclear"):
-        return True
     # Each character that an encoding lacks is lost, or gives way to a letter or two.
-    old, new = (re.sub("[^0-9a-z]", "", each.lower()) for each in (text, cell.text))
+    old, new = (re.sub("[^0-9a-z]", "", each.lower()) for each in (text, now))
     lost, rest = len(text) - len(text.encode("ascii", "ignore")), iter(new)
     return len(new) - len(old) <= 2 * lost and all(letter in rest for letter in old)

@@ -14,10 +14,9 @@ from xtrain_dagster.pipeline.predict.notes import CORRECTION, MARK
 from xtrain_dagster.pipeline.predict.saved_cells import Cell
 from xtrain_dagster.pipeline.predict.writers.layout import CHOICES
 from xtrain_dagster.pipeline.predict.writers.rows import text_of
-from xtrain_dagster.stages.data.readers.escapes import PART
 from xtrain_dagster.stages.data.readers.record import Hints
 from xtrain_dagster.stages.data.readers.suffixes import COMPRESSED
-from xtrain_dagster.stages.data.readers.written import Shown
+from xtrain_dagster.stages.data.readers.written import Shown, further_parts, with_parts
 from xtrain_dagster.stages.data.sources.pinned import SourceFile
 from xtrain_dagster.stages.data.values import column_name
 from xtrain_dagster.store.store import Store
@@ -84,7 +83,9 @@ class ReturnedFile:
         )
         file = SourceFile(name=self.path.name, location=str(self.path), digest=digest)
         for row in Inputs(str(self.path), (file,), hints, self.store):
-            values = _parts_joined(row.values)
+            names = [*row.values]
+            cells = with_parts([*row.values.values()], further_parts(names))
+            values = {names[at]: cell for at, cell in cells.items()}
             named = {column_name(name): value for name, value in values.items()}
             self.header.update(named)
             may_lack = not is_unicode and self.is_csv
@@ -121,18 +122,6 @@ class ReturnedFile:
     def notices(self) -> list[str]:
         said = [f"Line {first_few([*map(str, at)])}: {text}" for text, at in self.lines.items()]
         return [*said, *([f"Not read: {first_few([*self.unread])}."] if self.unread else [])]
-
-
-def _parts_joined(values: dict[str, Any]) -> dict[str, Any]:
-    """A text that no cell holds goes on in further columns, wherever they have been moved."""
-    further = {
-        name: part[1] for name in values if (part := PART.fullmatch(name)) and part[1] in values
-    }
-    joined = {name: value for name, value in values.items() if name not in further}
-    for name in sorted(further, key=lambda name: (len(name), name)):
-        if values[name]:
-            joined[further[name]] = text_of(joined[further[name]]) + text_of(values[name])
-    return joined
 
 
 def _is_unicode(path: Path) -> bool:

@@ -10,7 +10,7 @@ from xtrain_dagster.apps.review.item import ReviewItem, turn_of
 from xtrain_dagster.apps.review.table import CellError, ReturnedFile, TableRow
 from xtrain_dagster.pipeline.corrections import CorrectionCheck, CorrectionError
 from xtrain_dagster.pipeline.predict.notes import CORRECTION, MARK
-from xtrain_dagster.pipeline.predict.saved_cells import Cell, Change
+from xtrain_dagster.pipeline.predict.saved_cells import Cell, Change, is_date, tidied
 from xtrain_dagster.stages.data.row import Message
 from xtrain_dagster.traffic.feedback import Feedback
 
@@ -19,6 +19,7 @@ AS_SAVED = (
     "the answer differs only as saving changes a cell, so it counts as untouched. If the change "
     f"is meant, put it under {CORRECTION}."
 )
+MARKED_AS_SAVED = "the answer differs as saving changes a cell, so the mark is on it as it was."
 UNCLEAR = (
     "Saving has changed the answer, or may have, so nobody can tell whether a person did. Put the "
     f"right one under {CORRECTION}, or work on the file as xtrain wrote it and save it as .xlsx."
@@ -37,14 +38,26 @@ class Verdict:
     is_edited: bool
     """Then `right` is about the answer as it now stands."""
 
+    @property
+    def is_empty(self) -> bool:
+        """Nobody has touched the row."""
+        return not self.written and self.mark is None
 
-def is_touched(row: TableRow, change: Change, file: ReturnedFile) -> bool:
-    """`change` is that of the answer's cell."""
-    if change == "unclear" and not row.is_filled(CORRECTION):
+
+def is_touched(row: TableRow, answer: Cell, change: Change, file: ReturnedFile) -> bool:
+    if row.is_filled(CORRECTION) or change == "edited":
+        return True
+    mark = mark_in(row.cell(MARK))
+    # A person may have swapped the day and the month, and would then approve the mistake.
+    if change == "unclear" or (change == "saved" and mark and is_date(tidied(answer.text))):
         raise CellError(UNCLEAR)
-    if change == "saved" and not row.is_filled(CORRECTION, MARK):
-        file.remark(row.line, AS_SAVED)
-    return change == "edited" or row.is_filled(CORRECTION, MARK)
+    if change == "saved":
+        file.remark(row.line, AS_SAVED if mark is None else MARKED_AS_SAVED)
+    return mark is not None
+
+
+def untouched(row: TableRow, item: ReviewItem) -> Verdict:
+    return Verdict(row.line, item, (), None, is_edited=False)
 
 
 def verdict_of(row: TableRow, item: ReviewItem, edit: Cell | None) -> Verdict:

@@ -14,6 +14,7 @@ from xtrain_dagster.apps.review.predictions import PredictionsFile
 from xtrain_dagster.apps.review.reading import pending_in
 from xtrain_dagster.apps.review.sheet import sheet_rows
 from xtrain_dagster.apps.review.table import ReturnedFile
+from xtrain_dagster.apps.review.verdicts import AS_SAVED
 from xtrain_dagster.base.errors import UsageError, is_disk_full
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.base.record import Record
@@ -48,7 +49,7 @@ def write_review(
         answers = candidates.predicted(PredictionsFile(file, context, input_column))
     else:
         answers = chain(candidates.rated_wrong(known), candidates.captured(context))
-    suspects = chooser.allowed([*islice(candidates.suspects(context, known), 2 * rows)])
+    suspects = chooser.allowed([*islice(candidates.suspects(context, chooser.left_out), 2 * rows)])
     # Each kind gets half of the sheet, and whatever the other leaves.
     chosen = chooser.answers(answers, rows - min(len(suspects), rows // 2))
     chosen += suspects[: rows - len(chosen)]
@@ -100,6 +101,11 @@ def _require_free(output: Path, context: ReviewContext) -> None:
         raise UsageError(
             f"{output} has {unread:,} verdicts that the feedback lacks. First run: xtrain review "
             f"{file.name} --read {output}\nOr remove it. Or: {ANOTHER}."
+        )
+    if lines := pending.file.lines.get(AS_SAVED):
+        raise UsageError(
+            f"{output} has answers that saving or a person changed, as on line {lines[0]}. "
+            f"Remove it. Or: {ANOTHER}."
         )
     if added := [*pending.file.unread, *(["comments"] if _has_comments(output) else [])]:
         raise UsageError(

@@ -1,5 +1,6 @@
 """Hashes of what `predict` was asked and answered, by which a corrected file is read back."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -39,13 +40,17 @@ class NotedRow(NamedTuple):
     signature: int
     verdict: int
     """Of the input's own cells under `CORRECTION` and `MARK`, which no person added since."""
+    confidence: float
+    """NaN where there is none."""
     exact: int
     saved: int
     kind: TextKind
     """These three are the answer's `Imprint`."""
 
 
-SCHEMA = pa.schema(dict.fromkeys(NotedRow._fields, pa.int64()) | {"kind": pa.string()})
+SCHEMA = pa.schema(
+    dict.fromkeys(NotedRow._fields, pa.int64()) | {"confidence": pa.float64(), "kind": pa.string()}
+)
 
 
 class NoteHeading(Stored):
@@ -74,6 +79,7 @@ def noted_rows(inputs: Inputs, journal: Journal, questions: Questions) -> Iterat
             letters,
             signature_of(row.values.values(), text, answer.confidence),
             verdict_hash({column_name(name): value for name, value in row.values.items()}),
+            math.nan if answer.confidence is None else answer.confidence,
             *imprint_of(text),
         )
 

@@ -14,7 +14,10 @@ TRUTH = dict.fromkeys(("true", "wahr", "vrai", "verdadero", "vero", "waar"), Tru
 )
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 MONTH = rf"(?:{'|'.join(MONTHS)})[a-z]{{0,6}}+"
-VALUE = re.compile(rf"(?=.*[0-9])(?:[0-9 .,/:()%$€£+-]|{MONTH}|[ap]m|e(?=[+-]?[0-9]))+")
+DAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}+"
+VALUE = re.compile(
+    rf"(?=.*[0-9])(?:[0-9 .,/:()%$€£+-]|{MONTH}|[ap]m|e(?=[+-]?[0-9])|^{DAY}|(?<=[0-9])[tz])+"
+)
 NUMBER = re.compile(r"([+-]?)([$€£]?) ?([0-9][0-9.,]*|\.[0-9]+) ?([%€]?)")
 THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|SPILL!|ERROR!|N/A|#{3,})|Err:[0-9]{3}")
@@ -22,8 +25,9 @@ PARTS = "parts"
 """It begins the value of a date or a time, whose order each country has its own way."""
 LONGEST_VALUE, KEPT_DIGITS = 40, 10
 
-TextKind = Literal["ascii", "other", "number", "fragile"]
-"""`fragile`: a spreadsheet may turn it into any number or date, or round it."""
+TextKind = Literal["ascii", "other", "number", "fragile", "formula"]
+"""`fragile`: a spreadsheet may turn it into any number or date, or round it.
+`formula`: it may turn it into any text."""
 Change = Literal["same", "saved", "edited", "unclear"]
 """`saved`: it differs just as a spreadsheet would have made it differ."""
 
@@ -50,6 +54,8 @@ def imprint_of(text: str) -> Imprint:
     hashes = fingerprint(text), fingerprint(saved)
     if _number(text):
         return Imprint(*hashes, "number")
+    if text.startswith("="):
+        return Imprint(*hashes, "formula")
     if _is_value(text) or (is_formula(text) and text.isascii()):
         return Imprint(*hashes, "fragile")
     return Imprint(*hashes, "ascii" if text.isascii() else "other")
@@ -63,6 +69,8 @@ def change_in(cell: Cell, was: Imprint) -> Change:
     if fingerprint(value or _blurred(_recoded(text))) == was.saved:
         return "saved" if re.search(r"\w", text) else "unclear"
     if ERROR.fullmatch(text) or (was.kind == "other" and cell.may_lack_characters):
+        return "unclear"
+    if was.kind == "formula" and (cell.may_lack_characters or not text.startswith("=")):
         return "unclear"
     if value and (was.kind == "fragile" or (was.kind == "number" and not _number(text))):
         return "unclear"
@@ -82,6 +90,11 @@ def value_of(text: str) -> str | None:
     if not _is_value(text):
         return None
     return _number(text) or f"{PARTS} {sorted(date_parts(text))}"
+
+
+def is_date(text: str) -> bool:
+    """Or a time."""
+    return (value_of(text) or "").startswith(PARTS)
 
 
 def date_parts(text: str) -> list[int]:
@@ -106,8 +119,8 @@ def _number(text: str) -> str | None:
 
 
 def _blurred(text: str) -> str:
-    """An emoji becomes one question mark or two."""
-    return re.sub(r"\?+", "?", " ".join(text.split()))
+    """An emoji becomes one question mark or two, and an editor may trim the ends of lines."""
+    return re.sub(r"\?+", "?", "\n".join(line.rstrip(" \t") for line in text.split("\n")))
 
 
 def _recoded(text: str) -> str:

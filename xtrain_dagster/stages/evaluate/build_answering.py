@@ -41,7 +41,7 @@ def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Outpu
         default = redactor.text(default)
     # A client's own system prompt, in feedback, must not take the files' from the release.
     main = own_groups(job.inputs, main_only=True)
-    prompt, notices = _system_prompt(main, default)
+    prompt, notices = usual_system_prompt(main, default)
     answering = Answering(
         system_prompt=prompt,
         answer_schema=job.pins.answer_schema,
@@ -79,7 +79,9 @@ def own_groups(
     )
 
 
-def _system_prompt(groups: Iterator[pa.Table], default: str | None) -> tuple[str | None, list[str]]:
+def usual_system_prompt(
+    groups: Iterator[pa.Table], default: str | None
+) -> tuple[str | None, list[str]]:
     """The one that a question without its own is to get, and what to tell the user."""
     found: set[str | None] = set()
     for group in groups:

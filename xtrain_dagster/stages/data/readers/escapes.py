@@ -8,7 +8,8 @@ FORMULA_SIGNS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
 SIGNED_NUMBER = re.compile(r"[+-]([0-9.,]*[0-9]([eE][+-]?[0-9]+)?%?)?")
 PART = re.compile(r"(.*) \(part [0-9]+\)", re.S)
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
-_ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F|FFF[EF])_")
+_ESCAPE = re.compile(r"_x((?i:00[01][0-9A-F]|005F|FFF[EF]))_")
+"""LibreOffice writes the digits in lower case."""
 
 
 def is_predictions(header: Iterable[str]) -> bool:

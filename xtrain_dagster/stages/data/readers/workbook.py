@@ -10,10 +10,12 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from openpyxl import load_workbook
+from openpyxl.cell.text import Text
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.datetime import from_excel
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 from xlfmt import format_value
 
@@ -35,6 +37,17 @@ LOCAL_DATES = {14, 22, *range(27, 37), *range(50, 59)}
 UNCOMPUTED = "is a formula whose result was not saved. Open the workbook in Excel and save it"
 
 
+class _Reader(ExcelReader):
+    def read_strings(self) -> None:
+        """openpyxl's own drops each `x005F_`, which makes an escape of the text `_x000D_`."""
+        if (part := self.package.find(SHARED_STRINGS)) is not None:
+            with self.archive.open(part.PartName[1:]) as source:
+                for _, element in iterparse(source):
+                    if element.tag == f"{{{SHEET_MAIN_NS}}}si":
+                        self.shared_strings.append(Text.from_tree(element).content)
+                        element.clear()
+
+
 def read_xlsx(stream: io.BufferedReader, hints: Hints) -> Records:
     archive = zipfile.ZipFile(stream)
     if not any(re.fullmatch(r"xl/[^/]*\.xml", name) for name in archive.namelist()):
@@ -45,8 +58,9 @@ def read_xlsx(stream: io.BufferedReader, hints: Hints) -> Records:
             raise BadFileError("a workbook may hold 512 MiB of text. Save it as CSV.")
         if member.filename == "xl/workbook.xml":
             is_stale = b'fullCalcOnLoad="1"' in archive.open(member).read(1 << 20)
-    book = load_workbook(stream, read_only=True, data_only=True)
-    heads = {sheet: list(islice(_rows(sheet), HEADER_WITHIN)) for sheet in book.worksheets}
+    reader = _Reader(stream, read_only=True, data_only=True)
+    reader.read()
+    heads = {sheet: list(islice(_rows(sheet), HEADER_WITHIN)) for sheet in reader.wb.worksheets}
     for sheet in _chosen({sheet: head for sheet, head in heads.items() if head}, hints):
         header = heads[sheet][find_header(heads[sheet], hints)[0]][0]
         merged, uncomputed = _layout(sheet, is_stale)

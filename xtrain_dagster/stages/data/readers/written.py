@@ -54,15 +54,23 @@ def written_row(header: Sequence[str], cells: Sequence[str], record: Any) -> Wri
 def parts_joined(rows: Iterator[Cells]) -> Iterator[Cells]:
     """A text that was too long for one cell of a workbook goes on in the last columns."""
     line, header = next(row for row in rows if row[1])
-    parts = {
-        at: header.index(part[1])
-        for at, name in enumerate(header)
-        if (part := PART.fullmatch(name)) and part[1] in header
-    }
+    parts = further_parts(header)
     yield line, [name for at, name in enumerate(header) if at not in parts]
     for line, cells in rows:
-        joined = list(cells)
-        for at, first in parts.items():
-            if at < len(cells) and cells[at]:
-                joined[first] += cells[at]
-        yield line, [cell for at, cell in enumerate(joined) if at not in parts]
+        yield line, [*with_parts(cells, parts).values()]
+
+
+def further_parts(header: Sequence[str]) -> dict[int, int]:
+    """The position of each, in the text's order, with that of the column where the text begins."""
+    found = {at: part for at, name in enumerate(header) if (part := PART.fullmatch(name))}
+    order = sorted(found, key=lambda at: (len(header[at]), header[at]))
+    return {at: header.index(found[at][1]) for at in order if found[at][1] in header}
+
+
+def with_parts(cells: Sequence[Any], parts: dict[int, int]) -> dict[int, Any]:
+    """The other cells by their position, each with its whole text."""
+    joined = {at: cell for at, cell in enumerate(cells) if at not in parts}
+    for at, first in parts.items():
+        if at < len(cells) and cells[at]:
+            joined[first] = f"{joined.get(first) or ''}{cells[at]}"
+    return joined
