@@ -17,7 +17,7 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.released_model import ReleasedModel
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.released import open_release
-from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
+from xtrain_dagster.stages.data.eval_sets.accepted import Accepted, MissingEvidenceError
 from xtrain_dagster.stages.data.eval_sets.redacted import read_redacted
 from xtrain_dagster.stages.data.shards import read_split
 from xtrain_dagster.stages.evaluate.as_served import AsServed
@@ -190,6 +190,10 @@ def test_it_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_off(ben
             for r in with_values(answered(TEST[:1]))
         ],
     )
+    gated_recipe(bench, changes | {"data.redact": True})
+    status, refused = xtrain_json(capsys, "gc", "--purge-unredacted")
+    assert status != 0
+    assert "live release 1 is served with the values" in json.dumps(refused)
     outcome = run(True)
     assert "This is a full retrain" in notices(outcome)
     assert "xtrain gc --purge-unredacted" in notices(outcome)
@@ -204,8 +208,11 @@ def test_it_is_turned_on_in_a_home_with_a_release_then_purged_and_turned_off(ben
     first = today.registry.reference("live", history.numbered(1), history.state, today.store)
     asked = AsServed(first, today).asked(read_redacted(first, today).tests[0]).items[0]
     assert (asked.messages[0]["content"], asked.prompt) == (kept.replace("[EMAIL]", EMAIL), kept)
+    AsServed(first, today).require_values()
 
     assert xtrain_json(capsys, "gc", "--purge-unredacted")[0] == 0
+    with pytest.raises(MissingEvidenceError, match="purged from its test"):  # After a rollback.
+        AsServed(first, today).require_values()
     tokenizer = AutoTokenizer.from_pretrained(bench.model)
     assert found_in(home.root, [*VALUES, "user7@mail.org"], tokenizer) == {}
     assert xtrain_json(capsys, "verify", releases / "0001")[0] == 0

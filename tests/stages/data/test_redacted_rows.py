@@ -8,10 +8,14 @@ from tests.planted import CARD, EMAIL, IBAN, PHONE, found_in
 from tests.stages.data.rig import Shards, assistant, prose, qa, refusal, system, user
 from tests.teacher import endpoint, prompt_of
 from tests.tiny import topic_rows, write_jsonl
+from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.cli.purge_unredacted import purge_home
 from xtrain_dagster.personal_data.redaction import Redaction
 from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.pipeline.unredacted.note import note_redaction
 from xtrain_dagster.recipe.redact import KINDS
+from xtrain_dagster.stages.data.eval_sets.items import turn_items
+from xtrain_dagster.stages.data.eval_sets.redacted import redacted_items
 from xtrain_dagster.stages.data.excluded_hashes import lasting_id
 from xtrain_dagster.stages.data.ingest import read_now
 from xtrain_dagster.stages.data.parse import ParseRules, parse_record
@@ -19,6 +23,7 @@ from xtrain_dagster.stages.data.readers.documents.passages import split_passages
 from xtrain_dagster.stages.data.readers.record import Passage
 from xtrain_dagster.stages.data.redacting.passages import uncut
 from xtrain_dagster.stages.data.redacting.rows import RowRedactor
+from xtrain_dagster.stages.data.rows_file import read_parsed
 
 ON = {"data.redact": True}
 REDACTOR = Redactor(Redaction(kinds=KINDS))
@@ -79,6 +84,22 @@ def test_the_cause_of_a_drop_holds_not_even_the_start_of_a_value(record):
     assert CARD[:9] in plain.detail or EMAIL in plain.detail
     assert CARD[:4] not in row.detail
     assert EMAIL not in row.detail
+
+
+def test_a_value_that_a_later_turn_names_goes_from_the_row_and_from_each_of_its_items():
+    turns = [user("536228145"), assistant("What is that?"), user("My SSN is 536228145")]
+    record = {"messages": [*turns, assistant("Yes, 536228145 is on file.")]}
+    (row,), count = redacted(record)
+    (plain,) = parse_record(1, record, ParseRules("conversation"))
+    items = redacted_items([*turn_items("suite", plain.as_row(), None)], REDACTOR)
+    assert (count, "536228145" in row.row) == (3, False)
+    assert [item.messages[0]["content"] for item in items] == ["[SSN]", "[SSN]"]
+
+
+def test_a_suites_error_holds_not_even_the_start_of_a_value(tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"Please refund {CARD} now,fruit\nHello,tool\n")
+    with pytest.raises(UsageError, match=r"columns: Please refund \[CARD\] now"):
+        read_parsed(path, redactor=REDACTOR)
 
 
 def test_a_pair_that_differs_only_in_a_value_is_dropped():
@@ -210,11 +231,23 @@ def test_turning_it_off_pays_again_only_for_the_replies_that_were_redacted(bench
         source_rows(bench, ON | changes | {"teacher.max_tokens": 99})
         assert (len(server.requests), found_in(bench.folder / "home")) == (4, {})
         plain = source_rows(bench, changes)
-    assert [*map(prompt_of, server.requests[4:])] == ["Question 2"]
-    assert found_in(plain.path)
+        assert found_in(plain.path)
+        run = bench.invocation(ON | changes)
+        purge_home(run.home, [run.file], dry_run=False)
+        assert "are not counted" in " ".join(source_rows(bench, ON | changes).output.notices)
+        assert found_in(source_rows(bench, changes).path)
+    assert [*map(prompt_of, server.requests[4:])] == ["Question 2", "Question 2"]
 
 
-def test_rows_that_a_command_parsed_before_it_was_on_are_told_of(bench):
+@pytest.mark.parametrize("was_on", [False, True])
+def test_rows_that_a_command_parsed_while_it_was_off_are_told_of(bench, was_on):
+    if was_on:
+        assert note_redaction(bench.invocation(ON)) == []
     run = bench.invocation()
     read_now(run.file, run.home)
     assert "--purge-unredacted" in note_redaction(bench.invocation(ON))[0]
+
+
+def test_a_value_in_the_system_prompt_is_told_of(bench):
+    (notice,) = note_redaction(bench.invocation(ON | {"data.system_prompt": f"Name {EMAIL}"}))
+    assert notice.startswith("data.redact replaced 1 value (1 [EMAIL]) in data.system_prompt.")

@@ -1,29 +1,32 @@
-"""The kinds of personal data that none of a recipe's results holds, and the notice of the rest."""
+"""What a run says of results from before `data.redact`, and of the recipe's own texts."""
 
-from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 from xtrain_dagster.base.home import Home
-from xtrain_dagster.base.record import Stored
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.last_used import BEGUN, USED
-from xtrain_dagster.stages.data.redacting.counts import CHANGES, kinds_of
-
-
-class AlwaysRedacted(Stored):
-    kinds: tuple[str, ...]
+from xtrain_dagster.core.redacted_recipe import replaced_in_recipe
+from xtrain_dagster.stages.data.redacting.clean_kinds import clean_kinds, note_clean, note_storing
+from xtrain_dagster.stages.data.redacting.counts import CHANGES, kinds_of, replaced_notice
 
 
 def note_redaction(invocation: Invocation) -> list[str]:
-    """Call it before anything is built. Gives a notice if earlier results have more in them."""
+    """Call it before anything is built. Gives notices."""
+    own = [
+        f"{replaced_notice(counts, field)} Models read the placeholder. To keep the value, leave "
+        "its kind out of data.redact.kinds."
+        for field, counts in replaced_in_recipe(invocation.file.recipe).items()
+    ]
+    return [*own, *_earlier_results(invocation)]
+
+
+def _earlier_results(invocation: Invocation) -> list[str]:
     home, recipe = invocation.home, invocation.file.name
-    kinds, clean = kinds_of(invocation.redaction), _read(home, recipe)
+    kinds, clean = kinds_of(invocation.redaction), clean_kinds(home, recipe)
     if kinds and clean is None and not _has_results(home, recipe):
         note_clean(home, recipe, kinds)
         return []
-    if clean and not clean <= {*kinds}:
-        note_clean(home, recipe, clean & {*kinds})
+    note_storing(home, recipe, kinds)
     if not (left := [kind for kind in kinds if kind not in (clean or ())]):
         return []
     return [
@@ -33,12 +36,8 @@ def note_redaction(invocation: Invocation) -> list[str]:
     ]
 
 
-def note_clean(home: Home, recipe: str, kinds: Collection[str]) -> None:
-    AlwaysRedacted(kinds=tuple(sorted(kinds))).write(_path(home, recipe))
-
-
 def is_clean(invocation: Invocation) -> bool:
-    clean = _read(invocation.home, invocation.file.name) or set()
+    clean = clean_kinds(invocation.home, invocation.file.name) or set()
     return clean >= {*kinds_of(invocation.redaction)}
 
 
@@ -54,14 +53,3 @@ def _has_previews(home: Home) -> bool:
             if path.stat().st_nlink == 1 and not path.with_name(CHANGES).exists():
                 return True
     return False
-
-
-def _read(home: Home, recipe: str) -> set[str] | None:
-    try:
-        return {*AlwaysRedacted.read(_path(home, recipe)).kinds}
-    except (OSError, ValueError):  # Nothing is then taken to be clean.
-        return None
-
-
-def _path(home: Home, recipe: str) -> Path:
-    return home.recipes / recipe / "redacted.json"

@@ -1,6 +1,7 @@
 """`xtrain gc --purge-unredacted`, but for Dagster's own records."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from xtrain_dagster.base.files import discard, write_atomically
@@ -8,12 +9,13 @@ from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.core.last_used import USED
 from xtrain_dagster.personal_data.redactor import Redactor
-from xtrain_dagster.pipeline.erasure.purge import QUOTING_KINDS
+from xtrain_dagster.pipeline.erasure.purge import NOTES, QUOTING_KINDS
 from xtrain_dagster.pipeline.erasure.releases import erase_from_releases
 from xtrain_dagster.pipeline.erasure.rows import ROW_CACHES
 from xtrain_dagster.pipeline.unredacted.texts import ValueEraser
 from xtrain_dagster.releases.manner import manner_of
 from xtrain_dagster.releases.registry import Registry
+from xtrain_dagster.stages.asking.redacted_replies import redacted_key
 from xtrain_dagster.stages.asking.stored_replies import erase_replies
 from xtrain_dagster.stages.data.asked_rows import asked_ids
 from xtrain_dagster.stages.data.redacting.counts import kinds_of
@@ -34,9 +36,11 @@ def purge_unredacted(home: Home, runs: Sequence[Invocation], *, dry_run: bool) -
     """
     changed: list[Path] = []
     theirs = {row for name in _others(home, runs) for row in asked_ids(home, name)}
+    asked = {run.file.name: {*asked_ids(home, run.file.name)} for run in runs}
     for run in runs:
         assert run.redactor is not None, "the recipe redacts"
-        changed += _rewrite(home, run.file.name, run.redactor, theirs, dry_run)
+        not_own = theirs | (set().union(*asked.values()) - asked[run.file.name])
+        changed += _rewrite(home, run.file.name, run.redactor, not_own, dry_run)
     kept = {*_kept(home, runs)}
     patterns = [f"{kind}/*/" for kind in (*KINDS, "scratch", *(f"cache/{n}" for n in CACHES))]
     gone = [path for each in patterns for path in home.store.glob(each) if path not in kept]
@@ -52,7 +56,10 @@ def _rewrite(
     """`theirs` are the rows that other recipes' teachers were given."""
     eraser = ValueEraser((), redactor=redactor)
     yield from erase_from_releases(home, eraser, recipe, dry_run=dry_run)
-    for folder in (home.recipes / recipe, home.root / "outbox", home.logs):
+    notes = (folder for pattern in NOTES for folder in home.root.glob(pattern))
+    # Each run's logs go whole.
+    shared = [folder for folder in notes if folder.parent not in (home.recipes, home.logs)]
+    for folder in (home.recipes / recipe, *shared):
         for path, content in eraser.from_folder(folder).items():
             if not dry_run:
                 write_atomically(path, content)
@@ -61,7 +68,10 @@ def _rewrite(
     def reply(about: Sequence[str], text: str) -> str:
         return redactor.text(text) if theirs.isdisjoint(about) else text
 
-    yield from erase_replies(home, reply, dry_run=dry_run)
+    # As a run stores them, so that a recipe that does not redact asks again.
+    yield from erase_replies(
+        home, reply, partial(redacted_key, redactor.redaction), dry_run=dry_run
+    )
     yield from ShadowFiles(home, recipe).erase(lambda _: True, dry_run=dry_run)
     captures, feedback = Captures(home, recipe), FeedbackLog(home, recipe)
     if not dry_run:

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xtrain_dagster.base.hashing import hash_value
+from xtrain_dagster.personal_data.redaction import Redaction
 from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.stages.asking.request import Reply, Request
 from xtrain_dagster.stages.asking.stored_replies import KeyedRequest, StoredReplies
 from xtrain_dagster.stages.data.eval_sets.answers import CALL, read_calls
 from xtrain_dagster.store.store import Store
+
+
+def redacted_key(redaction: Redaction, key: str) -> str:
+    return hash_value([key, redaction.model_dump(mode="json")])
 
 
 class RedactedReplies(StoredReplies):
@@ -21,7 +26,6 @@ class RedactedReplies(StoredReplies):
         """Without `create` it serves estimates, which read no text."""
         super().__init__(store, run, create=create, retry_failed=retry_failed)
         self.redactor, self.is_read = redactor, create
-        self.redaction = redactor.redaction.model_dump(mode="json")
 
     def find(self, keyed: KeyedRequest) -> Reply | None:
         reply = self._under(self._own(keyed).key, keyed) or super().find(keyed)
@@ -38,7 +42,7 @@ class RedactedReplies(StoredReplies):
         )
 
     def _own(self, keyed: KeyedRequest) -> KeyedRequest:
-        return replace(keyed, key=hash_value([keyed.key, self.redaction]))
+        return replace(keyed, key=redacted_key(self.redactor.redaction, keyed.key))
 
     def _redacted(self, request: Request, reply: Reply) -> Reply:
         text, redact = reply.text, self.redactor

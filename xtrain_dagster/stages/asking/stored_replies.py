@@ -229,11 +229,16 @@ def replies_file(store: Store) -> Path:
 
 
 def erase_replies(
-    home: Home, rewrite: Callable[[Sequence[str], str], str | None], *, dry_run: bool
+    home: Home,
+    rewrite: Callable[[Sequence[str], str], str | None],
+    new_key: Callable[[str], str] = lambda key: key,
+    *,
+    dry_run: bool,
 ) -> list[Path]:
     """Returns the files that change, in which no old byte remains.
 
     `rewrite` takes a reply's row ids and its text. It returns the text to keep, or None to erase.
+    One that is rewritten moves to its `new_key`.
     """
     query = (
         "SELECT key, text, (SELECT json_group_array(id) FROM about WHERE about.key = keys.key) "
@@ -254,6 +259,9 @@ def erase_replies(
                     database.execute("DELETE FROM about WHERE key = ?", (key,))
                 else:
                     database.execute("UPDATE replies SET text = ? WHERE key = ?", (kept, key))
+                    for table in ("replies", "about"):
+                        statement = f"UPDATE OR REPLACE {table} SET key = ? WHERE key = ?"
+                        database.execute(statement, (new_key(key), key))
         with replies.transaction() as database:
             database.execute("VACUUM")  # A page that was once split may hold a stale copy.
     return [replies.path]

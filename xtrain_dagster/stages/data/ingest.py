@@ -28,7 +28,8 @@ from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined,
 from xtrain_dagster.stages.data.quarantine_rows import set_aside
 from xtrain_dagster.stages.data.redacted_sources import require_whole_answers, summed_up
 from xtrain_dagster.stages.data.redacting.changes import learn_both_ids
-from xtrain_dagster.stages.data.redacting.counts import counts_table
+from xtrain_dagster.stages.data.redacting.clean_kinds import note_storing
+from xtrain_dagster.stages.data.redacting.counts import counts_table, kinds_of
 from xtrain_dagster.stages.data.refusals import (
     check_rows,
     left_out_notice,
@@ -121,6 +122,7 @@ def parse_sources(
     pins: SourcePins, store: Store, exclusions: Exclusions, reporter: Reporter
 ) -> list[ReadFile]:
     """From the cache, or parsed into it. Neither keeps the text of an excluded row."""
+    note_storing(exclusions.home, exclusions.recipe, kinds_of(pins.redaction))
     read: list[ReadFile] = []
     for source in pins.sources:
         read += SourceParser(

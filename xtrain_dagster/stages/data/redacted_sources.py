@@ -35,6 +35,8 @@ def summed_up(read: Sequence[ReadFile], pins: SourcePins) -> tuple[dict[str, int
             found += replaced_in(path, each.table)
     counts = {kind: found[kind] for kind in kinds_of(pins.redaction)}
     notices = [replaced_notice(counts), *names_notice((f.item.name for f in read), pins.redaction)]
+    if pins.generate:  # A placeholder in a reply may be one that its prompt had.
+        notices[0] += " The teacher's replies are redacted too, and are not counted."
     if not pins.has_labels:
         own = [(each.item.name, each.table) for each in read if each.source.role == "own"]
         notices += check_placeholders(own)

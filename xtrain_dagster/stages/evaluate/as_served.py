@@ -1,5 +1,6 @@
 """Asking a release that redacts otherwise than the recipe does today."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
 from xtrain_dagster.personal_data.redactor import Redactor
+from xtrain_dagster.releases.erasures import erasure_files
 from xtrain_dagster.releases.release import Reference
 from xtrain_dagster.releases.released import served_answering
 from xtrain_dagster.stages.data.eval_sets.accepted import MissingEvidenceError, read_accepted
@@ -58,13 +60,34 @@ class AsServed:
             for item, asked in zip(test.items, items, strict=True)
         )
 
+    def require_values(self) -> None:
+        """Raises MissingEvidenceError for a live release whose test was purged of what it reads.
+
+        It would score less than it does when served, and a worse candidate would pass.
+        """
+        release = self.release
+        if release.role != "live" or release.new_test_reason or not erasure_files(release.folder):
+            return
+        own = kinds_of(self.redactor.redaction if self.redactor else None)
+        lost = [PLACEHOLDERS[k] for k in kinds_of(self.invocation.redaction) if k not in own]
+        asked = json.dumps([(each.messages, each.tools) for each in self._items if each.unredacted])
+        if any(placeholder in asked for placeholder in lost):
+            raise MissingEvidenceError(
+                "it is served with personal data, which was purged from its test. Roll back to a "
+                "release that redacts, or compare both without the values, with --accept-test"
+            )
+
+    @cached_property
+    def _items(self) -> list[Item]:
+        with suppress(MissingEvidenceError):  # The gate refuses for that.
+            tests = read_accepted(self.release, self.invocation.store).tests
+            return [item for test in tests for item in test.items]
+        return []
+
     @cached_property
     def _kept(self) -> dict[str, Item]:
         """The items of its own test, by what today's redaction leaves of each."""
-        items: list[Item] = []
-        with suppress(MissingEvidenceError):  # The gate refuses for that.
-            tests = read_accepted(self.release, self.invocation.store).tests
-            items = [item for test in tests for item in test.items]
+        items = self._items
         assert self.invocation.redactor, "only then is it used"
         redacted = redacted_items(items, self.invocation.redactor)
         return {new.content: old for new, old in zip(redacted, items, strict=True)}

@@ -90,7 +90,13 @@ class Answered:
                 )
                 path = run.file.resolve(suite.path)
                 with redacted_errors(run.redactor):
-                    parsed = read_parsed(path, run.recipe.data.columns, transform, prompts=True)
+                    parsed = read_parsed(
+                        path,
+                        run.recipe.data.columns,
+                        transform,
+                        prompts=True,
+                        redactor=run.redactor,
+                    )
                 for each in parsed:
                     yield from filter(None, (each.prompt, each.raw_prompt))
 
