@@ -25,6 +25,7 @@ from xtrain_dagster.stages.data.feedback_files import with_usual_prompt, with_wh
 from xtrain_dagster.stages.data.metrics import SourceMetrics
 from xtrain_dagster.stages.data.needless import without_needless
 from xtrain_dagster.stages.data.parts import INDEX, SCHEMA, Part, Parts, joined, open_parts
+from xtrain_dagster.stages.data.quarantine.record import file_name
 from xtrain_dagster.stages.data.quarantine_rows import set_aside
 from xtrain_dagster.stages.data.redacted_sources import require_whole_answers, summed_up
 from xtrain_dagster.stages.data.redacting.changes import learn_both_ids
@@ -74,8 +75,7 @@ def build(job: Job[SourcePins, SourceInputs], reporter: Reporter) -> Output:
             else:
                 write_batches(job.out / stored, SCHEMA, each.table.to_batches())
             rows = each.table.num_rows
-            is_main = source.field == "data"
-            label = each.item.name if is_main else f"{source.field}:{each.item.name}"
+            label = file_name(source.field, each.item.name)
             parts.append(
                 Part(
                     name=label,

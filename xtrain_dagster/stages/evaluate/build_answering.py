@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.errors import UsageError, refusal_of
 from xtrain_dagster.base.hashing import hash_file
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.stage import Job, Reporter
@@ -52,7 +52,12 @@ def build(job: Job[AnsweringPins, AnsweringInputs], reporter: Reporter) -> Outpu
         written = Counter(text for row in rows for text in taught_answers(row))
         usual = usual_spellings(written)
         if data.labels == "auto":
-            labels = found_labels([text.strip() for text in usual.values()], written.total())
+            try:
+                labels = found_labels([text.strip() for text in usual.values()], written.total())
+            except UsageError as error:
+                rows = (row for group in own_groups(job.inputs) for row in rows_in(group))
+                one_offs = [r.id for r in rows if any(written[t] == 1 for t in taught_answers(r))]
+                raise refusal_of(one_offs, str(error)) from None
         else:
             labels = listed_labels(data.labels)
             if unseen := [repr(each) for each in labels if plain_answer(each) not in usual]:
@@ -105,14 +110,16 @@ def taught_answers(row: Row) -> Iterator[str]:
         if turn["role"] != "assistant" or turn.get("weight") == 0:
             continue
         if has_thoughts(turn):
-            raise UsageError(
+            raise refusal_of(
+                [row.id],
                 f"data.labels: row {row.id} reasons before its answer, and a model that is held to "
-                f"labels answers at once. {WITHOUT_LABELS}; or take the reasoning out of the rows."
+                f"labels answers at once. {WITHOUT_LABELS}; or take the reasoning out of the rows.",
             )
         if turn.get("tool_calls"):
-            raise UsageError(
+            raise refusal_of(
+                [row.id],
                 f"data.labels: row {row.id} teaches a tool call, and a model that is held to "
-                f"labels makes none. {WITHOUT_LABELS}; or give such turns weight 0."
+                f"labels makes none. {WITHOUT_LABELS}; or give such turns weight 0.",
             )
         if (text := final_answer(turn["content"])).strip():
             yield text

@@ -61,11 +61,10 @@ def check_placeholders(tables: Tables) -> list[str]:
             pc.match_substring_regex(kept["row"], PLACEHOLDER.pattern)
         ).to_batches(1024):
             for line, row in zip(batch["line"].to_pylist(), rows_in(pa.table(batch)), strict=True):
-                text = " ".join(text for turn in taught_replies(row) for text in _texts(turn))
-                rest, count = PLACEHOLDER.subn(" ", text)
-                if count:
+                text = " ".join(text for turn in taught_replies(row) for text in answer_texts(turn))
+                if PLACEHOLDER.search(text):
                     holding, place = holding + 1, f"{name}:{line}"
-                    bare += count >= _words(rest)
+                    bare += is_mostly_placeholders(text)
     if bare > MOST_OF_PLACEHOLDERS * total:
         raise UsageError(
             f"data.redact: {bare:,} of the {total:,} answers would be mostly placeholders, so the "
@@ -80,12 +79,17 @@ def check_placeholders(tables: Tables) -> list[str]:
     ]
 
 
+def is_mostly_placeholders(text: str, words_each: int = 1) -> bool:
+    rest, count = PLACEHOLDER.subn(" ", text)
+    return count > 0 and _words(rest) <= words_each * count
+
+
 def _words(text: str) -> int:
     """Chinese and Japanese have no spaces, so a long run of letters counts as several."""
     return len(re.findall(r"[a-zA-Z0-9À-ɏ]+|\w{1,4}", text))
 
 
-def _texts(turn: Message) -> Iterator[str]:
+def answer_texts(turn: Message) -> Iterator[str]:
     answer = final_answer(turn["content"])
     yield from _leaves(answer if (value := read_json(answer)) is UNREADABLE else value)
     for call in turn.get("tool_calls") or ():
