@@ -52,7 +52,7 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
     )
     accept_data: bool = Field(
         default=False,
-        description="Accept for good the data that an earlier run stopped at or set aside.",
+        description="Accept for good the data that a run stopped at, or else what is set aside.",
     )
     accept_test: str | None = Field(
         default=None,

@@ -98,10 +98,65 @@ def test_what_is_set_aside_is_content_and_not_a_name(released, unasked):
     assert {each.since for each in moved.run.quarantined} == {first.run.quarantined[0].since}
     assert moved.kept == pairs(TRAIN, MORE, NEW[30:40])
 
-    write_jsonl(released.data / "grown.jsonl", [*NEW[:23], RESPELT[23]])
+    (released.data / "copy.jsonl").unlink()
+    write_jsonl(released.data / "grown.jsonl", [*RESPELT[:2], *NEW[30:40]])
+    overlapping = Checked(released)
+    assert overlapping.out == {"grown.jsonl": 2}
+    assert overlapping.kept == pairs(TRAIN, MORE, NEW[30:40])
+
+    write_jsonl(released.data / "week2.jsonl", [*NEW[:23], RESPELT[23]])
+    (released.data / "grown.jsonl").unlink()
     mended = Checked(released)
-    assert (mended.out, mended.objection) == ({"copy.jsonl": 24}, None)
+    assert (mended.out, mended.objection) == ({}, None)
     assert mended.kept == pairs(TRAIN, MORE, NEW[:23], RESPELT[23:])
+    assert not [*(home.recipes / "tiny" / "quarantine").iterdir()]
+
+
+def test_the_worst_file_goes_first_and_is_found_again_if_its_hashes_are_lost(released, unasked):
+    fix = [row | {"completion": "tool"} for row in TRAIN if row["completion"] == "fruit"][:1]
+    write_jsonl(released.data / "week1.jsonl", [*MORE, *fix])
+    write_jsonl(released.data / "week2.jsonl", RELABELLED[:14])
+    first = Checked(released)
+    assert (first.out, first.objection) == ({"week2.jsonl": 14}, None)
+    shutil.rmtree(first.invocation.home.recipes / "tiny" / "quarantine")
+    write_jsonl(released.data / "week3.jsonl", NEW[:5])
+    assert Checked(released).run.quarantined == first.run.quarantined
+
+
+def test_overwritten_rows_stay_as_the_live_release_had_them_or_else_the_run_stops(
+    released, unasked
+):
+    wrong = {row["prompt"]: row for row in RELABELLED[:14]}
+    write_jsonl(released.data / "rows.jsonl", [wrong.get(row["prompt"], row) for row in TRAIN])
+    checked = Checked(released)
+    assert (checked.out, checked.objection) == ({"rows.jsonl": 14}, None)
+    assert checked.kept == pairs(TRAIN)
+    assert "14 rows stay as release 1 had them" in checked.run.quarantined[0].reason
+    key = checked.invocation.registry.snapshot().live.entries["source_rows"]
+    shutil.rmtree(checked.invocation.home.store / "source_rows" / key)
+    stopped = Checked(released)
+    assert (stopped.out, "relabels 14 rows" in stopped.objection) == ({}, True)
+
+
+@pytest.mark.parametrize("change", [{"data.max_samples": 100}, {"data.system_prompt": "red"}])
+def test_a_grown_file_keeps_its_old_rows_whatever_the_settings(released, unasked, change):
+    respelt = [row | {"completion": row["completion"].title()} for row in NEW]
+    write_jsonl(released.data / "rows.jsonl", [*TRAIN, *respelt])
+    checked = Checked(released, ON | change)
+    assert (checked.out, checked.objection) == ({"rows.jsonl": 90}, None)
+    assert {turns[-2:] for turns in checked.kept} == pairs(TRAIN)
+
+
+def test_a_passing_error_of_the_transform_keeps_a_file_out_for_one_run(bench, monkeypatch):
+    code = (
+        "import os\ndef f(row):\n    assert row['prompt'] != os.environ['DOWN']\n    return row\n"
+    )
+    write_jsonl(bench.data / "rows.jsonl", TRAIN)
+    (bench.data.parent / "flaky.py").write_text(code)
+    write_jsonl(bench.data / "week1.jsonl", MORE)
+    for down, out in ((MORE[0]["prompt"], {"week1.jsonl": None}), ("", {})):
+        monkeypatch.setenv("DOWN", down)
+        assert Checked(bench, ON | {"data.transform": "flaky:f"}, to="source_rows").out == out
 
 
 def test_of_a_grown_file_only_the_new_rows_go_and_the_earlier_versions_count_again(
@@ -127,13 +182,15 @@ def test_of_feedback_only_the_bad_entries_go_and_later_ones_are_judged_by_themse
     wrong = [row | {"completion": other[row["completion"]]} for row in NEW[:60]]
     changes = ON | MIXED | {"data.labels": "auto"}
     # The flood begins by taking back five good corrections.
-    give(released, *corrections([*MORE, *NEW[:5], *wrong]))
+    again = [(f"again {name}", *rest) for name, *rest in corrections(wrong[20:27])]
+    give(released, *corrections([*MORE, *NEW[:5], *wrong[:30]]), *again[:6])
+    give(released, *corrections(wrong[30:]))
     flooded = Checked(released, changes)
-    assert (flooded.out, flooded.objection) == ({NAME: 60}, None)
+    assert (flooded.out, flooded.objection) == ({NAME: 66}, None)
     assert flooded.kept == pairs(TRAIN, MORE, NEW[:5])
-    give(released, *corrections(NEW[50:]))
+    give(released, again[6], *corrections(NEW[50:]))
     mended = Checked(released, changes)
-    assert (mended.out, mended.objection) == ({NAME: 50}, None)
+    assert (mended.out, mended.objection) == ({NAME: 57}, None)
     assert mended.kept == pairs(TRAIN, MORE, NEW[:5], NEW[50:])
     accepted = Checked(released, changes, accept_data=True)
     assert (accepted.out, accepted.objection) == ({}, None)
@@ -169,6 +226,15 @@ def test_accepting_lets_in_only_what_has_been_seen(released, unasked):
         assert (checked.kept, checked.objection) == (pairs(TRAIN, RESPELT, MORE), None)
         assert checked.run.entries["data_check"].metrics["findings"]
     assert "--accept-data cannot let in" in checked.run.quarantined[0].way_out
+
+
+def test_accepting_what_stopped_the_run_lets_in_nothing_that_is_set_aside(released, unasked):
+    write_jsonl(released.data / "week2.jsonl", RESPELT)
+    write_jsonl(released.data / "rows.jsonl", TRAIN[:70])
+    assert "What is set aside stays out." in Checked(released).objection
+    for out in ({"week2.jsonl": 24}, {}):
+        accepted = Checked(released, accept_data=True)
+        assert (accepted.out, accepted.objection) == (out, None)
 
 
 def test_files_that_cannot_be_read_are_set_aside_even_in_a_first_run(bench):
@@ -216,16 +282,16 @@ def test_what_no_new_rows_explain_still_stops_the_run(released, unasked):
     assert "rows.jsonl is gone" in Checked(released).objection
 
 
-def test_faults_that_show_one_after_another_take_bounded_rounds(released, unasked, monkeypatch):
+def test_faults_that_show_one_after_another_are_all_set_aside_in_one_run(
+    released, unasked, monkeypatch
+):
     rows = [row for row in topic_rows(1200, seed=5) if row not in ROWS]
     tools = [row for row in rows if row["completion"] == "tool"]
     others = [row | {"completion": row["completion"].title()} for row in rows if row not in tools]
     # Beside the respelt rows, the tools are no great share.
     write_jsonl(released.data / "a.jsonl", others[:330])
     write_jsonl(released.data / "b.jsonl", tools[:300])
-    monkeypatch.setattr(quarantine, "MOST_ROUNDS", 1)
-    once = Checked(released)
-    assert (once.out, "b.jsonl" in once.objection) == ({"a.jsonl": 330}, True)
+    monkeypatch.setattr(quarantine, "CAREFUL_ROUNDS", 0)
     assert Checked(released).out == {"a.jsonl": 330, "b.jsonl": 300}
 
 
@@ -233,8 +299,10 @@ def test_a_file_whose_rows_a_later_stage_refuses_is_set_aside(released, unasked)
     thinking = [row | {"completion": f"<think>hm</think>{row['completion']}"} for row in NEW[:3]]
     write_jsonl(released.data / "thinks.jsonl", thinking)
     write_jsonl(released.data / "week1.jsonl", MORE)
+    swapped = [{"prompt": f"red {n}", "completion": f"{'red ' * 30}{n}"} for n in range(150)]
+    write_jsonl(released.data / "swapped.jsonl", swapped)
     checked = Checked(released, ON | {"data.labels": "auto"})
-    assert (checked.out, checked.objection) == ({"thinks.jsonl": 3}, None)
+    assert (checked.out, checked.objection) == ({"swapped.jsonl": 150, "thinks.jsonl": 3}, None)
 
 
 def test_listing_its_label_mends_a_file(bench):

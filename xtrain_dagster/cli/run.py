@@ -23,7 +23,8 @@ Send = Annotated[bool, typer.Option("--send", help="Contact the recipe's remote 
 AcceptData = Annotated[
     bool,
     typer.Option(
-        "--accept-data", help="Accept for good the data that looks wrong, or is set aside."
+        "--accept-data",
+        help="Accept for good the data that the run stops at, or else what is set aside.",
     ),
 ]
 AcceptTest = Annotated[

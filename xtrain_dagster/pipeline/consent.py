@@ -11,6 +11,7 @@ from xtrain_dagster.releases.refusals import Refusals
 from xtrain_dagster.store.entry import Entry
 
 ACCEPTING = "accept_data"
+ONLY_THESE = "That accepts these findings only. What is set aside stays out."
 
 
 class Consent:
@@ -27,6 +28,7 @@ class Consent:
         self.earlier = self.refusals.noted()
         self.only_what_was_seen = invocation.remembered
         """So too while something is set aside: that is what the operator is answering."""
+        self.has_set_aside = False
 
     @property
     def override(self) -> Override | None:
@@ -49,7 +51,7 @@ class Consent:
     def answer_findings(self, check: Entry) -> None:
         """Accept them if this run may, and note the others as refused."""
         found = self.open_findings(check)
-        refused = [each for each in found if not self._takes(each)]
+        refused = [each for each in found if not self.takes(each)]
         self.accept([each for each in found if each not in refused])
         for each in refused:
             self.note_refused(each.id)
@@ -60,7 +62,7 @@ class Consent:
         self.refusals.accept_data(each.id for each in findings)
         self.floods.accept(findings)
 
-    def _takes(self, finding: Finding) -> bool:
+    def takes(self, finding: Finding) -> bool:
         """Files change when an operator changes them, but feedback comes unasked."""
         takes_all = self.invocation.accept_data and not self.only_what_was_seen
         return (takes_all and not finding.disputed) or self.accepts_finding(finding)
@@ -80,7 +82,10 @@ class Consent:
 
     def data_objection(self, check: Entry) -> str | None:
         findings = self.open_findings(check)
-        return objection_to(findings, self.invocation.file.name) if findings else None
+        if not findings:
+            return None
+        objection = objection_to(findings, self.invocation.file.name)
+        return f"{objection}\n{ONLY_THESE}" if self.has_set_aside else objection
 
     def open_findings(self, check: Entry) -> list[Finding]:
         accepted = self.refusals.accepted_data()

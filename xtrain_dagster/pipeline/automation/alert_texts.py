@@ -15,7 +15,7 @@ from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.release import Release
 from xtrain_dagster.releases.verdict import REPORT, Verdict
-from xtrain_dagster.stages.data.quarantine.record import marks_folder
+from xtrain_dagster.stages.data.quarantine.record import told_note
 from xtrain_dagster.stages.data.quarantine.wording import still_out
 from xtrain_dagster.stages.evaluate.figures import release_scores, shadow_lines
 
@@ -56,19 +56,18 @@ def tell_ending(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
 
 def tell_set_aside(home: Home, recipe: str, attempt: Attempt, log: Log) -> None:
     """Once for each content, whatever it is called later."""
-    folder = marks_folder(home, recipe)
-    untold = [each for each in attempt.quarantined if not (folder / f"{each.id}.told").exists()]
+    untold = [e for e in attempt.quarantined if not told_note(home, recipe, e.id).exists()]
     if not untold:
         return
     lines = [f"{each.headline}: {each.reason:.300}" for each in untold[:FILES_TOLD]]
     if more := len(untold[FILES_TOLD:]):
         lines.append(f"There are {more:,} more: xtrain status {recipe}")
     lines += dict.fromkeys(each.way_out for each in untold)
-    text = "\n".join([f"{recipe}: data was set aside, and the run goes on with the rest.", *lines])
+    text = "\n".join([f"{recipe}: data was set aside.", *lines])
     alert(home, attempt.automation, text, f"/runs/{attempt.run_id}", log)
     with suppress(OSError):  # On a full disk it is told again.
         for each in untold:
-            write_atomically(folder / f"{each.id}.told", "")
+            write_atomically(told_note(home, recipe, each.id), "")
 
 
 def tell_if_killed(attempts: Attempts, log: Log) -> None:

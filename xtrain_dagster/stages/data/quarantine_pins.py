@@ -2,24 +2,27 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from xtrain_dagster.base.errors import XtrainError
+from xtrain_dagster.base.errors import UsageError, XtrainError
 from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.recipe.fields import flatten, is_under
 from xtrain_dagster.releases.receipt import StageRecord, read_receipt
-from xtrain_dagster.stages.data.quarantine.pinned import ROWS_PIN, QuarantinePins
+from xtrain_dagster.stages.data.metrics import SourceMetrics
+from xtrain_dagster.stages.data.quarantine.pinned import ROWS_PIN, HeldRows, QuarantinePins
 from xtrain_dagster.stages.data.quarantine.record import (
     WHOLE_FILES,
     LeftOut,
     SetAside,
     file_name,
+    has_marks,
     marks_folder,
     read_entries,
 )
 from xtrain_dagster.stages.data.readers.suffixes import type_suffix
-from xtrain_dagster.stages.data.sources.pinned import PinnedSource, SourceFile, SourcePins
+from xtrain_dagster.stages.data.sources.pinned import Listing, PinnedSource, SourceFile, SourcePins
 
 JUDGED_BY = ("data", "model.chat_template", "model.chat_template_kwargs")
 WHERE_IT_LIES = ("data.path", "data.revision", "data.cid", "data.gateway", "data.exclude")
@@ -33,13 +36,30 @@ def with_quarantine(pins: SourcePins, invocation: Invocation) -> SourcePins:
 
 
 def standing(pins: SourcePins, invocation: Invocation) -> list[SetAside]:
+    """One that has lost its hashes or its earlier versions is found again."""
+    home, recipe, settings = invocation.home, invocation.file.name, settings_of(pins, invocation)
+
+    def is_whole(entry: SetAside) -> bool:
+        has_earlier = not entry.earlier or stored_rows(entry.earlier, pins, invocation) is not None
+        return entry.cause in WHOLE_FILES or (has_marks(home, recipe, entry) and has_earlier)
+
+    return [each for each in current(invocation) if each.settings == settings and is_whole(each)]
+
+
+def current(invocation: Invocation) -> list[SetAside]:
     """Rows stay out while each release is made without them. Any other has judged them anew."""
-    settings = settings_of(pins, invocation)
-    recorded = read_entries(invocation.home, invocation.file.name).values()
-    if not (entries := [each for each in recorded if each.settings == settings]):
+    if not (entries := read_entries(invocation.home, invocation.file.name).values()):
         return []
     live, kept_out = invocation.registry.live_number(), _kept_out_of_live(invocation)
     return [e for e in entries if e.cause in WHOLE_FILES or e.live == live or e.id in kept_out]
+
+
+def stored_rows(key: str, pins: SourcePins, invocation: Invocation) -> Path | None:
+    """Not one from before `data.exclude` changed, since it may hold an excluded row."""
+    entry = invocation.store.get("source_rows", key)
+    if entry and entry.manifest.ingredients.pinned["the excluded rows"] == pins.excluded_digest:
+        return entry.path
+    return None
 
 
 def settings_of(pins: SourcePins, invocation: Invocation) -> str:
@@ -51,21 +71,30 @@ def settings_of(pins: SourcePins, invocation: Invocation) -> str:
 
 
 def without(pins: SourcePins, entries: Sequence[SetAside], invocation: Invocation) -> SourcePins:
-    """The files that `pins` has already left unread stay so."""
-    sources, unread = [], [*pins.quarantine.unread]
+    """In the place of whatever `pins` leaves out."""
+    sources, unread, listings = [], list[LeftOut](), {}
     for source in pins.sources:
-        found = {item: _entry_of(source, item, entries) for item in source.listing.items}
+        whole = pins.quarantine.listings.get(source.field)
+        listing = Listing.model_validate(whole) if whole else source.listing
+        found = {item: _entry_of(source, item, entries) for item in listing.items}
         rest = tuple(item for item, entry in found.items() if not entry)
-        if not rest:  # Reading them says best what is wrong.
-            sources.append(source)
-            continue
-        unread += [left_out(source, item, entry.id) for item, entry in found.items() if entry]
-        listing = source.listing.model_copy(update={"items": rest})
+        if 0 < len(rest) < len(found):  # If none is left, reading them says best what is wrong.
+            unread += [left_out(source, item, entry.id) for item, entry in found.items() if entry]
+            listings[source.field] = listing.model_dump(mode="json")
+            listing = listing.model_copy(update={"items": rest})
         sources.append(source.model_copy(update={"listing": listing}))
+
+    def held(entry: SetAside) -> HeldRows:
+        earlier = stored_rows(entry.earlier, pins, invocation) if entry.earlier else None
+        return HeldRows(id=entry.id, file=entry.file, earlier=earlier)
+
+    with_rows = [each for each in entries if each.cause not in WHOLE_FILES]
     quarantine = QuarantinePins(
         folder=marks_folder(invocation.home, invocation.file.name),
-        entries=tuple(each.id for each in entries if each.cause not in WHOLE_FILES),
+        entries=tuple(map(held, with_rows)),
         unread=tuple(sorted(unread, key=lambda each: each.file)),
+        listings=listings,
+        unsampled=frozenset(each.source for each in with_rows),
     )
     return pins.model_copy(update={"sources": tuple(sources), "quarantine": quarantine})
 
@@ -87,9 +116,13 @@ def left_out(source: PinnedSource, item: SourceFile, entry: str) -> LeftOut:
 
 def as_recorded(pins: SourcePins, source_rows: StageRecord) -> SourcePins:
     """For a rerun, which needs nothing of the record but what the receipt says."""
-    listed: Any = source_rows.metrics.get("quarantined", ())
-    recorded = tuple(LeftOut.model_validate(each) for each in listed)
-    return pins.model_copy(update={"quarantine": QuarantinePins(recorded=recorded)})
+    recorded = (
+        SourceMetrics.of(source_rows).quarantined if "quarantined" in source_rows.metrics else ()
+    )
+    if any(each.restored for each in recorded):
+        raise UsageError("It had earlier versions of rows that a bad export had overwritten.")
+    quarantine = QuarantinePins(recorded=recorded, unsampled=frozenset(e.source for e in recorded))
+    return pins.model_copy(update={"quarantine": quarantine})
 
 
 def as_read(digests: Mapping[str, str], quarantined: Iterable[LeftOut]) -> dict[str, str]:

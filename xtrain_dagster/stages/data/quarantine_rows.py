@@ -9,9 +9,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xtrain_dagster.stages.data.arrow_files import numbers
-from xtrain_dagster.stages.data.quarantine.marks import Marks, marks_of, read_marks
+from xtrain_dagster.stages.data.parts import joined
+from xtrain_dagster.stages.data.quarantine.marks import Marks, contents_of, marks_of, read_marks
 from xtrain_dagster.stages.data.quarantine.pinned import QuarantinePins
-from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
+from xtrain_dagster.stages.data.quarantine.record import QUARANTINED, LeftOut, file_name
+from xtrain_dagster.stages.data.quarantine_earlier import counted_rows, earlier_versions
 from xtrain_dagster.stages.data.quarantine_pins import left_out
 from xtrain_dagster.stages.data.source_parser import ReadFile
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
@@ -31,11 +33,33 @@ def set_aside(read: Sequence[ReadFile], pins: SourcePins) -> None:
         return
     rest = [each.table["id"].filter(~mask) for each, mask in zip(read, masks, strict=True)]
     kept = pa.chunked_array([chunk for ids in rest for chunk in ids.chunks], pa.string())
-    for each, mask in zip(read, masks, strict=True):
+    restored = [[*_restored(each, read, masks, pins.quarantine)] for each in read]
+    for each, mask, earlier in zip(read, masks, restored, strict=True):
         if mask.any() and each.source.spec.max_samples:  # They take no place in the sample.
             each.table = each.table.filter(~mask)
         elif mask.any():
-            each.table = _dropped(each.table, mask, kept.combine_chunks())
+            ids = pa.chunked_array([*kept.chunks, *joined(earlier)["id"].chunks], pa.string())
+            each.table = _dropped(each.table, mask, ids.combine_chunks())
+        if earlier:
+            each.table = joined([each.table, *earlier]).sort_by("line")
+
+
+def _restored(
+    file: ReadFile, read: Sequence[ReadFile], masks: Sequence[Mask], pins: QuarantinePins
+) -> Iterator[pa.Table]:
+    """The versions that its rows have overwritten. It counts them in the file's `left_out`."""
+    stored, left_out = {each.id: each.earlier for each in pins.entries}, []
+    for each in file.left_out:
+        if not (path := stored.get(each.entry)):
+            left_out.append(each)
+            continue
+        files = zip(read, masks, strict=True)
+        staying = joined(f.table.filter(~out) for f, out in files if f.source.field == each.source)
+        going = file.table.filter(_within(file, each))
+        earlier = earlier_versions(counted_rows(path, each.source), going, staying)
+        left_out.append(each.model_copy(update={"restored": earlier.num_rows}))
+        yield earlier
+    file.left_out = (*left_out,)
 
 
 def rest_of(read: Sequence[ReadFile], pins: SourcePins) -> list[ReadFile]:
@@ -45,16 +69,14 @@ def rest_of(read: Sequence[ReadFile], pins: SourcePins) -> list[ReadFile]:
     return [replace(f, table=f.table.filter(~out)) if out.any() else f for f, out in masks]
 
 
-def has_reason(table: pa.Table, reason: str) -> Mask:
-    return np.asarray(pc.equal(table["reason"], reason).fill_null(False), bool)
-
-
 def find_rows(read: Sequence[ReadFile], pins: QuarantinePins) -> Iterator[Mask]:
     """Each file's records that are set aside. It also notes them in the file's `left_out`."""
-    held = {entry: read_marks(pins.folder, entry) for entry in pins.entries if pins.folder}
-    for each in read:
+    for each, found in zip(read, _by_marks(read, pins), strict=True):
         lines, taken = numbers(each.table, "line"), np.zeros(each.table.num_rows, bool)
-        for entry, mask in (*_by_marks(each, held), *_by_lines(each, pins)):
+        for out in pins.recorded:
+            if out.lines and (out.source, out.digest) == (each.source.field, each.item.digest):
+                found[out.entry] = _within(each, out)
+        for entry, mask in found.items():
             if (own := mask & ~taken).any():
                 taken |= own
                 size = {"rows": int(own.sum()), "lines": _spans(lines, own)}
@@ -62,18 +84,35 @@ def find_rows(read: Sequence[ReadFile], pins: QuarantinePins) -> Iterator[Mask]:
         yield taken
 
 
-def _by_marks(file: ReadFile, held: dict[str, Marks]) -> Iterator[tuple[str, Mask]]:
-    """A file that lacks one of an entry's rows has been mended. Feedback goes row by row."""
-    if not held or file.source.role == "validation":
-        return
-    marks = marks_of(file.table, is_feedback=file.source.is_feedback)
-    if file.source.is_feedback:
-        unmended = ~_given_again(file.table, np.isin(marks, np.concatenate([*held.values()])))
-        yield from ((entry, np.isin(marks, theirs) & unmended) for entry, theirs in held.items())
-        return
-    for entry, theirs in held.items():
-        if len(theirs) <= len(marks) and np.isin(theirs, marks).all():
-            yield entry, np.isin(marks, theirs)
+def _by_marks(read: Sequence[ReadFile], pins: QuarantinePins) -> list[dict[str, Mask]]:
+    """For each file, by entry. One is mended once its own file lacks a row, and no copy has all."""
+    found: list[dict[str, Mask]] = [{} for _ in read]
+    if not (pins.entries and pins.folder):
+        return found
+    files = [
+        (f, masks, marks_of(f.table, is_feedback=f.source.is_feedback), contents_of(f.table))
+        for f, masks in zip(read, found, strict=True)
+        if f.source.role != "validation"
+    ]
+    names = {file_name(each.source.field, each.item.name) for each in read}
+    for entry in pins.entries:
+        theirs, suspect = read_marks(pins.folder, entry.id)
+        own = [_holding(f, marks, theirs) for f, _, marks, _ in files]
+        if entry.file in names and not any(mask.any() for mask in own):
+            continue
+        for (_, masks, _, contents), mask in zip(files, own, strict=True):
+            masks[entry.id] = mask | np.isin(contents, suspect)
+    for each, masks, *_ in files:
+        if each.source.is_feedback and masks:
+            unmended = ~_given_again(each.table, np.logical_or.reduce([*masks.values()]))
+            masks.update({entry: mask & unmended for entry, mask in masks.items()})
+    return found
+
+
+def _holding(file: ReadFile, marks: Marks, theirs: Marks) -> Mask:
+    """An entry's records, in a file that has them all. Feedback goes row by row."""
+    mask = np.isin(marks, theirs)
+    return mask & (file.source.is_feedback or len(np.unique(marks[mask])) == len(theirs))
 
 
 def _given_again(feedback: pa.Table, held: Mask) -> Mask:
@@ -83,13 +122,10 @@ def _given_again(feedback: pa.Table, held: Mask) -> Mask:
     return np.array([latest.get(key, 0) for key in keys.tolist()], np.int64) > lines
 
 
-def _by_lines(file: ReadFile, pins: QuarantinePins) -> Iterator[tuple[str, Mask]]:
-    lines = numbers(file.table, "line")
-    for each in pins.recorded:
-        if each.lines and (each.source, each.digest) == (file.source.field, file.item.digest):
-            firsts, lasts = np.array(sorted([*map(int, s.split("-"))] for s in each.lines)).T
-            span = np.searchsorted(firsts, lines, "right") - 1
-            yield each.entry, (span >= 0) & (lines <= lasts[span])
+def _within(file: ReadFile, out: LeftOut) -> Mask:
+    lines, (firsts, lasts) = numbers(file.table, "line"), np.array(out.spans).T
+    span = np.searchsorted(firsts, lines, "right") - 1
+    return (span >= 0) & (lines <= lasts[span])
 
 
 def _spans(lines: NDArray[np.int64], mask: Mask) -> tuple[str, ...]:

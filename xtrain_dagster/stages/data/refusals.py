@@ -57,7 +57,7 @@ def check_rows(
     """Refuses the source, or returns a notice about the invalid rows that it may have."""
     if source.is_feedback:
         return feedback_notices(tables, source)
-    total = sum(table.num_rows - _count(table, QUARANTINED) for _, table in tables)
+    total = sum(table.num_rows - int(has_reason(table, QUARANTINED).sum()) for _, table in tables)
     if not any(table.num_rows for _, table in tables):
         names = ", ".join(name for name, _ in tables[:CAUSES_SHOWN])
         raise UsageError(f"{source.field} has no rows: there are none in {names}.")
@@ -84,8 +84,8 @@ def check_rows(
     )
 
 
-def _count(table: pa.Table, reason: str) -> int:
-    return pc.sum(pc.equal(table["reason"], reason)).as_py() or 0
+def has_reason(table: pa.Table, reason: str) -> NDArray[np.bool_]:
+    return np.asarray(pc.equal(table["reason"], reason).fill_null(False), bool)
 
 
 def _check_columns(

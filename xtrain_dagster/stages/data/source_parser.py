@@ -76,6 +76,9 @@ class SourceParser:
     def __init__(self, source: PinnedSource, pins: SourcePins, store: Store, home: Home) -> None:
         spec, code = source.spec, source.transform
         self.source, self.store, self.cap = source, store, spec.max_samples
+        is_hub = any(is_streamed(source, item) for item in source.listing.items)
+        if source.field in pins.quarantine.unsampled and not is_hub:
+            self.cap = None
         columns = {str(ours): theirs for ours, theirs in spec.columns.items()}
         self.hints = Hints(spec.split, tuple(columns.values()), spec.sample_by == "document")
         # Rows that are mixed in may be about anything, and the teacher writes none of them.

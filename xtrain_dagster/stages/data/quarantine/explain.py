@@ -14,11 +14,10 @@ def explained(
     """The fate of the row at this line of this file, with the reason if it is set aside."""
     if fate.get("reason") != QUARANTINED or source_rows is None:
         return fate
-    listed: Any = source_rows.metrics.get("quarantined", ())
     entries = read_entries(home, recipe)
+    listed: Any = source_rows.metrics.get("quarantined", ())
     for each in map(LeftOut.model_validate, listed):
-        spans = ([*map(int, span.split("-"))] for span in each.lines)
-        is_here = each.file == name and any(first <= line <= last for first, last in spans)
+        is_here = each.file == name and any(first <= line <= last for first, last in each.spans)
         if is_here and (entry := entries.get(each.entry)):
             detail = f"since {entry.since:%Y-%m-%d}. {entry.text} {way_out(entry.cause, recipe)}"
             return fate | {"detail": detail}

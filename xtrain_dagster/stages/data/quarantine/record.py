@@ -1,9 +1,11 @@
 """What a recipe has set aside. Of the rows it holds only hashes."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
+
+from pydantic import Field
 
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record, Stored
@@ -12,8 +14,10 @@ from xtrain_dagster.store.entry import Unlisted
 QUARANTINED = "quarantined"
 """The `reason` of a row that is set aside."""
 
-Cause = Literal["finding", "invalid", "unreadable", "empty"]
+Cause = Literal["finding", "refused", "invalid", "unreadable", "empty"]
 WHOLE_FILES: tuple[Cause, ...] = ("unreadable", "empty")
+BYTES_A_ROW = 16
+"""In an entry's file of hashes."""
 
 
 class SetAside(Record):
@@ -35,6 +39,8 @@ class SetAside(Record):
     live: int | None
     """The release that it was compared with."""
     accepted: bool = False
+    earlier: str | None = None
+    """The key of that release's `source_rows`, if it has versions that these rows overwrote."""
 
 
 class LeftOut(Record):
@@ -47,6 +53,12 @@ class LeftOut(Record):
     rows: int = 0
     lines: tuple[str, ...] = ()
     """Spans such as `2-9`. None for a file that is not read at all."""
+    restored: int = Field(default=0, exclude_if=lambda rows: not rows)
+    """The earlier versions that were taken from the store in their place."""
+
+    @property
+    def spans(self) -> list[tuple[int, ...]]:
+        return sorted(tuple(map(int, span.split("-"))) for span in self.lines)
 
 
 class Quarantine(Stored):
@@ -64,6 +76,26 @@ def write_entries(home: Home, recipe: str, changed: Iterable[SetAside]) -> None:
     """With the recipe's lock held. The others stay as they are."""
     entries = read_entries(home, recipe) | {each.id: each for each in changed}
     Quarantine(entries=(*entries.values(),)).write(_path(home, recipe))
+
+
+def forget_entries(home: Home, recipe: str, ids: Collection[str]) -> None:
+    if not ids:
+        return
+    rest = (each for each in read_entries(home, recipe).values() if each.id not in ids)
+    Quarantine(entries=(*rest,)).write(_path(home, recipe))
+    for each in ids:
+        (marks_folder(home, recipe) / each).unlink(missing_ok=True)
+        told_note(home, recipe, each).unlink(missing_ok=True)
+
+
+def has_marks(home: Home, recipe: str, entry: SetAside) -> bool:
+    path = marks_folder(home, recipe) / entry.id
+    return path.is_file() and path.stat().st_size == BYTES_A_ROW * entry.rows
+
+
+def told_note(home: Home, recipe: str, entry: str) -> Path:
+    """It exists once an alert has been sent, and until the entry's content has left the data."""
+    return marks_folder(home, recipe) / f"{entry}.told"
 
 
 def marks_folder(home: Home, recipe: str) -> Path:

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.stages.data.quarantine.record import WHOLE_FILES, Cause, LeftOut, SetAside
+from xtrain_dagster.stages.data.quarantine.record import Cause, LeftOut, SetAside
 
 
 class QuarantinedFile(Record):
@@ -55,7 +55,11 @@ def still_out(files: Iterable[QuarantinedFile]) -> list[str]:
 
 
 def way_out(cause: Cause, recipe: str) -> str:
-    if cause == "finding":
-        return f"Mend it or, if it is right as it is, let it in: xtrain run {recipe} --accept-data"
-    remedy = "Mend or remove it" if cause in WHOLE_FILES else "Mend or remove those rows"
-    return f"{remedy}: --accept-data cannot let in what cannot be read."
+    return {
+        "finding": "Mend it or, if it is right as it is, let it in once no finding stops the run: "
+        f"xtrain run {recipe} --accept-data",
+        "refused": "Mend or remove those rows: --accept-data cannot let in what a stage refuses.",
+        "invalid": "Mend or remove those rows: --accept-data cannot let in invalid ones.",
+        "unreadable": "Each run tries it again: --accept-data cannot let in what cannot be read.",
+        "empty": "Fill or remove it.",
+    }[cause]

@@ -13,8 +13,11 @@ class Suspicions(Pins):
 
     sources: SourcePins
     findings: tuple[Finding, ...] = ()
-    error: str | None = None
-    """A later stage's refusal, which may name rows by their ids."""
+    error: str = ""
+    """A later stage's refusal."""
+    refused: tuple[str, ...] = ()
+    """The ids of the rows that it refuses."""
+    worst_only: bool = False
 
 
 class Chosen(Metrics):

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 
 from xtrain_dagster.base.errors import UsageError, is_disk_full
 from xtrain_dagster.stages.data.quarantine.record import SetAside, file_name
-from xtrain_dagster.stages.data.quarantine_pins import file_by_file, without
+from xtrain_dagster.stages.data.quarantine_pins import file_by_file, standing, without
 from xtrain_dagster.stages.data.quarantine_rows import Mask
+from xtrain_dagster.stages.data.redacting.answers import BREAKS, FEWEST_BROKEN
 from xtrain_dagster.stages.data.refusals import RenamedColumnError, UnreadableFileError, check_rows
 from xtrain_dagster.stages.data.source_parser import SourceParser
 from xtrain_dagster.stages.data.sources.pinned import SourcePins
-from xtrain_dagster.stages.data_check.quarantine.candidates import Candidate, Chooser
+from xtrain_dagster.stages.data_check.quarantine.candidates import Candidate, Choice, Chooser
 
 MOSTLY = 0.5
 
@@ -22,7 +24,8 @@ def unreadable_files(chooser: Chooser, pins: SourcePins) -> tuple[list[SetAside]
         entries, candidates = [], chooser.candidates(pins)
     except UnreadableFileError:
         entries = [*_one_by_one(chooser, pins)]
-        rest = without(pins, entries, chooser.invocation)
+        held = [each for each in standing(pins, chooser.invocation) if each.cause == "empty"]
+        rest = without(pins, [*held, *entries], chooser.invocation)
         candidates = chooser.candidates(rest.model_copy(update={"quarantine": pins.quarantine}))
     others = []
     for each in candidates:
@@ -35,9 +38,7 @@ def unreadable_files(chooser: Chooser, pins: SourcePins) -> tuple[list[SetAside]
     return entries, others
 
 
-def invalid_rows(
-    candidates: Sequence[Candidate], allowed: float
-) -> Iterator[tuple[Candidate, Mask, str]]:
+def invalid_rows(candidates: Sequence[Candidate], allowed: float) -> Iterator[Choice]:
     """Of one source: files that are mostly invalid, and the worst others until the rest passes."""
     invalid = sum(int(each.invalid.sum()) for each in candidates)
     total = sum(int((~each.out).sum()) for each in candidates)
@@ -53,7 +54,24 @@ def invalid_rows(
             f"allows {allowed * 100:g}%. {_first_cause(each, bad)}"
         )
         invalid, total = invalid - int(bad.sum()), total - int(new.sum())
-        yield each, new, text
+        yield Choice(each, new, "invalid", text)
+
+
+def broken_answers(candidates: Sequence[Candidate]) -> Iterator[Choice]:
+    """Of one source: the worst files, until `data.redact` lets the rest through."""
+
+    def broken(each: Candidate) -> Mask:
+        starts = pc.starts_with(each.file.table["detail"], BREAKS).fill_null(False)
+        return np.asarray(starts, bool) & ~each.out
+
+    # Without a live release, the recipe is likelier to be at fault.
+    files = [(each, rows) for each in candidates if each.known and (rows := broken(each)).any()]
+    total = sum(int(rows.sum()) for _, rows in files)
+    for each, rows in sorted(files, key=lambda pair: -(pair[1] & pair[0].new).sum()):
+        if total >= FEWEST_BROKEN and (bad := rows & each.new).any():
+            total -= int(bad.sum())
+            text = f"{bad.sum():,} new rows are refused. {_first_cause(each, bad)}"
+            yield Choice(each, each.new, "refused", text)
 
 
 def _one_by_one(chooser: Chooser, pins: SourcePins) -> Iterator[SetAside]:
