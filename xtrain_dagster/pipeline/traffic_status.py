@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from xtrain_dagster.base.errors import XtrainError, cause_of
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.pipeline.drift.drift import Drift, drift_of, next_step
+from xtrain_dagster.pipeline.drift.drift import Drift, drift_of
 from xtrain_dagster.recipe.catalog import BrokenRecipe
 from xtrain_dagster.recipe.load import RecipeFile
 from xtrain_dagster.releases.registry import Registry
@@ -45,12 +45,8 @@ class TrafficStatus(Record):
             yield f"Feedback received: {self.feedback:,}.{rest}"
         if self.lost:
             yield str(self.lost)
-        measures = self.drift.measures.values() if self.drift else ()
-        drifted = [each for each in measures if each.state == "drifted"]
-        said = [each for each in measures if not (drifted and each.state == "steady")]
-        yield from dict.fromkeys(each.text for each in said)
-        if drifted:
-            yield next_step(recipe)
+        if self.drift:
+            yield from self.drift.lines(recipe)
         yield from self.problems
 
 

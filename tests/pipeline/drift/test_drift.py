@@ -40,6 +40,12 @@ def test_a_difference_must_be_both_large_and_sure():
     assert of_labels(skewed, ExpectedShares(halves.shares, 100_000, slack=0.3)).state == "steady"
 
 
+def test_answers_with_a_label_that_has_no_expected_share_are_told_of():
+    found = of_labels((["new"] * 8 + ["a", "b"]) * 200, ExpectedShares({"a": 0.5, "b": 0.5}, 1000))
+    assert (found.left_out, found.prompts) == (1600, 400)
+    assert found.text.startswith("1,600 of the last 2,000 distinct prompts got a label that only")
+
+
 def test_confidence_that_only_slips_under_a_threshold_has_not_fallen():
     held_out = HeldOut(500, {0.9: 0.0})
     assert of_confidence([0.89] * 400, held_out).state == "steady"
@@ -56,13 +62,14 @@ def test_feedback_does_not_count_among_the_training_shares(tmp_path):
     rows = [
         ("x.csv", " a"),
         ("feedback.csv", "b"),
+        ("x.csv", "<think>\n\n</think>\n\na"),
         ("feedback", "b"),
         ("data.mix[0]:feedback", "c"),
     ]
     table = {"file": [f for f, _ in rows], "answer": [fingerprint(a.strip()) for _, a in rows]}
     pq.write_table(pa.table(table), tmp_path / "rows.parquet")
     found = training_rows(tmp_path / "rows.parquet", Answering(labels=("a", "b", "c", "d")))
-    assert dict(found) == {"a": 1, "b": 1, "d": 0}
+    assert dict(found) == {"a": 2, "b": 1, "d": 0}
 
 
 @pytest.mark.faults
@@ -71,9 +78,11 @@ def test_status_and_the_caretaker_tell_of_drift_once_until_it_has_passed(release
     assert run_here(path).ok
     home, topics, asked = Home.from_environment(), [*TOPICS], iter(range(10**6))
 
-    def after(count, answer, confidence, prompt=None):
+    def after(count, answer, confidence, prompt=None, release=2):
         captured(
-            capture(prompt or f"q{n}", answer or topics[n % 3], confidence=confidence, release=2)
+            capture(
+                prompt or f"q{n}", answer or topics[n % 3], confidence=confidence, release=release
+            )
             for n, _ in zip(asked, range(count), strict=False)
         )
         webhook.texts.clear()
@@ -95,6 +104,16 @@ def test_status_and_the_caretaker_tell_of_drift_once_until_it_has_passed(release
     assert traffic["drift"]["labels"]["moved"][0]["label"] == "tool"
     assert after(2000, None, 0.999) == []
     assert after(400, None, 0.3) == [["Confidence", "has", "fallen:"]]
+    assert after(400, "tool", 0.999) == [["The", "labels'", "shares"]]
+    assert "feedback does not count" in webhook.texts[0]
+
+    more = {"data.system_prompt": "sort", "data.labels": "auto"}
+    assert run_here(gated_recipe(released, CAPTURING | more)).ok
+    main(["status"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "Release 2 answered the newest request, so drift is told of it" in shown
+    assert "shares have moved" in shown
+    assert after(400, "tool", 0.999, release=3) == []
 
 
 def test_lost_captures_and_damaged_files_are_shown(released, webhook, capsys, monkeypatch):

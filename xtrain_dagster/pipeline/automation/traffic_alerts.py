@@ -7,6 +7,7 @@ from pathlib import Path
 
 from xtrain_dagster.base.errors import XtrainError, cause_of
 from xtrain_dagster.base.files import write_atomically
+from xtrain_dagster.base.hashing import hash_text
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.pipeline.automation.alerts import Log, alert
 from xtrain_dagster.pipeline.drift.drift import drift_of, next_step
@@ -43,31 +44,42 @@ class TrafficWatch:
     def _tell_of_losses(self, home: Home, file: RecipeFile, log: Log) -> None:
         if loss := recent_loss(home, file.name):
             note = home.recipes / file.name / "told_lost_captures"
-            self._tell_once(home, file, note, loss.since.isoformat(), str(loss), log)
+            if self._note(note, loss.since.isoformat()):
+                _tell(home, file, str(loss), log)
 
     def _tell_of_drift(self, home: Home, file: RecipeFile, log: Log) -> None:
         if not (live := Registry.of(home, file.name).snapshot().live):
             return
         drift = drift_of(home, file.name, live, kept_since(home, file.name, file.recipe.serve))
         for kind, measure in drift.measures.items():
-            note = home.recipes / file.name / "told_drift" / f"{live.number}-{kind}"
+            folder = home.recipes / file.name / "told_drift" / kind
+            own = folder / f"release-{drift.release}"
             if measure.state == "drifted":
-                text = f"the traffic of release {live.number} has drifted.\n{measure.text}"
-                self._tell_once(home, file, note, kind, f"{text}\n{next_step(file.name)}", log)
+                # Feedback moves no expected share, so each new release would tell the same.
+                labels = (folder / f"label-{hash_text(each.label)[:16]}" for each in measure.moved)
+                are_new = [self._note(note, kind) for note in (own, *labels)]
+                if all(are_new[:2]):
+                    text = f"the traffic of release {drift.release} has drifted.\n{measure.text}"
+                    _tell(home, file, f"{text}\n{next_step(file.name, kind)}", log)
             elif measure.has_recovered:
-                self._told.pop(note, None)
-                note.unlink(missing_ok=True)
+                for note in {*folder.glob("*"), *self._told}:
+                    if note == own or (note.name.startswith("label-") and note.parent == folder):
+                        self._told.pop(note, None)
+                        note.unlink(missing_ok=True)
 
-    def _tell_once(
-        self, home: Home, file: RecipeFile, note: Path, facts: str, text: str, log: Log
-    ) -> None:
+    def _note(self, note: Path, facts: str) -> bool:
+        """False if it held these facts already."""
         with suppress(OSError):
             self._told.setdefault(note, note.read_text(encoding="utf-8", errors="replace"))
         if self._told.get(note) == facts:
-            return
+            return False
         self._told[note] = facts
         with suppress(OSError):
             write_atomically(note, facts)
-        text = f"{file.name}: {text}"
-        log(text)
-        alert(home, file.recipe.automation, text, f"/asset-groups/{file.name}", log)
+        return True
+
+
+def _tell(home: Home, file: RecipeFile, text: str, log: Log) -> None:
+    text = f"{file.name}: {text}"
+    log(text)
+    alert(home, file.recipe.automation, text, f"/asset-groups/{file.name}", log)

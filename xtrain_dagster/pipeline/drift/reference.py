@@ -10,17 +10,20 @@ from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.pipeline.drift.measures import THRESHOLDS, ExpectedShares, HeldOut
 from xtrain_dagster.releases.release import TRAINED_ROWS
 from xtrain_dagster.releases.verdict import REPORT
-from xtrain_dagster.stages.data.eval_sets.answers import plain_answer
+from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END, plain_answer
 from xtrain_dagster.stages.data.wording import fingerprint
 from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.stages.evaluate.scores import SCORES, ModelScores
 
 FEEDBACK_FILE = r"^(data\.mix\[\d+\]:)?feedback$"
+SPACES = ("", " ", "\n", "\n\n")
+OPENINGS = ("", *(f"{THINK}{inner}{THINK_END}{after}" for inner in SPACES for after in SPACES))
+"""A row's hash is of its whole reply, in which an empty block may come before the label."""
 
 
 @dataclass(frozen=True)
 class Marks:
-    """Of the held-out items, by label."""
+    """Of the held-out items that did not come as feedback, by label."""
 
     wanted: Counter[str] = field(default_factory=Counter)
     given: Counter[str] = field(default_factory=Counter)
@@ -70,9 +73,8 @@ def training_rows(path: Path, answering: Answering) -> Counter[str]:
     own, feedback = _answers(path, path.stat().st_mtime_ns)
     rows = Counter[str]()
     for label in answering.labels:
-        hashes = {
-            fingerprint(each.strip()) for each in (label, answering.spellings.get(label, label))
-        }
+        texts = {label, answering.spellings.get(label, label)}
+        hashes = {fingerprint((opening + text).strip()) for opening in OPENINGS for text in texts}
         count = sum(own[each] for each in hashes)
         if count or feedback.isdisjoint(hashes):
             rows[label] = count
@@ -100,10 +102,12 @@ def _marks(report: Report, scores: ModelScores) -> Marks:
         answered = scores.tasks[each.task.name]
         if each.task.metric != "exact_match" or not answered.probabilities:
             continue
+        if rest := each.without_feedback:
+            answered = answered.only(sorted({*range(len(answered.values))} - {*rest.left_out}))
         answers = answered.answers
         marks.given.update(answers)
         marks.right.update(a for a, points in zip(answers, answered.values, strict=True) if points)
         labels = {plain_answer(answer): answer for answer in answers}
-        for part in (part for part in each.slices if part.column == LABEL):
+        for part in (part for part in (rest or each).slices if part.column == LABEL):
             marks.wanted[labels.get(plain_answer(part.value), part.value)] += part.items
     return marks

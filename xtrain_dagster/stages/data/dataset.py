@@ -16,7 +16,7 @@ from xtrain_dagster.stages.data.dedupe.overruled import drop_overruled
 from xtrain_dagster.stages.data.dedupe.semantic import drop_semantic
 from xtrain_dagster.stages.data.document_ids import note_documents
 from xtrain_dagster.stages.data.eval_sets.features import write_suite_features
-from xtrain_dagster.stages.data.eval_sets.items import ITEMS, write_items
+from xtrain_dagster.stages.data.eval_sets.items import FEEDBACK_IDS, ITEMS, write_items
 from xtrain_dagster.stages.data.held_out import hold_out, keep_out
 from xtrain_dagster.stages.data.marks import document_ids, marked_rows, teachers_at
 from xtrain_dagster.stages.data.metrics import DatasetMetrics, SourceMetrics, WrittenCounts
@@ -66,6 +66,9 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
     _write_split(table, "test", test, job)
     write_items(job.out, held.items)
     identity.update((job.out / ITEMS).read_bytes())
+    if listed := "\n".join(held.feedback_ids):
+        (job.out / FEEDBACK_IDS).write_text(listed, "utf-8")
+        identity.update(listed.encode())
     identity.update(write_suite_features(job.inputs.eval_items.path, job.out))
     if data.shard.num_shards > len(train):
         notices.append(f"data.shard.num_shards was lowered to {len(train):,}, one for each row.")

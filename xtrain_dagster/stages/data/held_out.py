@@ -43,6 +43,8 @@ class HeldOut:
     """Its items from elsewhere: the suites' files, and what the live release was accepted on."""
     public: list[Item]
     """Those of lm-eval's tasks."""
+    feedback_ids: list[str]
+    """Of the `validation` rows that only feedback has brought."""
 
 
 def hold_out(
@@ -73,10 +75,12 @@ def hold_out(
     judged = validation[is_asked | np.isin(table.origins[validation], asked)]
     if job.pins.shares_validation:
         judged = np.union1d(judged, of_one_author(table, gates_half(table, validation)))
-    loss_items = _validation_items(table, of_one_author(table, judged))
-    items = [*_test_items(table, test), *loss_items, *reworded]
+    feedback = _only_in_feedback(table)
+    loss_items = _validation_items(table, of_one_author(table, judged), feedback)
+    items = [*_test_items(table, test, feedback), *loss_items, *reworded]
     picked_on, scored = np.setdiff1d(validation, judged), np.concatenate([test, judged])
-    return HeldOut(picked_on, scored, items, own, public), notices
+    feedback_ids = sorted(table.ids[at] for at in feedback.intersection(picked_on.tolist()))
+    return HeldOut(picked_on, scored, items, own, public, feedback_ids), notices
 
 
 def keep_out(
@@ -140,7 +144,16 @@ def _reworded(table: RowTable, suites: list[Item]) -> list[Item]:
     return reworded
 
 
-def _test_items(table: RowTable, test: Positions) -> list[Item]:
+def _only_in_feedback(table: RowTable) -> set[int]:
+    """A corrected row of the files is as fair a sample as it was before."""
+    if not table.is_feedback.any():
+        return set()
+    prompts = table.numbers("prompt")
+    is_new = ~np.isin(prompts, prompts[~table.is_feedback])
+    return set(np.flatnonzero(table.is_feedback & is_new).tolist())
+
+
+def _test_items(table: RowTable, test: Positions, feedback: set[int]) -> list[Item]:
     """One row for each prompt, since the gate's statistics take the items to be independent."""
     prompts, items, seen = table.numbers("prompt"), [], set()
     slices = dict(zip(test.tolist(), table.table["slices"].take(test).to_pylist(), strict=True))
@@ -148,16 +161,18 @@ def _test_items(table: RowTable, test: Positions) -> list[Item]:
         if prompts[at] not in seen and (turns := [*turn_items(HELD_OUT, row)]):
             seen.add(prompts[at])
             more = {"raw_prompt": int(table.origins[at]), "slices": json.loads(slices[at] or "{}")}
+            more["from_feedback"] = at in feedback
             if table.is_written[at]:  # A chat's earlier replies are people's.
                 turns, more = turns[-1:], more | _marks(table, at)
             items += [item.model_copy(update=more) for item in turns]
     return items
 
 
-def _validation_items(table: RowTable, judged: Positions) -> list[Item]:
+def _validation_items(table: RowTable, judged: Positions, feedback: set[int]) -> list[Item]:
     return [
         whole_item(VALIDATION_LOSS, row).model_copy(
-            update={"raw_prompt": int(table.origins[at]), **_marks(table, at)}
+            update={"raw_prompt": int(table.origins[at]), "from_feedback": at in feedback}
+            | _marks(table, at)
         )
         for at, row in table.each_row(_by_id(table, judged))
     ]

@@ -57,7 +57,7 @@ class Coverage(Record):
 
 
 class Confidence(Record):
-    """Of held-out items, each under a calibration that was fitted on the others."""
+    """Of held-out items but feedback's, each under a calibration that was fitted on the others."""
 
     items: int
     calibration_error: float

@@ -6,6 +6,7 @@ from itertools import islice
 
 from xtrain_dagster.base.numbers import delta_text, interval_text, score_text
 from xtrain_dagster.stages.data.eval_sets.items import Item, Task
+from xtrain_dagster.stages.evaluate.feedback_items import on_others, without_feedback
 from xtrain_dagster.stages.evaluate.fields import collapsed_fields, field_scores
 from xtrain_dagster.stages.evaluate.paired import Difference, compare, score_interval
 from xtrain_dagster.stages.evaluate.report import TITLES, Comparison, Flip, Report, Role, TaskReport
@@ -68,6 +69,7 @@ def assess(
                 slices=tuple(slices_of(task, asked, own)),
                 confusions=tuple(confusions_of(task, asked, own)),
                 fields=tuple(field_scores(task, asked, own)),
+                without_feedback=without_feedback(task, asked, own),
             )
         )
     today = [each for each in reports if each.task.basis == "today"]
@@ -146,6 +148,7 @@ def _comparison(
         refused=fell or bool(collapsed),
         flips=tuple(islice(_flips(task, items, theirs, own), FLIPS_SHOWN)),
         fields=tuple(field_scores(task, items, theirs)),
+        without_feedback=on_others(task, items, own, theirs, rules.alpha),
     )
 
 

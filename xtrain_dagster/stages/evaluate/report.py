@@ -59,6 +59,23 @@ class Confusion(Record):
     items: int
 
 
+class OnOthers(Record):
+    """A comparison on those of its items that did not come as feedback. It refuses nothing."""
+
+    items: int
+    score: float
+    own_score: float
+    delta: float
+
+
+class WithoutFeedback(Record):
+    left_out: tuple[int, ...]
+    """The positions of the items that came as feedback."""
+    score: float | None
+    """None if there are no others."""
+    slices: tuple[Slice, ...]
+
+
 class Comparison(Record):
     role: Role
     name: str
@@ -85,6 +102,7 @@ class Comparison(Record):
     flips: tuple[Flip, ...] = ()
     fields: tuple[Slice, ...] = ()
     """Its scores on the fields of JSON answers, on the same `items`."""
+    without_feedback: OnOthers | None = Field(default=None, exclude_if=lambda rest: rest is None)
 
 
 class TaskReport(Record):
@@ -96,6 +114,9 @@ class TaskReport(Record):
     slices: tuple[Slice, ...] = ()
     confusions: tuple[Confusion, ...] = ()
     fields: tuple[Slice, ...] = ()
+    without_feedback: WithoutFeedback | None = Field(
+        default=None, exclude_if=lambda rest: rest is None
+    )
 
     def against(self, role: Role) -> Comparison | None:
         return next((each for each in self.comparisons if each.role == role), None)

@@ -7,6 +7,7 @@ from xtrain_dagster.recipe.evaluation import Regression
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.eval_sets.items import Task
 from xtrain_dagster.stages.data.eval_sets.test_set import TestSet
+from xtrain_dagster.stages.evaluate.feedback_items import against_on_others, feedback_caveats
 from xtrain_dagster.stages.evaluate.gate import score_against
 from xtrain_dagster.stages.evaluate.paired import score_interval
 from xtrain_dagster.stages.evaluate.report import Report
@@ -18,7 +19,7 @@ def against_live(report: Report) -> Iterator[str]:
         task, found = each.task, each.against("live")
         if found and task.basis != "trained":
             change = change_text(task, found.delta) if found.delta else "no change"
-            yield f"{score_against(task, found, found.name)}, {change}."
+            yield f"{score_against(task, found, found.name)}, {change}.{against_on_others(each)}"
 
 
 def advice(recipe: str, report: Report, *, lost_live: bool) -> Iterator[str]:
@@ -49,6 +50,7 @@ def caveats(recipe: Recipe, report: Report, own: ModelScores) -> Iterator[str]:
             "out. Add eval.suites, eval.harness.tasks or data.eval_split."
         )
     yield from _own_rules(recipe.eval.regression, report)
+    yield from feedback_caveats(report)
     for each in (each for each in report.tasks if each.score is not None):
         name, live = each.task.name, each.against("live")
         if cut := own.tasks[name].cut_prompts:

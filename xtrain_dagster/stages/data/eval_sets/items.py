@@ -16,6 +16,8 @@ from xtrain_dagster.stages.data.wording import fingerprint, joined_text, normali
 
 ITEMS = "items.jsonl"
 TASKS = "tasks.json"
+FEEDBACK_IDS = "eval_feedback.txt"
+"""In `dataset_shards`, the `eval` rows that are `Item.from_feedback`, if there are any."""
 HELD_OUT, REWORDED = "the held-out rows", "the reworded items"
 """In `dataset_shards`, the tasks of the items of `data.test_split` and of `data.transform`."""
 
@@ -45,6 +47,8 @@ class Item(Record):
     """For a written question, the id of its passage."""
     unredacted: tuple[int, int] | None = Field(default=None, exclude_if=lambda pair: pair is None)
     """`as_written`, where redaction has changed it since."""
+    from_feedback: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Only feedback has its prompt, so it was picked by someone who had seen a release answer."""
 
     @property
     def question(self) -> str:
@@ -173,6 +177,8 @@ def validation_items(shards: Path) -> list[Item]:
         }
         for each in read_marks(shards, "eval").to_pylist()
     }
+    if (path := shards / FEEDBACK_IDS).exists():
+        marks |= {row_id: {"from_feedback": True} for row_id in path.read_text("utf-8").split()}
     items = (whole_item(VALIDATION_LOSS, row) for row in rows)
     return [item.model_copy(update=marks.get(item.id)) for item in items]
 

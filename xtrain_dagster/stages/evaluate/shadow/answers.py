@@ -29,16 +29,13 @@ class ServedModel:
     max_model_len: int
     redactor: Redactor | None
 
-    def tools(self, capture: Capture) -> Tools:
-        return [*map(self.redactor.turn, capture.tools)] if self.redactor else capture.tools
-
-    def turns(self, capture: Capture) -> list[Message]:
-        turns, system = [*clients_turns(capture)], self.answering.system_prompt
+    def request(self, capture: Capture) -> tuple[list[Message], Tools]:
+        turns, tools = clients_turns(capture), capture.tools
         if self.redactor:
-            turns = [*map(self.redactor.turn, turns)]
-        if system and not capture.has_own_system:
-            turns.insert(0, {"role": "system", "content": system})
-        return turns
+            turns, tools, _ = self.redactor.chat(turns, tools)
+        if (system := self.answering.system_prompt) and not capture.has_own_system:
+            turns = ({"role": "system", "content": system}, *turns)
+        return [*turns], tools
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ def answer(
     asked: list[tuple[Capture, Tokens]] = []
     for capture in (each for each in captures if each.answer_id not in known):
         try:
-            prompt = tuple(subject.encoder.prompt(model.turns(capture), model.tools(capture)))
+            prompt = tuple(subject.encoder.prompt(*model.request(capture)))
         except BadRowError:  # Its message may quote the prompt.
             unasked[REFUSED].append(capture.id)
             continue

@@ -21,6 +21,7 @@ class Sample:
     captures: list[Capture] = field(default_factory=list)
     excluded: int = 0
     incomplete: int = 0
+    is_cut_short: bool = False
 
     def fill(self, recent: Iterable[Capture], most: int, exclusions: Exclusions) -> None:
         """What it has taken stays, should reading fail."""
@@ -37,6 +38,7 @@ class Sample:
                     self.captures.append(capture)
                     characters += sum(map(len, asked))
                 if characters > MOST_CHARACTERS:
+                    self.is_cut_short = True
                     return
 
     def notes(self) -> list[str]:
@@ -44,7 +46,12 @@ class Sample:
             "that data.exclude names": self.excluded,
             "that were raw or had media, which a capture does not hold whole": self.incomplete,
         }
-        return [f"Left out: {n:,} of the prompts {cause}." for cause, n in causes.items() if n]
+        notes = [f"Left out: {n:,} of the prompts {cause}." for cause, n in causes.items() if n]
+        if self.is_cut_short:
+            notes.append(
+                f"No more prompts were taken, as these have {MOST_CHARACTERS:,} characters."
+            )
+        return notes
 
 
 def clients_turns(capture: Capture) -> tuple[Message, ...]:

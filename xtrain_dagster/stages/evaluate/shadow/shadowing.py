@@ -153,7 +153,7 @@ class Shadowing:
         }
         # Feedback has a prompt as it was captured, and a row as the candidate reads it.
         forms = {
-            key: {prompt_hash(each.messages), prompt_hash(self.candidate.turns(each))}
+            key: {prompt_hash(each.messages), prompt_hash(self.candidate.request(each)[0])}
             for key, each in captures.items()
         }
         inputs = self.job.inputs
