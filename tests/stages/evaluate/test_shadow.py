@@ -72,7 +72,8 @@ def test_each_model_gets_its_own_system_prompt_and_redaction():
     model = ServedModel("it", None, answering, 512, Redactor(Redaction(kinds=("email",))))
 
     def asked(**fields):
-        return [turn["content"] for turn in model.turns(capture("to ann@acme.com", **fields))]
+        turns, _ = model.request(capture("to ann@acme.com", **fields))
+        return [turn["content"] for turn in turns]
 
     assert asked(system="Old.") == asked() == ["New.", "to [EMAIL]"]
     assert asked(system="Mine.", has_own_system=True) == ["Mine.", "to [EMAIL]"]

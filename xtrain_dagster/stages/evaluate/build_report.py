@@ -27,6 +27,7 @@ from xtrain_dagster.stages.data.redacting.counts import replaced_notices
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.trained_rows import prompts_in, read_trained_rows
 from xtrain_dagster.stages.evaluate.ancestors import inherited_prompts
+from xtrain_dagster.stages.evaluate.as_served import AsServed
 from xtrain_dagster.stages.evaluate.calibrating import calibrate
 from xtrain_dagster.stages.evaluate.evidence import Case, Earlier, score_and_assess, to_be_scored
 from xtrain_dagster.stages.evaluate.figures import BaselineMetrics, Export, TaskScore
@@ -193,6 +194,7 @@ def _earlier(job: GateJob) -> tuple[list[Earlier], list[str]]:
             continue
         try:
             accepted = read_redacted(reference, invocation).without(exclusions)
+            AsServed(reference, invocation).require_values()
         except MissingEvidenceError as error:
             unreadable.add(reference.release.number)
             title = f"{TITLES[reference.role]} ({reference.weights.name})"
