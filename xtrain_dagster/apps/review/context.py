@@ -87,9 +87,7 @@ class ReviewContext:
         """One without an id gets that of its prompt, which any release may have been asked."""
         messages, tools, answer = item.messages, item.tools, item.answer
         for redactor in self.redactors(item.release):
-            messages, tools = tuple(redactor.turns(messages)), tuple(map(redactor.value, tools))
-            if answer and answer["content"].strip() not in self.labels:
-                answer = redactor.turn(answer)
+            messages, tools, (answer,) = redactor.chat(messages, tools, answer, labels=self.labels)
         item = item.model_copy(update={"messages": messages, "tools": tools, "answer": answer})
         own_id = item.id or f"predicted-{hash_value([item.text, tools])[:32]}"
         return item.model_copy(update={"id": own_id})
