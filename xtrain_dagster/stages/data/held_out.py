@@ -55,8 +55,10 @@ def hold_out(
     if data.test_split:
         test, notices = draw_test(table, rows, data.test_split, by_label=job.pins.by_label)
         if not len(test):
+            merged = " Rows that differ only in what data.redact replaces are one."
             raise UsageError(
                 f"data.test_split held out none of the {len(rows):,} rows. Raise it, or add data."
+                f"{merged if data.redact else ''}"
             )
     if data.eval_path and data.eval_split:
         notices.append("data.eval_split did not apply, because data.eval_path is set.")
