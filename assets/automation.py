@@ -9,10 +9,14 @@ from xtrain_dagster.base.hashing import hash_value
 from xtrain_dagster.base.record import Record
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.alerts import heartbeat
-from xtrain_dagster.pipeline.automation.attempt import Attempt, Attempts
-from xtrain_dagster.pipeline.automation.due import has_rollback_to_send, schedule_skip, sensor_skip
+from xtrain_dagster.pipeline.automation.attempt import Attempts
+from xtrain_dagster.pipeline.automation.due import (
+    schedule_skip,
+    sensor_skip,
+    too_few,
+    waits_for_rows,
+)
 from xtrain_dagster.pipeline.automation.stamp import Watched, watched
-from xtrain_dagster.pipeline.automation.waiting import rows_waiting
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 from xtrain_dagster.resources.gpu import RocmGpu
 from xtrain_dagster.resources.run_history import is_starting, job_name
@@ -103,12 +107,13 @@ def new_data_sensor(file: RecipeFile) -> dg.SensorDefinition:
             :16
         ]
         state = f"{asked}{now.feedback or ''}"
-        if cursor.too_few and cursor.too_few[0] == state:
-            return dg.SkipReason(cursor.too_few[1])
-        if reason := _too_few(invocation, last, now):
-            counted = cursor.model_copy(update={"too_few": (state, reason)})
-            context.update_cursor(counted.model_dump_json())
-            return dg.SkipReason(reason)
+        if waits_for_rows(invocation, last, now):
+            if cursor.too_few and cursor.too_few[0] == state:
+                return dg.SkipReason(cursor.too_few[1])
+            if reason := too_few(invocation, last):
+                counted = cursor.model_copy(update={"too_few": (state, reason)})
+                context.update_cursor(counted.model_dump_json())
+                return dg.SkipReason(reason)
         return dg.RunRequest(run_key=f"{asked}-{still // ASK_AGAIN_SECONDS:.0f}")
 
     return sensor
@@ -124,16 +129,3 @@ def _as_it_is_now(file: RecipeFile, store: StoreResource, gpu: RocmGpu) -> Invoc
         return RunOptions().invocation(load_recipe(file.path), store, gpu)
     except UsageError as error:
         raise dg.Failure(str(error)) from None
-
-
-def _too_few(invocation: Invocation, last: Attempt | None, now: Watched) -> str | None:
-    """Rows wait only after a success, and only if they are all that has changed."""
-    least = invocation.recipe.automation.min_new_rows
-    if least == 1 or (last and has_rollback_to_send(invocation, last)):
-        return None
-    if last and not (last.succeeded and last.watched and last.watched.model == now.model):
-        return None
-    waiting = rows_waiting(invocation.file, invocation.home, last.rows if last else None)
-    if waiting is None or waiting.withdrawn or waiting.new >= least:
-        return None
-    return f"{waiting.new:,} new rows are waiting. automation.min_new_rows is {least:,}."

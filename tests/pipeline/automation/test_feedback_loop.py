@@ -1,5 +1,7 @@
 """Feedback from the sensor to a release, and back to its entries."""
 
+from datetime import UTC, datetime
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -11,7 +13,9 @@ from tests.tiny import write_jsonl
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.core.stage import Silence, run_build
-from xtrain_dagster.pipeline.automation.stamp import watched
+from xtrain_dagster.pipeline.automation import due
+from xtrain_dagster.pipeline.automation.attempt import Attempt
+from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.pipeline.automation.waiting import Waiting, count
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.releases.receipt import read_receipt
@@ -45,6 +49,40 @@ def test_new_feedback_is_seen_and_counted_and_need_not_settle(bench):
     assert watched(invocation) != before
     assert watched(invocation).settling == before.settling
     assert count(invocation.file, invocation.home, key) == Waiting(new=1, withdrawn=0)
+    key = bench.build("source_rows", WINDOW)["source_rows"].path.name
+    give(bench, ("c1", "one", "a", "d"))
+    assert count(invocation.file, invocation.home, key) == Waiting(new=1, withdrawn=0)
+    give(bench, ("c1", "one", "a", False))
+    assert count(invocation.file, invocation.home, key) == Waiting(new=0, withdrawn=1)
+    key = bench.build("source_rows", WINDOW)["source_rows"].path.name
+    assert count(invocation.file, invocation.home, key) == Waiting(new=0, withdrawn=0)
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+def test_after_a_refusal_feedback_waits_and_a_changed_file_does_not(bench, monkeypatch, has_rows):
+    monkeypatch.setattr(due, "rows_waiting", count)
+    changes = MIXED | {"automation.min_new_rows": 3}
+    key = bench.build("source_rows", changes)["source_rows"].path.name
+    invocation = bench.invocation(changes)
+    last = Attempt(
+        run_id="refused",
+        origin="automation",
+        started_at=datetime.now(UTC),
+        ending="refused" if has_rows else "failed",
+        watched=watched(invocation),
+        settings=settings_stamp(invocation),
+        rows=key if has_rows else None,
+        automation=invocation.recipe.automation,
+    )
+    give(bench, *corrections(MORE[:2]))
+    assert due.waits_for_rows(invocation, last, watched(invocation))
+    assert due.too_few(invocation, last).startswith("2 new ")
+    give(bench, *corrections(MORE[2:3]))
+    assert due.too_few(invocation, last) is None
+    edited = bench.invocation(changes | {"meta.seed": 7})
+    assert not due.waits_for_rows(edited, last, watched(edited))
+    write_jsonl(bench.data / "mended.jsonl", MORE[3:4])
+    assert not due.waits_for_rows(invocation, last, watched(invocation))
 
 
 def test_check_says_when_nothing_captures(bench, capsys):

@@ -62,10 +62,10 @@ def test_an_excluded_row_stays_out_whatever_the_feedback_on_its_prompt_says(benc
 def test_a_completions_id_erases_its_prompt_from_all_traffic(bench, is_rated):
     others = [(f"other{n}", prose(n)) for n in range(70)]
     capture(*others[:30], (ID, SECRET), ("again", SECRET.upper()), *others[30:])
-    give(bench, *((name, prompt, "a", "b") for name, prompt in others[:30]))
+    give(bench, *((name, prompt, "a", "tool") for name, prompt in others[:30]))
     give(bench, *[(ID, SECRET, "card", "atm")] * is_rated, ("bad", SECRET, "pin", False))
     give(bench, ("chat", [user(SECRET), assistant("card"), user("and now?")], "a", "b"))
-    give(bench, *((name, prompt, "a", "b") for name, prompt in others[30:]))
+    give(bench, *((name, prompt, "a", "tool") for name, prompt in others[30:]))
     folder = log_of(bench).database.path.parent
     (folder / "shadow").mkdir()
     lines = [f'<tr data-at="9999999999">{text}</tr>' for text in (SECRET, "it stays")]

@@ -58,6 +58,7 @@ def test_the_latest_entry_for_an_id_is_a_row_unless_it_is_a_bad_rating(bench):
 def test_each_method_takes_what_it_can_learn_from(bench):
     give(bench, *((f"c{n}", f"question {n}", "wrong", "right") for n in range(10)))
     give(bench, ("up", "liked", "fine", True), ("down", "disliked", "poor", False))
+    give(bench, entry("cut", "long", "It beg", False, is_whole=False))
 
     def shards(kind, **more):
         return Shards(bench, ALONE | {"train.method": {"kind": kind, **more}})
@@ -66,7 +67,8 @@ def test_each_method_takes_what_it_can_learn_from(bench):
     assert [(r.chosen, r.rejected) for r in pairs.train] == 10 * [
         ((assistant("right"),), (assistant("wrong"),))
     ]
-    assert pairs.fates == {("feedback", 11): "unpaired", ("feedback", 12): "rejected"}
+    fates = {11: "unpaired", 12: "rejected", 13: "rejected"}
+    assert pairs.fates == {("feedback", line): reason for line, reason in fates.items()}
     judged = sorted((row.chosen[0]["content"], row.label) for row in shards("kto").train)
     assert judged == [
         ("fine", True),
@@ -129,6 +131,87 @@ def test_of_labels_the_latest_on_a_prompt_wins_and_a_correction_beats_the_file(b
     assert [place for place in shards.fates if place[0] != NAME] == [("rows.jsonl", 1)]
     free = Shards(bench, MIXED)
     assert {("one", "a"), ("One ", "b"), (ticket(0), "a")} <= free.said
+
+
+POLICY = (
+    "You can return any item bought online within {} days of delivery for a full refund, as long "
+    "as it is unused and in its original packaging. Refunds go to the original payment method{}"
+).format
+
+
+@pytest.mark.parametrize("keep", ["first", "newest"])
+def test_a_small_edit_is_a_correction_and_no_near_duplicate(bench, keep):
+    asked = [f"refund {prose(n, 12)}" for n in range(100, 105)]
+    files = [qa(asked[n], POLICY(30, ".")) for n in (0, 2)] + [qa(asked[3], "a")]
+    files.append(qa(f"{asked[0]}?", POLICY(30, ".")))
+    write_jsonl(bench.data / "rows.jsonl", ROWS + files)
+    give(
+        bench,
+        ("c1", asked[0], POLICY(30, "!"), POLICY(14, ".")),
+        ("c2", asked[1], "No.", POLICY(14, ".")),
+        ("c3", asked[1], POLICY(14, "!"), POLICY(60, ".")),
+        ("c4", asked[2], "No.", POLICY(14, ".")),
+        ("c5", asked[3], "b", True),
+        ("c6", asked[4], "No.", POLICY(14, ".")),
+        ("c7", f"{asked[4]}?", "No.", POLICY(14, ".")),
+    )
+    shards = Shards(bench, MIXED | {"data.dedupe": {"minhash": True, "keep": keep}})
+    rows = {(prompt.rstrip("?"), answer) for prompt, answer in added(shards)}
+    days = ((0, 14), (1, 60), (2, 14), (2, 30), (4, 14))
+    expected = {(asked[n], POLICY(d, ".")) for n, d in days} | {(asked[3], each) for each in "ab"}
+    if keep == "newest":  # The copy is the row that is kept, and has another prompt.
+        expected.add((asked[0], POLICY(30, ".")))
+    assert (rows, len(added(shards))) == (expected, len(expected))
+    assert "2 prompts come with more than one answer" in shards.notices
+
+
+def test_a_small_edit_is_no_semantic_duplicate(bench, tiny_model):
+    write_jsonl(bench.data / "rows.jsonl", [*ROWS, qa("refund?", POLICY(30, "."))])
+    give(bench, ("c1", "refund?", "No.", POLICY(14, ".")), ("c2", "refund?", POLICY(30, "!"), True))
+    semantic = {"model": str(tiny_model), "threshold": 0.98}
+    fates = Shards(bench, MIXED | {"data.dedupe.semdedup": semantic}).fates
+    assert [fates.get((NAME, line)) for line in (1, 2)] == [None, "semantic_duplicate"]
+
+
+def test_a_refined_correction_still_overrules_and_a_rejected_one_does_not(bench):
+    give(bench, ("c1", ticket(0), "a", "Bob"), ("c2", ticket(0), "Bob", "Bob Smith"))
+    give(bench, ("c3", ticket(2), "a", "Bob"), ("c4", ticket(2), "Bob", False))
+    give(bench, ("c5", ticket(4), "a", "Bob"), ("c6", ticket(4), "Bob", "a"))
+    rows = {each for each in Shards(bench, MIXED).said if each[0] in map(ticket, (0, 2, 4))}
+    assert rows == {(ticket(0), "Bob Smith"), (ticket(2), "a"), (ticket(4), "a")}
+
+
+@pytest.mark.parametrize(("labels", "kind"), [("auto", "lora"), (["a", "b"], "kto")])
+def test_feedback_with_a_label_that_is_gone_is_dropped_and_overrules_nothing(bench, labels, kind):
+    give(bench, ("c1", "one", "a", True), ("c2", "one", "a", "old"), ("c3", ticket(0), "a", "old"))
+    if kind == "kto":
+        rated = [row | {"label": bool(n % 3 < 2)} for n, row in enumerate(ROWS)]
+        write_jsonl(bench.data / "rows.jsonl", rated)
+    shards = Shards(bench, MIXED | {"data.labels": labels, "train.method": {"kind": kind}})
+    assert shards.fates == {(NAME, 2): "unlisted", (NAME, 3): "unlisted"}
+    assert len(shards.train) == 31
+    assert "their label: 'old'." in shards.notices
+
+
+def test_a_corrected_row_of_eval_path_stays_a_validation_row(bench):
+    write_jsonl(bench.data.parent / "val.jsonl", [qa("one", "a"), qa("two", "a")])
+    give(bench, entry("row-1", "one", "a", "b", row="1"))
+    shards = Shards(bench, LABELS | {"data.eval_path": "val.jsonl"})
+    assert sorted(map(said, shards.held)) == [("one", "b"), ("two", "a")]
+    assert not added(shards)
+
+
+def test_a_bad_rating_is_traced_and_excluded_like_a_row(bench, capsys):
+    completion, prompt = "chatcmpl-" + "a1" * 16, "I live at Quix street"
+    give(bench, (completion, prompt, "a", False), ("c2", prompt, "a", "b"))
+    Shards(bench, MIXED)
+    bad, _ = xtrain_json(capsys, "data", "why", "Quix street")[1]["rows"]
+    assert (bad["place"], bad["reason"]) == (f"{NAME}:1", "rejected")
+    for name in (completion, bad["exclude_as"]):
+        (bench.data.parent / "out.txt").write_text(name)
+        shards = Shards(bench, MIXED | {"data.exclude": "out.txt"})
+        assert shards.fates == {(NAME, 1): "excluded", (NAME, 2): "excluded"}
+        assert "match no row" not in shards.notices
 
 
 def test_a_reviews_verdict_holds_until_the_files_row_is_changed(bench):
@@ -195,6 +278,7 @@ def test_feedback_that_changes_no_row_leaves_the_shards_as_they_were(bench):
 
 
 def test_another_recipe_names_the_one_that_is_served(bench):
+    empty = refusal(bench, ALONE)
     bench.recipe(name="served")
     give(bench, ("c1", "one", "a", "b"), recipe="served")
     mix = [{"source": "feedback", "feedback_of": "served"}]
@@ -202,10 +286,14 @@ def test_another_recipe_names_the_one_that_is_served(bench):
     give(bench, ("c2", "two", "a", "b"), recipe="served")
     until = [mix[0] | {"feedback_of": "served@1"}]
     assert added(Shards(bench, {"data.mix": until})) == {("one", "b")}
+    give(bench, ("old", "one", "x", "c", 300), recipe="served")
+    give(bench, ("new", "one", "x", "a"))
+    both = LABELS | {"data.mix": [{"source": "feedback"}, *mix], "data.labels": ["a", "b", "c"]}
+    assert added(Shards(bench, both)) == {("one", "a"), ("two", "b")}
     assert "no recipe called servd. Did you mean served?" in refusal(
         bench, {"data.mix": [mix[0] | {"feedback_of": "servd"}]}
     )
-    assert "tiny has no feedback yet" in refusal(bench, ALONE)
+    assert "tiny has no feedback yet" in empty
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,12 @@ from tests.llama import GGUF_RELEASE
 from tests.ollama import ollama_environment, running_ollama
 from tests.product import built, gated_recipe, run_here, xtrain_json
 from tests.stages.publish.ollama import Ollama
-from xtrain_dagster.assets.automation import _too_few
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.models.tokenizer import CHATML
 from xtrain_dagster.pipeline.automation.attempt import Attempts
-from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip
+from xtrain_dagster.pipeline.automation.due import schedule_skip, sensor_skip, waits_for_rows
 from xtrain_dagster.pipeline.automation.stamp import settings_stamp, watched
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.releases.registry import Registry
@@ -229,7 +228,7 @@ def test_a_run_that_fails_still_mends_a_rollback_that_was_missed(ollama, release
     assert (sensor_skip(invocation, last, now), schedule_skip(invocation, refused)) == (None, None)
     assert "refused" in sensor_skip(invocation, refused, now)
     patient = load_recipe(path, {"automation.min_new_rows": 50})
-    assert _too_few(replace(invocation, file=patient), last, now) is None
+    assert not waits_for_rows(replace(invocation, file=patient), last, now)
 
     assert not send(overrides={"meta.seed": 7}).ok, "there is no such checkpoint"
     assert context_of(ollama) == 8192

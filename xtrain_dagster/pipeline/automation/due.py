@@ -2,11 +2,14 @@
 
 from datetime import datetime, timedelta
 
+from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.retrying import Backoff
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.pipeline.automation.attempt import Attempt
 from xtrain_dagster.pipeline.automation.stamp import Watched, settings_stamp, watched
+from xtrain_dagster.pipeline.automation.waiting import rows_waiting
 from xtrain_dagster.recipe.automation import Automation
+from xtrain_dagster.stages.data.sources.feedback_counts import entries_since
 from xtrain_dagster.stages.publish.catching_up import missed_rollback
 from xtrain_dagster.stages.publish.survey import is_behind
 
@@ -32,6 +35,41 @@ def sensor_skip(invocation: Invocation, last: Attempt | None, now: Watched) -> s
     if last.origin != "automation" and last.is_retryable:
         return None  # Nothing else will take up the data that this run left.
     return None if _more_has_changed(invocation, last) else _nothing_changed(last)
+
+
+def waits_for_rows(invocation: Invocation, last: Attempt | None, now: Watched) -> bool:
+    """Whether nothing but `automation.min_new_rows` of them would call for a run.
+
+    After a run that did not succeed, any change to a file may be the cure. Feedback keeps coming.
+    """
+    least = invocation.recipe.automation.min_new_rows
+    if last is None:
+        return least > 1
+    if last.watched is None or sensor_skip(invocation, last, last.watched) is None:
+        return False
+    if last.succeeded:
+        return least > 1 and last.watched.model == now.model
+    return last.watched.settling == now.settling
+
+
+def too_few(invocation: Invocation, last: Attempt | None) -> str | None:
+    file, home = invocation.file, invocation.home
+    least = invocation.recipe.automation.min_new_rows
+    if last and not last.rows and not last.succeeded:  # It failed before it had rows to compare.
+        try:
+            new = entries_since(file, home, last.started_at.timestamp())
+        except XtrainError:
+            return None
+        what = "entries of feedback"
+    elif (
+        waiting := rows_waiting(file, home, last.rows if last else None)
+    ) and not waiting.withdrawn:
+        new, what = waiting.new, "rows"
+    else:
+        return None
+    if new >= least:
+        return None
+    return f"{new:,} new {what} are waiting. automation.min_new_rows is {least:,}."
 
 
 def has_rollback_to_send(invocation: Invocation, last: Attempt) -> bool:

@@ -21,7 +21,7 @@ class Waiting(Record):
     new: int
     """Distinct, valid rows that the run did not have, with prompts and passages for a teacher."""
     withdrawn: int
-    """Rows that it had, and that were since removed or excluded. Ageing out is neither."""
+    """Rows that it had, and that were since removed, excluded or taken back. Ageing out is not."""
 
 
 def rows_waiting(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
@@ -37,7 +37,7 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     """What this parses stays in the cache, so the run that follows does not parse it again."""
     from xtrain_dagster.stages.data.ingest import read_now
     from xtrain_dagster.stages.data.parts import joined, read_parts
-    from xtrain_dagster.stages.data.verdicts import aged_out_rows, latest_entries
+    from xtrain_dagster.stages.data.verdicts import aged_out_rows, is_latest, taken_back
     from xtrain_dagster.stages.data.written import UNANSWERED, UNWRITTEN
 
     def ids(table: Any) -> set[str]:
@@ -50,10 +50,12 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
             if made_from or reason in (None, UNANSWERED, UNWRITTEN)
         }
 
+    def latest(table: Any, is_feedback: bool) -> Any:
+        return table.filter(is_latest(table)) if is_feedback else table
+
     pins, read = read_now(file, home)
     now = set().union(*(ids(each.table) for each in read))
-    latest = (latest_entries(e.table) if e.source.is_feedback else e.table for e in read)
-    standing = set().union(*map(ids, latest))
+    standing = set().union(*(ids(latest(e.table, e.source.is_feedback)) for e in read))
     if not since:
         return Waiting(new=len(standing), withdrawn=0)
     if (entry := Store(home.store).get(SOURCE_ROWS.name, since)) is None:
@@ -61,12 +63,14 @@ def count(file: RecipeFile, home: Home, since: str | None) -> Waiting | None:
     had, due = set[str](), set[str]()
     aged = aged_out_files(file, pins)
     for part, table in read_parts(entry.path).items():
-        rows = ids(table)
+        rows = ids(latest(table, part.is_feedback))
         had |= rows
         if part.name not in aged:
             due |= rows
     for each in read:
         due -= aged_out_rows(each.table)
+        if each.source.is_feedback:
+            now -= ids(taken_back(each.table)) - standing
     return Waiting(new=len(standing - had), withdrawn=len(due - now))
 
 

@@ -12,7 +12,7 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.dedupe.embedder import Embedder
 from xtrain_dagster.stages.data.dedupe.exact import drop_exact, drop_superseded
 from xtrain_dagster.stages.data.dedupe.near import drop_near
-from xtrain_dagster.stages.data.dedupe.overruled import drop_overruled
+from xtrain_dagster.stages.data.dedupe.overruled import counting_entries, drop_overruled
 from xtrain_dagster.stages.data.dedupe.semantic import drop_semantic
 from xtrain_dagster.stages.data.document_ids import note_documents
 from xtrain_dagster.stages.data.eval_sets.features import write_suite_features
@@ -31,8 +31,9 @@ from xtrain_dagster.stages.data.shards import (
     Split,
     write_parquet,
 )
-from xtrain_dagster.stages.data.split import apply_weights, sample_feedback, shuffled
+from xtrain_dagster.stages.data.split import apply_weights, overruled, sample_feedback, shuffled
 from xtrain_dagster.stages.data.stages import DatasetJob
+from xtrain_dagster.stages.data.unlisted_labels import drop_unlisted
 from xtrain_dagster.stages.data.wording import answers
 from xtrain_dagster.stages.data.wrong_labels.suspects import find_suspects
 from xtrain_dagster.store.entry import PAGE, Output
@@ -45,11 +46,13 @@ def build(job: DatasetJob, reporter: Reporter) -> Output:
     note_documents(job.invocation.home, job.invocation.file.name, document_ids(table))
     data, seed = job.recipe.data, job.recipe.meta.seed
     own, mixed, given = (table.read_from(role=r) for r in ("own", "mixed", "validation"))
-    _deduplicate(table, own, mixed, job, reporter)
+    notices = _deduplicate(table, own, mixed, given, job, reporter)
     if job.pins.feedback:
         sample_feedback(table, job.pins.feedback.max_samples)
+        own, given = _with_corrected_validation(table, own, given)
     drop_exact(table, table.living(given))
-    held, notices = hold_out(table, table.living(own), table.living(given), job)
+    held, more = hold_out(table, table.living(own), table.living(given), job)
+    notices += more
     validation, test = (shuffled(table, side, seed) for side in (held.validation, held.scored))
     own = np.setdiff1d(own, np.concatenate([validation, test]))
     train = np.concatenate([own, mixed])
@@ -116,32 +119,53 @@ def _written(table: RowTable, *sides: Positions) -> WrittenCounts | None:
 
 
 def _deduplicate(
-    table: RowTable, own: Positions, mixed: Positions, job: DatasetJob, reporter: Reporter
-) -> None:
-    dedupe, store = job.recipe.data.dedupe, job.invocation.store
+    table: RowTable,
+    own: Positions,
+    mixed: Positions,
+    given: Positions,
+    job: DatasetJob,
+    reporter: Reporter,
+) -> list[str]:
+    """Gives notices."""
+    dedupe, store, notices = job.recipe.data.dedupe, job.invocation.store, list[str]()
     for source in dict.fromkeys(part.source for part in table.parts):
         drop_superseded(table, table.read_from(source=source))
     # Earlier rows win, and the recipe's own rows win over mixed ones.
     newest = dedupe.keep == "newest"
     ranked = np.concatenate([own[::-1], mixed[::-1]] if newest else [own, mixed])
-    # Among its own, a person's row wins over a written one.
+    # Among its own, a person's row wins over a written one. Feedback that only repeats a row of
+    # the files leaves it in place, with its slices.
     own = ranked[: len(own)]
-    own[:] = own[np.argsort(table.is_written[own], kind="stable")]
-    if job.pins.feedback:
-        # Feedback that only repeats a row of the files leaves it in place, with its slices.
-        files, feedback = own[~table.is_feedback[own]], own[table.is_feedback[own]]
+    own[:] = own[np.lexsort((table.is_written[own], table.is_feedback[own]))]
+    if rules := job.pins.feedback:
+        files, entries = own[~table.is_feedback[own]], counting_entries(table)
+        if rules.labels:
+            entries, notices = drop_unlisted(table, entries, rules.labels)
         drop_exact(table, table.living(files))
-        others = table.living(np.concatenate([files, mixed]))
-        drop_overruled(table, others, are_labels=job.pins.feedback.are_labels)
-        drop_exact(table, table.living(np.concatenate([files, feedback])))
+        others = table.living(np.concatenate([files, mixed, given]))
+        drop_overruled(table, others, entries, are_labels=bool(rules.labels))
     drop_exact(table, table.living(ranked))
+
+    def compared() -> Positions:
+        return ranked[table.alive[ranked] | np.isin(ranked, overruled(table))]
+
     if dedupe.minhash:
-        rows, threshold = table.living(ranked), dedupe.minhash.threshold
-        drop_near(table, rows, threshold, store, reporter, corrects=newest)
+        drop_near(table, compared(), dedupe.minhash.threshold, store, reporter, corrects=newest)
     if dedupe.semdedup and job.pins.embedder:
-        rows, threshold = table.living(ranked), dedupe.semdedup.threshold
+        rows, threshold = compared(), dedupe.semdedup.threshold
         embedder = Embedder(job.pins.embedder, job.invocation.device)
         drop_semantic(table, rows, threshold, embedder, store, reporter, corrects=newest)
+    return notices
+
+
+def _with_corrected_validation(
+    table: RowTable, own: Positions, given: Positions
+) -> tuple[Positions, Positions]:
+    """Feedback that has overruled a row of `data.eval_path` takes its place there."""
+    prompts = table.numbers("prompt")
+    corrected = prompts[np.intersect1d(given, overruled(table))]
+    moves = table.is_feedback[own] & np.isin(prompts[own], corrected)
+    return own[~moves], np.concatenate([given, own[moves]])
 
 
 def _require_enough(table: RowTable, train: int, validation: int) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from xtrain_dagster.stages.data.dedupe.same_answer import words_hash
 from xtrain_dagster.stages.data.parse import Parsed, ParseRules, parse_record
-from xtrain_dagster.stages.data.row import Message
+from xtrain_dagster.stages.data.row import Kind, Message
 from xtrain_dagster.stages.data.sources.feedback import Entry
 from xtrain_dagster.stages.data.sources.pinned import PinnedSource
 from xtrain_dagster.stages.data.verdicts import AGED_OUT, REJECTED, UNPAIRED, Verdict, context_of
@@ -16,7 +17,7 @@ from xtrain_dagster.stages.data.wording import fingerprint, said
 from xtrain_dagster.traffic.feedback import Feedback
 
 DETAILS = {
-    REJECTED: "it was rated bad, which only kto can learn from",
+    REJECTED: "it was rated bad, which only kto can learn from, and only if it is whole",
     UNPAIRED: "a pair takes a correction, and another answer that it corrects",
     AGED_OUT: "it is older than window_days",
 }
@@ -28,8 +29,8 @@ def parse_entry(line: int, entry: Entry, rules: ParseRules) -> list[Parsed]:
     if not entry.logged.record:
         return [Parsed(line, key=key, reason="excluded", detail="it has been erased")]
     parsed = _rows(line, entry.logged.read(), replace(rules, generate=None, slices=()))
-    if entry.has_aged:  # Its id tells that a release's row has not been withdrawn.
-        parsed = [_without_text(each, AGED_OUT)._replace(id=each.id) for each in parsed]
+    if entry.has_aged:
+        parsed = [_dropped(each, AGED_OUT) for each in parsed]
     return [each._replace(key=key) for each in parsed]
 
 
@@ -57,32 +58,35 @@ def _rows(line: int, feedback: Feedback, rules: ParseRules) -> list[Parsed]:
     if right is None and wrong is None:
         return [Parsed(line, reason="empty", detail="it has no whole answer")]
 
+    words = words_hash(said(wrong)) if wrong and right else None
+    if right and words == words_hash(said(right)):
+        words = None
+
     def parse(rules: ParseRules, reply: Message | None, **more: Any) -> Parsed:
         turns = [*prompt, reply] if reply else prompt
         (parsed,) = parse_record(line, {"messages": turns, **tools, **more}, rules)
         if parsed.row is None:
             return parsed
         context, judged = context_of(parsed.as_row()), _hash(wrong) if wrong else None
-        verdict = Verdict("corrected" if correction else "approved", context, judged, feedback.row)
-        if right is None or more.get("label") is False:
-            verdict = verdict._replace(kind="rejected")
+        verdict = Verdict("rejected", context, judged, feedback.row, feedback.at.timestamp())
+        if more.get("label") is not False:
+            verdict = verdict._replace(kind="corrected" if correction else "approved", words=words)
         return parsed._replace(found=verdict.as_text())
 
-    def no_row(reason: str) -> list[Parsed]:
-        """Its hashes stay, since it may still overrule another entry."""
-        as_chat = replace(rules, kind="conversation", schema=None)
-        return [_without_text(parse(as_chat, right or wrong), reason)]
+    def no_row(reason: str, kind: Kind, reply: Message | None, **more: Any) -> list[Parsed]:
+        """In a form that the method does not take, so that its id is no row's."""
+        return [_dropped(parse(replace(rules, kind=kind, schema=None), reply, **more), reason)]
 
+    if right is None and not (rules.kind == "feedback" and feedback.is_whole):
+        return no_row(REJECTED, "feedback", wrong, label=False)
     if rules.kind == "feedback":
         sides = ((right, True), (wrong, False))
         rows = [parse(rules, reply, label=label) for reply, label in sides if reply]
         return [each for each in rows if each.row] or rows[:1]
-    if right is None:
-        return no_row(REJECTED)
     if rules.kind != "preference":
         return [parse(rules, right)]
     if not wrong or not said(wrong).strip():
-        return no_row(UNPAIRED)
+        return no_row(UNPAIRED, "conversation", right)
     return [parse(rules, None, chosen=[right], rejected=[wrong])]
 
 
@@ -100,5 +104,6 @@ def _hash(reply: Message) -> int:
     return fingerprint(said(reply).strip())
 
 
-def _without_text(parsed: Parsed, reason: str) -> Parsed:
-    return parsed._replace(id=None, row=None, reason=reason, detail=DETAILS[reason])
+def _dropped(parsed: Parsed, reason: str) -> Parsed:
+    """Its text stays, by which it is traced and excluded, and overrules other entries."""
+    return parsed._replace(reason=reason, detail=DETAILS[reason])

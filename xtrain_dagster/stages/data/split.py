@@ -47,16 +47,18 @@ def _are_next_in_line(table: RowTable, positions: Positions) -> NDArray[np.bool_
     is_feedback, prompts = table.is_feedback[positions], table.numbers("prompt")
     rows = positions[~is_feedback]
     if is_feedback.any():
-        rows = np.concatenate([rows, _overruled(table)])
+        main = table.read_from(source="data")
+        rows = np.concatenate([rows, np.intersect1d(overruled(table), main)])
     picked = rows[next_in_line(table.numbers("answer")[rows], _draws(table, rows, TEST))]
     return np.isin(positions, picked) | is_feedback & np.isin(prompts[positions], prompts[picked])
 
 
-def _overruled(table: RowTable) -> Positions:
-    """The main source's rows whose place feedback has taken."""
-    twins = {at: drop.twin for at, drop in table.drops.items() if drop.twin is not None}
-    rows = np.array([at for at, twin in twins.items() if table.is_feedback[twin]], np.int64)
-    return np.intersect1d(rows[~table.is_feedback[rows]], table.read_from(source="data"))
+def overruled(table: RowTable) -> Positions:
+    """The files' rows whose place feedback has taken."""
+    is_feedback = table.is_feedback
+    twins = ((at, drop.twin) for at, drop in table.drops.items() if drop.reason == "superseded")
+    rows = [at for at, twin in twins if twin is not None and is_feedback[twin] > is_feedback[at]]
+    return np.array(rows, np.int64)
 
 
 def next_in_line(answers: Positions, draws: Positions) -> NDArray[np.bool_]:

@@ -30,7 +30,7 @@ from xtrain_dagster.store.entry import Entry, Ingredients
 
 
 class FeedbackRules(Record):
-    are_labels: bool
+    labels: tuple[str, ...] | Literal["auto"] | None
     max_samples: dict[str, int]
     """By the source's field."""
 
@@ -152,7 +152,7 @@ def _feedback_rules(data: Data) -> FeedbackRules:
     specs = {"data": data} | {f"data.mix[{n}]": each for n, each in enumerate(data.mix)}
     caps = {field: spec.max_samples for field, spec in specs.items() if spec.source == "feedback"}
     return FeedbackRules(
-        are_labels=bool(data.labels), max_samples={field: n for field, n in caps.items() if n}
+        labels=data.labels or None, max_samples={field: n for field, n in caps.items() if n}
     )
 
 

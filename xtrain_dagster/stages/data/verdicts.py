@@ -14,6 +14,7 @@ from xtrain_dagster.stages.data.wording import system_text
 
 REJECTED, UNPAIRED, AGED_OUT = "rejected", "unpaired", "aged_out"
 """The reasons for which an entry that is sound gives no row."""
+UNLISTED = "unlisted"
 
 
 class Verdict(NamedTuple):
@@ -26,6 +27,10 @@ class Verdict(NamedTuple):
     """A hash of the answer that was called wrong."""
     row: str | None = None
     """The id of the row of the data that was judged, if it was no model's answer."""
+    at: float = 0
+    """When it was given."""
+    words: int | None = None
+    """`words_hash` of the wrong answer, if the correction has other words."""
 
     def as_text(self) -> str:
         return json.dumps(self)
@@ -44,10 +49,18 @@ def context_of(row: Row) -> str:
     return hash_value([system_text(row), row.tools])[:16]
 
 
-def latest_entries(feedback: pa.Table) -> pa.Table:
-    """Without those that a later one with the same id replaces."""
-    newest = feedback.group_by("key").aggregate([("line", "max")])["line_max"]
-    return feedback.filter(pc.is_in(feedback["line"], newest))
+def is_latest(log: pa.Table) -> NDArray[np.bool_]:
+    """Of one source's entries, those that no later one with the same id replaces."""
+    newest = log.group_by("key").aggregate([("line", "max")])["line_max"]
+    return np.asarray(pc.is_in(log["line"], newest), bool)
+
+
+def taken_back(log: pa.Table) -> pa.Table:
+    """The entries of each id whose latest is a bad rating."""
+    latest = log.select(["key", "found"]).filter(is_latest(log)).to_pydict()
+    verdicts = zip(latest["key"], map(read_verdict, latest["found"]), strict=True)
+    given = [key for key, verdict in verdicts if verdict and verdict.kind != "rejected"]
+    return log.filter(pc.invert(pc.is_in(log["key"], pa.array(given, pa.int64()))))
 
 
 def aged_out_rows(table: pa.Table) -> set[str]:

@@ -1,7 +1,5 @@
 """The MinHash pass over a table's rows."""
 
-from functools import lru_cache
-
 import numpy as np
 import pyarrow as pa
 
@@ -9,7 +7,7 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.cache import RowCache
 from xtrain_dagster.stages.data.dedupe.minhash import PERMUTATIONS, near_duplicates, signatures
-from xtrain_dagster.stages.data.dedupe.same_answer import same_answer
+from xtrain_dagster.stages.data.dedupe.repeats import Repeats
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.row_table import Drop, RowTable
 from xtrain_dagster.stages.data.wording import whole_text
@@ -30,12 +28,9 @@ def drop_near(
     corrects: bool,
 ) -> None:
     signed = _signatures(table, positions, store, reporter)
-    row_at = lru_cache(maxsize=256)(lambda index: table.row(int(positions[index])))
+    repeats = Repeats(table, positions, corrects=corrects)
     for index, twin, similarity in near_duplicates(
-        signed,
-        threshold,
-        lambda index: whole_text(row_at(index)),
-        lambda ours, theirs: same_answer(row_at(ours), row_at(theirs), corrects=corrects),
+        signed, threshold, lambda index: whole_text(repeats.row(index)), repeats.confirm
     ):
         table.drop(positions[index], Drop("near_duplicate", None, positions[twin], similarity))
 

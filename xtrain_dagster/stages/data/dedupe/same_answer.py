@@ -6,7 +6,13 @@ from difflib import SequenceMatcher
 
 from xtrain_dagster.stages.data.dedupe.minhash import jaccard, shingles
 from xtrain_dagster.stages.data.row import Row
-from xtrain_dagster.stages.data.wording import answers, prompt_text, system_text
+from xtrain_dagster.stages.data.wording import (
+    answers,
+    fingerprint,
+    normalise,
+    prompt_text,
+    system_text,
+)
 
 SHORT_ANSWER = 40
 """Up to this many characters an answer is a label, a name or a figure, where each word counts."""
@@ -40,6 +46,11 @@ def same_answer(
         else _overlap(a, b) >= ALIKE or paraphrase(a, b)
         for a, b in zip(left, right, strict=True)
     )
+
+
+def words_hash(answer: str) -> int:
+    """The same for answers that differ only in case, spacing and punctuation."""
+    return fingerprint(repr(_WORD.findall(normalise(answer))))
 
 
 def _calls(row: Row) -> list[object]:

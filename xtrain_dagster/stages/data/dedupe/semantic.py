@@ -1,7 +1,5 @@
 """The semantic pass over a table's rows."""
 
-from functools import lru_cache
-
 import numpy as np
 import pyarrow as pa
 
@@ -9,7 +7,7 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.cache import RowCache
 from xtrain_dagster.stages.data.dedupe.embedder import Embedder
-from xtrain_dagster.stages.data.dedupe.same_answer import same_answer
+from xtrain_dagster.stages.data.dedupe.repeats import Repeats
 from xtrain_dagster.stages.data.dedupe.vectors import Vectors, cosine, similar_rows
 from xtrain_dagster.stages.data.parallel import ordered_map
 from xtrain_dagster.stages.data.row import content_id
@@ -43,15 +41,14 @@ def drop_semantic(
     cache = RowCache(store, "embeddings", settings, SCHEMA)
     vectors = _row_vectors(table, positions, embedder, cache, reporter)
     parts = _PartVectors(embedder, RowCache(store, "part-embeddings", settings, SCHEMA))
-    row_at = lru_cache(maxsize=256)(lambda index: table.row(int(positions[index])))
+    repeats = Repeats(table, positions, corrects=corrects)
 
     def alike(a: str, b: str) -> bool:
         return a == b or cosine(parts.vector(a), parts.vector(b)) >= threshold - PART_MARGIN
 
     def confirm(index: int, other: int) -> bool:
-        ours, theirs = row_at(index), row_at(other)
-        endings = _unseen_endings(whole_text(ours), whole_text(theirs))
-        return same_answer(ours, theirs, alike, corrects=corrects) and alike(*endings)
+        endings = _unseen_endings(whole_text(repeats.row(index)), whole_text(repeats.row(other)))
+        return repeats.confirm(index, other, alike) and alike(*endings)
 
     for index, twin, similarity in similar_rows(vectors, threshold, confirm):
         table.drop(positions[index], Drop("semantic_duplicate", None, positions[twin], similarity))

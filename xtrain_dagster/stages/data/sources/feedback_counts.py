@@ -36,6 +36,11 @@ def feedback_stamp(file: RecipeFile, home: Home) -> str | None:
     return hash_value(stamps) if stamps else None
 
 
+def entries_since(file: RecipeFile, home: Home, time: float) -> int:
+    logs = (served for _, _, served in feedback_sources(file, home))
+    return sum(max(0, each.last() - each.log.count_before(time)) for each in logs)
+
+
 def feedback_counts(file: RecipeFile, home: Home, release: Path | None) -> list[FeedbackCount]:
     """For each log that the recipe reads, or else for its own."""
     sources = [(field, served) for field, _, served in feedback_sources(file, home)]
