@@ -30,6 +30,7 @@ from xtrain_dagster.stages.data_check.feedback.texts import text_groups
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 NOISE = {"clinc-banking": 0.27, "banking77": 0.09}
 FIRST_ROWS, NIGHTS, QUERIES, FLOOD, SERVED_OF_BANKING77 = 10, 3, 1200, 200, 50
+REFUSAL = "Sorry, that is not something that I can help you with here."
 
 Said = tuple[str, str, str]
 """A prompt, its answer, and the kind of feedback."""
@@ -210,6 +211,8 @@ def free_texts(data: Path, name: str) -> list[Example]:
 def simulate_texts(data: Path, name: str, seeds: range) -> None:
     """People's answers stand for true corrections."""
     tally, rows = Tally(), [*dict(free_texts(data, name)).items()]
+    brief = free_texts(data, "xquad")
+    off_topic = [row["input_text"] for row in jsonl(data / "clinc-banking" / "train.jsonl")]
     for seed in seeds:
         rng = random.Random(seed)
         drawn = rng.sample(rows, 150 + FLOOD)
@@ -220,6 +223,9 @@ def simulate_texts(data: Path, name: str, seeds: range) -> None:
         for words, flood in (("unrelated", unrelated), ("pasted", pasted)):
             mixed = rng.sample(flood[::2] + true[1::2], FLOOD)
             cases += [(words, flood, {*flood}), (f"{words}, mixed", mixed, {*flood[::2]})]
+        facts = [(*row, "corrected") for row in rng.sample(brief, FLOOD // 2)]
+        refusals = [(text, REFUSAL, "corrected") for text in rng.sample(off_topic, FLOOD // 2)]
+        cases += [("true and brief", facts, set()), ("off-topic prompts refused", refusals, set())]
         for case in cases:
             new, kinds = [each[:2] for each in case[1]], [each[2] for each in case[1]]
             tally.add(case, [each.rows for each in floods_in(text_groups(new, kinds, accepted))])

@@ -2,23 +2,25 @@
 
 import json
 import random
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.product import GATED, ROWS, TRAIN, gated_recipe, run_here
-from tests.stages.data.rig import assistant
+from tests.stages.data.rig import Shards, assistant
 from tests.stages.data.said import MIXED, NAME, entry, give
 from tests.tiny import TOPICS, topic_rows
 from xtrain_dagster.core.stage import run_build
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.releases.findings import FINDINGS, Findings
+from xtrain_dagster.stages.data.sources import feedback
 from xtrain_dagster.stages.data_check import asking
 from xtrain_dagster.stages.data_check.feedback.answers import answered, groups_of
 from xtrain_dagster.stages.data_check.feedback.floods import floods_in
 
 NEW = [row for row in topic_rows(900, seed=3) if row not in ROWS]
 WRONG = dict(zip(TOPICS, [*TOPICS][1:] + [*TOPICS][:1], strict=True))
-FED = MIXED | {"data.dedupe.minhash": False}
 
 
 def true(rows):
@@ -30,7 +32,7 @@ def wrong(rows):
 
 
 def findings(bench, changes=None):
-    run = Run(bench.invocation(GATED | FED | (changes or {})), ["data_check"])
+    run = Run(bench.invocation(GATED | MIXED | (changes or {})), ["data_check"])
     for stage in run.lineage(["data_check"]):
         check, _ = run.obtain(stage, lambda each, job: run_build(each.build, job, bench.transcript))
     return Findings.read(check.path / FINDINGS).findings
@@ -58,6 +60,29 @@ def test_overturning_the_files_labels_is_a_flood_and_no_fault_of_the_file(releas
     assert [each.files for each in findings(released)] == [(NAME,)]
 
 
+@pytest.mark.parametrize("cap", [{"weight": 0.1}, {"max_samples": 10}])
+def test_a_cap_hides_no_flood_and_cuts_no_correction_of_a_files_row(released, cap):
+    capped, whole = {"data.mix": [{"source": "feedback", **cap}]}, len(TRAIN)
+    give(released, *wrong(TRAIN[:20]), *wrong(NEW[:60]))
+    (flood,) = findings(released, capped)
+    assert len(flood.lines) >= 75
+    said = Shards(released, GATED | capped).said
+    assert {(row["prompt"], WRONG[row["completion"]]) for row in TRAIN[:20]} <= {*said}
+    assert len(said) == whole + 10
+
+
+@pytest.mark.faults
+def test_feedback_that_ages_out_is_no_flood_of_bad_ratings(bench, monkeypatch):
+    """A client may rate an answer first, and correct it afterwards."""
+    windowed = {"data.mix": [{"source": "feedback", "window_days": 7}], "data.labels": "auto"}
+    for name, prompt, answer, label in true(NEW[:45]):
+        give(bench, (name, prompt, answer, False, 6), (name, prompt, answer, label, 6))
+    gated_recipe(bench)
+    assert run_here(bench.recipe(windowed | {"train.schedule.epochs": 1})).ok
+    monkeypatch.setattr(feedback, "time", SimpleNamespace(time=lambda: time.time() + 2 * 86400))
+    assert findings(bench, windowed) == ()
+
+
 def test_bad_ratings_that_take_many_rows_away_are_a_flood(released):
     def rate(rows):
         give(
@@ -69,7 +94,7 @@ def test_bad_ratings_that_take_many_rows_away_are_a_flood(released):
     assert findings(released) == ()
     rate(TRAIN[:60])
     (flood,) = findings(released)
-    assert "bad ratings take away" in flood.text
+    assert "give no row take away" in flood.text
 
 
 @pytest.mark.parametrize("method", ["lora", "dpo", "kto"])
@@ -84,7 +109,7 @@ def test_a_first_release_goes_by_the_other_rows(bench, method):
 @pytest.mark.faults
 def test_accepting_takes_the_flood_that_was_shown_however_feedback_goes_on(released):
     def passes(**options):
-        return run_here(gated_recipe(released, FED), to="token_shards", **options).ok
+        return run_here(gated_recipe(released, MIXED), to="token_shards", **options).ok
 
     give(released, *wrong(NEW[:60]))
     assert not passes()
@@ -125,6 +150,18 @@ def test_answers_to_other_prompts_and_one_pasted_everywhere_are_stopped(reply):
     assert not stopped([(row["prompt"], row) for row in rows], reply=reply)
     assert stopped([(row["prompt"], rows[n - 1]) for n, row in enumerate(rows)], reply=reply)
     assert stopped([(row["prompt"], rows[0]) for row in rows], reply=reply)
+
+
+def test_brief_answers_and_a_refusal_of_other_topics_pass_and_brief_pasting_does_not():
+    def text(row):
+        return f"It seems to me that you wrote about a {row['prompt']}."
+
+    accepted, prompts = [(r["prompt"], text(r)) for r in ROWS], [r["prompt"] for r in NEW[:60]]
+    assert not stopped([(prompt, f"{n} kg") for n, prompt in enumerate(prompts)], accepted)
+    assert stopped([(prompt, "No.") for prompt in prompts], accepted)
+    refusal = "Sorry, that is not something which I am able to help with."
+    assert not stopped([(f"Who won in {1900 + n}?", refusal) for n in range(60)], accepted)
+    assert stopped([(prompt, refusal) for prompt in prompts], accepted)
 
 
 def labels_stopped(new, accepted=ROWS, kind="corrected"):

@@ -117,9 +117,9 @@ def shuffled(table: RowTable, positions: Positions, seed: int, purpose: str = "o
 def sample_feedback(table: RowTable, caps: Mapping[str, int]) -> None:
     """`max_samples`, by each source's field. It keeps the prompts with the lowest hashes."""
     for field, cap in caps.items():
-        rows = shuffled(table, table.living(table.read_from(source=field)), 0, "sample")
-        order = np.argsort(hashed(table.origins[rows], "sample"), kind="stable")
-        _drop_surplus(table, rows[order][cap:], f"{field}.max_samples")
+        rows = np.setdiff1d(table.living(table.read_from(source=field)), _replacements(table))
+        draws = hashed(table.origins[rows], "sample")
+        _drop_surplus(table, rows[np.isin(draws, np.unique(draws)[cap:])], f"{field}.max_samples")
 
 
 def apply_weights(
@@ -130,7 +130,8 @@ def apply_weights(
     Feedback is weighed against the main source, and then counts among the recipe's own rows.
     """
     own, notices = np.intersect1d(train, table.read_from(role="own")), []
-    main = np.intersect1d(train, table.read_from(source="data"))
+    replacements = _replacements(table)
+    main = np.intersect1d(train, np.union1d(table.read_from(source="data"), replacements))
     others = {part.source for part in table.parts if not part.is_feedback}
     fields = {f"data.mix[{number}]": weight for number, weight in enumerate(weights)}
     for field in sorted(fields, key=lambda field: field in others):
@@ -138,6 +139,7 @@ def apply_weights(
             continue
         wanted = round(weight * len(table.living(own if field in others else main)))
         rows = table.living(np.intersect1d(train, table.read_from(source=field)))
+        rows = np.setdiff1d(rows, replacements)
         _drop_surplus(table, shuffled(table, rows, seed, "mix")[wanted:], f"{field}.weight")
         if len(rows) < wanted and field in others:
             notices.append(
@@ -145,6 +147,14 @@ def apply_weights(
                 "so each is used once."
             )
     return notices
+
+
+def _replacements(table: RowTable) -> Positions:
+    """Feedback in the place of a row of the main source. A cap must not leave that place empty."""
+    if not table.is_feedback.any():
+        return np.zeros(0, np.int64)
+    prompts = table.numbers("prompt")
+    return np.flatnonzero(table.is_feedback & np.isin(prompts, prompts[_overruled(table)]))
 
 
 def _drop_surplus(table: RowTable, rows: Positions, limit: str) -> None:

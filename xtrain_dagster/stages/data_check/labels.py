@@ -112,8 +112,9 @@ def relabelled(today: Today, before: Before, names: Mapping[int, str]) -> Iterat
         text = f"{who} relabels {len(positions):,} rows that {before.name} had as {labels}."
         return finding(about, text, today.quoted(positions), files)
 
-    for file, positions in today.by_file(suspects[~is_written]).items():
-        yield relabelling(file, ["file", today.digests[file]], positions, file)
+    files = today.by_file(suspects[~is_written])
+    for file in today.files_of(suspects[~is_written]):  # Quarantine takes the first.
+        yield relabelling(file, ["file", today.digests[file]], files[file], file)
     if len(written := suspects[is_written]):
         ids = sorted(today.table.ids[at] for at in written.tolist())
         yield relabelling(

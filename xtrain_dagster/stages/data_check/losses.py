@@ -10,7 +10,6 @@ from xtrain_dagster.releases.findings import ROWS_SHOWN, Finding, finding
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.authors import RESERVED
 from xtrain_dagster.stages.data.refusals import generating_advice
-from xtrain_dagster.stages.data.split import SURPLUS
 from xtrain_dagster.stages.data_check.rows import Before, Mask, Today, is_changed, is_feedback
 
 FEWEST_ROWS = 5
@@ -69,10 +68,8 @@ def _losing_files(today: Today, before: Before | None, lost: Positions, limit: f
 def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:
     """Among the live release's. Not those that were excluded, corrected, rated or have aged out."""
     table, dropped = today.table, today.dropped
-    is_spare = pc.field("reason").isin(["excluded", RESERVED]) | pc.starts_with(
-        pc.field("detail"), SURPLUS
-    )
-    remains = today.is_kept | today.among(dropped.filter(is_spare)["id"])
+    spare = dropped.filter(pc.field("reason").isin(["excluded", RESERVED]))
+    remains = today.is_kept | today.is_surplus | today.among(spare["id"])
     present = np.asarray(pc.is_in(before.rows["id"], today.ids.filter(remains)), bool)
     # A record that has been blanked was withdrawn on purpose. Many of them count as lost.
     is_named = remains | ~np.asarray(table.table["row"].is_valid(), bool)
@@ -80,8 +77,11 @@ def gone_rows(today: Today, before: Before, aged: Mask) -> Mask:
     present |= np.isin(before.numbers("key"), table.numbers("key")[is_named])
     present |= np.isin(before.numbers("prompt"), table.numbers("prompt")[remains])
     present |= np.isin(before.numbers("origin"), table.origins[remains])
+    # `check_feedback` counts those that are overruled, and not replaced.
+    present |= np.isin(before.numbers("origin"), table.origins[today.is_overruled])
     is_unfit = pc.is_in(before.rows["id"], today.untokenised["id"].combine_chunks())
-    present |= np.isin(before.numbers("origin"), today.judged) & ~np.asarray(is_unfit, bool)
+    is_judged = before.is_feedback & np.isin(before.numbers("origin"), today.judged)
+    present |= is_judged & ~np.asarray(is_unfit, bool)
     return ~present & ~aged
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from xtrain_dagster.base.errors import UsageError
+from xtrain_dagster.base.errors import refusal_of
 from xtrain_dagster.stages.data.eval_sets.answers import THINK, THINK_END
 from xtrain_dagster.stages.data.row import with_reply
 from xtrain_dagster.stages.data_check.rows import Today
@@ -26,8 +26,10 @@ def require_room_to_reason(today: Today, asker: Asker) -> None:
         if any(
             t.get("reasoning_content") or t["content"].lstrip().startswith(THINK) for t in reply
         ):
-            raise UsageError(
+            raise refusal_of(
+                [today.table.ids[at]],
                 f"{today.table.place(at)}: it reasons before its answer. The chat template of "
                 f"{asker.weights.name} has no place for reasoning, so data.answer_schema would "
-                "leave no room for it. Make the reasoning the schema's first field, or take it out."
+                "leave no room for it. Make the reasoning the schema's first field, "
+                "or take it out.",
             )

@@ -21,7 +21,9 @@ from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.quarantine_pins import as_read
 from xtrain_dagster.stages.data.row_table import RowTable
 from xtrain_dagster.stages.data.shards import DROPPED_FILE, shard_files
+from xtrain_dagster.stages.data.sources.feedback import Span
 from xtrain_dagster.stages.data.sources.pinned import FEEDBACK, OWN_FILES
+from xtrain_dagster.stages.data.split import SURPLUS
 from xtrain_dagster.stages.data.stages import SOURCE_ROWS, TOKEN_SHARDS, DataInputs
 from xtrain_dagster.stages.data.trained_rows import read_trained_rows
 from xtrain_dagster.stages.data.verdicts import has_verdict
@@ -31,6 +33,7 @@ from xtrain_dagster.store.store import Store
 
 Mask = NDArray[np.bool_]
 ROWS_A_LABEL = 10
+FEEDBACK_FILE = rf"(data\.mix\[\d+\]:)?{FEEDBACK}"
 
 
 class Today:
@@ -40,7 +43,9 @@ class Today:
         self.ids = table.table["id"].combine_chunks()
         self.answers = table.numbers("answer")
         self.read = SourceMetrics.of(inputs.source_rows)
-        self.digests = digests_of(inputs.source_rows.manifest.ingredients, self.read)
+        self.digests = as_read(
+            digests_of(inputs.source_rows.manifest.ingredients), self.read.quarantined
+        )
         self.is_own = np.isin(np.arange(len(self.ids)), table.read_from(role="own"))
         self.is_trained = self.among(pq.read_table(tokens / TRAINED_ROWS)["id"])
         held = [*shard_files(shards, "eval"), *shard_files(shards, "test")]
@@ -69,6 +74,17 @@ class Today:
     def judged(self) -> Positions:
         """The origins of the prompts that feedback is about. It decides which rows they give."""
         return np.unique(self.table.origins[has_verdict(self.table.table)])
+
+    @cached_property
+    def is_surplus(self) -> Mask:
+        """The rows that a `weight`, or feedback's `max_samples`, has no room for."""
+        return self.among(self.dropped.filter(pc.starts_with(pc.field("detail"), SURPLUS))["id"])
+
+    @cached_property
+    def is_overruled(self) -> Mask:
+        """The rows that an entry of feedback has superseded."""
+        by = pc.match_substring_regex(pc.field("detail"), rf"^by {FEEDBACK_FILE}:\d+$")
+        return self.among(self.dropped.filter((pc.field("reason") == "superseded") & by)["id"])
 
     def among(self, ids: pa.ChunkedArray) -> Mask:
         return np.asarray(pc.is_in(self.ids, ids.combine_chunks(), skip_nulls=True), bool)
@@ -105,7 +121,8 @@ class Before:
     name: str
     rows: pa.Table
     """As in `trained_rows.parquet`."""
-    digests: dict[str, str]
+    pinned: dict[str, str]
+    """As `digests_of` gives them."""
     read: SourceMetrics
     tokens: TokenMetrics
 
@@ -114,8 +131,16 @@ class Before:
         stages = read_receipt(live.folder).stages
         rows = read_trained_rows(live, store, today).filter(pc.field("file").is_valid())
         source, tokens = stages[SOURCE_ROWS.name], TokenMetrics.of(stages[TOKEN_SHARDS.name])
-        files = digests_of(source.ingredients, SourceMetrics.of(source))
+        files = digests_of(source.ingredients)
         return cls(live.weights.name, rows, files, SourceMetrics.of(source), tokens)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        return as_read(self.pinned, self.read.quarantined)
+
+    def last_entry(self, feedback: str) -> int:
+        """The newest that its run read."""
+        return Span.of(digest).last if (digest := self.pinned.get(feedback)) else 0
 
     def numbers(self, column: str) -> Positions:
         """With -2 for none, which no value of today's equals."""
@@ -166,14 +191,14 @@ def is_changed(today: Today, before: Before) -> Mask:
 
 
 def is_feedback(file: str) -> bool:
-    return re.fullmatch(rf"(data\.mix\[\d+\]:)?{FEEDBACK}", file) is not None
+    return re.fullmatch(FEEDBACK_FILE, file) is not None
 
 
-def digests_of(source_rows: Ingredients, read: SourceMetrics) -> dict[str, str]:
+def digests_of(source_rows: Ingredients) -> dict[str, str]:
     """Of the recipe's own files, and its feedback."""
     pinned: Any = source_rows.pinned
     files = dict(pinned[OWN_FILES])
     for field, its in pinned.items():
         if field.startswith("data.mix") and isinstance(its, dict) and FEEDBACK in its:
             files[f"{field}:{FEEDBACK}"] = its[FEEDBACK]
-    return as_read(files, read.quarantined)
+    return files

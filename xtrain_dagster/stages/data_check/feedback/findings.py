@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow.compute as pc
 
 from xtrain_dagster.releases.findings import Finding, finding
 from xtrain_dagster.releases.floods import FEWEST_DISPUTED
 from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.eval_sets.accepted import Accepted
 from xtrain_dagster.stages.data.row import with_reply
-from xtrain_dagster.stages.data.verdicts import read_verdict
+from xtrain_dagster.stages.data.verdicts import AGED_OUT, has_verdict, read_verdict
 from xtrain_dagster.stages.data.wording import fingerprint, prompt_text, said
 from xtrain_dagster.stages.data_check.feedback.answers import Answered, answered, groups_of
 from xtrain_dagster.stages.data_check.feedback.floods import floods_in
@@ -30,9 +31,11 @@ def check_feedback(
     is_known = _is_known(today, before, accepted)
     judged = is_known if before else _others(today)
     known: list[Answered] = []
-    unknown = today.distinct(today.is_kept & table.is_feedback & ~is_known)
-    for file, rows in today.by_file(unknown).items():
-        kinds = _kinds(today, rows)
+    unknown = (today.is_kept | today.is_surplus) & table.is_feedback & ~is_known
+    for file, rows in today.by_file(today.distinct(unknown)).items():
+        # What a cap leaves of a flood may be too little to see, so the rest is checked too, once.
+        is_unread = table.lines[rows] > (before.last_entry(file) if before else 0)
+        kinds = _kinds(today, rows[today.is_kept[rows] | is_unread])
         if len(kinds) < FEWEST_DISPUTED:
             continue
         known = known or _accepted(today, judged, accepted, are_labels=are_labels)
@@ -123,20 +126,19 @@ def _answered(today: Today, rows: Positions, *, are_labels: bool) -> list[Answer
 
 
 def _withdrawn(today: Today, before: Before) -> Iterator[Finding]:
-    """A bad rating gives no row, and can take one away."""
+    """An entry that gives no row can still take one away: a bad rating, or one that is too long."""
     table, origins = today.table, before.numbers("origin")
-    left = np.setdiff1d(origins[before.is_own], table.origins[today.is_kept])
-    rows = np.flatnonzero(table.is_feedback & np.isin(table.origins, left))
-    ratings = np.array(
-        [at for at, kind in _kinds(today, rows).items() if kind == "rejected"], np.int64
-    )
-    for file, its in today.by_file(ratings).items():
-        ids = before.rows["id"].filter(np.isin(origins, table.origins[its])).to_pylist()
-        if len(ids) >= FEWEST_DISPUTED and len(ids) > MOST_GONE * len(origins):
+    is_trained = today.among(before.rows["id"])
+    is_taken = is_trained & today.is_overruled
+    left = np.setdiff1d(table.origins[is_taken], table.origins[today.is_kept | today.is_surplus])
+    is_current = np.asarray(pc.not_equal(table.table["reason"].fill_null(""), AGED_OUT), bool)
+    is_cause = has_verdict(table.table) & is_current & ~is_trained & np.isin(table.origins, left)
+    for file, its in today.by_file(np.flatnonzero(is_cause)).items():
+        had = today.distinct(is_taken & np.isin(table.origins, table.origins[its]))
+        if len(had) >= FEWEST_DISPUTED and len(had) > MOST_GONE * len(origins):
             text = (
-                f"bad ratings take away {len(ids):,} of the {len(origins):,} rows of {before.name}"
+                f"bad ratings and other entries that give no row take away {len(had):,} of the "
+                f"{len(origins):,} rows of {before.name}"
             )
-            had = today.distinct(
-                today.among(before.rows["id"]) & np.isin(table.origins, table.origins[its])
-            )
+            ids = [table.ids[at] for at in had.tolist()]
             yield _flood(file, text, table.lines[its], ids, today.quoted(had[table.sizes[had] > 0]))

@@ -29,6 +29,8 @@ class Group:
     """The most that is disputed of honest feedback."""
     flooded: float
     """The least that is disputed of a flood."""
+    counts: NDArray[np.bool_] | bool = True
+    """Which of `rows` speak for or against a flood. The others only go with their stretch."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,10 @@ def floods_in(groups: Iterable[Group]) -> list[Flood]:
 def _scan(group: Group) -> Iterator[Flood]:
     up = math.log(group.flooded / group.honest)
     down = math.log((1 - group.flooded) / (1 - group.honest))
-    for stretch in _stretches(np.where(group.is_disputed, up, down).tolist()):
+    is_disputed = group.is_disputed & group.counts
+    for stretch in _stretches((np.where(is_disputed, up, down) * group.counts).tolist()):
         rows = group.rows[stretch]
-        if len(disputed := rows[group.is_disputed[stretch]]) >= FEWEST_DISPUTED:
+        if len(disputed := rows[is_disputed[stretch]]) >= FEWEST_DISPUTED:
             yield Flood(f"{len(disputed):,} of {len(rows):,} {group.words}", rows, disputed)
 
 
