@@ -76,6 +76,8 @@ def test_each_method_takes_what_it_can_learn_from(bench):
         *10 * [("right", True)],
         *10 * [("wrong", False)],
     ]
+    capped = Shards(bench, ALONE | {"train.method": {"kind": "kto"}, "data.max_samples": 9})
+    assert len(capped.said) == 9
     prompts = shards("grpo", rewards=[{"name": "exact_match"}])
     assert sorted(row.text for row in prompts.train) == ["fine", *10 * ["right"]]
 

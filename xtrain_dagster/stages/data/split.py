@@ -150,11 +150,11 @@ def apply_weights(
 
 
 def _replacements(table: RowTable) -> Positions:
-    """Feedback in the place of a row of the main source. A cap must not leave that place empty."""
+    """Feedback in the place of a row of the files. A cap must not leave that place empty."""
     if not table.is_feedback.any():
         return np.zeros(0, np.int64)
     prompts = table.numbers("prompt")
-    return np.flatnonzero(table.is_feedback & np.isin(prompts, prompts[_overruled(table)]))
+    return np.flatnonzero(table.is_feedback & np.isin(prompts, prompts[overruled(table)]))
 
 
 def _drop_surplus(table: RowTable, rows: Positions, limit: str) -> None:
