@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from xtrain_dagster.personal_data.context import UNSPACED, words_before
 from xtrain_dagster.personal_data.plain import Span
 
 PREFIXES = {
@@ -34,17 +35,35 @@ _BLOCK = re.compile(
 )
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{16}")
 _LOGIN = re.compile(r"://[^\s/:@\"']{0,64}:([^\s/\"']{3,128})@(?=[\w\[])")
+_CURL_LOGIN = re.compile(
+    r"""\s(?:-[a-zA-Z]{0,4}u|--(?:proxy-)?user)[ =]?["']?[^\s:"']{0,64}:"""
+    r"""(?!\$[A-Z_({])([^\s"'`]+)"""
+)
 _LABELS = ("pass", "pwd", "secret", "token", "key", "bearer", "basic", "credential", "密")
 _ASSIGNED = re.compile(
     r"(?:(?P<password>pass(?:word|wd|phrase|wort|code)|pwd|(?<![a-z])pass(?=[\"']?[:=])|密码)"
     r"|(?:api|access|secret|private|auth|account|license|subscription|signing|encryption|master|app"
-    r"|client)[_ -]?key(?:_base)?|[?&]key|secret|token|credentials?|密钥|(?P<any>\bkey))"
+    r"|client)[_ -]?key(?:_base)?|[?&]key|secret|token|credentials?|密钥|(?P<any>(?<![a-z])key|(?-i:Key)))"
     r"(?:[\"'`*\]]{0,2} {0,3}(?::=|=>|[:=>是])|(?: for(?: [\w.]{1,24}){1,3}?)? (?:is|was)\b:?| )"
     r"\*{0,2}\s{0,3}|(?:bearer|authorization\W{1,4}basic) {1,3}",
     re.IGNORECASE | re.ASCII,
 )
-_QUOTED = re.compile(r"""(["'`])(?P<value>(?:(?!\1)[!-~]){6,4096})\1""")
-_BARE = re.compile(r"""["'`]?(?P<value>(?:[\w!#$%*+./:=?@^~-]|&(?!\w{1,32}=))++)""", re.ASCII)
+_QUOTED = re.compile(rf"""(["'`])(?P<value>(?:(?!\1)[^\s{UNSPACED}]){{6,4096}})\1""")
+_PIECE = r"(?:[A-Za-z0-9_!#$%*+./:=?@^~-]|&(?!\w{1,32}=))"
+_BARE = re.compile(rf"""["'`]?(?P<value>{_PIECE}++)""")
+# A password has any letters, and any signs but those that start a call or the next field.
+_BARE_PASSWORD = re.compile(
+    rf"""["'`]?(?P<value>(?:[^\W_]*+[._][\w.]*+|[A-Za-z]++[0-9]{{0,3}})(?=[(\[])"""
+    rf"|(?!\$[({{]){_PIECE}(?:{_PIECE}|[^\W{UNSPACED}]|[§£€]|\(\w{{1,32}}\)"
+    r"|(?:(?!\[[A-Z_]+\])[,;|\\()\[\]{}]){1,3}(?=[A-Za-z0-9#$%@^])(?![\w ]{1,32}[=:]))*+)"
+)
+_OF_NO_LOGIN = re.compile(r"\b(?:boarding|bus|rail|travel|day|season|ski|parking|first|second) $")
+_OF_NO_SERVICE = re.compile(
+    r"\b(?:cache|primary|foreign|sort|partition|row|object|s ?3|file|storage|hash|idempotency|"
+    r"dedupe?|unique|lookup|routing|group|index|public|pub)\W*$"
+)
+_OF_SOMEONE = re.compile(r"(?:\b(?:my|y?our) |\w[_-]|[a-z])\Z", re.IGNORECASE)
+_RANDOM_RUN = re.compile(r"[A-Za-z0-9]{16}|-[0-9a-f]{12}")
 _CODE = re.compile(
     r"[$%{<\[].*[}>\]]|\$[A-Za-z_]+|\[[A-Z_]+\].*|[A-Za-z_]+[0-9]?(?:\.[A-Za-z_]+[0-9]?)+"
     r"|[a-z]+(?:[_-][a-z]+)+[_-]?[0-9]?|[A-Z]+(?:_[A-Z]+)+_?[0-9]?|[a-z]*[0-9]{1,3}-[a-z]{3,}"
@@ -61,6 +80,9 @@ def find_api_keys(text: str) -> Iterator[Span]:
             yield from (each.span(1) for each in pattern.finditer(text))
     if "://" in text:
         yield from (each.span(1) for each in _LOGIN.finditer(text) if not _CODE.fullmatch(each[1]))
+    if "curl" in text:
+        logins = _CURL_LOGIN.finditer(text)
+        yield from (each.span(1) for each in logins if not _CODE.fullmatch(each[1]))
     if any(map(text.lower().__contains__, _LABELS)):
         yield from _assigned(text)
 
@@ -69,11 +91,12 @@ def _assigned(text: str) -> Iterator[Span]:
     place = 0
     while label := _ASSIGNED.search(text, place):
         place = label.end()
-        if not (value := _QUOTED.match(text, place) or _BARE.match(text, place)):
+        bare = _BARE_PASSWORD if label["password"] else _BARE
+        if not (value := _QUOTED.match(text, place) or bare.match(text, place)):
             continue
         start, end = value.span("value")
         is_called = text[end : end + 1] in ("(", "[")
-        if value.re is _BARE:
+        if value.re is bare:
             end = start + len(value["value"].rstrip(".:?*"))
         if not is_called and _is_secret(text[start:end], label):
             yield start, end
@@ -88,13 +111,20 @@ def _is_secret(value: str, label: re.Match[str]) -> bool:
     has_digit, has_letter = re.search("[0-9]", value), re.search("[A-Za-z]", value)
     case_changes = len(re.findall("[a-z][A-Z]", value))
     is_random = len(value) >= 12 and 5 * case_changes >= len(value)
+    text, start = label.string, label.start()
     if label["any"]:  # Most keys are a table's or a cache's.
-        return len(value) >= 20 and case_changes >= 3 and bool(has_digit) and "/" not in value
+        if len(value) < 20 or not has_digit or _OF_NO_SERVICE.search(words_before(text, start)):
+            return False
+        if _OF_SOMEONE.search(text, max(0, start - 8), start):
+            return bool(has_letter and _RANDOM_RUN.search(value))
+        return case_changes >= 3 and "/" not in value
     if not label["password"]:
         is_stated = re.search("[:=]", label[0]) and "key" in label[0].lower()
         return is_random or bool(
             has_digit and has_letter and len(value) >= (8 if is_stated else 16)
         )
+    if label["password"].lower() == "pass" and _OF_NO_LOGIN.search(words_before(text, start)):
+        return False
     if label[0].strip() == label["password"]:  # No sign or verb says that its value comes next.
         return bool(has_digit and has_letter) and len(value) >= 8
     has_sign = re.search(r"[!#$%&*+@^~][A-Za-z]", value)

@@ -34,7 +34,7 @@ _WORDS = (
     r"union ?pay|(?:credit|debit)card|(?:kredit)?karten?(?:nummer)?|carte|tarjeta|cartão|carta"
 )
 _NAMED = context.cue(_WORDS, "卡|カード|카드")
-_NAMED_NEARBY = context.cue(_WORDS, "卡|カード|카드", others_between=4)
+_NAMED_NEARBY = context.cue(_WORDS, "卡|カード|카드", others_between=6)
 _PHONE = context.cue("phone|tel|mobile|whats ?app|fax")
 _LETTER_AFTER = re.compile(r"(?!(?i:exp|cv[vc]))[A-Za-z]")
 _DATED = re.compile(r"(?:19|20)[0-9]{2}[-./][0-9]{2}[-./]|[0-9]{1,2}[-./][0-9]{1,2}[-./]")
@@ -88,7 +88,10 @@ def _is_card(text: str, start: int, end: int, *, is_usual: bool) -> bool:
     """One that fails the check has been mistyped, if the words before it say that it is a card."""
     digits = context.digits_of(text[start:end])
     is_valid, before = _is_valid(digits), context.words_before(text, start)
-    if _LETTER_AFTER.match(text, end) or context.names_another_thing(before):
+    if _LETTER_AFTER.match(text, end) or context.YEARS.fullmatch(text, start, end):
+        return False
+    # Many a product's code of 13 digits has a card's prefix.
+    if context.names_another_thing(before) and not (is_valid and len(digits) > 13):
         return False
     if _NAMED.search(before):
         return not before.endswith(("$", "€", "£"))

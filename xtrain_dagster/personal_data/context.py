@@ -17,7 +17,7 @@ _JOINT = re.compile(r"_|(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=[0-9])")
 _FILLER = (
     r"(?:numbers?|num|nos?|nr|nummer|numéro|número|is|was|are|it|s|its|me|us|him|her|them|my|our|"
     r"your|his|their|the|a|this|new|old|at|on|to|via|back|or|and|please|be|has|changed|from|"
-    r"directly|anytime|details|ist|est|es|[0-9]+)"
+    r"directly|any ?time|details|ist|est|es|[0-9]+)"
 )
 _OTHER = re.compile(
     r"\b(?:order|invoice|tracking|shipment|parcel|ticket|case|ref|reference|confirmation|booking|"
@@ -26,8 +26,13 @@ _OTHER = re.compile(
     r"(?<!card )(?<!tax )(?<!caller )id|订单号?|单号)"
     r"(?:[ #-]{1,3}(?:number|num|no\.?|nr\.?|id|code|is|was))*[ \t:#=\"'(*`]*-?$"
 )
+_IN_PASSING = re.compile(
+    r"\b(?:(?:for|on|of|in|with|at|about) (?:the|this|that|my|y?our|an?) \w+|any time|in case)"
+    r"(?: is| was)?[ :(]*$"
+)
+YEARS = re.compile(r"(?:19|20)[0-9]{2}(?: (?:19|20)[0-9]{2})+")
 _SUM_BEFORE = re.compile(r"(?:[$€£¥₹] ?|[0-9]\.|\b[0-9]+ ?[*×÷^+=] ?|[0-9] x |<<|[0-9]>>)$")
-_SUM_AFTER = re.compile(r"\.[0-9]| ?[*×÷^=] ?[0-9<(-]| ?[%€](?!\w)| \+ [0-9]")
+_SUM_AFTER = re.compile(r"\.(?![0-9]{2}/)[0-9]| ?[*×÷^=] ?[0-9<(-]| ?[%€](?!\w)| \+ [0-9]")
 
 
 def cue(words: str, unspaced: str = "", others_between: int = 0) -> re.Pattern[str]:
@@ -48,7 +53,11 @@ def words_before(text: str, start: int) -> str:
 
 
 def names_another_thing(before: str) -> bool:
-    return _OTHER.search(before) is not None
+    """As "order no." does, and "the number on the order" does not.
+
+    It decides only for a number that its own form leaves in doubt.
+    """
+    return bool(_OTHER.search(before)) and not _IN_PASSING.search(before)
 
 
 def is_an_amount(text: str, start: int, end: int) -> bool:

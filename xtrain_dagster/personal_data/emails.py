@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+import phonenumbers
 from email_validator import EmailNotValidError, validate_email
 
 from xtrain_dagster.personal_data.context import UNSPACED
@@ -18,7 +19,14 @@ _DOMAIN = re.compile(
 # It is read backwards from the `@`, so that no text is searched twice.
 _LOCAL = re.compile(rf"(?:\.?(?:{_LETTER}|[_%+'’-]))+|[{UNSPACED}]{{1,8}}|\"[^\"@\n]{{1,64}}\"")
 _NEXT_SENTENCE = re.compile(r"(@.*\.[a-z]+)\.[A-Z][a-z]+")
-_CODE = re.compile(r"@(?:self|np|torch)\..*|.*\.(?:png|jpe?g|gif|svg|webp|js|css|json|ya?ml|txt)")
+_USUAL_ENDINGS = {"com", "org", "net", "edu", "gov", "mil", "info", "biz", "uk", "eu"} | {
+    country.lower() for country in phonenumbers.SUPPORTED_REGIONS
+}
+_CODE = re.compile(
+    r"@(?:self|np|torch|\w)\..*"
+    r"|.*\.(?:png|jpe?g|gif|svg|webp|js|css|json|ya?ml|txt|service|socket|timer|mount|latest)"
+)
+_GOES_ON_AS_CODE = re.compile(r"[_(\[]")
 
 
 def find_emails(text: str) -> Iterator[Span]:
@@ -26,14 +34,25 @@ def find_emails(text: str) -> Iterator[Span]:
     for domain in _DOMAIN.finditer(text):
         at, end = domain.span()
         local = _LOCAL.match(text[max(done, at - LONGEST_LOCAL) : at][::-1])
-        if not local or _CODE.fullmatch(domain[0]):
+        if not local or not re.search(r"\w", local[0]):  # A diff has `+@decorator`.
             continue
         name = local[0][::-1].lstrip("'’-_")
         if shorter := _NEXT_SENTENCE.fullmatch(domain[0]):
             end = at + len(shorter[1])
-        if name not in ("", "git") and _is_valid(name, text[at:end]):
+        if (
+            name not in ("", "git")
+            and not _is_code(text, at, end)
+            and _is_valid(name, text[at:end])
+        ):
             yield at - len(name), end
             done = end
+
+
+def _is_code(text: str, at: int, end: int) -> bool:
+    """Such as a product of matrices, or a file's name."""
+    if text[at:end].rpartition(".")[2].lower() in _USUAL_ENDINGS:
+        return False
+    return bool(_CODE.fullmatch(text, at, end) or _GOES_ON_AS_CODE.match(text, end))
 
 
 @lru_cache(maxsize=1024)

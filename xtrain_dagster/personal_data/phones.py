@@ -43,6 +43,17 @@ _WORDS = (
     r"(?:contact|office|desk|home|work)(?=\W{0,2}:)"
 )
 _NAMED = context.cue(_WORDS, "电话|電話|手机|手機|致电|拨打|联系|携帯|전화")
+_NAMED_NEARBY = context.cue(
+    r"(?:tele|cell)?phones?|tel|fax|(?:mobile|cell|contact|my|his|her|our|your) n(?:umber|o)|"
+    r"(?:call|text|ring|reach) (?:me|us|him|her|them)",
+    others_between=5,
+)
+# Words such as "call", "cell" and "work" stand before quantities too.
+_ROUND = re.compile(rf"[1-9][0-9]{{3,5}}000|{context.YEARS.pattern}")
+_COUNTED = re.compile(
+    r"[1-9][0-9]{6,8} ?(?:(?:people|times|users|customers|units|items|dollars|euros|USD|EUR|"
+    r"[kM]?[JW]h?|k[gm]|[kMG]B)\b)"
+)
 _NAMED_AFTER = re.compile(
     r"[ -]\(?(?:office|fax|mobile|cell|home|work)\b(?! [a-z])"
     r"| is my (?:new )?(?:number|phone|mobile|cell)",
@@ -79,9 +90,15 @@ def find_american_phones(text: str) -> Iterator[Span]:
             is_leading = re.search(r"(?<![0-9-])[0-9]{1,4}[ .-]\Z", before)  # a country's code
             if not is_leading:
                 yield _whole(text, start, end)
-        elif not _is_something_else(text, start, end, before):
+        elif not _is_something_else(text, start, end):
             is_usual = "(" in match[0] or re.search(r"[0-9]([-.])\s*[0-9]{3}\1", match[0])
-            if is_usual or (_is_valid(match[0], "US") and not match[0].endswith("00")):
+            is_valid = _is_valid(match[0], "US")
+            if context.names_another_thing(before):
+                is_phone = "(" in match[0] or (is_usual and is_valid)
+            else:
+                is_likely = is_valid and not match[0].endswith("00")
+                is_phone = is_usual or is_likely or _NAMED_NEARBY.search(before)
+            if is_phone:
                 yield _whole(text, start, end)
 
 
@@ -95,6 +112,9 @@ def find_other_phones(text: str) -> Iterator[Span]:
             start += 1
         before = context.words_before(text, start)
         is_named = bool(_NAMED.search(before) or _NAMED_AFTER.match(text, furthest))
+        is_quantity = _ROUND.fullmatch(text, start, furthest) or _COUNTED.match(text, start)
+        if is_named and is_quantity and not _NAMED_NEARBY.search(before):
+            continue
         while end := _end_of_other(text, start, furthest, before, is_named=is_named):
             yield _whole(text, start, end)
             start = furthest - len(text[end:furthest].lstrip(" -/"))
@@ -119,26 +139,29 @@ def _end_of_other(
     for each in parts:
         end = start + len(each)
         is_joined = re.match("[A-Za-z]", text[max(0, start - 1) : start])
-        is_known = not is_joined and _has_a_known_form(each, text[max(0, start - 48) : end + 48])
-        if is_known and not _is_something_else(text, start, end, before):
+        if is_joined or (each.isdigit() and context.names_another_thing(before)):
+            continue
+        is_known = _has_a_known_form(each, text[max(0, start - 48) : end + 48], before)
+        if is_known and not _is_something_else(text, start, end):
             return end
     return start + len(parts[0]) if is_named and parts else None
 
 
-def _has_a_known_form(written: str, around: str) -> bool:
+def _has_a_known_form(written: str, around: str, before: str) -> bool:
     """Bare digits could be anything, so they count only where they stand among contact details."""
     digits = context.digits_of(written)
-    is_bare, has_address = written.isdigit(), "@" in around or context.TAKEN in around
+    is_bare = written.isdigit()
+    is_contact = "@" in around or context.TAKEN in around or bool(_NAMED_NEARBY.search(before))
     if _CHINESE.fullmatch(written):
         return (not is_bare or bool(_UNSPACED.search(around))) and _is_valid(digits, "CN")
     if digits.startswith("00"):
         return not is_bare and _is_valid(f"+{digits[2:]}", None)
     if _WITH_ZERO.fullmatch(written) and 10 <= len(digits) <= 12:
-        if is_bare and not has_address and not re.fullmatch("07.{9}|0[467].{8}|01[5-7].+", digits):
+        if is_bare and not is_contact and not re.fullmatch("07.{9}|0[467].{8}|01[5-7].+", digits):
             return False
         return any(_is_valid(digits, region) for region in WITH_A_LEADING_ZERO)
     if is_bare:
-        return has_address and len(digits) == 10 and _is_valid(digits, "US")
+        return is_contact and len(digits) == 10 and _is_valid(digits, "US")
     return _WITH_AREA.fullmatch(written) is not None
 
 
@@ -157,12 +180,8 @@ def _whole(text: str, start: int, end: int) -> Span:
     return start, extension.end() if extension else end
 
 
-def _is_something_else(text: str, start: int, end: int, before: str) -> bool:
-    return (
-        context.names_another_thing(before)
-        or context.is_an_amount(text, start, end)
-        or context.is_part_of_a_code(text, start, end)
-    )
+def _is_something_else(text: str, start: int, end: int) -> bool:
+    return context.is_an_amount(text, start, end) or context.is_part_of_a_code(text, start, end)
 
 
 def _is_valid(written: str, region: str | None) -> bool:

@@ -36,7 +36,10 @@ def _is_ssn(text: str, start: int, end: int) -> bool:
         return False
     if _NAMED.search(before):
         return True
-    if context.names_another_thing(before) or context.is_part_of_a_code(text, start, end):
+    is_sure = _DASHED.fullmatch(written) and ssn.is_valid(context.digits_of(written))
+    if context.is_part_of_a_code(text, start, end) or (
+        context.names_another_thing(before) and not is_sure
+    ):
         return False
     if _NAMED_NEARBY.search(before):
         return True
