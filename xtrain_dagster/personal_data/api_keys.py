@@ -43,7 +43,8 @@ _LABELS = ("pass", "pwd", "secret", "token", "key", "bearer", "basic", "credenti
 _ASSIGNED = re.compile(
     r"(?:(?P<password>pass(?:word|wd|phrase|wort|code)|pwd|(?<![a-z])pass(?=[\"']?[:=])|密码)"
     r"|(?:api|access|secret|private|auth|account|license|subscription|signing|encryption|master|app"
-    r"|client)[_ -]?key(?:_base)?|[?&]key|secret|token|credentials?|密钥|(?P<any>(?<![a-z])key|(?-i:Key)))"
+    r"|client)[_ -]?key(?:_base)?|[?&]key|secret|token|credentials?|密钥"
+    r"|(?P<any>(?<![a-z])key|(?-i:Key)))"
     r"(?:[\"'`*\]]{0,2} {0,3}(?::=|=>|[:=>是])|(?: for(?: [\w.]{1,24}){1,3}?)? (?:is|was)\b:?| )"
     r"\*{0,2}\s{0,3}|(?:bearer|authorization\W{1,4}basic) {1,3}",
     re.IGNORECASE | re.ASCII,

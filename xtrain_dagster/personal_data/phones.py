@@ -91,13 +91,13 @@ def find_american_phones(text: str) -> Iterator[Span]:
             if not is_leading:
                 yield _whole(text, start, end)
         elif not _is_something_else(text, start, end):
-            is_usual = "(" in match[0] or re.search(r"[0-9]([-.])\s*[0-9]{3}\1", match[0])
+            is_usual = "(" in match[0] or bool(re.search(r"[0-9]([-.])\s*[0-9]{3}\1", match[0]))
             is_valid = _is_valid(match[0], "US")
             if context.names_another_thing(before):
                 is_phone = "(" in match[0] or (is_usual and is_valid)
             else:
                 is_likely = is_valid and not match[0].endswith("00")
-                is_phone = is_usual or is_likely or _NAMED_NEARBY.search(before)
+                is_phone = is_usual or is_likely or bool(_NAMED_NEARBY.search(before))
             if is_phone:
                 yield _whole(text, start, end)
 

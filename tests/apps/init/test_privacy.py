@@ -9,9 +9,11 @@ from tests.stages.data.rig import assistant, user
 from tests.tiny import write_jsonl
 from xtrain_dagster.apps.init import sample
 from xtrain_dagster.apps.init.options import InitOptions
+from xtrain_dagster.apps.init.privacy import Privacy
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main
 from xtrain_dagster.recipe.load import load_recipe
+from xtrain_dagster.recipe.redact import KINDS
 
 EMAILS = [f"customer{n}@example.com" for n in range(40)]
 ASKED = [f"{question} I am {email}" for (question, _), email in zip(PAIRS, EMAILS, strict=False)]
@@ -66,6 +68,10 @@ def test_a_value_that_the_sample_missed_is_seen(capsys, monkeypatch):
         lambda email: assistant(json.dumps({"topic": "a late parcel " * 9, "from": {"to": email}})),
         lambda email: assistant(f"Topic: {'a late parcel ' * 9}\nSender: {email}"),
         lambda email: assistant("Please write to support@example.com."),
+        lambda email: assistant(f"**Topic:** a late parcel\n**Email:** {email}"),
+        lambda email: assistant(f"<topic>a late parcel</topic><email>{email}</email>"),
+        lambda email: assistant(f"SELECT * FROM customers WHERE email = '{email}';"),
+        lambda email: assistant(f"The e-mail address that the customer gave is {email}."),
     ],
 )
 def test_it_leaves_redaction_off_where_the_answers_are_the_values(capsys, reply):
@@ -79,13 +85,47 @@ def test_it_leaves_redaction_off_where_the_answers_are_the_values(capsys, reply)
 @pytest.mark.parametrize(
     "reply",
     [
-        lambda email: assistant(f"We are sorry, and have sent a new label to {email} just now."),
+        lambda email: assistant("We are sorry, and will send it again.\nEmail: help@example.com"),
         lambda email: assistant("We are sorry, and will send it again today.\nPhone: 415-555-2671"),
         lambda email: assistant(email if email == EMAILS[0] else "We will send it again."),
     ],
 )
 def test_a_value_in_passing_or_a_stray_answer_is_no_extraction(capsys, reply):
     assert init(capsys, chats(reply))[1].data.redact
+
+
+def test_it_says_how_many_answers_repeat_a_value_in_passing(capsys):
+    file = chats(lambda email: assistant(f"We have sent a new label to {email} just now."))
+    assert main(["init", file]) == 0
+    assert "where answers have one, as 40 do" in " ".join("".join(capsys.readouterr()).split())
+    assert load_recipe(Path("recipes/chats.yaml")).recipe.data.redact
+
+
+def test_a_number_that_the_answer_writes_otherwise_leaves_it_off(capsys):
+    rows = [(f"Tidy up (415) 555-{n}", f"415555{n}") for n in range(2600, 2640)]
+    assert init(capsys, table(["question", "answer"], rows))[1].data.redact is None
+
+
+def test_it_advises_no_empty_list_of_kinds():
+    for is_on in (True, False):
+        privacy = Privacy(is_on, {"email": 7}, 7, 7, KINDS, is_extraction=True, mentions=7)
+        assert "kinds" not in privacy.notices()[0]
+
+
+def test_an_error_names_redaction_as_its_cause_and_quotes_no_value(capsys):
+    def error(*arguments):
+        assert main(["init", *arguments]) == 2
+        return " ".join("".join(capsys.readouterr()).split())
+
+    senders = table(["text", "category"], zip(EMAILS, ["spam", "ham"] * 20, strict=True))
+    assert re.search(r"has 1 different prompts.*data\.redact.*--no-redact", error(senders))
+    file = table(["text", "category"], [*PAIRS, ("Who?", EMAILS[0])])
+    labelled = [file, "--labels", ",".join({answer for _, answer in PAIRS})]
+    assert "has: [EMAIL]. With --no-redact" in error(*labelled)
+    assert EMAILS[0] in error(*labelled, "--no-redact")
+    rows = [{"messages": [user(q), assistant(a)]} for q, a in PAIRS]
+    write_jsonl(Path("a.jsonl"), [*rows, *[{"Please refund 4111 1111 1111 1111": 1}] * 20])
+    assert "its columns: Please refund [CARD]" in error("a.jsonl")
 
 
 def test_a_rare_label_that_is_an_address_leaves_it_off(capsys):

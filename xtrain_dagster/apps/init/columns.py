@@ -8,6 +8,7 @@ from itertools import pairwise
 from statistics import mean
 from typing import Any
 
+from xtrain_dagster.apps.init.extraction import EVERY_KIND
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.recipe.data import Column
 from xtrain_dagster.stages.data.columns import CONTEXT, MESSAGES, PROMPT, REPLY
@@ -166,7 +167,9 @@ def _likeliest(columns: list[Values], place: str) -> dict[Column, str]:
         outputs = [each for each in useful if each not in inputs]
     if len(inputs) == len(outputs) == 1:
         return {"input": inputs[0].name, "output": outputs[0].name}
-    names = ", ".join(repr(each.name[:LONGEST_NAME]) for each in columns[:20]) or "none"
+    # Without a header they are a row, whose values cannot be told once they are cut.
+    shown = EVERY_KIND.texts([each.name for each in columns[:20]])
+    names = ", ".join(repr(name[:LONGEST_NAME]) for name in shown) or "none"
     lack = "" if outputs else ", and by their names no answers"
     raise UsageError(
         f"{place}: cannot tell which columns to learn from. It has {names}{lack}. Name them with "

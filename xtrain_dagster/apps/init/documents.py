@@ -4,7 +4,13 @@ from collections import Counter
 from dataclasses import replace
 
 from xtrain_dagster.apps.init.options import InitOptions
-from xtrain_dagster.apps.init.sample import parse_sample, reader_of_rows, take_sample
+from xtrain_dagster.apps.init.sample import (
+    SourceSample,
+    cause_at,
+    parse_sample,
+    reader_of_rows,
+    take_sample,
+)
 from xtrain_dagster.apps.init.survey import Survey, survey
 from xtrain_dagster.apps.init.waiting import waiting_rows
 from xtrain_dagster.base.errors import UsageError
@@ -84,7 +90,7 @@ def _survey_documents(invocation: Invocation, place: str) -> Survey:
     passages = waiting_rows(parsed)
     if not passages:
         raise UsageError(" ".join([f"{place} has no text to write questions on.", *sample.notices]))
-    _require_questions(parsed, place, invocation.recipe.data.max_invalid_fraction)
+    _require_questions(parsed, sample, rules, place, invocation.recipe.data.max_invalid_fraction)
     rows = [each.as_row() for _, each in parsed if not each.reason]
     dropped = Counter(str(each.reason) for _, each in parsed if not each.row)
     scale = sample.total / len(sample.records)
@@ -109,12 +115,18 @@ def _survey_documents(invocation: Invocation, place: str) -> Survey:
     )
 
 
-def _require_questions(parsed: list[tuple[str, Parsed]], place: str, allowed: float) -> None:
+def _require_questions(
+    parsed: list[tuple[str, Parsed]],
+    sample: SourceSample,
+    rules: ParseRules,
+    place: str,
+    allowed: float,
+) -> None:
     invalid = [(file, each) for file, each in parsed if each.reason == "invalid"]
     if len(invalid) > allowed * len(parsed):
         file, first = min(invalid, key=lambda found: (found[0], found[1].line))
         raise UsageError(
-            f"{file}:{first.line}: {first.detail}. A table among documents is read as people's "
+            f"{cause_at(file, first, sample, rules)}. A table among documents is read as people's "
             f"questions and answers. Name its columns question and answer, or move it out "
             f"of {place}."
         )

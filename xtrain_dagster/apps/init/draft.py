@@ -14,7 +14,7 @@ from xtrain_dagster.apps.init.held_out import choose_test, questions_per_passage
 from xtrain_dagster.apps.init.offers import Offer, offers_for
 from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.preview import ModelFiles, Preview, open_model, preview
-from xtrain_dagster.apps.init.privacy import choose_privacy, redacted_survey
+from xtrain_dagster.apps.init.privacy import choose_privacy, errors_without_values, redacted_survey
 from xtrain_dagster.apps.init.scheme import choose_scheme_for
 from xtrain_dagster.apps.init.settings import METHODS, SMALLEST, choose, model_for
 from xtrain_dagster.apps.init.summary import findings_of, summary_of
@@ -62,12 +62,19 @@ def draft_for_data(
     options.check()
     named_teacher, named_judge = _asked_models(options, path.parent)
     place, source = bare(data), _source(data, path.parent, options)
-    found = look_at(_invocation_for(source, SMALLEST, device, home), place, options)
-    test = choose_test(found, options, place)
+    with errors_without_values(place, options):
+        found = look_at(_invocation_for(source, SMALLEST, device, home), place, options)
+        test = choose_test(found, options, place)
     privacy = choose_privacy(found, options, has_labels=bool(test.labels))
     if privacy.is_on:
         found = redacted_survey(found)
-        test = choose_test(found, options, place)
+        try:
+            test = choose_test(found, options, place)
+        except UsageError as error:
+            raise UsageError(
+                f"{error} That is so once data.redact has replaced its personal data. If the model "
+                "needs the values, pass --no-redact."
+            ) from None
     teacher = engage_teacher(named_teacher, found, test, device, place) if found.generate else None
     judge = engage_judge(named_judge, test) if named_judge else None
     chosen_teacher = bool(teacher and not named_teacher)

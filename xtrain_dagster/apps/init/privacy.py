@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from xtrain_dagster.apps.init.extraction import EVERY_KIND, kinds_answered
 from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.survey import Survey
+from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
 from xtrain_dagster.recipe.redact import KINDS
 from xtrain_dagster.stages.data.redacting.answers import FEWEST_BROKEN, taught_replies
@@ -30,6 +32,8 @@ class Privacy:
     """Those that are such values."""
     answer_kinds: tuple[str, ...]
     is_extraction: bool
+    mentions: int
+    """The answers that hold a value anywhere."""
 
     @property
     def other_kinds(self) -> list[str]:
@@ -45,22 +49,27 @@ class Privacy:
         values = f"{self.answers:,} of the answers are such values ({', '.join(self.answer_kinds)})"
         others = f"data.redact: {{kinds: [{', '.join(self.other_kinds)}]}}"
         if self.is_on and self.answers:
+            keep = f"write {others}" if self.other_kinds else "pass --no-redact"
             return [
                 f"data.redact is on, since the data holds personal data. But {values}, and the "
-                f"model will learn to write placeholders there. To keep those, write {others}."
+                f"model will learn to write placeholders there. To keep those, {keep}."
             ]
         if self.is_on and self.seen:
+            learnt = (
+                f" The model learns to write them where answers have one, as {self.mentions:,} do."
+            )
             return [
                 "data.redact is on, since the data holds personal data. Placeholders such as "
-                f"{PLACEHOLDERS[next(iter(self.seen))]} replace it, in training and in serving. To "
-                "keep some kinds, list the others in data.redact.kinds; to keep all, pass "
-                "--no-redact."
+                f"{PLACEHOLDERS[next(iter(self.seen))]} replace it, in training and in serving."
+                f"{learnt if self.mentions else ''} To keep some kinds, list the others in "
+                "data.redact.kinds; to keep all, pass --no-redact."
             ]
         if self.is_extraction:
+            some = f" To replace the other kinds, write {others}." if self.other_kinds else ""
             return [
                 f"The data holds personal data, but data.redact is off: {values}, as in "
-                "extraction, and the model would learn to write placeholders. To replace the other "
-                f"kinds, write {others}; to replace all, pass --redact."
+                "extraction, and the model would learn to write placeholders."
+                f"{some} To replace all, pass --redact."
             ]
         return []
 
@@ -86,7 +95,20 @@ def choose_privacy(found: Survey, options: InitOptions, *, has_labels: bool) -> 
         answers=len(kinds),
         answer_kinds=tuple(kind for kind in KINDS if any(kind in each for each in kinds)),
         is_extraction=is_extraction,
+        mentions=sum(taught_replies(row) != taught_replies(_redacted(row)) for row in holding),
     )
+
+
+@contextmanager
+def errors_without_values(place: str, options: InitOptions) -> Iterator[None]:
+    """An error may quote a row before it is known whether the recipe redacts."""
+    try:
+        yield
+    except UsageError as error:
+        shown = place.join(map(EVERY_KIND.text, str(error).split(place)))
+        if options.redact is False or shown == str(error):
+            raise
+        raise UsageError(f"{shown} With --no-redact, this shows the values.") from None
 
 
 def redacted_survey(found: Survey) -> Survey:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from xtrain_dagster.apps.init.extraction import EVERY_KIND
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.numbers import first_few
 from xtrain_dagster.core.invocation import Invocation
 from xtrain_dagster.stages.data.parse import Parsed, ParseRules, parse_record
 from xtrain_dagster.stages.data.readers.record import Hints
+from xtrain_dagster.stages.data.redacting.causes import cause_without_values
 from xtrain_dagster.stages.data.row import Row
 from xtrain_dagster.stages.data.sources.pinned import Wanted
 from xtrain_dagster.stages.data.sources.table import SOURCES, address_field
@@ -85,6 +87,12 @@ def parse_sample(sample: SourceSample, rules: ParseRules) -> list[tuple[str, Par
         except BadFileError as error:
             raise UsageError(error.at(file)) from None
     return parsed
+
+
+def cause_at(file: str, dropped: Parsed, sample: SourceSample, rules: ParseRules) -> str:
+    """With its place, and without the start of a personal value."""
+    record = next(each for *place, each in sample.records if place == [file, dropped.line])
+    return f"{file}:{dropped.line}: {cause_without_values(dropped, record, rules, EVERY_KIND)}"
 
 
 def reader_of_rows(sample: SourceSample, rules: ParseRules) -> Callable[[], Iterator[Row]] | None:

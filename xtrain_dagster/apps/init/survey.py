@@ -9,7 +9,7 @@ from xtrain_dagster.apps.init.answers import refuse_placeholders
 from xtrain_dagster.apps.init.ids import choose_id
 from xtrain_dagster.apps.init.options import InitOptions
 from xtrain_dagster.apps.init.recognition import Columns, named_columns, recognise, table_of
-from xtrain_dagster.apps.init.sample import parse_sample, reader_of_rows, take_sample
+from xtrain_dagster.apps.init.sample import cause_at, parse_sample, reader_of_rows, take_sample
 from xtrain_dagster.apps.init.waiting import (
     ENOUGH_ANSWERED,
     cannot_do_without,
@@ -78,7 +78,7 @@ def survey(invocation: Invocation, place: str, options: InitOptions) -> Survey:
             parsed = parse_sample(sample, rules)
             waiting = waiting_rows(parsed)
             generate = "answers" if waiting else None
-    rows = _rows(parsed, place, kind, allowed)
+    rows = _rows(parsed, place, kind, allowed, partial(cause_at, sample=sample, rules=rules))
     scale = sample.total / len(sample.records)
     total = round(len(rows) * scale)
     if generate and scale > 1 and len(rows) < ENOUGH_ANSWERED:
@@ -120,15 +120,20 @@ def survey(invocation: Invocation, place: str, options: InitOptions) -> Survey:
     )
 
 
-def _rows(parsed: list[tuple[str, Parsed]], place: str, kind: Kind, allowed: float) -> list[Row]:
+def _rows(
+    parsed: list[tuple[str, Parsed]],
+    place: str,
+    kind: Kind,
+    allowed: float,
+    cause: Callable[[str, Parsed], str],
+) -> list[Row]:
     invalid = [(file, each) for file, each in parsed if each.reason == "invalid"]
     if len(invalid) > allowed * len(parsed):
         file, first = min(invalid, key=lambda found: (found[0], found[1].line))
         raise UsageError(
             f"{len(invalid) / len(parsed):.0%} of {place} cannot be read as {kind} data. "
-            f"{file}:{first.line}: {first.detail}."
+            f"{cause(file, first)}."
         )
     if not any(each.row for _, each in parsed):
-        file, first = parsed[0]
-        raise UsageError(f"{place} has no row to learn from. {file}:{first.line}: {first.detail}.")
+        raise UsageError(f"{place} has no row to learn from. {cause(*parsed[0])}.")
     return [each.as_row() for _, each in parsed if not each.reason]
