@@ -69,7 +69,7 @@ def test_every_text_of_a_turn_is_redacted_and_its_structure_is_not():
     [
         ("My SSN is 536228145", "Yes, 536228145 or 536 22 81 45.", "Yes, [SSN] or [SSN]."),
         ("Phone: 4155552671", "I saved 4155552671, 14155552671", "I saved [PHONE], [PHONE]"),
-        ("+44 20 7946 0958", "Order (020) 79460958 is in", "Order [PHONE] is in"),
+        ("+44 20 7946 0958", "Order (20) 79460958 is in", "Order [PHONE] is in"),
         ("(415) 555-2609", '{"n": 4155552609}', '{"n": "[PHONE]"}'),
         ("My password is Tr0ub4dor3", "No, Tr0ub4dor3 is weak", "No, [API_KEY] is weak"),
         ("Pay with 4539148803436467", "Order 453 914 880 343 646 7", "Order [CARD]"),

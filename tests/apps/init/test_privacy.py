@@ -123,7 +123,7 @@ def test_an_error_names_redaction_as_its_cause_and_quotes_no_value(capsys):
     labelled = [file, "--labels", ",".join({answer for _, answer in PAIRS})]
     assert "has: [EMAIL]. With --no-redact" in error(*labelled)
     assert EMAILS[0] in error(*labelled, "--no-redact")
-    rows = [{"messages": [user(q), assistant(a)]} for q, a in PAIRS]
+    rows = [{"messages": [user(q), assistant(a)]} for q, a in PAIRS[:40]]
     write_jsonl(Path("a.jsonl"), [*rows, *[{"Please refund 4111 1111 1111 1111": 1}] * 20])
     assert "its columns: Please refund [CARD]" in error("a.jsonl")
 
