@@ -1,3 +1,4 @@
+import errno
 import os
 import time
 from datetime import UTC, datetime
@@ -5,6 +6,7 @@ from datetime import UTC, datetime
 from tests.captured import capture, captured, holders_of
 from tests.product import xtrain_json
 from xtrain_dagster.base.home import Home
+from xtrain_dagster.launching import instance
 from xtrain_dagster.recipe.load import load_recipe
 from xtrain_dagster.stages.evaluate.shadow.page import Changed, write_page
 from xtrain_dagster.stages.evaluate.shadow_figures import Change, Shadow
@@ -12,6 +14,7 @@ from xtrain_dagster.traffic import recent
 from xtrain_dagster.traffic.captures import Captures
 from xtrain_dagster.traffic.expiry import expire_traffic
 from xtrain_dagster.traffic.feedback import Feedback, FeedbackLog
+from xtrain_dagster.traffic.losses import note_loss
 from xtrain_dagster.traffic.shadow_files import ShadowFiles
 
 EVER = datetime.fromtimestamp(0, UTC)
@@ -64,9 +67,38 @@ def test_a_damaged_file_is_reported_and_goes_once_all_in_it_has_expired():
     expired = expire_traffic(home, [])
     assert (expired.captures, len(expired.problems)) == ({"other": 1}, 1)
     assert str(path) in expired.problems[0]
+    (aside,) = holders_of("private words")
+    assert expire_traffic(home, []).problems == ()
+    (home.root / aside).rename(path)
     os.utime(path, (0, time.time() - 31 * 86400))
-    assert expire_traffic(home, []).files == (path,)
+    assert len(expire_traffic(home, []).files) == 1
     assert holders_of("private words") == []
+
+
+def test_captures_expire_where_no_journal_can_be_made():
+    home = Home.from_environment()
+    captured([capture("kept"), *(capture(f"too old {n} " * 500, days_ago=31) for n in range(5))])
+    path = Captures(home, "tiny").database.path
+    size, journal = path.stat().st_size, path.with_name(f"{path.name}-journal")
+    journal.symlink_to("no/such/folder")
+    expired = expire_traffic(home, [])
+    assert (expired.captures, expired.problems) == ({"tiny": 5}, ())
+    assert journal.is_symlink()
+    assert path.stat().st_size < size - 20_000
+    assert (holders_of("too old"), len(holders_of("kept"))) == ([], 1)
+
+
+def test_status_reports_a_loss_while_dagster_has_no_room(bench, capsys, monkeypatch):
+    def without_room(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    bench.recipe({"serve.capture": True})
+    note_loss(Home.from_environment(), "tiny", 3, "the disk is full", has_resumed=False)
+    monkeypatch.setattr(instance, "open_instance", without_room)
+    code, report = xtrain_json(capsys, "status", "tiny")
+    (tiny,) = report["recipes"]
+    assert (code, tiny["traffic"]["lost"]["requests"], tiny["sensor_on"]) == (0, 3, None)
+    assert report["dagster_problem"].endswith("The disk is full.")
 
 
 def test_a_prompt_stays_text_on_its_page_and_can_be_erased_from_it():

@@ -3,12 +3,15 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from xtrain_dagster.base.errors import UsageError, as_expected, cause_of
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.options import Json, SomeRecipes, open_catalog
 from xtrain_dagster.cli.output import print_json, print_lines, print_table
 
 if TYPE_CHECKING:
     from xtrain_dagster.apps.status import Status, UnsentAlert
+
+SWITCHES = ("schedule_on", "sensor_on")
 
 
 def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
@@ -23,29 +26,40 @@ def status(recipes: SomeRecipes = None, as_json: Json = False) -> None:
     from xtrain_dagster.launching.switches import switches
 
     home, catalog = Home.from_environment(), open_catalog(recipes)
-    with open_instance(home) as instance:
-        on, is_up = switches(instance, catalog), daemon_is_up(instance, home)
+    on = {each.name: dict.fromkeys(SWITCHES, False) for each in catalog}
+    is_up = problem = None
+    try:
+        with open_instance(home) as instance:
+            on, is_up = switches(instance, catalog), daemon_is_up(instance, home)
+    except UsageError:
+        raise
+    except Exception as error:  # Dagster writes even to read, and a full disk is worth reporting.
+        cause = cause_of(as_expected(error)).partition(". ")[0]
+        problem = f"Schedules and sensors are unknown, as Dagster's records did not open. {cause}."
     with ThreadPoolExecutor(usable_cores()) as pool:
         found = list(pool.map(lambda each: status_of(each, home, **on[each.name]), catalog))
     alerts = unsent_alerts(home)
     if as_json:
-        listed = [each.model_dump(mode="json") for each in found]
+        unknown = dict.fromkeys(SWITCHES if problem else ())
+        listed = [each.model_dump(mode="json") | unknown for each in found]
         unsent = [each.model_dump(mode="json") for each in alerts]
-        print_json(
-            {"ok": True, "daemon_running": is_up, "recipes": listed, "unsent_alerts": unsent}
-        )
+        dagster = {"daemon_running": is_up, "dagster_problem": problem}
+        print_json({"ok": True, **dagster, "recipes": listed, "unsent_alerts": unsent})
         return
     header = ["recipe", "live release", "last run (UTC)", "rows waiting", "next tick", "sensor"]
-    print_table(header, map(_row, found))
+    print_table(header, (_row(each, is_known=not problem) for each in found))
     notes = [f"{each.recipe}: {note}" for each in found for note in _notes(each)]
     notes += _alert_notes(alerts)
-    if not is_up and any(each.schedule_on or each.sensor_on for each in found):
+    if problem:
+        notes.append(problem)
+    elif not is_up and any(each.schedule_on or each.sensor_on for each in found):
         notes.append("No schedule or sensor will tick until you start: xtrain up")
     if notes:
         print_lines("", *notes)
 
 
-def _row(each: "Status") -> list[str]:
+def _row(each: "Status", *, is_known: bool) -> list[str]:
+    off = "off" if is_known else "unknown"
     last = each.last_run
     ungated = " (ungated)" if each.verdict == "ungated" else ""
     return [
@@ -53,8 +67,8 @@ def _row(each: "Status") -> list[str]:
         f"{each.live_release or 'none'}{ungated}",
         f"{last.started_at:%Y-%m-%d %H:%M} {last.ending}" if last else "never",
         "not counted" if each.rows_waiting is None else f"{each.rows_waiting:,}",
-        f"{each.next_tick:%Y-%m-%d %H:%M %Z}" if each.next_tick else "off",
-        "on" if each.sensor_on else "off",
+        f"{each.next_tick:%Y-%m-%d %H:%M %Z}" if each.next_tick else off,
+        "on" if each.sensor_on else off,
     ]
 
 

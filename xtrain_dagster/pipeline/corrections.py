@@ -1,11 +1,13 @@
 """A person's correction as an assistant's turn, if a release could be taught to give it."""
 
 import json
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 from xtrain_dagster.inference.answering import Answering
+from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
 from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.stages.data.eval_sets.answers import (
@@ -33,9 +35,9 @@ class CorrectionCheck:
     def __init__(
         self, live: Answering | None, recipe: Recipe, redactors: Sequence[Redactor] = ()
     ) -> None:
-        """The labels are the live release's and those that the recipe lists now."""
+        """The labels are those that the recipe lists now, or else the live release's."""
         listed = recipe.data.labels if isinstance(recipe.data.labels, tuple) else ()
-        labels = (*listed, *(live.labels if live else ()))
+        labels = listed or (live.labels if live else ())
         self.labels = {plain_answer(label): label.strip() for label in labels}
         self.schema: dict[str, Any] | None = live.answer_schema if live else None
         self._redactors = redactors
@@ -68,14 +70,24 @@ class CorrectionCheck:
                 raise CorrectionError(f"It calls {name!r:.80}, which the prompt did not offer.")
         return said
 
-    def is_same(self, correction: Message, answer: Message | None) -> bool:
-        """Whether it changes nothing, and so approves. Reasoning counts only if it has some."""
+    def approves(self, correction: Message, answer: Message | None) -> bool:
+        """Whether a correction that came as it was written surely changes nothing."""
+        if self.labels:
+            return self.is_same(correction, answer)
+        text = json.dumps(correction)
+        may_hide_a_change = self._redactors and any(each in text for each in PLACEHOLDERS.values())
+        return not may_hide_a_change and self.is_same(correction, answer, _as_written)
+
+    def is_same(
+        self, correction: Message, answer: Message | None, form: Callable[[str], str] = plain_answer
+    ) -> bool:
+        """But for what a spreadsheet changes, by default. Reasoning counts only if it has some."""
         if answer is None or not same_json(_calls(correction), _calls(answer)):
             return False
         if has_thoughts(correction):
             names = ("content", "reasoning_content")
             return all(correction.get(name) == answer.get(name) for name in names)
-        new, old = (plain_answer(final_answer(each["content"])) for each in (correction, answer))
+        new, old = (form(final_answer(each["content"])) for each in (correction, answer))
         return new == old or (self.schema is not None and same_json(read_json(new), read_json(old)))
 
     def _read(self, given: Any) -> Message:
@@ -136,6 +148,11 @@ class CorrectionCheck:
             f"There is no label {text[:QUOTED_CHARACTERS]!r}. The nearest is {folded[near[0]]!r}. "
             "A new one must first be listed in data.labels."
         )
+
+
+def _as_written(text: str) -> str:
+    """An indent or a no-break space may be all that was corrected."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).lstrip("\n").rstrip()
 
 
 def _calls(said: Message) -> list[list[Any]]:

@@ -1,14 +1,16 @@
 """The requests that `xtrain serve` has answered, until they expire."""
 
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
+from xtrain_dagster.base.errors import StageError, is_disk_full
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record
-from xtrain_dagster.traffic.database import Database
-from xtrain_dagster.traffic.feedback import leave_no_old_bytes
+from xtrain_dagster.traffic.database import DamagedError, Database
+from xtrain_dagster.traffic.shadow_files import ShadowFiles
 
 FORMAT = 1
 TABLES = """
@@ -19,6 +21,11 @@ CREATE TABLE IF NOT EXISTS captures (
 CREATE INDEX IF NOT EXISTS by_time ON captures (at);
 """
 PAGE_ROWS = 1000
+NO_JOURNAL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN")
+"""What SQLite says of a full disk, a quota that is used up, and a disk with no inode left."""
+
+T = TypeVar("T")
+Columns = tuple[str, int, float, int, str]
 
 
 class Capture(Record):
@@ -50,6 +57,10 @@ class Capture(Record):
     def answer_id(self) -> str:
         return answer_id(self.id, self.choice)
 
+    def columns(self) -> Columns:
+        """Raises ValueError for what JSON cannot hold."""
+        return self.id, self.choice, self.at.timestamp(), self.release, self.model_dump_json()
+
 
 def answer_id(completion: str, choice: int) -> str:
     """The id under which feedback on that choice is kept."""
@@ -59,12 +70,12 @@ def answer_id(completion: str, choice: int) -> str:
 class Captures:
     def __init__(self, home: Home, recipe: str) -> None:
         self.database = Database(home.traffic / recipe / "captures.sqlite", TABLES, FORMAT)
+        self._others = ShadowFiles(home, recipe)
 
     def add(self, captures: Iterable[Capture]) -> None:
-        rows = [
-            (each.id, each.choice, each.at.timestamp(), each.release, each.model_dump_json())
-            for each in captures
-        ]
+        self.insert([each.columns() for each in captures])
+
+    def insert(self, rows: Iterable[Columns]) -> None:
         with self.database.transaction(create=True) as connection:
             connection.executemany(
                 "INSERT OR IGNORE INTO captures VALUES (NULL, ?, ?, ?, ?, ?)", rows
@@ -92,18 +103,64 @@ class Captures:
             below = page[-1][0]
 
     def expire(self, before: datetime) -> int:
-        """A page at a time, so that no server waits, and a nearly full disk holds the journal."""
+        """A page at a time, so that no server waits, and fewer where the journal has no room."""
+        total, rows = 0, PAGE_ROWS
+        while True:
+            try:
+                count = self._delete(before, rows)
+            except StageError as error:
+                if (
+                    rows == 1
+                    or getattr(error.__context__, "sqlite_errorname", "") not in NO_JOURNAL
+                ):
+                    raise
+                rows //= 2
+                continue
+            total += count
+            if count < rows:
+                return total
+            rows = min(2 * rows, PAGE_ROWS)
+
+    def _delete(self, before: datetime, rows: int) -> int:
         query = (
             "DELETE FROM captures WHERE number IN "
             "(SELECT number FROM captures WHERE at < ? LIMIT ?)"
         )
-        total = 0
-        while True:
-            with self.database.transaction() as connection:
-                count = connection.execute(query, (before.timestamp(), PAGE_ROWS)).rowcount
-            total += count
-            if count < PAGE_ROWS:
-                return total
+        with self.database.transaction() as connection:
+            if rows == 1:  # It needs no room at all, but a kill meanwhile may damage the file.
+                connection.execute("PRAGMA journal_mode = MEMORY")
+            return connection.execute(query, (before.timestamp(), rows)).rowcount
+
+    def despite_damage(self, work: Callable[[], T], say: Callable[[str], None]) -> T:
+        """If the file is damaged, it is set aside, and the work is done again without it."""
+        inode = self._inode()
+        try:
+            return work()
+        except DamagedError as error:
+            with suppress(FileNotFoundError):
+                if self._inode() == inode:  # Or another process has set it aside.
+                    say(f"{error} {self._set_aside()}")
+        return work()
+
+    def _inode(self) -> int | None:
+        with suppress(FileNotFoundError):
+            return self.database.path.stat().st_ino
+        return None
+
+    def _set_aside(self) -> str:
+        """Among the files that expire and are erased whole. No capture is newer than the file."""
+        path = self.database.path
+        written = datetime.fromtimestamp(path.stat().st_mtime, UTC)
+        aside = self._others.path(written, "damaged.sqlite")
+        try:
+            aside.parent.mkdir(exist_ok=True)
+            path.rename(aside)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            path.unlink()
+            return "It has been removed."
+        return f"It has been moved to {aside}, until it expires."
 
     def rewrite(self, change: Callable[[Capture], Capture]) -> int:
         """In place. Gives how many changed."""
@@ -115,7 +172,7 @@ class Captures:
             with self.database.transaction() as connection:
                 connection.executemany(query, rows)
             count += len(rows)
-        leave_no_old_bytes(self.database)
+        self.database.leave_no_old_bytes()
         return count
 
     def remove(self, captures: Iterable[Capture]) -> None:

@@ -11,6 +11,11 @@ from xtrain_dagster.base.record import require_format
 
 LOCKED_SECONDS = 30
 PASSING_FAULTS = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR")
+DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+
+
+class DamagedError(StageError):
+    """SQLite cannot make sense of the file."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,15 @@ class Database:
                     yield connection
         except (sqlite3.DatabaseError, OSError) as error:
             name = getattr(error, "sqlite_errorname", "")
+            if name.startswith(DAMAGE):
+                raise DamagedError(f"{self.path} is damaged: {error}.") from None
             passes = isinstance(error, OSError) or name.startswith(PASSING_FAULTS)
             raise (TransientError if passes else StageError)(f"{self.path}: {error}.") from None
+
+    def leave_no_old_bytes(self) -> None:
+        """SQLite zeroes what it deletes, but not the copies left by moving a row between pages."""
+        with self.transaction() as connection:
+            connection.execute("VACUUM")
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         (version,) = connection.execute("PRAGMA user_version").fetchone()

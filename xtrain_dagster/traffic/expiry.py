@@ -1,11 +1,12 @@
 """Captures expire by `serve.capture_days`, with all that quotes them. Feedback never does."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
-from xtrain_dagster.base.errors import StageError, XtrainError, cause_of
+from xtrain_dagster.base.errors import XtrainError, cause_of
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record, Stored
 from xtrain_dagster.recipe.load import RecipeFile
@@ -50,43 +51,51 @@ def kept_since(home: Home, recipe: str, serve: ServeSection | None) -> datetime:
     return datetime.now(UTC) - timedelta(days=kept_days(home, recipe, serve))
 
 
+def days_text(days: float) -> str:
+    return "1 day" if days == 1 else f"{days:g} days"
+
+
 def expire_traffic(home: Home, files: Iterable[RecipeFile], *, dry_run: bool = False) -> Expired:
     """Of every recipe that has traffic. `files` are those that are at hand."""
     sections = {file.name: file.recipe.serve for file in files}
-    captures, changed, problems = {}, list[Path](), []
-    for name in sorted(path.name for path in home.traffic.glob("*/")):
-        serve = sections.get(name)
-        if serve and not dry_run:
-            note_days(home, name, kept_days(home, name, serve))
-        before, held = kept_since(home, name, serve), Captures(home, name)
+    names = sorted(path.name for path in home.traffic.glob("*/"))
+    found = [expire_recipe(home, name, sections.get(name), dry_run=dry_run) for name in names]
+    return Expired(
+        captures={name: count for each in found for name, count in each.captures.items()},
+        files=tuple(path for each in found for path in each.files),
+        problems=tuple(problem for each in found for problem in each.problems),
+    )
+
+
+def expire_recipe(
+    home: Home, name: str, serve: ServeSection | None, *, dry_run: bool = False
+) -> Expired:
+    if serve and not dry_run:
+        note_days(home, name, kept_days(home, name, serve))
+    before, held = kept_since(home, name, serve), Captures(home, name)
+    count, changed, problems = 0, list[Path](), list[str]()
+
+    @contextmanager
+    def reporting() -> Iterator[None]:
         try:
-            changed += ShadowFiles(home, name).expire(before, dry_run=dry_run)
-            if _is_damaged_and_expired(held, before):
-                changed.append(held.database.path)
-                if not dry_run:
-                    held.database.path.unlink(missing_ok=True)
-            elif count := count_captures(held, before=before) if dry_run else held.expire(before):
-                captures[name] = count
+            yield
         except (XtrainError, OSError) as error:
             problems.append(f"The captures of {name} could not be expired: {cause_of(error)}.")
+
+    with reporting():
+        if dry_run:
+            count = count_captures(held, before=before)
+        else:
+            count = held.despite_damage(partial(held.expire, before), problems.append)
+    with reporting():
+        changed = ShadowFiles(home, name).expire(before, dry_run=dry_run)
+    captures = {name: count} if count else {}
     return Expired(captures=captures, files=tuple(changed), problems=tuple(problems))
 
 
 def expire_unattended(home: Home, files: Iterable[RecipeFile], warn: Callable[[str], None]) -> None:
     for problem in expire_traffic(home, files).problems:
         warn(problem)
-
-
-def _is_damaged_and_expired(captures: Captures, before: datetime) -> bool:
-    """No row can be deleted from such a file, and none is newer than the file itself."""
-    path = captures.database.path
-    if not path.exists() or path.stat().st_mtime >= before.timestamp():
-        return False
-    try:
-        count_captures(captures)
-    except StageError as error:
-        return not error.transient
-    return False
 
 
 def _noted_days(home: Home, recipe: str) -> float | None:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
 
 from aiohttp import web
 from x402.http import encode_payment_required_header, encode_payment_response_header
@@ -11,15 +12,17 @@ from x402.schemas import PaymentRequired, PaymentRequirements, ResourceInfo
 
 from xtrain_dagster.apps.serving.billing.facilitator import Facilitator, FacilitatorError, connect
 from xtrain_dagster.apps.serving.billing.meter import tokens_used
-from xtrain_dagster.apps.serving.billing.payments import Payments
+from xtrain_dagster.apps.serving.billing.payments import LedgerError, Payments
 from xtrain_dagster.apps.serving.billing.pricing import priced
 from xtrain_dagster.apps.serving.billing.proof import Proof, UnpaidError, read_proof
 from xtrain_dagster.apps.serving.billing.terms import Terms
-from xtrain_dagster.apps.serving.errors import error_response
+from xtrain_dagster.apps.serving.errors import RequestError, error_response
 from xtrain_dagster.apps.serving.front import Answerer, Note, headers_of, noted
 from xtrain_dagster.apps.serving.replies import reply_bytes
 from xtrain_dagster.apps.serving.request import ModelRequest
+from xtrain_dagster.apps.serving.seldom import Seldom
 from xtrain_dagster.apps.serving.served_model import ServedModel
+from xtrain_dagster.base.errors import is_disk_full
 from xtrain_dagster.inference.process import Json
 
 
@@ -38,6 +41,7 @@ class PaidRoutes:
     facilitator: Facilitator
     payments: Payments
     say: Callable[[str], None]
+    warning: Seldom = field(default_factory=Seldom)
 
     async def sell(
         self, request: web.Request, asked: ModelRequest, served: ServedModel, note: Note
@@ -52,12 +56,26 @@ class PaidRoutes:
             try:
                 return await self._serve(asked, proof, served, note)
             finally:
-                self.payments.release(proof.id)
+                with suppress(LedgerError):  # It stays held, and its buyer signs another.
+                    self.payments.release(proof.id)
         except UnpaidError as error:
             return _payment_required(request, served, offers, str(error))
         except FacilitatorError as error:
             self.say(str(error))
             return error_response(502, error.for_buyer)
+        except LedgerError as error:
+            raise self._not_recorded(error) from None
+
+    def _not_recorded(self, error: LedgerError) -> RequestError:
+        outcome = "Nothing was charged. Try again later, with a new payment."
+        if error.transaction is not None:
+            outcome = f"It may have been charged, in the transaction {error.transaction!r}."
+        if error.transaction is not None or self.warning.is_due():
+            self.say(f"A payment could not be put in {self.payments.path}: {error}. {outcome}")
+        is_full = is_disk_full(error)
+        status = HTTPStatus.INSUFFICIENT_STORAGE if is_full else HTTPStatus.SERVICE_UNAVAILABLE
+        reason = f"The payment could not be recorded, so there is no answer: {error}. {outcome}"
+        return RequestError(reason, status=status, code="not_recorded")
 
     async def _serve(
         self, asked: ModelRequest, proof: Proof, served: ServedModel, note: Note

@@ -111,6 +111,23 @@ def test_the_official_client_pays_and_gets_a_completion(shop, network, scheme, t
     assert rows == [("settled", PROMPT_TOKENS + 2, units)]
 
 
+@pytest.mark.parametrize(
+    ("status", "charges", "told"),
+    [("held", 0, "Nothing was"), ("settling", 0, "Nothing was"), ("settled", 1, "transaction '0x")],
+)
+def test_what_the_ledger_cannot_record_is_not_served(shop, status, charges, told):
+    payment = payment_for(shop.open().required(), "exact")
+    with closing(sqlite3.connect(shop.ledger)) as ledger:
+        change = "INSERT" if status == "held" else "UPDATE"
+        ledger.execute(
+            f"CREATE TRIGGER fault BEFORE {change} ON payments WHEN NEW.status = '{status}' "
+            "BEGIN SELECT json('{'); END"
+        )
+    reply = shop.ask(payment)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "not_recorded")
+    assert (told in reply.text, len(shop.facilitator.settled)) == (True, charges)
+
+
 @pytest.mark.parametrize("scheme", ["exact", "upto"])
 def test_an_unpaid_underpaid_or_forged_request_never_reaches_the_model(shop, scheme):
     required = shop.open().required()

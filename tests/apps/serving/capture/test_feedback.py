@@ -28,8 +28,8 @@ def test_the_latest_wins_a_repeat_adds_nothing_and_feedback_outlasts_its_capture
     assert tell(client, reply_id, correction="pear", rating=None) == receipt | {"is_new": False}
     ports.captured(1)
     assert ports.captures.expire(datetime.now(UTC)) == 1
-    assert tell(client, reply_id, correction=" fruit\n")["verdict"] == "approved"
-    for rating in (False, "Down", -1, 0, "0", True, "up", 1):
+    assert tell(client, reply_id, correction="\nfruit \n")["verdict"] == "approved"
+    for rating in (False, "Down", "false", True, "up"):
         tell(client, reply_id, rating=rating)
     said = [
         (each.correction and each.correction["content"], each.rating) for each in ports.entries()
@@ -57,15 +57,15 @@ def test_what_cannot_be_taken_is_refused_with_its_cause(ports):
     reply_id = ask(client).id
     twice = ask(client, messages=[{"role": "user", "content": "red"}] * 2).id
     for about, fields, expected in [
-        ("nonsense", {"rating": 1}, (404, "unknown_id", "No captured answer")),
-        (f"cmpl-018000000000{'0' * 20}", {"rating": 1}, (404, "expired_id", "after 30 days")),
-        (None, {"rating": 1}, (400, "missing_required_parameter", "id:")),
-        (twice, {"rating": 1}, (400, "not_trainable", "both the user's")),
+        ("nonsense", {"rating": True}, (404, "unknown_id", "No captured answer")),
+        (f"cmpl-018000000000{'0' * 20}", {"rating": True}, (404, "expired_id", "after 30 days")),
+        (None, {"rating": True}, (400, "missing_required_parameter", "id:")),
+        (twice, {"rating": True}, (400, "not_trainable", "both the user's")),
         (reply_id, {}, (400, "missing_required_parameter", "a correction or a rating")),
-        (reply_id, {"rating": 4}, (400, "invalid_value", "Stars")),
-        (reply_id, {"rating": 0, "correction": "a"}, (400, "invalid_value", "not both")),
-        (reply_id, {"rating": 1, "note": "a"}, (400, "unknown_parameter", "note:")),
-        (reply_id, {"rating": 1, "index": 1}, (400, "invalid_value", "no such choice")),
+        *((reply_id, {"rating": n}, (400, "invalid_value", "Stars")) for n in (4, 1, "1", 0)),
+        (reply_id, {"rating": False, "correction": "a"}, (400, "invalid_value", "not both")),
+        (reply_id, {"rating": True, "note": "a"}, (400, "unknown_parameter", "note:")),
+        (reply_id, {"rating": True, "index": 1}, (400, "invalid_value", "no such choice")),
         (reply_id, {"correction": " \n"}, (400, "invalid_value", "empty")),
         (reply_id, {"correction": True}, (400, "invalid_value", "Give a text")),
         (
@@ -81,16 +81,17 @@ def test_what_cannot_be_taken_is_refused_with_its_cause(ports):
     assert ports.entries() == []
 
 
-def test_a_correction_is_a_label_of_the_release_or_one_that_the_recipe_lists_now(ports):
+def test_a_correction_is_a_label_that_the_recipe_lists_now_or_else_one_of_the_release(ports):
     client = ports.open(**LABELLED)
     reply_id = ask(client, n=2).id
     assert "The nearest is 'red apple'" in refusal(client, reply_id, correction="Red Appel")[2]
     assert "no label '3'" in refusal(client, reply_id, correction=3)[2]
+    tell(client, reply_id, correction=" big ", index=1)
     ports.recipe(data__labels=["red", 3])
     tell(client, reply_id, correction=3)
-    tell(client, reply_id, correction=" big ", index=1)
+    assert "no label 'big'" in refusal(client, reply_id, correction="big")[2]
     said = [(each.id, each.correction["content"]) for each in ports.entries()]
-    assert said == [(reply_id, "3"), (f"{reply_id}#1", "big")]
+    assert said == [(f"{reply_id}#1", "big"), (reply_id, "3")]
 
 
 def test_a_correction_holds_to_the_schema_in_the_answers_spacing_and_is_redacted(ports):
@@ -101,10 +102,23 @@ def test_a_correction_holds_to_the_schema_in_the_answers_spacing_and_is_redacted
     reply_id = ask(client).id
     assert "breaks the schema at $.kg" in refusal(client, reply_id, correction={"kg": "2"})[2]
     assert "not JSON" in refusal(client, reply_id, correction="two")[2]
-    assert MAIL not in refusal(client, reply_id, rating=1, **{MAIL: 1})[2]
+    assert MAIL not in refusal(client, reply_id, rating=True, **{MAIL: 1})[2]
     assert tell(client, reply_id, correction='{"kg": 1, "to": "a"}')["verdict"] == "approved"
     tell(client, reply_id, correction={"kg": 2, "to": MAIL})
     assert ports.entries()[-1].correction["content"] == '{"to":"[EMAIL]","kg":2}'
+
+
+def test_a_small_or_hidden_change_is_a_correction(ports):
+    ports.recipe(data__redact=True)
+    client = ports.open()
+    for answer, correction, kept in [
+        ("return x", "    return x", "    return x"),
+        ("Prix : 5 €", "Prix\xa0: 5\xa0€", "Prix\xa0: 5\xa0€"),
+        (f"Write to {MAIL}", "Write to bob@gmail.com", "Write to [EMAIL]"),
+    ]:
+        ports.engine.script = [says(answer)]
+        assert tell(client, ask(client).id, correction=correction)["verdict"] == "corrected"
+        assert ports.entries()[-1].correction["content"] == kept
 
 
 @pytest.mark.faults

@@ -1,12 +1,14 @@
 """Capture never fails a request, and follows the recipe as it is now."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
-from tests.apps.serving.capture.capturing import MAIL, ask, health, refusal, tell
+from tests.apps.serving.capture.capturing import MAIL, ask, health, refusal, says, tell
 from tests.waiting import wait_for
 from xtrain_dagster.apps.serving.capture import writer
 from xtrain_dagster.base.errors import UsageError
@@ -52,6 +54,60 @@ def test_a_full_disk_fails_no_completion_and_is_reported_until_there_is_room(por
     assert ports.said[-1] == "Capture has resumed. Requests lost so far: 3."
     assert str(recent_loss(ports.home, "tiny")).endswith("the disk is full. Capture has resumed.")
     assert [entry.rating for entry in ports.entries()] == [True]
+
+
+@pytest.mark.parametrize(("total", "spared"), [(10**12, 2**30), (10**9, 10**8)])
+def test_captures_leave_room_for_feedback(ports, monkeypatch, total, spared):
+    disk = SimpleNamespace(total=total, free=spared + 5000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    client = ports.open()
+    reply_id = ask(client).id
+    ports.captured(1)
+    disk.free = spared + 100
+    ask(client)
+    wait_for(lambda: recent_loss(ports.home, "tiny"), 20)
+    assert health(client)["capture"]["problem"].startswith("the disk is full")
+    assert tell(client, reply_id, rating=True)["is_new"]
+    assert len(ports.captured(1)) == 1
+
+
+def test_an_odd_answer_costs_no_other_capture(ports, monkeypatch):
+    monkeypatch.setattr(writer, "BATCH_SECONDS", 60)
+    odd = ['{"q": "cut \\ud83d"}', '{"q": NaN}', '{"q": ' + "[" * 197 + "]" * 197 + "}"]
+    calls = [{"id": "a", "function": {"name": "weigh", "arguments": each}} for each in odd]
+    client = ports.open()
+    ports.engine.script = [says("", tool_calls=calls), says("spoilt")]
+    ids, columns = [ask(client).id for _ in range(3)], Capture.columns
+
+    def failing(capture):
+        spoilt = {"answer": {"content": "\ud83d"}} if capture.id == ids[1] else {}
+        return columns(capture.model_copy(update=spoilt))
+
+    monkeypatch.setattr(Capture, "columns", failing)
+    ports.writer.stop()
+    first, last = ports.captured(2)
+    assert [each["function"]["arguments"] for each in first.answer["tool_calls"]] == odd
+    assert (last.id, ports.writer.tally.lost) == (ids[2], 1)
+
+
+def test_a_damaged_file_is_set_aside_and_capture_and_feedback_go_on(ports):
+    client, path = ports.open(), ports.captures.database.path
+    tell(client, reply_id := ask(client).id, rating=True)
+    ports.captured(1)
+    path.write_bytes(b"x" * 5000)
+    later = ask(client).id
+    assert [each.id for each in ports.captured(2)] == [later]
+    path.write_bytes(b"x" * 5000)
+    assert tell(client, reply_id, rating=False)["is_new"]
+    assert [line.startswith(f"{path} is damaged") for line in ports.said[1:]] == [True, True]
+
+
+@pytest.mark.parametrize(("line", "lost"), [("capture: true", 1), ("# capture: true", 0)])
+def test_a_recipe_that_is_broken_from_the_start_counts_its_losses(ports, line, lost):
+    ports.recipe().write_text(f"serve:\n  {line}\n  typo: [")
+    ask(ports.open())
+    ports.writer.stop()
+    assert getattr(recent_loss(ports.home, "tiny"), "requests", 0) == lost
 
 
 def test_a_locked_file_holds_up_no_request_and_what_waits_is_bounded(ports, monkeypatch):

@@ -17,9 +17,18 @@ TABLE = """CREATE TABLE IF NOT EXISTS payments (
 )"""
 
 
+class LedgerError(Exception):
+    """The ledger could not be written."""
+
+    def __init__(self, cause: sqlite3.Error, transaction: str | None) -> None:
+        super().__init__(str(cause))
+        self.transaction = transaction
+        """None if the payment has not been sent for settlement."""
+
+
 @dataclass(frozen=True)
 class Payments:
-    """A row is `held`, then `settling`, then `settled` or `refused`."""
+    """A row is `held`, then `settling`, then `settled` or `refused`. Raises LedgerError."""
 
     path: Path
 
@@ -53,20 +62,25 @@ class Payments:
 
     def broadcast(self, payment: str, transaction: str) -> bool:
         """It is on its way to the chain. False if that transaction is another request's."""
-        return self._change("UPDATE payments SET tx = ? WHERE id = ?", (transaction, payment))
+        statement = "UPDATE payments SET tx = ? WHERE id = ?"
+        return self._change(statement, (transaction, payment), transaction)
 
     def settled(self, payment: str, transaction: str) -> bool:
         """False if that transaction has paid for another request."""
         statement = "UPDATE payments SET status = 'settled', tx = ? WHERE id = ?"
-        return self._change(statement, (transaction or None, payment))
+        return self._change(statement, (transaction or None, payment), transaction)
 
     def refused(self, payment: str) -> None:
         self._change("UPDATE payments SET status = 'refused' WHERE id = ?", (payment,))
 
-    def _change(self, statement: str, values: Sequence[object]) -> bool:
+    def _change(
+        self, statement: str, values: Sequence[object], transaction: str | None = None
+    ) -> bool:
         try:
             with closing(sqlite3.connect(self.path, timeout=30)) as database, database:
                 database.execute(statement, values)
         except sqlite3.IntegrityError:
             return False
+        except sqlite3.Error as error:
+            raise LedgerError(error, transaction) from error
         return True

@@ -4,6 +4,7 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 
@@ -14,14 +15,16 @@ from xtrain_dagster.apps.serving.capture.writer import CaptureWriter, failure_te
 from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.ids import made_at
 from xtrain_dagster.apps.serving.redacting import redacted_error
-from xtrain_dagster.base.errors import XtrainError, is_disk_full
+from xtrain_dagster.apps.serving.seldom import Seldom
+from xtrain_dagster.base.errors import XtrainError, cause_of, is_disk_full
 from xtrain_dagster.inference.answering import Answering
 from xtrain_dagster.inference.process import Json
 from xtrain_dagster.pipeline.corrections import CorrectionCheck
 from xtrain_dagster.releases.registry import Registry
 from xtrain_dagster.releases.released import Released, served_answering
 from xtrain_dagster.traffic.captures import answer_id
-from xtrain_dagster.traffic.expiry import kept_since
+from xtrain_dagster.traffic.database import DamagedError
+from xtrain_dagster.traffic.expiry import days_text, kept_since
 from xtrain_dagster.traffic.feedback import Feedback, FeedbackLog
 from xtrain_dagster.traffic.losses import recent_loss
 
@@ -29,14 +32,13 @@ WAIT_SECONDS, POLL_SECONDS = 5, 0.05
 """For a capture that another server has yet to write."""
 NEW_SECONDS = 3600
 """An id is made when its answer begins. An older one is not waited for."""
-REPEAT_SECONDS = 600
 _THREADS = ThreadPoolExecutor(8, thread_name_prefix="feedback")
 """Their own, so that a locked file holds up no completion."""
 
 
 class FeedbackRoute:
     def __init__(self, writer: CaptureWriter) -> None:
-        self._writer, self._next_warning = writer, 0.0
+        self._writer, self._warning = writer, Seldom()
         self._home, self._name = writer.recipe.home, writer.recipe.name
         self._log = FeedbackLog(self._home, self._name)
         self._registry = Registry.of(self._home, self._name)
@@ -44,13 +46,17 @@ class FeedbackRoute:
     async def take(self, sent: Json, served: Released) -> Json:
         """Returns once it is on disk. Raises RequestError."""
         loop, deadline = asyncio.get_running_loop(), time.monotonic() + WAIT_SECONDS
+        arrived = datetime.now(UTC)  # Threads that wait for a lock commit in any order.
         while True:
-            attempt = partial(self._attempt, sent, served, may_wait=time.monotonic() < deadline)
+            may_wait = time.monotonic() < deadline
+            attempt = partial(self._attempt, sent, served, arrived, may_wait=may_wait)
             if receipt := await loop.run_in_executor(_THREADS, attempt):
                 return receipt
             await asyncio.sleep(POLL_SECONDS)
 
-    def _attempt(self, sent: Json, served: Released, *, may_wait: bool) -> Json | None:
+    def _attempt(
+        self, sent: Json, served: Released, arrived: datetime, *, may_wait: bool
+    ) -> Json | None:
         """None while the capture may still come."""
         settings = self._writer.recipe.current()
         _require_capture(settings)
@@ -64,12 +70,13 @@ class FeedbackRoute:
             raise error from None
         try:
             if about := self._find(body, settings):
+                about = about.model_copy(update={"at": arrived})
                 return self._keep(body, about, settings, served)
             age = time.time() - (made_at(body.id) or 0)
             if may_wait and abs(age) < NEW_SECONDS:
                 return None
             raise self._not_found(body, settings)
-        except (XtrainError, ValueError) as error:  # The second is for a damaged record.
+        except (XtrainError, OSError, ValueError) as error:  # The last is for a damaged record.
             raise self._not_kept(error) from None
 
     def _find(self, body: FeedbackBody, settings: Settings) -> Feedback | None:
@@ -109,7 +116,7 @@ class FeedbackRoute:
         reason, code = "No captured answer has this id.", "unknown_id"
         made, serve = made_at(body.id), settings.file.recipe.serve
         if made and made < kept_since(self._home, self._name, serve).timestamp():
-            reason += f" Captures expire after {serve.capture_days:g} days."
+            reason += f" Captures expire after {days_text(serve.capture_days)}."
             code = "expired_id"
         elif made and (loss := recent_loss(self._home, self._name)):
             reason += f" {loss}"
@@ -118,9 +125,11 @@ class FeedbackRoute:
         return RequestError(reason, "id", HTTPStatus.NOT_FOUND, code)
 
     def _not_kept(self, error: Exception) -> RequestError:
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + REPEAT_SECONDS
-            self._writer.say(f"Feedback is being refused: {failure_text(error)}.")
+        if self._warning.is_due():
+            is_damaged = isinstance(error, DamagedError)  # Damaged captures are set aside.
+            remedy = f" Restore {self._log.database.path} from a backup." if is_damaged else ""
+            cause = cause_of(error) if isinstance(error, XtrainError) else failure_text(error)
+            self._writer.say(f"Feedback is being refused: {cause}.{remedy}")
         is_full = is_disk_full(error)
         status = HTTPStatus.INSUFFICIENT_STORAGE if is_full else HTTPStatus.SERVICE_UNAVAILABLE
         reason = f"The feedback was not kept: {failure_text(error)}. Send it again later."

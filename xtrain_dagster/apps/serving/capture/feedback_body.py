@@ -9,10 +9,8 @@ from xtrain_dagster.inference.process import Json
 FEEDBACK = "/v1/feedback"
 MOST_BYTES = 1 << 20
 KEYS = ("id", "index", "correction", "rating")
-RATINGS = {
-    **dict.fromkeys(("true", "up", "1", "+1", "1.0"), True),
-    **dict.fromkeys(("false", "down", "-1", "0", "-1.0", "0.0"), False),
-}
+RATINGS = {"true": True, "up": True, "false": False, "down": False}
+"""No number: 1 is a thumb up or the worst of five stars, and 0 or -1 may mean not rated."""
 
 
 class FeedbackBody(NamedTuple):
@@ -46,8 +44,8 @@ def read_feedback(sent: Json) -> FeedbackBody:
 def _rating(given: object) -> bool:
     if (rating := RATINGS.get(str(given).strip().lower())) is None:
         reason = (
-            'Send true, "up" or 1 for a right answer, and false, "down", -1 or 0 for a wrong one. '
-            "Stars and scores do not say which it was."
+            'Send true or "up" for a right answer, and false or "down" for a wrong one. '
+            "Stars and other numbers do not say which it was: 1 may be the best or the worst."
         )
         raise RequestError(reason, "rating", code="invalid_value")
     return rating

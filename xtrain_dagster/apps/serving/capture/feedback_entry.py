@@ -1,7 +1,6 @@
 """A capture and what a client says of it, as an entry that can become a row."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from xtrain_dagster.apps.serving.capture.feedback_body import FeedbackBody
 from xtrain_dagster.apps.serving.errors import RequestError
@@ -46,7 +45,7 @@ def judged(
             correction = check.turn(body.correction, answer, tools)
         except CorrectionError as error:
             raise RequestError(str(error), "correction", code="invalid_value") from None
-        if check.is_same(correction, answer):
+        if check.approves(correction, answer):
             correction, rating = None, True
     if rating is not None:
         field = "correction" if body.rating is None else "rating"
@@ -54,7 +53,7 @@ def judged(
             raise RequestError(obstacle, field, code="invalid_value")
     texts = {"messages": (*messages,), "tools": (*tools,), "answer": answer}
     verdict = {"correction": correction, "rating": rating}
-    return about.model_copy(update=texts | verdict | {"at": datetime.now(UTC), "origin": "server"})
+    return about.model_copy(update=texts | verdict | {"origin": "server"})
 
 
 def _obstacle_to_rating(

@@ -1,5 +1,6 @@
 """Whether to capture, and what to redact, by the recipe as it is now."""
 
+import re
 import threading
 import time
 from contextlib import suppress
@@ -19,6 +20,8 @@ from xtrain_dagster.recipe.load import RecipeFile, load_recipe
 SAVING_SECONDS = 0.1
 """An editor leaves the file empty or absent for a moment."""
 RETRY_SECONDS = 60
+ASKS_FOR_CAPTURE = re.compile(rb"""^[^#\n]*\bcapture["']?\s*:\s*(true|yes|on)\b""", re.I | re.M)
+"""For a recipe that cannot be loaded. It decides only whether requests count as lost."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class RecipeWatch:
         """`recipe` is the command's argument."""
         self.home, self.name, self._argument = home, name_of(Path(recipe)), recipe
         self.is_wanted = False
-        """Whether the recipe asked for capture when it could last be read."""
+        """Whether the recipe asked for capture when it could last be read, or seems to now."""
         self._lock = threading.Lock()
         self._settings: Settings | None = None
         self._content: bytes | None = None
@@ -78,6 +81,8 @@ class RecipeWatch:
             self.is_wanted = file.recipe.serve.capture
             return Settings(file, self._redaction(file, known) if self.is_wanted else None)
         except Exception as error:  # No fault in it may end the serving.
+            if not file and ASKS_FOR_CAPTURE.search(self._content or b""):
+                self.is_wanted = True
             return Settings(file, problem=as_expected(error))
 
     def _redaction(self, file: RecipeFile, known: Settings | None) -> Redaction | None:

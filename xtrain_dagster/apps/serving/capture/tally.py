@@ -1,16 +1,14 @@
 """What one server has captured and lost, for its terminal, its `/health` and `xtrain status`."""
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from xtrain_dagster.apps.serving.seldom import Seldom
 from xtrain_dagster.base.errors import XtrainError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.inference.process import Json
 from xtrain_dagster.traffic.losses import note_loss
-
-REPEAT_SECONDS = 600
 
 
 class Tally:
@@ -22,7 +20,7 @@ class Tally:
         self.kept = self.lost = 0
         self._cause, self._is_losing = "", False
         self._noted = (0, False)
-        self._said, self._next_warning, self._has_warned = 0, 0.0, False
+        self._said, self._warning, self._has_warned = 0, Seldom(), False
 
     def keep(self, requests: int) -> None:
         with self._lock:
@@ -44,10 +42,9 @@ class Tally:
                 new = lost - self._noted[0]
                 note_loss(self._home, self._recipe, new, cause, has_resumed=not is_losing)
                 self._noted = (lost, is_losing)
-        if lost > self._said and (is_last or time.monotonic() >= self._next_warning):
+        if lost > self._said and (is_last or self._warning.is_due()):
             self._say(f"Requests are answered, but not captured ({lost:,} so far): {cause}.")
             self._said, self._has_warned = lost, True
-            self._next_warning = time.monotonic() + REPEAT_SECONDS
         if self._has_warned and not is_losing:
             self._say(f"Capture has resumed. Requests lost so far: {lost:,}.")
             self._said, self._has_warned = lost, False

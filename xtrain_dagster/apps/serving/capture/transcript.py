@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from io import StringIO
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from xtrain_dagster.apps.serving.conversation import SYSTEM_ROLES, without_media
 from xtrain_dagster.apps.serving.prompts import is_users_text
@@ -167,9 +167,21 @@ def _row_turn(scored: Message) -> Message:
 
 
 def _row_call(call: Json) -> Json:
-    """Arguments that were cut short stay text."""
+    """Arguments that were cut short, or that a record cannot hold, stay text."""
     arguments = call.get("arguments") or {}
-    if isinstance(arguments, str) and isinstance(value := read_json(arguments), dict):
+    value = read_json(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(value, dict) and _can_be_kept(value):
         arguments = value
+    elif not isinstance(arguments, str):
+        arguments = json.dumps(arguments)
     function = {"name": call.get("name"), "arguments": arguments}
     return {**({"id": call["id"]} if call["id"] else {}), "type": "function", "function": function}
+
+
+def _can_be_kept(arguments: Json) -> bool:
+    """Not with half a surrogate pair, a NaN, or too many levels once it lies within a record."""
+    try:
+        from_json(to_json([[[[[[arguments]]]]]]), allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True

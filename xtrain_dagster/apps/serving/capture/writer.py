@@ -1,28 +1,34 @@
 """The thread that writes captures in batches and expires them. No request ever waits for it."""
 
 import os
+import shutil
 import sqlite3
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from xtrain_dagster.apps.serving.capture.settings import RecipeWatch, Settings
 from xtrain_dagster.apps.serving.capture.tally import Tally
 from xtrain_dagster.apps.serving.capture.transcript import Transcript
 from xtrain_dagster.base.errors import XtrainError, cause_of, is_disk_full
+from xtrain_dagster.base.numbers import file_size_text
 from xtrain_dagster.personal_data.redactor import Redactor
+from xtrain_dagster.pipeline.upkeep.room import nearest_existing
 from xtrain_dagster.traffic.captures import Capture, Captures
-from xtrain_dagster.traffic.expiry import kept_days, kept_since, note_days
+from xtrain_dagster.traffic.database import DamagedError
+from xtrain_dagster.traffic.expiry import days_text, expire_recipe, kept_days
 from xtrain_dagster.traffic.losses import reserve_room
-from xtrain_dagster.traffic.shadow_files import ShadowFiles
 
 BATCH_SECONDS = 0.25
 EXPIRY_SECONDS = 60
 MOST_WAITING, MOST_WAITING_BYTES = 10_000, 64 << 20
 MOST_REQUEST_BYTES = 8 << 20
 """Of its text, with the prompt counted once for each answer."""
+SPARED_BYTES, SPARED_SHARE = 1 << 30, 0.1
+"""The lesser of the two stays free for feedback, payments and runs, which share the disk."""
 UNREADABLE = "a request or its answer had an unexpected form"
 
 
@@ -35,7 +41,7 @@ class CaptureWriter:
         self._waiting_bytes = 0
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
-        self._state, self._expiry_problem = "Capture is off.", ""
+        self._state, self._expiry_problems = "Capture is off.", set[str]()
         self._applied: Settings | None = None
         self._next_expiry = 0.0
 
@@ -69,19 +75,22 @@ class CaptureWriter:
 
     def find(self, reply_id: str, choice: int, settings: Settings) -> Capture | None:
         """Also one that waits here. It reads the disk, so call it from a thread."""
-        if transcript := self._waiting.get(reply_id):
-            captures = transcript.captures(self._redactor(settings))
-            return next((each for each in captures if each.choice == choice), None)
-        return self.captures.find(reply_id, choice)
+        try:
+            if transcript := self._waiting.get(reply_id):
+                captures = transcript.captures(self._redactor(settings))
+                return next((each for each in captures if each.choice == choice), None)
+            find = partial(self.captures.find, reply_id, choice)
+            return self.captures.despite_damage(find, self.say)
+        except ValueError:  # A damaged record, which no retry would mend.
+            return None
 
     def _run(self) -> None:
         is_last = False
         while True:
             with self._lock:
                 batch = [*self._waiting.values()]
-            settings = (
-                self.recipe.current()
-            )  # After those, so an edit holds for all that follow it.
+            # It is read after those, so an edit holds for all requests that follow it.
+            settings = self.recipe.current()
             self._apply(settings)
             self._write(batch, settings)
             with self._lock:
@@ -102,7 +111,7 @@ class CaptureWriter:
         elif settings.is_on and settings.file:
             days = settings.file.recipe.serve.capture_days
             folder = self.captures.database.path.parent
-            state = f"Requests are captured in {folder}, and kept for {days:g} days."
+            state = f"Requests are captured in {folder}, and kept for {days_text(days)}."
             with suppress(OSError):  # The first capture will fail too, and say why.
                 reserve_room(self.recipe.home, self.recipe.name)
         if state != self._state:
@@ -117,35 +126,35 @@ class CaptureWriter:
         made, redactor = [], self._redactor(settings)
         for transcript in batch:
             try:
-                made.append(transcript.captures(redactor))
+                made.append([each.columns() for each in transcript.captures(redactor)])
             except Exception:  # Its text may quote the request.
                 self.tally.lose(1, UNREADABLE)
         if not made:
             return
+        rows = [row for each in made for row in each]
         try:
-            self.captures.add(each for captures in made for each in captures)
+            self._require_room(sum(len(row[-1].encode()) for row in rows))
+            self.captures.despite_damage(partial(self.captures.insert, rows), self.say)
         except Exception as error:
             self.tally.lose(len(made), failure_text(error))
         else:
             self.tally.keep(len(made))
 
+    def _require_room(self, size: int) -> None:
+        disk = shutil.disk_usage(nearest_existing(self.captures.database.path))
+        spared = min(SPARED_BYTES, int(SPARED_SHARE * disk.total))
+        if disk.free - size < spared:
+            raise XtrainError(f"the disk is full, up to the {file_size_text(spared)} kept free")
+
     def _expire(self, settings: Settings) -> None:
-        home, name, problem = self.recipe.home, self.recipe.name, ""
+        home, name = self.recipe.home, self.recipe.name
         serve = settings.file.recipe.serve if settings.file else None
-        days = kept_days(home, name, serve)
-        term = timedelta(days=days).total_seconds()
+        term = timedelta(days=kept_days(home, name, serve)).total_seconds()
         self._next_expiry = time.monotonic() + min(EXPIRY_SECONDS, term)
-        try:
-            if serve:
-                note_days(home, name, days)
-            before = kept_since(home, name, serve)
-            ShadowFiles(home, name).expire(before, dry_run=False)
-            self.captures.expire(before)
-        except Exception as error:
-            problem = f"Old captures could not be expired: {failure_text(error)}."
-        if problem and problem != self._expiry_problem:
+        problems = {*expire_recipe(home, name, serve).problems}
+        for problem in sorted(problems - self._expiry_problems):
             self.say(problem)
-        self._expiry_problem = problem
+        self._expiry_problems = problems
 
     def _redactor(self, settings: Settings) -> Redactor | None:
         return Redactor(settings.redaction, self.recipe.home) if settings.redaction else None
@@ -155,6 +164,8 @@ def failure_text(error: Exception) -> str:
     """For anyone who asks `/health`, so with no path, and nothing of a request."""
     if is_disk_full(error):
         return "the disk is full"
+    if isinstance(error, DamagedError):
+        return "the file is damaged"
     cause = (error.__context__ if isinstance(error, XtrainError) else None) or error
     if isinstance(cause, OSError):
         return f"the file cannot be written ({cause.strerror})"
