@@ -16,7 +16,7 @@ import psutil
 import yaml
 
 from benchmarks.serving_clients import XTRAIN, Clients, clients_of
-from xtrain_dagster.apps.serving.recipe_path import recipe_path
+from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.base.files import link_file, write_atomically
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.recipe.catalog import name_of

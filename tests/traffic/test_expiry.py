@@ -1,5 +1,7 @@
 import errno
 import os
+import random
+import re
 import time
 from datetime import UTC, datetime
 
@@ -56,6 +58,37 @@ def test_a_recipe_that_is_gone_or_silent_keeps_the_days_that_it_had(bench):
         captured([capture("too old", days_ago=91)])
         assert expire_traffic(home, files).captures == {"tiny": 1}
     assert holders_of("kept")
+
+
+def test_the_days_are_those_of_the_recipes_file_as_it_is_now(bench):
+    home, path = Home.from_environment(), bench.recipe({"serve.capture": True})
+    captured([capture("fresh")])
+    expire_traffic(home, [earlier := load_recipe(path)])
+    captured([capture("kept", days_ago=35)])
+    bench.recipe({"serve.capture": True, "serve.capture_days": 365})
+    for files in ([], [earlier], [load_recipe(path, {"serve.capture_days": 1})]):
+        assert expire_traffic(home, files).captures == {}
+
+
+def test_no_copy_of_an_expired_text_stays_in_the_file():
+    held, lengths = Captures(Home.from_environment(), "tiny"), random.Random(0)
+    texts = [f"<{n}>" + "a" * lengths.randrange(400) for n in range(120)]
+    held.add(made := [capture(text, days_ago=200 - n) for n, text in enumerate(texts)])
+    for first in range(1, 120, 3):
+        held.expire(made[first].at)
+        assert min(map(int, re.findall(rb"<(\d+)>", held.database.path.read_bytes()))) == first
+
+
+def test_a_file_with_one_damaged_page_expires_too():
+    home = Home.from_environment()
+    captured([capture(f"private {n} words", days_ago=100) for n in range(100)])
+    path = Captures(home, "tiny").database.path
+    content = path.read_bytes()
+    at = content.find(b"private 50 ") // 4096 * 4096
+    path.write_bytes(content[:at] + bytes(4096) + content[at + 4096 :])
+    os.utime(path, (0, time.time() - 100 * 86400))
+    expire_traffic(home, [])
+    assert holders_of("private") == []
 
 
 def test_a_damaged_file_is_reported_and_goes_once_all_in_it_has_expired():

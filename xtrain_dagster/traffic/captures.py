@@ -21,6 +21,8 @@ CREATE TABLE IF NOT EXISTS captures (
 CREATE INDEX IF NOT EXISTS by_time ON captures (at);
 """
 PAGE_ROWS = 1000
+MOST_REBUILT_BYTES = 32 << 20
+"""A larger file is too slow to rebuild. A stray copy there goes with the captures next to it."""
 NO_JOURNAL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN")
 """What SQLite says of a full disk, a quota that is used up, and a disk with no inode left."""
 
@@ -118,8 +120,12 @@ class Captures:
                 continue
             total += count
             if count < rows:
-                return total
+                break
             rows = min(2 * rows, PAGE_ROWS)
+        with suppress(StageError, OSError):  # It needs room.
+            if total and self.database.path.stat().st_size <= MOST_REBUILT_BYTES:
+                self.database.leave_no_old_bytes()
+        return total
 
     def _delete(self, before: datetime, rows: int) -> int:
         query = (

@@ -9,7 +9,8 @@ from pathlib import Path
 from xtrain_dagster.base.errors import XtrainError, cause_of
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.record import Record, Stored
-from xtrain_dagster.recipe.load import RecipeFile
+from xtrain_dagster.recipe.load import RecipeFile, load_recipe
+from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.recipe.release import ServeSection
 from xtrain_dagster.traffic.captures import Captures
 from xtrain_dagster.traffic.recent import count_captures
@@ -56,10 +57,11 @@ def days_text(days: float) -> str:
 
 
 def expire_traffic(home: Home, files: Iterable[RecipeFile], *, dry_run: bool = False) -> Expired:
-    """Of every recipe that has traffic. `files` are those that are at hand."""
-    sections = {file.name: file.recipe.serve for file in files}
+    """Of every recipe that has traffic. `files` only say where some of them lie."""
+    paths = {file.name: str(file.path) for file in files}
     names = sorted(path.name for path in home.traffic.glob("*/"))
-    found = [expire_recipe(home, name, sections.get(name), dry_run=dry_run) for name in names]
+    sections = {name: _as_it_is_now(home, paths.get(name, name)) for name in names}
+    found = [expire_recipe(home, *each, dry_run=dry_run) for each in sections.items()]
     return Expired(
         captures={name: count for each in found for name, count in each.captures.items()},
         files=tuple(path for each in found for path in each.files),
@@ -96,6 +98,14 @@ def expire_recipe(
 def expire_unattended(home: Home, files: Iterable[RecipeFile], warn: Callable[[str], None]) -> None:
     for problem in expire_traffic(home, files).problems:
         warn(problem)
+
+
+def _as_it_is_now(home: Home, recipe: str) -> ServeSection | None:
+    """Deleting is for good, so neither a run's overrides nor an earlier reading may decide it."""
+    with suppress(XtrainError, OSError):
+        if path := recipe_path(recipe, home):
+            return load_recipe(path).recipe.serve
+    return None
 
 
 def _noted_days(home: Home, recipe: str) -> float | None:

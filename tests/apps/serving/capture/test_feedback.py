@@ -17,6 +17,7 @@ from tests.apps.serving.serving import WITH_A_CARD, serving
 from tests.product import GATED
 from tests.waiting import wait_for
 from xtrain_dagster.apps.serving.capture import writer
+from xtrain_dagster.traffic.feedback import FeedbackLog
 from xtrain_dagster.traffic.losses import recent_loss
 
 
@@ -36,6 +37,29 @@ def test_the_latest_wins_a_repeat_adds_nothing_and_feedback_outlasts_its_capture
     ]
     assert said == [("pear", None), (None, True), (None, False), (None, True)]
     assert ports.log.latest(reply_id).messages == ({"role": "user", "content": "big red apple"},)
+
+
+@pytest.mark.parametrize("is_a_repeat", [False, True])
+def test_feedback_that_is_held_up_does_not_overrule_a_later_one(ports, monkeypatch, is_a_repeat):
+    client, add = ports.open(), FeedbackLog.add_if_new
+    reply_id, has_begun, may_end = ask(client).id, threading.Event(), threading.Event()
+
+    def held_up(log, entry):
+        if entry.correction["content"] == "earlier":
+            has_begun.set()
+            may_end.wait(20)
+        return add(log, entry)
+
+    monkeypatch.setattr(FeedbackLog, "add_if_new", held_up)
+    if is_a_repeat:
+        tell(client, reply_id, correction="later")
+    with ThreadPoolExecutor(1) as pool:
+        earlier = pool.submit(tell, client, reply_id, correction="earlier")
+        has_begun.wait(20)
+        tell(client, reply_id, correction="later")
+        may_end.set()
+    assert not earlier.result()["is_new"]
+    assert ports.log.latest(reply_id).correction["content"] == "later"
 
 
 def test_feedback_at_one_server_waits_for_the_capture_of_another(ports, monkeypatch):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 
-from xtrain_dagster.apps.serving.recipe_path import recipe_path
+from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.base.charsets import decode
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from xtrain_dagster.apps.serving.recipe_path import recipe_path
+from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.base.errors import XtrainError, as_expected
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.redacting import pin_redaction

@@ -151,7 +151,10 @@ class CaptureWriter:
         serve = settings.file.recipe.serve if settings.file else None
         term = timedelta(days=kept_days(home, name, serve)).total_seconds()
         self._next_expiry = time.monotonic() + min(EXPIRY_SECONDS, term)
-        problems = {*expire_recipe(home, name, serve).problems}
+        try:
+            problems = {*expire_recipe(home, name, serve).problems}
+        except Exception as error:  # No fault in it may end the capturing.
+            problems = {f"Old captures could not be expired: {failure_text(error)}."}
         for problem in sorted(problems - self._expiry_problems):
             self.say(problem)
         self._expiry_problems = problems

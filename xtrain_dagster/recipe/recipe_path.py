@@ -1,4 +1,4 @@
-"""Where a served recipe lies now. Its price and what it captures are no part of a release."""
+"""Where a recipe lies now. Its price, what it captures and for how long are no part of a release."""
 
 from pathlib import Path
 
