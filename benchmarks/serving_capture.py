@@ -16,11 +16,11 @@ import psutil
 import yaml
 
 from benchmarks.serving_clients import XTRAIN, Clients, clients_of
-from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.base.files import link_file, write_atomically
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.recipe.catalog import name_of
 from xtrain_dagster.recipe.load import load_recipe
+from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.traffic.captures import Captures
 from xtrain_dagster.traffic.recent import count_captures
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 
-from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.base.charsets import decode
 from xtrain_dagster.base.errors import UsageError
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.base.requirements import require_extra
 from xtrain_dagster.recipe.load import load_recipe
+from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.recipe.release import X402
 from xtrain_dagster.releases.receipt import read_receipt
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from xtrain_dagster.recipe.recipe_path import recipe_path
 from xtrain_dagster.base.errors import XtrainError, as_expected
 from xtrain_dagster.base.home import Home
 from xtrain_dagster.core.redacting import pin_redaction
@@ -16,6 +15,7 @@ from xtrain_dagster.personal_data.redactor import Redactor
 from xtrain_dagster.recipe.catalog import name_of
 from xtrain_dagster.recipe.document import MAX_BYTES
 from xtrain_dagster.recipe.load import RecipeFile, load_recipe
+from xtrain_dagster.recipe.recipe_path import recipe_path
 
 SAVING_SECONDS = 0.1
 """An editor leaves the file empty or absent for a moment."""
