@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -105,6 +106,19 @@ def test_another_kind_of_model_is_refused_up_front(classifier, tmp_path, changed
     config.write_text(json.dumps(json.loads(config.read_text()) | changed))
     with pytest.raises(UsageError, match=f"data.redact.names_model: .* {cause}"):
         pinned(config.parent, tmp_path)
+
+
+def test_one_long_text_does_not_hold_up_another(classifier, tmp_path, monkeypatch):
+    redactor = Redactor(pinned(classifier, tmp_path), Home(tmp_path / "home"))
+    both, classify = threading.Barrier(2, timeout=10), names._classify
+
+    def together(*arguments):
+        both.wait()
+        return classify(*arguments)
+
+    monkeypatch.setattr(names, "_classify", together)
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(redactor.text, ["Ada met"] * 2)] == ["[NAME] met"] * 2
 
 
 @pytest.mark.slow

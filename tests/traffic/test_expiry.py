@@ -71,10 +71,14 @@ def test_the_days_are_those_of_the_recipes_file_as_it_is_now(bench):
 
 
 def test_no_copy_of_an_expired_text_stays_in_the_file():
-    held, lengths = Captures(Home.from_environment(), "tiny"), random.Random(0)
-    texts = [f"<{n}>" + "a" * lengths.randrange(400) for n in range(120)]
-    held.add(made := [capture(text, days_ago=200 - n) for n, text in enumerate(texts)])
-    for first in range(1, 120, 3):
+    """With these lengths SQLite moves a row between pages, which leaves a copy."""
+    held, lengths = Captures(Home.from_environment(), "tiny"), random.Random(34)
+    texts = [f"<{n}>" + "a" * lengths.randrange(400) for n in range(60)]
+    made = [
+        capture(text, days_ago=200 - n, id=f"chatcmpl-{2040 + n}") for n, text in enumerate(texts)
+    ]
+    held.add(made)
+    for first in range(1, 28, 2):
         held.expire(made[first].at)
         assert min(map(int, re.findall(rb"<(\d+)>", held.database.path.read_bytes()))) == first
 

@@ -34,15 +34,17 @@ _WITHIN_A_NAME = re.compile(r"[ \u00a0]?|(?<=\b\w)\. ?")
 
 _loaded: dict[str, tuple[Any, Any]] = {}
 _lock = threading.RLock()
-"""A tokenizer takes one caller at a time, and the model uses every core anyway."""
+"""A tokenizer takes one caller at a time."""
+_passes = threading.Semaphore(2)
+"""The model uses every core. With two, no request waits for the thread that redacts captures."""
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+def _renew_locks() -> None:
+    global _lock, _passes
+    _lock, _passes = threading.RLock(), threading.Semaphore(2)
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 def person_labels(labels: Mapping[Any, str]) -> list[int]:
@@ -74,11 +76,13 @@ class NameFinder:
         """Whole words, those of one name together."""
         with _lock:
             tokenizer, classifier = self.load()
-            marked: list[list[Span]] = [[] for _ in texts]
             windows = [*_windows(texts, tokenizer, classifier.config)]
-            for batch in _batches(windows):
-                for window, flags in zip(batch, _classify(batch, classifier), strict=True):
-                    marked[window.text] += [window.offsets[n] for n in window.judged if flags[n]]
+        marked: list[list[Span]] = [[] for _ in texts]
+        for batch in _batches(windows):
+            with _passes:
+                found = _classify(batch, classifier)
+            for window, flags in zip(batch, found, strict=True):
+                marked[window.text] += [window.offsets[n] for n in window.judged if flags[n]]
         return [_whole_names(text, spans) for text, spans in zip(texts, marked, strict=True)]
 
     def _folder(self) -> Path:

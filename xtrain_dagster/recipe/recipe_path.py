@@ -1,4 +1,4 @@
-"""Where a recipe lies now. Its price, what it captures and for how long are no part of a release."""
+"""Where a recipe lies now. Its price and its settings of capture are no part of a release."""
 
 from pathlib import Path
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 from xtrain_dagster.base.errors import StageError
@@ -18,6 +18,7 @@ CREATE TABLE IF NOT EXISTS feedback (
 );
 CREATE INDEX IF NOT EXISTS by_id ON feedback (id);
 CREATE INDEX IF NOT EXISTS by_time ON feedback (at);
+CREATE TABLE IF NOT EXISTS repeats (id TEXT PRIMARY KEY, at REAL);
 """
 INSERT = "INSERT INTO feedback VALUES (NULL, ?, ?, ?, ?)"
 PAGE_ROWS = 1000
@@ -71,14 +72,20 @@ class FeedbackLog:
             connection.executemany(INSERT, rows)
 
     def add_if_new(self, entry: Feedback) -> bool:
-        """False if the latest entry with its id says the same. Either way it is on disk."""
-        query = "SELECT record FROM feedback WHERE id = ? ORDER BY number DESC LIMIT 1"
+        """False if the latest entry with its id says the same, or another has arrived since."""
+        query = "SELECT record, at FROM feedback WHERE id = ? ORDER BY number DESC LIMIT 1"
         with self.database.transaction(create=True) as connection:
             connection.execute("BEGIN IMMEDIATE")
-            if (found := connection.execute(query, (entry.id,)).fetchone()) and found[0]:
-                latest = Feedback.model_validate_json(found[0])
-                if (latest.correction, latest.rating) == (entry.correction, entry.rating):
-                    return False
+            record, at = connection.execute(query, (entry.id,)).fetchone() or (None, 0)
+            repeats = connection.execute("SELECT at FROM repeats WHERE id = ?", (entry.id,))
+            times, arrived = (at, *(each for (each,) in repeats)), entry.at.timestamp()
+            # A time that is yet to come is from a clock that was ahead.
+            if any(arrived < each <= datetime.now(UTC).timestamp() for each in times):
+                return False
+            latest = Feedback.model_validate_json(record) if record else None
+            if latest and (latest.correction, latest.rating) == (entry.correction, entry.rating):
+                connection.execute("REPLACE INTO repeats VALUES (?, ?)", (entry.id, arrived))
+                return False
             connection.execute(INSERT, _columns(entry))
         return True
 
@@ -125,7 +132,7 @@ class FeedbackLog:
         with self.database.transaction() as connection:
             query = "UPDATE feedback SET record = NULL, checksum = 0 WHERE id = ?"
             connection.executemany(query, [(each,) for each in ids])
-        leave_no_old_bytes(self.database)
+        self.database.leave_no_old_bytes()
 
     def rewrite(self, change: Callable[[Feedback], Feedback]) -> int:
         """In place, under the same numbers. Gives how many entries changed."""
@@ -136,7 +143,7 @@ class FeedbackLog:
                 "UPDATE feedback SET checksum = ?, record = ? WHERE number = ? AND record NOTNULL"
             )
             connection.executemany(query, rows)
-        leave_no_old_bytes(self.database)
+        self.database.leave_no_old_bytes()
         return len(rows)
 
     def _number(self, query: str, *values: object) -> int:
@@ -148,9 +155,3 @@ class FeedbackLog:
 def _columns(entry: Feedback) -> tuple[str, float, int, str]:
     record = entry.model_dump_json()
     return entry.id, entry.at.timestamp(), zlib.crc32(record.encode()), record
-
-
-def leave_no_old_bytes(database: Database) -> None:
-    """SQLite zeroes what it deletes, but not the copies left by moving a row between pages."""
-    with database.transaction() as connection:
-        connection.execute("VACUUM")

@@ -9,7 +9,8 @@ from xtrain_dagster.apps.serving.conversation import without_media
 from xtrain_dagster.apps.serving.errors import RequestError
 from xtrain_dagster.apps.serving.prompts import require_countable, too_long
 from xtrain_dagster.apps.serving.request import ModelRequest
-from xtrain_dagster.personal_data.redactor import Redactor
+from xtrain_dagster.inference.process import Json
+from xtrain_dagster.personal_data.redactor import Counts, Redactor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,10 +34,16 @@ def redacted(
     variables = body.get("chat_template_kwargs")
     texts = [[*map(without_media, body["messages"])], body.get("tools"), variables]
     _require_redactable(json.dumps(texts, ensure_ascii=False), request, tokenizer, context)
-    body |= {name: redactor.turns(body[name]) for name in ("messages", "tools") if name in body}
-    if variables:
-        body["chat_template_kwargs"] = redactor.value(variables)
-    return replace(request, body=body)
+    return replace(request, body=redactor.whole(_chat, body))
+
+
+def _chat(redactor: Redactor, body: Json, _: Counts) -> Json:
+    clean: Json = {
+        name: redactor.turns(body[name]) for name in ("messages", "tools") if name in body
+    }
+    if variables := body.get("chat_template_kwargs"):
+        clean["chat_template_kwargs"] = redactor.value(variables)
+    return body | clean
 
 
 def redacted_error(error: RequestError, redactor: Redactor) -> RequestError:

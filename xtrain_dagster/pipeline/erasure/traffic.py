@@ -28,7 +28,7 @@ from xtrain_dagster.stages.data.verdicts import Verdict, context_of
 from xtrain_dagster.stages.data.wording import fingerprint, joined_text, said
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.traffic.captures import Captures
-from xtrain_dagster.traffic.feedback import FeedbackLog, leave_no_old_bytes
+from xtrain_dagster.traffic.feedback import FeedbackLog
 from xtrain_dagster.traffic.shadow_files import ShadowFiles
 
 BATCH_ROWS = 4096
@@ -93,7 +93,7 @@ class Traffic:
             for path in others:
                 path.unlink(missing_ok=True)
             captures.remove(captured)
-            leave_no_old_bytes(captures.database)
+            captures.database.leave_no_old_bytes()
             log.erase(rated)
         held = {captures.database.path: captured, log.database.path: rated}
         return [*changed, *others, *(path for path in held if held[path])]

@@ -34,11 +34,10 @@ def judged(
     about: Feedback, body: FeedbackBody, check: CorrectionCheck, redactors: Sequence[Redactor]
 ) -> Feedback:
     """Raises RequestError. Redaction may have been turned on since the capture."""
-    messages, tools, answer = [*about.messages], [*about.tools], about.answer
+    messages, tools, answer = about.messages, about.tools, about.answer
     for redactor in redactors:
-        messages, tools = redactor.turns(messages), redactor.turns(tools)
-        if answer and answer["content"] not in check.labels.values():
-            (answer,) = redactor.turns([answer])
+        labels = check.labels.values()
+        messages, tools, (answer,) = redactor.chat(messages, tools, answer, labels=labels)
     correction, rating = None, body.rating
     if rating is None:
         try:
@@ -51,7 +50,7 @@ def judged(
         field = "correction" if body.rating is None else "rating"
         if obstacle := _obstacle_to_rating(rating, answer, about, check):
             raise RequestError(obstacle, field, code="invalid_value")
-    texts = {"messages": (*messages,), "tools": (*tools,), "answer": answer}
+    texts = {"messages": messages, "tools": tools, "answer": answer}
     verdict = {"correction": correction, "rating": rating}
     return about.model_copy(update=texts | verdict | {"origin": "server"})
 

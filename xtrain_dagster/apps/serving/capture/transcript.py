@@ -99,13 +99,19 @@ class Transcript:
         own = self._served.redactor
         if own and by_recipe and own.redaction == by_recipe.redaction:
             by_recipe = None
-        prompts = [self._prompt(json.loads(each), by_recipe) for each in self._prompts]
+        prompts = [self._prompt(json.loads(each)) for each in self._prompts]
         captures = []
         for index, answer in sorted(self._answers.items()):
-            said = answer.as_turn()
-            if not self._served.labels:  # A label is the release's own text.
-                for redactor in filter(None, (own, by_recipe)):
-                    (said,) = redactor.turns([said])
+            said, prompt = answer.as_turn(), prompts[index // self._copies]
+            # A label is the release's own text.
+            labels = [said["content"].strip()] if self._served.labels else []
+            if own and not labels:
+                (said,) = own.turns([said])
+            if by_recipe:  # Together, since an answer may repeat a value without its cue.
+                turns, tools, (said,) = by_recipe.chat(
+                    prompt["messages"], prompt["tools"], said, labels=labels
+                )
+                prompt = prompt | {"messages": turns, "tools": tools}
             captures.append(
                 Capture(
                     id=self.id,
@@ -117,19 +123,16 @@ class Transcript:
                     is_whole=answer.ending in WHOLE_ENDINGS,
                     confidence=answer.confidence,
                     seconds=self._seconds,
-                    **prompts[index // self._copies],
+                    **prompt,
                 )
             )
         return captures
 
-    def _prompt(self, fields: Json, redactor: Redactor | None) -> Json:
+    def _prompt(self, fields: Json) -> Json:
         if "raw" in fields:
             fields["messages"] = [turn("user", text_of(fields.pop("raw"), self._served.tokenizer))]
         turns = [_row_turn(each) for each in scored_messages(fields["messages"])]
-        tools = fields.get("tools", ())
-        if redactor:
-            turns, tools = redactor.turns(turns), redactor.turns(tools)
-        return fields | {"messages": turns, "tools": tools}
+        return fields | {"messages": turns, "tools": fields.get("tools", ())}
 
 
 def _prompts(asked: ModelRequest, served: ServedModel) -> list[Json]:
