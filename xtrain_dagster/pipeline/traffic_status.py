@@ -14,7 +14,7 @@ from xtrain_dagster.releases.release import Release
 from xtrain_dagster.stages.data.sources.feedback_counts import feedback_counts
 from xtrain_dagster.stages.data.sources.table import sources_of
 from xtrain_dagster.traffic.captures import Captures
-from xtrain_dagster.traffic.expiry import kept_days, kept_since
+from xtrain_dagster.traffic.expiry import days_text, kept_days, kept_since
 from xtrain_dagster.traffic.feedback import FeedbackLog
 from xtrain_dagster.traffic.losses import Loss, recent_loss
 from xtrain_dagster.traffic.recent import count_captures
@@ -34,7 +34,7 @@ class TrafficStatus(Record):
 
     def lines(self, recipe: str) -> Iterator[str]:
         if self.captured is not None:
-            yield f"Requests captured in the last {self.capture_days:g} days: {self.captured:,}."
+            yield f"Requests captured in the last {days_text(self.capture_days)}: {self.captured:,}."
         if self.feedback is not None:
             waiting = self.feedback_waiting
             rest = (
