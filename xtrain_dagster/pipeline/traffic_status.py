@@ -34,7 +34,8 @@ class TrafficStatus(Record):
 
     def lines(self, recipe: str) -> Iterator[str]:
         if self.captured is not None:
-            yield f"Requests captured in the last {days_text(self.capture_days)}: {self.captured:,}."
+            days = days_text(self.capture_days)
+            yield f"Requests captured in the last {days}: {self.captured:,}."
         if self.feedback is not None:
             waiting = self.feedback_waiting
             rest = (
