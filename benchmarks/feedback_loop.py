@@ -40,11 +40,11 @@ LONGEST_WAIT = 1800
 Row = dict[str, str]
 
 
-def recipe(model: str, seed: int) -> dict[str, Any]:
+def recipe(options: argparse.Namespace) -> dict[str, Any]:
     return {
-        "meta": {"project": NAME, "run_name": NAME, "seed": seed},
+        "meta": {"project": NAME, "run_name": NAME, "seed": options.seed},
         "hardware": {"name": "local"},
-        "model": {"name": model},
+        "model": {"name": options.model},
         "data": {
             "source": "local",
             "path": "first.jsonl",
@@ -58,7 +58,7 @@ def recipe(model: str, seed: int) -> dict[str, Any]:
         "train": {
             "backend": "trl_local",
             "optimizer": {"lr": 0.001},
-            "schedule": {"epochs": 3, "warmup_ratio": 0.1},
+            "schedule": {"epochs": options.epochs, "warmup_ratio": 0.1},
             "batch": {"per_device": 8, "grad_accum": 1},
         },
         "eval": {"harness": {"tasks": []}, "suites": [{"name": "held_out"}]},
@@ -157,7 +157,7 @@ def running(work: Path, *arguments: str) -> Iterator[None]:
         yield
 
 
-def first_release(work: Path, rows: list[Row], model: str, seed: int) -> list[Row]:
+def first_release(work: Path, rows: list[Row], options: argparse.Namespace) -> list[Row]:
     """Returns the rows that it did not get."""
     by_label = defaultdict[str, list[Row]](list)
     for row in rows:
@@ -165,15 +165,15 @@ def first_release(work: Path, rows: list[Row], model: str, seed: int) -> list[Ro
     first = [row for own in by_label.values() for row in own[:ROWS_AN_INTENT]]
     (work / "recipes").mkdir(parents=True)
     (work / "recipes/first.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in first))
-    (work / f"recipes/{NAME}.yaml").write_text(yaml.safe_dump(recipe(model, seed)))
+    (work / f"recipes/{NAME}.yaml").write_text(yaml.safe_dump(recipe(options)))
     done = subprocess.run([*XTRAIN, "run", NAME, "--json"], stdout=subprocess.PIPE, check=True)
     metrics = json.loads(done.stdout)["stages"]["dataset_shards"]["metrics"]
     print(f"Release 1 is trained on {metrics['train_rows']} rows of {len(by_label)} intents.")
     return [row for row in rows if row not in first]
 
 
-def main(data: Path, work: Path, model: str, seed: int) -> None:
-    rng = random.Random(seed)
+def main(options: argparse.Namespace) -> None:
+    data, work, rng = options.data.resolve(), options.work.resolve(), random.Random(options.seed)
     rows, test = (
         [json.loads(line) for line in (data / name).read_text("utf-8").splitlines()]
         for name in ("train.jsonl", "test.jsonl")
@@ -183,7 +183,7 @@ def main(data: Path, work: Path, model: str, seed: int) -> None:
     os.environ.pop("XTRAIN_SEND", None)
     work.mkdir(parents=True)
     os.chdir(work)
-    rows = first_release(work, rows, model, seed)
+    rows = first_release(work, rows, options)
     flood, rows = rows[:WRONG], rows[WRONG:]
     attempts, clients = Attempts(Home(work / "home"), NAME), Clients(port := free_port())
     with (
@@ -220,5 +220,5 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
-    main(given.data.resolve(), given.work.resolve(), given.model, given.seed)
+    parser.add_argument("--epochs", type=int, default=3, help="3 is what xtrain init would choose")
+    main(parser.parse_args())

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tarfile
+from datetime import UTC, datetime
 from pathlib import Path
 
 from tests.apps.api.bodies import classic_sft
@@ -14,12 +15,16 @@ from tests.apps.api.rig import CLASSIC_SFT, Api, Works
 from tests.bench import Bench
 from tests.pipeline.erasure.test_erasure import entry_for
 from tests.product import MORE, TEST, TRAIN, built, gated_recipe, run_here
+from tests.stages.data.rig import assistant, user
 from tests.stages.evaluate.judging.judges import ALWAYS_RIGHT
 from tests.stages.receipt.test_teachers import teach, unanswered
 from tests.teacher import endpoint
 from tests.tiny import build_model, write_jsonl
+from xtrain_dagster.base.home import Home
 from xtrain_dagster.cli.main import main as xtrain
 from xtrain_dagster.launching.instance import open_instance
+from xtrain_dagster.traffic.captures import Capture, Captures
+from xtrain_dagster.traffic.feedback import Feedback, FeedbackLog
 
 HOMES = Path(__file__).with_name("homes")
 PLACE = Path("/tmp/xtrain-example")
@@ -46,6 +51,7 @@ def main(name):
     write_jsonl(bench.data / "more.jsonl", MORE)
     built(run_here("tiny"))
     _release_taught(bench)
+    _release_from_feedback(bench)
     api = Api(PLACE)
     api.post(CLASSIC_SFT, classic_sft(api.root) | {"model": "small"})
     with open_instance(api.home) as instance:
@@ -71,6 +77,30 @@ def _release_taught(bench):
             "eval.regression.release_threshold_pct": -100,
         }
         assert "published_listing" in built(run_here(gated_recipe(bench, changes, "taught")))
+
+
+def _release_from_feedback(bench):
+    """It redacts, has a capture and a correction, and has set a broken file aside."""
+    folder, home = PLACE / "recipes/served", Home.from_environment()
+    rows = [TRAIN[1] | {"prompt": f"jo@example.com {TRAIN[1]['prompt']}"}, *TRAIN[2:60]]
+    write_jsonl(folder / "rows.jsonl", rows)
+    (folder / "broken.csv").write_text('prompt,completion\n"never closed,tool\n')
+    said = {"id": "chatcmpl-1", "at": datetime.now(UTC), "release": 1}
+    said |= {"messages": (user("[EMAIL] has a saw"),), "answer": assistant("fruit")}
+    Captures(home, "served").add([Capture(**said, route="/v1/chat/completions", seconds=0.1)])
+    entry = Feedback(**said, origin="server", correction=assistant("tool"))
+    FeedbackLog(home, "served").add([entry])
+    changes = {
+        "data.path": "served",
+        "data.labels": "auto",
+        "data.mix": [{"source": "feedback"}],
+        "data.redact": True,
+        "data.quarantine": True,
+        "serve.capture": True,
+        "serve.capture_days": 36_500,
+        "train.method.kind": "full",
+    }
+    assert "published_listing" in built(run_here(gated_recipe(bench, changes, "served")))
 
 
 def _anonymous(member):

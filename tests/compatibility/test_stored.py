@@ -20,9 +20,18 @@ from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.releases.verdict import REPORT
 from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.store.store import Store
+from xtrain_dagster.traffic.captures import Captures
+from xtrain_dagster.traffic.feedback import FeedbackLog
 
 ARCHIVES = sorted(Path(__file__).with_name("homes").glob("*.tar.xz"))
 BEFORE_TEACHERS = ("0.1.0.tar.xz", "0.2.0.tar.xz", "0.2.0-labels.tar.xz")
+BEFORE_FEEDBACK = (*BEFORE_TEACHERS, "0.2.0-teachers.tar.xz")
+
+
+def homes_but(names):
+    paths = [path for path in ARCHIVES if path.name not in names]
+    ids = [path.name.removesuffix(".tar.xz") for path in paths]
+    return pytest.mark.parametrize("home", paths, ids=ids, indirect=True)
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.removesuffix(".tar.xz"))
@@ -82,12 +91,7 @@ def test_the_recipe_goes_on_from_its_stored_rows_and_releases(home, tmp_path):
     assert outcome.stages["published_listing"].metrics["release"] == 3
 
 
-@pytest.mark.parametrize(
-    "home",
-    [path for path in ARCHIVES if path.name not in BEFORE_TEACHERS],
-    ids=lambda path: path.name.removesuffix(".tar.xz"),
-    indirect=True,
-)
+@homes_but(BEFORE_TEACHERS)
 def test_a_taught_release_opens_and_its_replies_answer_again(home, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("An endpoint was asked."))
     code, found = xtrain_json(capsys, "verify", "taught")
@@ -106,6 +110,20 @@ def test_a_taught_release_opens_and_its_replies_answer_again(home, tmp_path, cap
     written, tested = (again[stage].output.metrics for stage in ("written_rows", "judge_test"))
     assert (written["written"], written["requests"], written["stored"]) == (20, 0, 20)
     assert (again["judge_test"].status, tested["suites"]["topics"]["passed"]) == ("built", True)
+
+
+@homes_but(BEFORE_FEEDBACK)
+def test_feedback_captures_redaction_and_quarantine_are_all_still_there(home, capsys):
+    code, found = xtrain_json(capsys, "verify", "served")
+    assert (code, found["differences"]) == (0, [])
+    assert "email" in open_release(home.releases / "served" / "live").answering.redaction.kinds
+    assert Captures(home, "served").find("chatcmpl-1").answer["content"] == "fruit"
+    ((number, entry),) = FeedbackLog(home, "served").entries()
+    assert (number, entry.correction["content"]) == (1, "tool")
+    (aside,) = xtrain_json(capsys, "plan", "served", "--set", "model.name=../root/small")[1][
+        "quarantined"
+    ]
+    assert aside["file"] == "broken.csv"
 
 
 def test_a_finished_job_keeps_its_status_and_artifacts(home, tmp_path):
