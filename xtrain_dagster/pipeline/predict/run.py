@@ -15,11 +15,7 @@ from xtrain_dagster.core.stage import Reporter
 from xtrain_dagster.inference.engine import NotANumberError
 from xtrain_dagster.pipeline.predict.inputs import Inputs, find_files
 from xtrain_dagster.pipeline.predict.journal import Begun, Journal, journal_of
-from xtrain_dagster.pipeline.predict.notes import (
-    NoteHeading,
-    PredictionNotes,
-    noted_rows,
-)
+from xtrain_dagster.pipeline.predict.notes import NoteHeading, PredictionNotes, noted_rows
 from xtrain_dagster.pipeline.predict.output import check_output, check_size, is_among, write_output
 from xtrain_dagster.pipeline.predict.predicted import Predicted, Request
 from xtrain_dagster.pipeline.predict.questions import Questions

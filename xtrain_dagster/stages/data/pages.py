@@ -10,7 +10,7 @@ from xtrain_dagster.stages.data.arrow_files import Positions
 from xtrain_dagster.stages.data.metrics import WrittenCounts
 from xtrain_dagster.stages.data.quarantine.record import QUARANTINED
 from xtrain_dagster.stages.data.row_table import RowTable
-from xtrain_dagster.stages.data.verdicts import AGED_OUT, REJECTED, UNPAIRED
+from xtrain_dagster.stages.data.verdicts import AGED_OUT, REJECTED, UNLISTED, UNPAIRED
 from xtrain_dagster.stages.data.wording import whole_text
 from xtrain_dagster.stages.data.written import UNWRITTEN
 
@@ -25,6 +25,7 @@ REASONS = (
     REJECTED,
     UNPAIRED,
     AGED_OUT,
+    UNLISTED,
     "superseded",
     "exact_duplicate",
     "near_duplicate",

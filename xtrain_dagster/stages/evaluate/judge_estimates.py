@@ -79,12 +79,8 @@ def _suites(run: Builder) -> Iterator[tuple[Suite, list[Item] | None]]:
     exclusions = Exclusions.of(invocation.home, invocation.file.name, pins.excluded)
     for suite, pin in zip(invocation.recipe.eval.suites, pins.suites, strict=True):
         if suite.metric == JUDGED and pin.path:
-            yield (
-                suite,
-                read_suite(pin, invocation.recipe.data, exclusions, redactor=invocation.redactor)[
-                    1
-                ],
-            )
+            data, redactor = invocation.recipe.data, invocation.redactor
+            yield suite, read_suite(pin, data, exclusions, redactor=redactor)[1]
         elif suite.metric == JUDGED:
             shards = run.find(DATASET_SHARDS)
             yield suite, read_items(shards.path).get(HELD_OUT) if shards else None

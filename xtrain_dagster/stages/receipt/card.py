@@ -19,11 +19,7 @@ from xtrain_dagster.personal_data.redaction import PLACEHOLDERS
 from xtrain_dagster.recipe.schema import Recipe
 from xtrain_dagster.releases.receipt import Receipt, TeacherRecord
 from xtrain_dagster.stages.bundle.stages import SERVING_BUNDLE, BundleMetrics
-from xtrain_dagster.stages.data.metrics import (
-    DatasetMetrics,
-    TokenMetrics,
-    drops_text,
-)
+from xtrain_dagster.stages.data.metrics import DatasetMetrics, TokenMetrics, drops_text
 from xtrain_dagster.stages.data.redacting.counts import kinds_of, replaced_notices
 from xtrain_dagster.stages.data.stages import DATASET_SHARDS, SOURCE_ROWS, TOKEN_SHARDS
 from xtrain_dagster.stages.data_check.stages import DATA_CHECK, CheckMetrics

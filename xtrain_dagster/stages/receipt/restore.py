@@ -127,9 +127,8 @@ def _sources(invocation: Invocation, receipt: Receipt, home: Home) -> SourcePins
     narrowed = map(as_it_was, today.sources, (origin.digests for origin in origins))
     sources = today.model_copy(update={"sources": tuple(narrowed)})
     for name, value in sources.content().items():
-        changes_rows = name in ("the excluded rows", "what is redacted") or name.endswith(
-            ".transform"
-        )
+        changes_rows = name in ("the excluded rows", "what is redacted")
+        changes_rows |= name.endswith(".transform")
         changes_rows |= name == "the answers' schema" and name in then.pinned
         if changes_rows and value != then.pinned.get(name):
             raise UsageError(f"Since the release, {name} changed.")
