@@ -1,6 +1,7 @@
 """The cards, accounts and addresses are the test values that their standards publish."""
 
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -255,3 +256,12 @@ def test_a_long_row_of_one_sign_does_not_hang(unit):
     """A search that started again at each character would take hours."""
     text = unit * (2**17 // len(unit))
     assert redact(f"{text} jo@example.com") == f"{text} [EMAIL]"
+
+
+def test_deep_nesting_is_safe_under_a_raised_recursion_limit():
+    limit, text = sys.getrecursionlimit(), "[" * 2**17
+    sys.setrecursionlimit(10**6)
+    try:
+        assert redact(f"{text} jo@example.com") == f"{text} [EMAIL]"
+    finally:
+        sys.setrecursionlimit(limit)

@@ -113,7 +113,7 @@ def _with_read_arguments(call: dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments := function.get("arguments"), str):
         try:
             function["arguments"] = json.loads(arguments or "{}")
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise BadRequestError(f"A tool call's arguments are not JSON: {error}") from None
     return call | {"function": function}
 

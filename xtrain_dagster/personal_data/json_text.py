@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from pydantic_core import from_json
+
 LONGEST_LABEL = 48
 _OPENING = re.compile(r'\s*[\[{"]')
 _TOKEN = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*:)?|-?[0-9][0-9.eE+-]*|[\[\]{}]')
@@ -27,9 +29,9 @@ def is_json(text: str) -> bool:
     """An object, a list or a string. A bare number is taken as text."""
     if not _OPENING.match(text):
         return False
-    try:
-        json.loads(text, parse_int=str, strict=False)
-    except (ValueError, RecursionError):
+    try:  # Deep nesting crashes json.loads, once a library has raised the recursion limit.
+        from_json(text.encode(errors="replace"))
+    except ValueError:
         return False
     return True
 
@@ -50,7 +52,7 @@ def change_leaves(text: str, change: Callable[[str, str], str]) -> str:
             levels.pop()
             return token[0]
         # A table with gaps writes its whole numbers as 1.0.
-        given = json.loads(token[1], strict=False) if token[1] else token[0].removesuffix(".0")
+        given = json.loads(token[1]) if token[1] else token[0].removesuffix(".0")
         if token[2]:
             changed = level.new_key(given, change(given, ""))
         else:

@@ -3,6 +3,8 @@
 import base64
 import json
 import sqlite3
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
@@ -297,3 +299,12 @@ def test_on_algorand_the_payment_is_passed_on_for_a_fixed_price(shop):
     assert shop.ask(payment(93)).is_success
     assert shop.refusal(payment(93, b"another fee")) == "This payment has been used."
     assert shop.facilitator.settled == [("ALGO", ZERO_ON_ALGORAND, 93)]
+
+
+def test_deep_json_is_still_an_error_and_no_crash_once_the_payment_schemes_are_loaded():
+    script = (
+        "from xtrain_dagster.apps.serving.billing.facilitator import evm_scheme; "
+        "evm_scheme('exact'); import json; json.loads('[' * 10**6)"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, "RecursionError" in ended.stderr) == (1, True)

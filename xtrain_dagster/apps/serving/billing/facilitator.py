@@ -1,10 +1,12 @@
 """The facilitator, which verifies and settles payments, and what it lets this server offer."""
 
 import re
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import httpx
 from x402.http import CreateHeadersAuthProvider, FacilitatorConfig, HTTPFacilitatorClient
@@ -176,13 +178,19 @@ def _offer(kind: SupportedKind, terms: Terms) -> PaymentRequirements | None:
         fees = {name: value for name, value in extra.items() if name == "feePayer"}
         changes = {"asset": ALGORAND_USDC, "extra": fees}
         return offer.model_copy(update=changes) if kind.scheme == "exact" else None
+    if kind.scheme == "upto" and not extra.get("facilitatorAddress"):
+        return None
+    return evm_scheme(kind.scheme).enhance_payment_requirements(offer, kind, [])
+
+
+def evm_scheme(name: str) -> Any:
+    limit = sys.getrecursionlimit()
     from x402.mechanisms.evm.exact.server import ExactEvmScheme
     from x402.mechanisms.evm.upto.server import UptoEvmScheme
 
-    if kind.scheme == "upto" and not extra.get("facilitatorAddress"):
-        return None
-    scheme = UptoEvmScheme() if kind.scheme == "upto" else ExactEvmScheme()
-    return scheme.enhance_payment_requirements(offer, kind, [])
+    # Their imports raise it so far that a client's deeply nested JSON would crash the process.
+    sys.setrecursionlimit(limit)
+    return UptoEvmScheme() if name == "upto" else ExactEvmScheme()
 
 
 def _no_verdict(error: Exception, terms: Terms) -> FacilitatorError:
