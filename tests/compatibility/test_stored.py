@@ -18,6 +18,7 @@ from xtrain_dagster.pipeline.automation.attempt import Attempts
 from xtrain_dagster.releases.receipt import read_receipt
 from xtrain_dagster.releases.released import open_release
 from xtrain_dagster.releases.verdict import REPORT
+from xtrain_dagster.stages.data.quarantine.record import read_entries
 from xtrain_dagster.stages.evaluate.report import Report
 from xtrain_dagster.store.store import Store
 from xtrain_dagster.traffic.captures import Captures
@@ -120,10 +121,8 @@ def test_feedback_captures_redaction_and_quarantine_are_all_still_there(home, ca
     assert Captures(home, "served").find("chatcmpl-1").answer["content"] == "fruit"
     ((number, entry),) = FeedbackLog(home, "served").entries()
     assert (number, entry.correction["content"]) == (1, "tool")
-    (aside,) = xtrain_json(capsys, "plan", "served", "--set", "model.name=../root/small")[1][
-        "quarantined"
-    ]
-    assert aside["file"] == "broken.csv"
+    (aside,) = read_entries(home, "served").values()
+    assert aside.file == "broken.csv"
 
 
 def test_a_finished_job_keeps_its_status_and_artifacts(home, tmp_path):

@@ -130,10 +130,12 @@ def test_lost_captures_and_damaged_files_are_shown(released, webhook, capsys, mo
     note_loss(home, "tiny", 7, "the disk is full", has_resumed=False)
     for name in ("captures", "feedback"):
         (home.traffic / "tiny" / f"{name}.sqlite").write_bytes(b"rubbish" * 100)
+    assert main(["status"]) == 0
+    assert capsys.readouterr().out.count("file is not a database") == 2
     for _ in range(2):
         assert daemon.sense("caretaker") == "No run needs following up."
     (told,) = webhook.texts
     assert main(["status"]) == 0
     shown = capsys.readouterr().out
     assert all("7 requests were not captured" in text for text in (told, shown))
-    assert shown.count("file is not a database") == 2
+    assert shown.count("file is not a database") == 1  # The caretaker set the captures aside.

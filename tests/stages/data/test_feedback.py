@@ -14,6 +14,7 @@ from xtrain_dagster.pipeline.graph import STAGES
 from xtrain_dagster.pipeline.run import Run
 from xtrain_dagster.stages.data.eval_sets.items import read_items
 from xtrain_dagster.stages.evaluate.stages import read_answering
+from xtrain_dagster.store.entry import PAGE
 
 
 def ticket(number):
@@ -193,6 +194,7 @@ def test_feedback_with_a_label_that_is_gone_is_dropped_and_overrules_nothing(ben
     assert shards.fates == {(NAME, 2): "unlisted", (NAME, 3): "unlisted"}
     assert len(shards.train) == 31
     assert "their label: 'old'." in shards.notices
+    assert "| unlisted | 2 |" in (shards.path / PAGE).read_text()
 
 
 def test_a_corrected_row_of_eval_path_stays_a_validation_row(bench):
