@@ -41,6 +41,11 @@ def write_csv(path: Path, rows: list[dict]) -> None:
         writer.writerows(rows)
 
 
+def text_of(row: dict) -> str:
+    """Without the apostrophe that keeps a spreadsheet from taking it for a formula."""
+    return row["text"].lstrip("'").strip()
+
+
 def xtrain(folder: Path, step: str, *arguments: object) -> dict:
     """The real command, in the folder's own home, unless it has finished before."""
     done = folder / f"{step}.json"
@@ -113,7 +118,7 @@ def arm(
         chosen = read_csv(folder / "sheet.csv")
     else:
         chosen = random.Random(seed).sample(read_csv(folder / "answered.csv"), LABELLED)
-    labelled = [row | {"correction": truth[row["text"].strip()]} for row in chosen]
+    labelled = [row | {"correction": truth[text_of(row)]} for row in chosen]
     write_csv(folder / "labelled.csv", labelled)
     back = xtrain(folder, "hand-back", "review", "intents", "--read", "labelled.csv")
     xtrain(folder, "run", "run", "intents", "--accept-data")
@@ -138,12 +143,12 @@ def mean_with_interval(values: list[float]) -> dict:
 def one_seed(options: argparse.Namespace, seed: int) -> dict:
     rows = draw_rows(options.banking77 / "train.csv", seed)
     folder = options.folder.absolute() / f"seed-{seed}"
-    truth = {row["text"].strip(): row["category"] for row in rows}
+    truth = {text_of(row): row["category"] for row in rows}
     intents = set(truth.values())
     test = [row for row in read_csv(options.banking77 / "test.csv") if row["category"] in intents]
     first_release(folder / "first", rows, options, seed)
     pool = read_csv(folder / "first" / "answered.csv")
-    before = statistics.fmean(row["prediction"] == truth[row["text"].strip()] for row in pool)
+    before = statistics.fmean(row["prediction"] == truth[text_of(row)] for row in pool)
     found = {"seed": seed, "test_rows": len(test), "first_on_the_pool": round(100 * before, 1)}
     right = {}
     for name in ARMS:
