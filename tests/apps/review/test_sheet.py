@@ -43,9 +43,9 @@ def test_a_sheet_has_unsure_and_varied_answers_and_none_that_is_known(desk):
     desk.from_server("y", "rated badly", "tool", rating=False)
     rows = desk.sheet()
     assert rows.pop(1)["text"].startswith("where is my order")
+    assert rows.pop(1)["text"].lower().startswith("my new card has not come in the post")
     assert [row["text"] for row in rows] == [
         "rated badly",
-        "my new card has not come in the post",
         "cancel the transfer",
         "hello there",
         "an earlier release's question",

@@ -1,5 +1,6 @@
-"""Picking texts that are worth much, and unlike one another."""
+"""Picking texts that stand for many others, and are unlike one another."""
 
+import heapq
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,7 +41,8 @@ def pick(
 ) -> tuple[list[int], int]:
     """The positions of up to `count`, and how many others repeat a text.
 
-    Each has the most worth times distance from those before it, which begin with `chosen`.
+    Each brings the most worth closer to a picked text than it was, beginning from `chosen`. Going
+    by distance alone would pick oddities, which teach little.
     None repeats one of those, or one of `judged`.
     """
     likeness = _Likeness([*texts, *chosen, *judged], len(texts))
@@ -51,8 +53,17 @@ def pick(
         cosines, repeats = likeness.of(slice(start, start + ROWS_AT_ONCE))
         closest = np.maximum(closest, cosines[: max(end - start, 0)].max(axis=0, initial=0))
         is_repeat |= repeats.any(axis=0)
-    while len(picked) < count and not (is_repeat | is_taken).all():
-        at = int(np.where(is_repeat | is_taken, -1, np.multiply(worth, 1 - closest)).argmax())
+    alike, weights = likeness.among_the_first(), np.asarray(worth)
+    gains = sorted((-float(row @ weights), at) for at, row in enumerate(alike))
+    while len(picked) < count and gains:
+        _, at = heapq.heappop(gains)
+        if is_repeat[at]:
+            continue
+        # A gain only falls, so one that still leads once it is worked out anew is the best.
+        gain = -float(np.maximum(alike[at] - closest, 0) @ weights)
+        if gains and gain > gains[0][0]:
+            heapq.heappush(gains, (gain, at))
+            continue
         picked.append(at)
         is_taken[at] = True
         cosines, repeats = likeness.of(slice(at, at + 1))
@@ -70,6 +81,14 @@ class _Likeness:
         self.vectors, self.words = text_vectors(texts), counter.transform(texts)
         self.sizes, self.count = self.words.getnnz(axis=1), count
         self.by_feature, self.by_word = (m[:count].T.tocsr() for m in (self.vectors, self.words))
+
+    def among_the_first(self) -> NDArray[np.float32]:
+        """The cosines."""
+        cosines = np.empty((self.count, self.count), np.float32)
+        for start in range(0, self.count, ROWS_AT_ONCE):
+            rows = slice(start, min(start + ROWS_AT_ONCE, self.count))
+            cosines[rows] = (self.vectors[rows] @ self.by_feature).toarray()
+        return cosines
 
     def of(self, rows: slice) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """The cosines, and which pairs are repeats."""
