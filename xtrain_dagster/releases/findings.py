@@ -53,6 +53,11 @@ def objection_to(findings: Sequence[Finding], recipe: str) -> str:
         lines += [f"  {each.text}", *(f"    {row}" for row in each.rows)]
     if more := len(findings[FINDINGS_SHOWN:]):
         lines.append(f"  There are {more} more findings, on the page of the check data_check.")
+    if any(each.disputed for each in findings):
+        lines.append(
+            "Feedback is mended by newer feedback on the same ids. Or data.quarantine: true sets "
+            "such a stretch aside, if the rest is sound."
+        )
     lines.append(
         "Mend the data and run again. If it is right as it is, accept it for good: "
         f"xtrain run {recipe} --accept-data"

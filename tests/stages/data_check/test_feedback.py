@@ -112,7 +112,8 @@ def test_accepting_takes_the_flood_that_was_shown_however_feedback_goes_on(relea
         return run_here(gated_recipe(released, MIXED), to="token_shards", **options).ok
 
     give(released, *wrong(NEW[:60]))
-    assert not passes()
+    stopped = run_here(gated_recipe(released, MIXED), to="token_shards")
+    assert (stopped.exit_code, "data.quarantine: true" in stopped.error) == (3, True)
     give(released, *wrong(NEW[60:65]), *true(NEW[65:100]))
     assert passes(accept_data=True)
     give(released, *wrong(NEW[100:103]), *true(NEW[103:200]))
