@@ -14,7 +14,7 @@ RESULTS ?= out/gpu
 
 .PHONY: install install-kit gpu-kit demo test lint docs snapshot bench bench-gpu bench-night bench-overhead \
 	bench-scaling bench-scoring test-api test-backends test-browser test-families test-faults test-gpu test-k8s \
-	test-kit test-llama test-outside test-parsers test-publishing test-ranks test-rehearsal test-scaling test-services test-slow \
+	test-kit test-llama test-marked test-parsers test-publishing test-ranks test-rehearsal test-scaling test-services test-slow \
 	test-soak
 
 install: $(INSTALLED)
@@ -107,9 +107,10 @@ $(CLIENTS)/%/.installed:
 	$(@D)/bin/pip install --quiet $(CLIENT)
 	touch $@
 
-# test-browser, test-services and test-faults, side by side.
-test-outside: .venv/.exporters
-	$(BIN)/pytest -n $(JOBS) -m 'browser or services or faults'
+# All the marked tests that CI runs. In one go, they are collected once and leave no core idle.
+MARKED := browser or services or faults or publishing or api or families or scaling or ranks or rehearsal
+test-marked: .venv/.exporters $(CLIENTS)/classic/.installed $(CLIENTS)/v1/.installed
+	LLAMA_STACK_CLIENTS=$(abspath $(CLIENTS)) $(BIN)/pytest -n $(JOBS) --dist worksteal -m '$(MARKED)'
 
 test-soak: install
 	$(BIN)/pytest -n $(JOBS) -m soak -rP

@@ -102,6 +102,7 @@ def test_a_recipe_from_elsewhere_runs_as_a_partition_of_adhoc(released, tmp_path
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.faults
 def test_a_stopped_run_leaves_no_worker_and_does_not_stay_started(released, number):
     slow = ["--set", "train.schedule.epochs=100", "--set", "train.batch.per_device=1"]
     log = released.folder / "log"

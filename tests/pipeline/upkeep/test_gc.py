@@ -90,6 +90,7 @@ def test_gc_keeps_the_state_of_training_that_was_cut_short(bench):
     assert kept.name != "abandoned"
 
 
+@pytest.mark.faults
 def test_two_runs_and_a_gc_at_once_damage_nothing_and_share_the_work(released):
     write_jsonl(released.data / "more.jsonl", MORE)
     home, over = Home.from_environment(), threading.Event()

@@ -52,6 +52,7 @@ def assert_same_run(resumed, whole):
     assert resumed.history.tokens == whole.history.tokens
 
 
+@pytest.mark.faults
 def test_a_run_killed_at_random_moments_ends_with_the_same_bits(bench):
     validation, rows = (
         token_rows(bench.model, "lora", 8, seed=1),
