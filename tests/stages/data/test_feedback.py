@@ -194,7 +194,8 @@ def test_feedback_with_a_label_that_is_gone_is_dropped_and_overrules_nothing(ben
     assert shards.fates == {(NAME, 2): "unlisted", (NAME, 3): "unlisted"}
     assert len(shards.train) == 31
     assert "their label: 'old'." in shards.notices
-    assert "| unlisted | 2 |" in (shards.path / PAGE).read_text()
+    rows = 4 if kind == "kto" else 2  # To KTO, a correction is a good row and a bad one.
+    assert f"| unlisted | {rows} |" in (shards.path / PAGE).read_text()
 
 
 def test_a_corrected_row_of_eval_path_stays_a_validation_row(bench):
