@@ -112,6 +112,7 @@ def test_killed_runs_end_where_an_undisturbed_one_does(
     bench, monkeypatch, in_commands, under_daemon
 ):
     recipe, rng, hits = gated_recipe(bench, CHANGES), random.Random(7), Counter()
+    earlier = set(psutil.Process().children(recursive=True))  # Other tests' fork servers.
     calm = Home(bench.folder / "calm")
     assert xtrain("run", recipe, XTRAIN_HOME=str(calm.root)).returncode == 0
     with monkeypatch.context() as patch:
@@ -151,6 +152,6 @@ def test_killed_runs_end_where_an_undisturbed_one_does(
     for lock in home.root.rglob("*.lock"):
         with FileLock(lock, blocking=False):
             pass
-    for child in psutil.Process().children(recursive=True):
+    for child in set(psutil.Process().children(recursive=True)) - earlier:
         with suppress(psutil.NoSuchProcess):
             assert has_ended(child.pid) or "xtrain_dagster." not in " ".join(child.cmdline())
