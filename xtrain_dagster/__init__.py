@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from xtrain_dagster.base.hub_kernels import refuse_hub_kernels
 from xtrain_dagster.base.table import Table
 from xtrain_dagster.base.version import VERSION as __version__  # noqa: N811
 
@@ -21,6 +22,8 @@ __all__ = [
     "run",
     "run_lora_training",
 ]
+
+refuse_hub_kernels()  # Here, since every process of xtrain passes here before it imports PEFT.
 
 _PUBLIC: Table[object] = Table(
     __package__,
